@@ -1,0 +1,114 @@
+//! What a host says of itself in gossip. It signs that, so no other can move it or take its name.
+
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut};
+use foca::{Codec, Header, PostcardCodec};
+use serde::{Deserialize, Serialize};
+use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Trust, TrustError};
+
+#[derive(Serialize, Deserialize)]
+struct Card {
+    address: String,
+    generation: i64,
+}
+
+impl Document for Card {
+    const PURPOSE: &str = "member's card";
+    const SIGNED_BY: Kind = Kind::Host;
+}
+
+#[derive(Clone, Debug)]
+pub struct Member {
+    pub identity: Arc<Identity>,
+    pub address: String,
+    pub alive: bool,
+    pub card: Signed,
+    /// Of two cards of one host, the greater is the later.
+    pub(crate) generation: i64,
+}
+
+impl Member {
+    pub(crate) fn sign(signer: &Signer, address: String, generation: i64) -> Self {
+        let card = signer.sign(&Card { address: address.clone(), generation });
+        Self { identity: signer.identity.clone(), address, alive: true, card, generation }
+    }
+
+    pub fn open(card: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
+        let (Card { address, generation }, identity) = trust.open(&card)?;
+        Ok(Self { identity, address, alive, card, generation })
+    }
+
+    pub(crate) fn id(&self) -> Id {
+        Id { name: self.identity.name.clone(), generation: self.generation, card: self.card.clone() }
+    }
+}
+
+/// A member as SWIM knows it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Id {
+    pub name: Name,
+    generation: i64,
+    pub card: Signed,
+}
+
+impl foca::Identity for Id {
+    type Addr = Name;
+
+    /// Renewing takes the host's key, so the driver does it when it is told `Defunct`.
+    fn renew(&self) -> Option<Self> {
+        None
+    }
+
+    fn addr(&self) -> Name {
+        self.name.clone()
+    }
+
+    fn win_addr_conflict(&self, other: &Self) -> bool {
+        self.generation > other.generation
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub(crate) struct BadGossip(String);
+
+/// Reads gossip, and refuses any packet with a card that does not verify.
+pub(crate) struct CheckedCodec(pub Arc<Trust>);
+
+impl CheckedCodec {
+    fn check(&self, id: &Id) -> Result<(), BadGossip> {
+        let member = Member::open(id.card.clone(), true, &self.0).map_err(bad)?;
+        if member.id() == *id {
+            Ok(())
+        } else {
+            Err(bad(format!("a card of {} is shown as {}'s", member.identity.name, id.name)))
+        }
+    }
+}
+
+fn bad(why: impl ToString) -> BadGossip {
+    BadGossip(why.to_string())
+}
+
+impl Codec<Id> for CheckedCodec {
+    type Error = BadGossip;
+
+    fn encode_header(&mut self, header: &Header<Id>, buffer: impl BufMut) -> Result<(), BadGossip> {
+        PostcardCodec.encode_header(header, buffer).map_err(bad)
+    }
+
+    fn decode_header(&mut self, buffer: impl Buf) -> Result<Header<Id>, BadGossip> {
+        let header: Header<Id> = PostcardCodec.decode_header(buffer).map_err(bad)?;
+        self.check(&header.src).map(|()| header)
+    }
+
+    fn encode_member(&mut self, member: &foca::Member<Id>, buffer: impl BufMut) -> Result<(), BadGossip> {
+        PostcardCodec.encode_member(member, buffer).map_err(bad)
+    }
+
+    fn decode_member(&mut self, buffer: impl Buf) -> Result<foca::Member<Id>, BadGossip> {
+        let member: foca::Member<Id> = PostcardCodec.decode_member(buffer).map_err(bad)?;
+        self.check(member.id()).map(|()| member)
+    }
+}

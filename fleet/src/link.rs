@@ -1,0 +1,151 @@
+//! HTTP/2 connections to hosts. Custody depends on one thing that a general client blurs: whether
+//! a request that failed can have arrived.
+
+use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use bytes::Bytes;
+use http::{Method, Request, StatusCode};
+use http_body_util::{BodyExt as _, Full, Limited};
+use hyper::client::conn::http2;
+use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use parking_lot::Mutex;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, timeout},
+};
+use tokio_rustls::TlsConnector;
+use wvm_types::{Identity, Name, Trust, limits};
+
+use crate::{Credentials, Member, tls};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
+const KEEP_ALIVE: Duration = Duration::from_secs(5);
+const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
+const REPLY_BYTES: usize = 2 * limits::ENVELOPE_BYTES;
+
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum LinkError {
+    /// Nothing reached the other host.
+    #[error("{0}")]
+    NotSent(String),
+    /// The request may have arrived, and may yet be carried out.
+    #[error("{0}")]
+    Unanswered(String),
+}
+
+pub struct Reply {
+    pub status: StatusCode,
+    pub body: Bytes,
+}
+
+#[derive(Clone)]
+pub struct Link {
+    sender: http2::SendRequest<Full<Bytes>>,
+    pub peer: Arc<Identity>,
+}
+
+impl Link {
+    pub async fn request(&self, method: Method, path: &str, body: Bytes, limit: Duration) -> Result<Reply, LinkError> {
+        let request = Request::builder().method(method).uri(format!("https://{}{path}", tls::SERVER_NAME));
+        let request = request.body(Full::new(body)).map_err(|error| LinkError::NotSent(error.to_string()))?;
+        let exchange = async {
+            let response = self.sender.clone().try_send_request(request).await.map_err(|mut error| {
+                let kind = if error.take_message().is_some() { LinkError::NotSent } else { LinkError::Unanswered };
+                kind(cause(&error.into_error()))
+            })?;
+            let status = response.status();
+            let body = Limited::new(response.into_body(), REPLY_BYTES).collect().await;
+            Ok(Reply { status, body: body.map_err(|error| LinkError::Unanswered(cause(&*error)))?.to_bytes() })
+        };
+        timeout(limit, exchange).await.unwrap_or_else(|_| Err(LinkError::Unanswered(format!("no answer in {limit:?}"))))
+    }
+}
+
+/// The innermost error is the one that says what happened.
+fn cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+}
+
+/// The last try at an address, and when it ended.
+type Slot = Arc<tokio::sync::Mutex<Option<(Result<Link, LinkError>, Instant)>>>;
+
+/// One shared connection for each address.
+pub struct Links {
+    trust: Arc<Trust>,
+    connector: Mutex<TlsConnector>,
+    slots: Mutex<HashMap<String, (Slot, Instant)>>,
+}
+
+impl Links {
+    pub fn new(credentials: &Credentials) -> Result<Self> {
+        let connector = Mutex::new(tls::connector(credentials)?);
+        Ok(Self { trust: credentials.trust.clone(), connector, slots: Mutex::default() })
+    }
+
+    /// Shows a new certificate from now on.
+    pub fn renew(&self, credentials: &Credentials) -> Result<()> {
+        *self.connector.lock() = tls::connector(credentials)?;
+        self.slots.lock().clear();
+        Ok(())
+    }
+
+    /// A link to that very member: an address is only a hint.
+    pub async fn to_member(&self, member: &Member) -> Result<Link, LinkError> {
+        let (link, name): (Link, &Name) = (self.to_address(&member.address).await?, &member.identity.name);
+        if link.peer.name != *name {
+            return Err(LinkError::NotSent(format!("{} answers at {}, not {name}", link.peer.name, member.address)));
+        }
+        Ok(link)
+    }
+
+    /// A link to whichever host of the fleet is at `address`.
+    pub async fn to_address(&self, address: &str) -> Result<Link, LinkError> {
+        let asked = Instant::now();
+        let slot = self.slot(address, asked);
+        let mut slot = slot.lock().await;
+        match &*slot {
+            Some((Ok(link), _)) if !link.sender.is_closed() => return Ok(link.clone()),
+            // Those who queued behind a try share its failure, so that none waits out several timeouts.
+            Some((Err(error), ended)) if *ended >= asked => return Err(error.clone()),
+            _ => {}
+        }
+        let result = match timeout(CONNECT_TIMEOUT, self.connect(address)).await {
+            Ok(result) => result.map_err(|error| cause(&*error)),
+            Err(_) => Err(format!("no answer in {CONNECT_TIMEOUT:?}")),
+        };
+        let result = result.map_err(|why| LinkError::NotSent(format!("{address}: {why}")));
+        *slot = Some((result.clone(), Instant::now()));
+        result
+    }
+
+    fn slot(&self, address: &str, now: Instant) -> Slot {
+        let mut slots = self.slots.lock();
+        if let Some((slot, used)) = slots.get_mut(address) {
+            *used = now;
+            return slot.clone();
+        }
+        slots.retain(|_, (_, used)| now - *used < IDLE_TIMEOUT);
+        slots.entry(address.to_owned()).or_insert((Slot::default(), now)).0.clone()
+    }
+
+    async fn connect(&self, address: &str) -> Result<Link> {
+        let tcp = TcpStream::connect(address).await?;
+        tcp.set_nodelay(true)?;
+        let connector = self.connector.lock().clone();
+        let stream = connector.connect(tls::SERVER_NAME.try_into()?, tcp).await?;
+        let peer = tls::peer(stream.get_ref().1, &self.trust)?;
+        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .keep_alive_interval(KEEP_ALIVE)
+            .keep_alive_timeout(KEEP_ALIVE)
+            .handshake(TokioIo::new(stream))
+            .await?;
+        tokio::spawn(connection);
+        let link = Link { sender, peer };
+        // In TLS 1.3 a client finishes before the server has judged its certificate. Without this
+        // round trip, being turned away would look like a delivery in doubt.
+        link.request(Method::GET, "/v1/ping", Bytes::new(), CONNECT_TIMEOUT).await?;
+        Ok(link)
+    }
+}

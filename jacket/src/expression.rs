@@ -1,0 +1,221 @@
+//! One CEL expression. The library has no budget and no type check, so both are done when loading.
+
+use std::{
+    collections::BTreeSet,
+    fmt,
+    sync::{Arc, LazyLock},
+};
+
+use cel::{
+    Context, Env, IdedExpr,
+    common::ast::{EntryExpr, Expr},
+    parser::PrattParser,
+};
+use serde_json::Value;
+use wvm_types::{
+    limits,
+    text::{clip, hint},
+};
+
+use crate::{Scope, Vocabulary};
+
+static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+
+const TYPES: [&str; 10] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
+const FUNCTIONS: [&str; 25] = [
+    "bool",
+    "bytes",
+    "contains",
+    "double",
+    "duration",
+    "dyn",
+    "endsWith",
+    "getDate",
+    "getDayOfMonth",
+    "getDayOfWeek",
+    "getDayOfYear",
+    "getFullYear",
+    "getHours",
+    "getMilliseconds",
+    "getMinutes",
+    "getMonth",
+    "getSeconds",
+    "int",
+    "matches",
+    "size",
+    "startsWith",
+    "string",
+    "timestamp",
+    "type",
+    "uint",
+];
+
+#[derive(Debug)]
+pub struct Expression {
+    source: String,
+    tree: IdedExpr,
+    /// The variables it reads, each with the fields that it selects: `steps.a.output`.
+    paths: BTreeSet<Vec<String>>,
+}
+
+impl Expression {
+    pub fn parse(source: &str, known: &Vocabulary) -> Result<Self, String> {
+        let source = source.trim();
+        limits::check_size("the expression", source.len(), limits::EXPRESSION_BYTES)?;
+        if source.starts_with("${") {
+            return Err("this is an expression already: write it without `${ }`".into());
+        }
+        let parser = PrattParser::new()
+            .max_recursion_depth(limits::EXPRESSION_DEPTH)
+            .max_expression_node_count(limits::EXPRESSION_NODES);
+        let tree = parser.parse(source).map_err(|errors| {
+            let first = errors.errors.first().map_or("", |error| &error.msg);
+            format!("`{}` is not a CEL expression: {}", clip(source, 120), clip(first, 160))
+        })?;
+        let mut paths = BTreeSet::new();
+        survey(&tree, None, 0, &mut paths)?;
+        paths.iter().try_for_each(|path| known.check(path))?;
+        Ok(Self { source: source.to_owned(), tree, paths })
+    }
+
+    /// Whether it reads this path, or something beneath it.
+    pub fn reads(&self, prefix: &[&str]) -> bool {
+        self.paths.iter().any(|path| path.len() >= prefix.len() && path.iter().zip(prefix).all(|(a, b)| a == b))
+    }
+
+    pub(crate) fn paths(&self) -> impl Iterator<Item = &[String]> {
+        self.paths.iter().map(Vec::as_slice)
+    }
+
+    pub fn evaluate(&self, scope: &Scope<'_>) -> Result<Value, String> {
+        let mut context = Context::with_env(ENV.clone());
+        let roots: BTreeSet<&String> = self.paths.iter().filter_map(|path| path.first()).collect();
+        for root in roots {
+            let selected = self.paths.iter().filter(|path| path.first() == Some(root));
+            let fields: Option<Vec<&str>> = selected.map(|path| path.get(1).map(String::as_str)).collect();
+            if let Some(value) = scope.get(root, fields.as_deref()) {
+                context.add_variable_from_value(root, value);
+            }
+        }
+        let explain = |why: &dyn fmt::Display| format!("`{self}` cannot be evaluated: {}", clip(&why.to_string(), 300));
+        let value = context.resolve(&self.tree).map_err(|error| explain(&error))?;
+        value.json().map_err(|error| explain(&error))
+    }
+
+    /// Evaluates a condition. Anything but `true` or `false` is an error, never a truth.
+    pub fn holds(&self, scope: &Scope<'_>) -> Result<bool, String> {
+        let value = self.evaluate(scope)?;
+        value.as_bool().ok_or_else(|| format!("`{self}` gave {}, not true or false", clip(&value.to_string(), 80)))
+    }
+}
+
+impl fmt::Display for Expression {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.source)
+    }
+}
+
+/// Collects the paths that `node` reads. `item` is the variable of the loop that it stands in.
+fn survey(node: &IdedExpr, item: Option<&str>, depth: u16, paths: &mut BTreeSet<Vec<String>>) -> Result<(), String> {
+    if depth > limits::EXPRESSION_DEPTH {
+        return Err(format!("the expression is nested deeper than the limit of {}", limits::EXPRESSION_DEPTH));
+    }
+    if let Some(path) = path_of(node) {
+        let local =
+            |root: &String| root.starts_with('@') || Some(root.as_str()) == item || TYPES.contains(&root.as_str());
+        if !path.first().is_some_and(local) {
+            paths.insert(path);
+        }
+        return Ok(());
+    }
+    let mut inner = |node: &IdedExpr, item: Option<&str>| survey(node, item, depth + 1, paths);
+    match &node.expr {
+        Expr::Call(call) => {
+            let name = call.func_name.as_str();
+            if name.starts_with(char::is_alphabetic) && !FUNCTIONS.contains(&name) {
+                return Err(format!("there is no function `{name}`: {}", hint(name, FUNCTIONS)));
+            }
+            call.target.as_deref().into_iter().chain(&call.args).try_for_each(|node| inner(node, item))
+        }
+        Expr::Comprehension(_) if item.is_some() => {
+            Err("one `all`, `exists`, `map` or `filter` may not stand inside another: use a junction for that".into())
+        }
+        Expr::Comprehension(each) => {
+            inner(&each.iter_range, None)?;
+            inner(&each.loop_step, Some(&each.iter_var))
+        }
+        Expr::Select(select) => inner(&select.operand, item),
+        Expr::List(list) => list.elements.iter().try_for_each(|node| inner(node, item)),
+        Expr::Map(map) => map.entries.iter().try_for_each(|entry| match &entry.expr {
+            EntryExpr::MapEntry(entry) => inner(&entry.key, item).and_then(|()| inner(&entry.value, item)),
+            EntryExpr::StructField(field) => inner(&field.value, item),
+        }),
+        Expr::Struct(message) => Err(format!("there is no message type `{}`", message.type_name)),
+        Expr::Ident(_) | Expr::Literal(_) | Expr::Unspecified => Ok(()),
+    }
+}
+
+fn path_of(mut node: &IdedExpr) -> Option<Vec<String>> {
+    let mut path = Vec::new();
+    while let Expr::Select(select) = &node.expr {
+        path.push(select.field.clone());
+        node = &select.operand;
+    }
+    let Expr::Ident(root) = &node.expr else { return None };
+    path.push(root.clone());
+    path.reverse();
+    (path.len() <= usize::from(limits::EXPRESSION_DEPTH)).then_some(path)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+    use wvm_types::Time;
+
+    use super::*;
+
+    fn holds(source: &str) -> Result<bool, String> {
+        let known = Vocabulary::default().with(&["state", "now"]).with_fields("params", ["count"]);
+        let (params, state) = (json!({"count": 2}), json!({"load": 0.5, "hosts": ["a", "b"]}));
+        let scope = Scope::at(Time::from_millis(0)).with("params", &params).with("state", &state);
+        Expression::parse(source, &known)?.holds(&scope)
+    }
+
+    #[test]
+    fn conditions_read_json_as_people_expect() {
+        for source in [
+            "params.count + 1 == 3",
+            "state.load < 8 && params.count > 1.5",
+            "state.hosts.exists(h, h.startsWith('b')) && size(state.hosts.filter(h, h != 'a').map(h, h)) == 1",
+            "has(state.load) && !has(state.other) && 'load' in state",
+            "now < timestamp('2000-01-01T00:00:00Z') && now.getHours() == 0",
+            "type(state.load) == double",
+        ] {
+            assert_eq!(holds(source), Ok(true), "{source}");
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_evaluated_is_never_true() {
+        assert!(holds("state.missing").unwrap_err().contains("missing"));
+        assert!(holds("params.count").unwrap_err().contains("not true or false"));
+        assert!(holds("1 / 0 == 1").is_err());
+    }
+
+    #[test]
+    fn mistakes_are_found_when_loading() {
+        assert!(holds("param.count > 1").unwrap_err().contains("did you mean `params`?"));
+        assert!(holds("params.cuont > 1").unwrap_err().contains("did you mean `count`?"));
+        assert!(holds("state.hosts[0].startswith('a')").unwrap_err().contains("did you mean `startsWith`?"));
+        assert!(holds("state.hosts.all(a, state.hosts.all(b, a == b))").unwrap_err().contains("inside another"));
+        assert!(holds("params.count >").unwrap_err().contains("not a CEL expression"));
+    }
+
+    #[test]
+    fn depth_is_refused_before_it_can_exhaust_the_stack() {
+        let nested = format!("{}true{}", "!(".repeat(600), ")".repeat(600));
+        for source in [nested, "1+".repeat(1000) + "1", format!("state{}", ".a".repeat(1000)), "[".repeat(2000)] {
+            assert!(holds(&source).is_err());
+        }
+    }
+}

@@ -1,0 +1,72 @@
+//! The shared vocabulary. Input is parsed once, at the edge, into these types.
+
+pub mod limits;
+pub mod text;
+
+mod capability;
+mod digest;
+mod event;
+mod identity;
+mod name;
+mod outcome;
+mod selector;
+mod signed;
+mod source;
+mod time;
+
+pub use capability::{Capability, CapabilityPattern, Effect, Fault};
+pub use digest::{Digest, RunId};
+pub use event::Event;
+pub use identity::{Identity, Kind};
+pub use name::Name;
+pub use outcome::Outcome;
+pub use selector::{Labels, Selector};
+pub use signed::{Blob, Document, Signed, Signer, Trust, TrustError};
+pub use source::{Diagnostics, Problems, Source};
+pub use time::{Rate, Span, Time};
+
+/// A JSON object.
+pub type Object = serde_json::Map<String, serde_json::Value>;
+
+#[doc(hidden)]
+pub use serde as __serde;
+
+/// Serialises a type as its `Display` text and parses it back with `FromStr`.
+#[macro_export]
+macro_rules! serde_as_text {
+    ($type:ty, $expecting:literal) => {
+        impl $crate::__serde::Serialize for $type {
+            fn serialize<S: $crate::__serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+                serializer.collect_str(self)
+            }
+        }
+
+        impl<'de> $crate::__serde::Deserialize<'de> for $type {
+            fn deserialize<D: $crate::__serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                struct Text;
+                impl $crate::__serde::de::Visitor<'_> for Text {
+                    type Value = $type;
+
+                    fn expecting(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                        f.write_str($expecting)
+                    }
+
+                    fn visit_str<E: $crate::__serde::de::Error>(self, text: &str) -> Result<$type, E> {
+                        text.parse().map_err(E::custom)
+                    }
+                }
+                deserializer.deserialize_str(Text)
+            }
+        }
+    };
+}
+
+/// The JSON of one of our own types.
+pub fn to_json<T: serde::Serialize + ?Sized>(value: &T) -> Vec<u8> {
+    serde_json::to_vec(value).expect("our types have string keys and no failing serialisers")
+}
+
+/// Whether a value is its type's default, for `skip_serializing_if`.
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,108 @@
+//! Every fixed limit, by name. `docs/limits.md` lists them for users.
+
+use serde_json::Value;
+
+use crate::Span;
+
+pub const KIB: usize = 1024;
+pub const MIB: usize = 1024 * KIB;
+
+// Files that people write.
+pub const FILE_BYTES: usize = MIB;
+pub const NAME_BYTES: usize = 63;
+pub const LABELS: usize = 32;
+pub const CAPABILITY_BYTES: usize = KIB;
+pub const EXPRESSION_BYTES: usize = 2 * KIB;
+pub const EXPRESSION_DEPTH: u16 = 32;
+pub const EXPRESSION_NODES: usize = 500;
+pub const STEPS: usize = 2000;
+pub const ATTEMPTS: u32 = 1000;
+pub const PROBES_AND_RULES: usize = 1000;
+pub const LONGEST_SPAN: Span = Span::days(3660);
+
+// A run.
+pub const CHARTER_BYTES: usize = 2 * MIB;
+pub const PARAMS_BYTES: usize = 256 * KIB;
+pub const STATE_BYTES: usize = MIB;
+pub const OUTPUT_BYTES: usize = MIB;
+pub const JSON_DEPTH: usize = 48;
+pub const ERROR_BYTES: usize = 2 * KIB;
+pub const VISITS: usize = 4096;
+/// A run that grows past this stops and undoes. The rest of the envelope is room for that.
+pub const TRAIL_BYTES: usize = 8 * MIB;
+pub const ENVELOPE_BYTES: usize = 24 * MIB;
+pub const CLOCK_SKEW: Span = Span::minutes(5);
+/// How often an attempt that may be repeated is started again after the daemon died in it.
+pub const RESUMES: u32 = 3;
+
+// One attempt of a junction.
+pub const MODULE_BYTES: usize = 16 * MIB;
+pub const TABLE_ELEMENTS: usize = 100_000;
+pub const LOG_BYTES: usize = 16 * KIB;
+pub const CALLS: usize = 10_000;
+pub const CALLS_RECORDED: usize = 64;
+pub const CALL_BYTES: usize = 2 * MIB;
+pub const EVENTS_EMITTED: usize = 100;
+
+// Adapters.
+pub const FILE_READ_BYTES: usize = 512 * KIB;
+pub const DIRECTORY_ENTRIES: usize = 5000;
+pub const LINES: usize = 1000;
+pub const CAPTURE_BYTES: usize = 64 * KIB;
+pub const PROCESSES: usize = 1000;
+
+// A host.
+pub const RUNS_HELD: usize = 10_000;
+pub const BYTES_HELD: usize = 512 * MIB;
+pub const JUNCTIONS_RUNNING: usize = 128;
+pub const CONNECTIONS: usize = 4096;
+pub const REQUESTS: usize = 2048;
+pub const JOURNAL_QUEUE: usize = 4096;
+pub const MEMBERS: usize = 20_000;
+pub const PAGE: usize = 1000;
+
+// Gauges and events.
+pub const GAUGES: usize = 1000;
+pub const EVENT_BYTES: usize = 64 * KIB;
+pub const INGEST_BYTES: usize = 8 * MIB;
+pub const INGEST_EVENTS: usize = 20_000;
+pub const INGEST_REQUESTS: usize = 64;
+pub const EVENTS_KEPT: usize = 100_000;
+pub const SAMPLES_KEPT: usize = 500;
+pub const RULE_KEYS: usize = 10_000;
+pub const KEY_BYTES: usize = 256;
+pub const KEY_EPISODES: usize = 64;
+pub const RATE_COUNT: u32 = 1_000_000;
+pub const SHORTEST_PERIOD: Span = Span::millis(50);
+
+/// Refuses `what` if it is larger than `limit` bytes.
+pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
+    if bytes > limit {
+        return Err(format!("{what} is {bytes} bytes, over the limit of {}", size(limit)));
+    }
+    Ok(())
+}
+
+/// Refuses JSON that is too large, or so deep that a document around it could not be read back.
+pub fn check_json(what: &str, value: &Value, limit: usize) -> Result<(), String> {
+    fn deeper_than(value: &Value, room: usize) -> bool {
+        match value {
+            Value::Array(items) => room == 0 || items.iter().any(|item| deeper_than(item, room - 1)),
+            Value::Object(fields) => room == 0 || fields.values().any(|field| deeper_than(field, room - 1)),
+            _ => false,
+        }
+    }
+    if deeper_than(value, JSON_DEPTH) {
+        return Err(format!("{what} is nested deeper than the limit of {JSON_DEPTH} levels"));
+    }
+    check_size(what, crate::to_json(value).len(), limit)
+}
+
+/// A limit in the unit it was stated in.
+pub fn size(bytes: usize) -> String {
+    match bytes {
+        _ if bytes.is_multiple_of(MIB) => format!("{} MiB", bytes / MIB),
+        _ if bytes.is_multiple_of(KIB) => format!("{} KiB", bytes / KIB),
+        _ => format!("{bytes} bytes"),
+    }
+}

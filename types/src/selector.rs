@@ -1,0 +1,58 @@
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use crate::{Identity, Name, text};
+
+pub type Labels = BTreeMap<Name, Name>;
+
+/// Which hosts: one by name, or all whose labels meet every term of `role=web,zone!=a`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selector {
+    Host(Name),
+    Labels(Vec<Term>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Term {
+    key: Name,
+    equal: bool,
+    value: Name,
+}
+
+impl Selector {
+    pub fn matches(&self, host: &Identity) -> bool {
+        match self {
+            Self::Host(name) => *name == host.name,
+            Self::Labels(terms) => terms.iter().all(|t| (host.labels.get(&t.key) == Some(&t.value)) == t.equal),
+        }
+    }
+}
+
+impl FromStr for Selector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if !text.contains('=') {
+            return Name::of_host(text.trim()).map(Self::Host);
+        }
+        let term = |term: &str| {
+            let (key, value) = term.split_once('=').ok_or("write each label as `key=value`, with commas between")?;
+            let (key, equal) = key.strip_suffix('!').map_or((key, true), |key| (key, false));
+            Ok(Term { key: key.trim().parse()?, equal, value: value.trim().parse()? })
+        };
+        text.split(',').map(term).collect::<Result<_, String>>().map(Self::Labels)
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Host(name) => write!(f, "{name}"),
+            Self::Labels(terms) => {
+                let term = |t: &Term| format!("{}{}{}", t.key, if t.equal { "=" } else { "!=" }, t.value);
+                f.write_str(&text::join(terms.iter().map(term), ","))
+            }
+        }
+    }
+}
+
+crate::serde_as_text!(Selector, "a host's name, or labels such as \"role=web\"");

@@ -1,0 +1,158 @@
+//! What a step, an undo or a probe does: a junction, its arguments and the rights that it asks for.
+
+use std::{collections::BTreeMap, fmt};
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use wvm_jacket::{Scope, Template, Text, Vocabulary};
+use wvm_types::{Capability, Digest, Object, Problems, Time, is_default, limits, text::clip};
+
+/// The junctions that come with wvm.
+pub const STD_MODULE: &str = "std";
+/// The junctions of the crate beside the manifest.
+pub const OWN_MODULE: &str = "own";
+
+/// The digest of each module that a document uses.
+pub type Modules = BTreeMap<String, Digest>;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table with `call` or `run`")]
+pub struct ActionSpec {
+    #[serde(skip_serializing_if = "is_default")]
+    pub call: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub run: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub needs: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub with: Object,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Junction {
+    pub module: &'static str,
+    pub name: String,
+}
+
+impl Junction {
+    fn parse(text: &str) -> Result<Self, String> {
+        let module = match text.split_once('#') {
+            Some(("", name)) if !name.is_empty() => Some((OWN_MODULE, name)),
+            Some((STD_MODULE, name)) if !name.is_empty() => Some((STD_MODULE, name)),
+            _ => None,
+        };
+        module.map(|(module, name)| Self { module, name: name.to_owned() }).ok_or_else(|| {
+            format!(
+                "{:?} is not a junction: write `#name` for one in this folder's crate, or `std#name`",
+                clip(text, 80)
+            )
+        })
+    }
+}
+
+impl fmt::Display for Junction {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}#{}", if self.module == OWN_MODULE { "" } else { self.module }, self.name)
+    }
+}
+
+#[derive(Debug)]
+pub struct Action {
+    /// Where it stands in its file.
+    pub path: String,
+    pub junction: Junction,
+    /// Whether it was written as `call`, which is then its only need.
+    is_call: bool,
+    needs: Vec<Text>,
+    with: Template,
+}
+
+impl ActionSpec {
+    /// A `call` is made by the `std` junction `caller`. Rights may name `fixed` alone; arguments, all that is `known`.
+    pub fn compile(
+        &self,
+        caller: &str,
+        (fixed, known): (&Vocabulary, &Vocabulary),
+        path: &str,
+        problems: &mut Problems,
+    ) -> Option<Action> {
+        let junction = match (&self.call, &self.run) {
+            (Some(_), None) if !self.needs.is_empty() => {
+                Err(("needs", "a `call` is its own need: remove `needs`".into()))
+            }
+            (Some(_), None) => Ok(Junction { module: STD_MODULE, name: caller.to_owned() }),
+            (None, Some(run)) => Junction::parse(run).map_err(|why| ("run", why)),
+            (Some(_), Some(_)) => Err(("run", "give `call` or `run`, not both".into())),
+            (None, None) => Err(("id", "say what to do, with `call` (one adapter call) or `run` (a junction)".into())),
+        };
+        let junction = junction.map_err(|(key, why)| problems.add(format!("{path}/{key}"), why)).ok();
+        let mut needs = Vec::new();
+        for (index, need) in self.call.iter().chain(&self.needs).enumerate() {
+            needs.extend(problems.take(need_path(path, self.call.is_some(), index), parse_need(need, fixed)));
+        }
+        let mut with = Vec::new();
+        for (key, value) in &self.with {
+            let field = problems.take(format!("{path}/with/{key}"), Template::parse(value, known));
+            with.extend(field.map(|field| (key.clone(), field)));
+        }
+        Some(Action {
+            path: path.into(),
+            junction: junction?,
+            is_call: self.call.is_some(),
+            needs,
+            with: Template::Table(with),
+        })
+    }
+}
+
+fn need_path(path: &str, is_call: bool, index: usize) -> String {
+    if is_call { format!("{path}/call") } else { format!("{path}/needs/{index}") }
+}
+
+fn parse_need(need: &str, fixed: &Vocabulary) -> Result<Text, String> {
+    if need.split(':').next().is_some_and(|action| action.contains("${")) {
+        return Err("a parameter can fill the resource of a capability, not its adapter or operation".into());
+    }
+    let text = Text::parse(need, fixed).map_err(|why| format!("{why} (rights are fixed at launch)"))?;
+    text.outline("x").parse::<Capability>()?;
+    Ok(text)
+}
+
+impl Action {
+    /// The capabilities that it asks for, with these parameters.
+    pub fn needs(&self, params: &Value) -> Result<Vec<Capability>, String> {
+        let scope = Scope::at(Time::default()).with("params", params);
+        let segment = |value: String| match value.as_str() {
+            _ if value.is_empty() || value.contains('/') => Err(format!(
+                "{:?} cannot fill a capability: a parameter is one whole segment, without `/`",
+                clip(&value, 80)
+            )),
+            _ => Ok(value),
+        };
+        self.needs.iter().map(|need| need.expand_with(&scope, segment)?.parse()).collect()
+    }
+
+    /// Each need with a stand-in for its parameters, and where it stands in its file.
+    pub fn outlines(&self) -> impl Iterator<Item = (String, Capability)> {
+        let outline = |(index, need): (usize, &Text)| {
+            Some((need_path(&self.path, self.is_call, index), need.outline("x").parse().ok()?))
+        };
+        self.needs.iter().enumerate().filter_map(outline)
+    }
+
+    pub fn arguments(&self, scope: &Scope<'_>, needs: &[Capability]) -> Result<Value, String> {
+        let with = self.with.expand(scope)?;
+        limits::check_json("`with`", &with, limits::CALL_BYTES)?;
+        Ok(if self.is_call { json!({"capability": needs.first(), "args": with}) } else { with })
+    }
+
+    /// Whether its arguments read this variable.
+    pub fn reads(&self, variable: &str) -> bool {
+        self.with.reads(variable)
+    }
+
+    /// Whether this parameter decides one of its rights.
+    pub fn rights_depend_on(&self, param: &str) -> bool {
+        self.needs.iter().any(|need| need.reads(&["params", param]))
+    }
+}

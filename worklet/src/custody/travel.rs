@@ -1,0 +1,121 @@
+//! Handing a run to the next host, and its report to the origin (promises 1, 3 and 4).
+
+use serde::{Deserialize, Serialize};
+use wvm_types::{Name, Outcome, Selector, Span, Time};
+
+use super::{Custody, Ending, Input, Next, Phase, Work};
+use crate::{Halt, Reason, Stage, World, route::Stop, target::Target};
+
+/// How long a host that labels chose is tried, unless the step says. A named host is awaited until expiry.
+const REACH_A_MATCH: Span = Span::seconds(5);
+/// How long a name that is no member's is given to appear: gossip about a new host may be on its way.
+const REACH_A_STRANGER: Span = Span::seconds(3);
+/// How long a report waits for its origin.
+const REACH_HOME: Span = Span::days(30);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Travel {
+    pub(super) since: Time,
+    /// Committed before each sending, so that a crash leaves the run in doubt. It starts out true,
+    /// which spares the usual hop a second commit.
+    pub(super) maybe_sent: bool,
+}
+
+impl Custody {
+    pub(super) fn send(&mut self, stop: &Stop, mut travel: Travel, input: Input, world: &dyn World) -> Next {
+        let Some(host) = stop.host.clone() else { return self.depart(world) };
+        let now = world.now();
+        let problem = match input {
+            Input::Acknowledged => {
+                self.phase = Phase::Released;
+                self.situation =
+                    crate::Situation { stage: Stage::HandedOver, custodian: host, in_doubt: false, waiting_for: None };
+                return Next::Release;
+            }
+            Input::Refused(refusal) => {
+                let expired = refusal.reason == Reason::Expired && now >= self.run.deadline();
+                let outcome = if expired { Outcome::Unreachable } else { Outcome::Denied };
+                let ending = Ending::failure(outcome, format!("{host} refused the worklet: {refusal}"));
+                let halt = self.halt(stop, now).map(|(halt, _)| halt);
+                return self.conclude(stop, Work::since(travel.since), Ending { halt, ..ending }, world);
+            }
+            Input::Connected => {
+                self.dirty |= !std::mem::replace(&mut travel.maybe_sent, true);
+                self.phase = Phase::Sending(travel);
+                return Next::Send(host);
+            }
+            Input::Unanswered(why) => {
+                self.in_doubt = true;
+                why
+            }
+            Input::NotSent(why) => why,
+            _ => match self.halt(stop, now).filter(|_| !self.in_doubt) {
+                Some(halt) => return self.give_up(stop, &travel, Some(halt), world),
+                None => return Next::Connect(host),
+            },
+        };
+
+        self.situation.in_doubt = self.in_doubt;
+        self.situation.waiting_for = Some(match self.in_doubt {
+            true => format!("{host} to say whether it has the worklet: {problem}"),
+            false => format!("{host}, which cannot be reached: {problem}"),
+        });
+        if self.in_doubt {
+            return Next::Sleep(retry_at(travel.since, now));
+        }
+        let limit = self.reach(stop, &host, world).map_or(self.run.deadline(), |reach| travel.since + reach);
+        let halt = self.halt(stop, now);
+        if now >= limit || halt.is_some() {
+            return self.give_up(stop, &travel, halt, world);
+        }
+        self.dirty |= std::mem::take(&mut travel.maybe_sent);
+        let again = retry_at(travel.since, now).min(limit).min(self.run.deadline());
+        self.phase = Phase::Sending(travel);
+        Next::Sleep(again)
+    }
+
+    /// How long to try a host, if not until the deadline.
+    fn reach(&self, stop: &Stop, host: &Name, world: &dyn World) -> Option<Span> {
+        let step = &self.run.plan.steps[stop.step];
+        match step.target {
+            _ if stop.undoes.is_some() => None,
+            _ if step.reach.is_some() => step.reach,
+            Target::Labels(_) => Some(REACH_A_MATCH),
+            _ => world.members(&Selector::Host(host.clone())).is_empty().then_some(REACH_A_STRANGER),
+        }
+    }
+
+    fn give_up(&mut self, stop: &Stop, travel: &Travel, halt: Option<(Halt, String)>, world: &dyn World) -> Next {
+        let ending = match (halt, self.situation.waiting_for.take()) {
+            (Some((halt, why)), None) => Ending::not_begun(stop, halt, why),
+            (Some((halt, why)), Some(awaited)) => Ending {
+                halt: Some(halt),
+                ..Ending::failure(Outcome::Unreachable, format!("{why} while waiting for {awaited}"))
+            },
+            (None, awaited) => {
+                Ending::failure(Outcome::Unreachable, format!("gave up waiting for {}", awaited.unwrap_or_default()))
+            }
+        };
+        self.conclude(stop, Work::since(travel.since), ending, world)
+    }
+
+    pub(super) fn report(&mut self, since: Time, input: &Input, world: &dyn World) -> Next {
+        match input {
+            Input::Wake => Next::Report(self.run.origin.clone()),
+            Input::NotSent(_) | Input::Unanswered(_) if world.now() < since + REACH_HOME => {
+                Next::Sleep(retry_at(since, world.now()))
+            }
+            _ => {
+                self.phase = Phase::Released;
+                Next::Release
+            }
+        }
+    }
+}
+
+/// Tries grow apart with the length of the outage, so a return is noticed within an eighth of it.
+fn retry_at(since: Time, now: Time) -> Time {
+    let eighth = u32::try_from(now.since(since).duration().as_millis() / 8).unwrap_or(u32::MAX);
+    now + Span::millis(eighth.clamp(50, 15_000))
+}

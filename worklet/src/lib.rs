@@ -1,0 +1,53 @@
+//! A worklet: its manifest, its signed charter and trail, its wire format, and the decisions of custody.
+//!
+//! Pure: the time, the host's facts and the fleet's members are arguments.
+
+pub mod custody;
+pub mod wire;
+
+mod action;
+mod charter;
+mod manifest;
+mod params;
+mod plan;
+mod refusal;
+mod report;
+mod route;
+mod run;
+mod target;
+mod trail;
+mod verifier;
+
+pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE};
+pub use charter::{Bounds, Cause, Charter, Launch, Mandate};
+pub use manifest::{Manifest, OnFailure, Visit};
+pub use params::Params;
+pub use plan::{Plan, Step};
+pub use refusal::{Reason, Refusal};
+pub use report::{Remainder, Report, Situation, Stage, Status};
+pub use run::Run;
+pub use trail::{Call, CallResult, Calls, Entry, Halt, Record};
+pub use verifier::Verifier;
+
+use std::sync::Arc;
+
+use wvm_types::{Identity, Selector, Signer, Time};
+
+/// What a host knows when it takes a decision.
+pub trait World {
+    fn now(&self) -> Time;
+
+    /// This host.
+    fn signer(&self) -> &Signer;
+
+    /// The value of `host` in conditions. Only asked for when one reads it.
+    fn facts(&self) -> serde_json::Value;
+
+    /// The known members that match, this host included, in the order of their names.
+    fn members(&self, selector: &Selector) -> Vec<Candidate>;
+}
+
+pub struct Candidate {
+    pub identity: Arc<Identity>,
+    pub alive: bool,
+}

@@ -1,0 +1,169 @@
+//! Typed parameters and their bounds.
+
+use std::collections::BTreeMap;
+
+use regex::RegexBuilder;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_types::{
+    Name, Object, Problems, Selector, is_default, limits,
+    text::{clip, hint, join},
+};
+
+use crate::plan::check_identifier;
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Params(BTreeMap<String, Param>);
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { type = \"string\", default = \"nginx\" }")]
+struct Param {
+    #[serde(rename = "type")]
+    kind: Type,
+    #[serde(skip_serializing_if = "is_default")]
+    description: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    default: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    one_of: Option<Vec<Value>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pattern: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    min: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    max: Option<f64>,
+    #[serde(skip_serializing_if = "is_default")]
+    within: Option<Selector>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Type {
+    String,
+    #[serde(alias = "integer")]
+    Int,
+    #[serde(alias = "number")]
+    Float,
+    #[serde(alias = "boolean")]
+    Bool,
+    Host,
+}
+
+impl Param {
+    /// The value in this parameter's type. Text is converted, since command lines and alert labels are text.
+    fn accept(&self, given: &Value) -> Result<Value, String> {
+        let value = match (self.kind, given) {
+            (Type::Int | Type::Float | Type::Bool, Value::String(text)) => {
+                text.parse().unwrap_or_else(|_| given.clone())
+            }
+            (Type::String, Value::Number(_) | Value::Bool(_)) => given.to_string().into(),
+            _ => given.clone(),
+        };
+        let shown = clip(&given.to_string(), 80);
+        let value = match (self.kind, &value) {
+            (Type::Float, Value::Number(number)) => number.as_f64().into(),
+            (Type::Int, Value::Number(number)) if number.is_i64() => value,
+            (Type::String, Value::String(_)) | (Type::Bool, Value::Bool(_)) => value,
+            (Type::Host, Value::String(text)) => Name::of_host(text)?.as_str().into(),
+            (Type::Int, _) => return Err(format!("{shown} is not a whole number")),
+            (Type::Float, _) => return Err(format!("{shown} is not a number")),
+            (Type::Bool, _) => return Err(format!("{shown} is neither true nor false")),
+            (Type::String | Type::Host, _) => return Err(format!("{shown} is not a string")),
+        };
+        let same = |choice: &Value| *choice == value || choice.is_number() && choice.as_f64() == value.as_f64();
+        if let Some(choices) = self.one_of.as_ref().filter(|choices| !choices.iter().any(same)) {
+            return Err(format!("{shown} is not one of {}", join(choices, ", ")));
+        }
+        if let (Some(pattern), Some(text)) = (&self.pattern, value.as_str())
+            && !whole(pattern)?.is_match(text)
+        {
+            return Err(format!("{shown} does not match the pattern `{pattern}`"));
+        }
+        match (value.as_f64(), self.min, self.max) {
+            (Some(number), Some(min), _) if number < min => Err(format!("{shown} is below the minimum of {min}")),
+            (Some(number), _, Some(max)) if number > max => Err(format!("{shown} is above the maximum of {max}")),
+            _ => Ok(value),
+        }
+    }
+}
+
+fn whole(pattern: &str) -> Result<regex::Regex, String> {
+    let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(limits::MIB).build();
+    // Checked alone first, so that a stray `)` cannot break out of the anchors.
+    build(pattern).and_then(|_| build(&format!("^(?:{pattern})$"))).map_err(|error| error.to_string())
+}
+
+impl Params {
+    pub fn names(&self) -> impl Iterator<Item = &String> {
+        self.0.keys()
+    }
+
+    pub(crate) fn check_declarations(&self, problems: &mut Problems) {
+        for (name, param) in &self.0 {
+            let path = format!("params/{name}");
+            problems.take(&path, check_identifier(name));
+            let (textual, numeric) =
+                (matches!(param.kind, Type::String | Type::Host), matches!(param.kind, Type::Int | Type::Float));
+            for (key, misplaced, types) in [
+                ("pattern", param.pattern.is_some() && !textual, "`string` and `host`"),
+                ("min", param.min.is_some() && !numeric, "`int` and `float`"),
+                ("max", param.max.is_some() && !numeric, "`int` and `float`"),
+                ("within", param.within.is_some() && param.kind != Type::Host, "`host`"),
+            ] {
+                if misplaced {
+                    problems.add(format!("{path}/{key}"), format!("`{key}` only bounds parameters of type {types}"));
+                }
+            }
+            if param
+                .pattern
+                .as_ref()
+                .is_some_and(|pattern| problems.take(format!("{path}/pattern"), whole(pattern)).is_none())
+            {
+                continue;
+            }
+            let choices = param.one_of.iter().flatten().map(|choice| ("one_of", choice));
+            for (key, value) in choices.chain(param.default.iter().map(|default| ("default", default))) {
+                problems.take(format!("{path}/{key}"), param.accept(value));
+            }
+        }
+    }
+
+    /// Every parameter but the `open` ones, from `given` or from its default, checked and typed.
+    pub fn bind(&self, given: &Object, open: &[String]) -> Result<Object, String> {
+        if let Some(unknown) = given.keys().chain(open).find(|name| !self.0.contains_key(*name)) {
+            return Err(format!(
+                "the worklet has no parameter `{}`: {}",
+                clip(unknown, 80),
+                hint(unknown, self.names())
+            ));
+        }
+        let mut bound = Object::new();
+        for (name, param) in self.0.iter().filter(|(name, _)| !open.contains(name)) {
+            let about = || param.description.as_ref().map(|text| format!(" ({text})")).unwrap_or_default();
+            let value = (given.get(name).or(param.default.as_ref()))
+                .ok_or_else(|| format!("the parameter `{name}`{} has no default: give it a value", about()))?;
+            bound.insert(name.clone(), param.accept(value).map_err(|why| format!("parameter `{name}`: {why}"))?);
+        }
+        limits::check_size("the list of parameters", wvm_types::to_json(&bound).len(), limits::PARAMS_BYTES)?;
+        Ok(bound)
+    }
+
+    /// The hosts that bound `values` name, each with the selector that it must be within.
+    pub(crate) fn bounded_hosts<'a>(
+        &'a self,
+        values: &'a Object,
+    ) -> impl Iterator<Item = (&'a str, Name, &'a Selector)> {
+        self.0.iter().filter_map(|(name, param)| {
+            Some((name.as_str(), values.get(name)?.as_str()?.parse().ok()?, param.within.as_ref()?))
+        })
+    }
+
+    /// Whether this parameter takes any text at all.
+    pub fn is_unbounded(&self, name: &str) -> bool {
+        self.0.get(name).is_some_and(|param| {
+            matches!(param.kind, Type::String | Type::Host)
+                && (param.one_of.is_none() && param.pattern.is_none() && param.within.is_none())
+        })
+    }
+}

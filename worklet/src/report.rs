@@ -1,0 +1,185 @@
+//! A run as its users see it.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
+
+use crate::{Record, Run};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Status {
+    Running,
+    Waiting,
+    InDoubt,
+    Succeeded,
+    Failed,
+    RolledBack,
+    UndoFailed,
+    Cancelled,
+    Expired,
+}
+
+impl Status {
+    pub fn is_final(self) -> bool {
+        !matches!(self, Self::Running | Self::Waiting | Self::InDoubt)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.serialize(f)
+    }
+}
+
+/// What a custodian says of a run between two entries of its trail. It is news, and is not signed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Situation {
+    pub stage: Stage,
+    pub custodian: Name,
+    pub in_doubt: bool,
+    pub waiting_for: Option<String>,
+}
+
+/// In the order that they happen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    Leaving,
+    HandedOver,
+    Arrived,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Report {
+    pub id: RunId,
+    pub name: Name,
+    pub status: Status,
+    /// Why it did not succeed.
+    pub error: Option<String>,
+    pub dry_run: bool,
+    pub signer: Name,
+    pub origin: Name,
+    pub cause: Option<Trigger>,
+    pub launched: Time,
+    pub expires: Time,
+    pub ended: Option<Time>,
+    /// The host that has it, the step that is due and what that waits for, until it has ended.
+    pub custodian: Option<Name>,
+    pub step: Option<String>,
+    pub waiting_for: Option<String>,
+    pub params: Value,
+    pub state: Value,
+    pub trail: Vec<Record>,
+    /// What a run that did not succeed has left behind.
+    pub remains_changed: Vec<Remainder>,
+    pub not_run: Vec<NotRun>,
+    /// The signed envelope, from which `wvm verify` derives all of the above again.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub receipt: Option<Blob>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trigger {
+    pub gauge: Name,
+    pub rule: Name,
+    pub key: String,
+    pub event: Event,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Remainder {
+    pub step: String,
+    pub host: Name,
+    pub changes: Vec<Capability>,
+    pub why: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct NotRun {
+    pub step: String,
+    /// Empty if the step's hosts were never chosen.
+    pub hosts: Vec<Name>,
+}
+
+impl Run {
+    /// Orders what different hosts know of one run: the greater is the later.
+    pub fn rank(&self, situation: &Situation) -> i64 {
+        if self.verdict().is_some() { i64::MAX } else { self.trail.len() as i64 * 3 + situation.stage as i64 }
+    }
+
+    /// The report, without its receipt.
+    pub fn report(&self, situation: &Situation) -> Report {
+        let verdict = self.verdict();
+        let live = verdict.is_none().then_some(situation);
+        let status = verdict.unwrap_or(match situation {
+            Situation { in_doubt: true, .. } => Status::InDoubt,
+            Situation { waiting_for: Some(_), .. } => Status::Waiting,
+            _ => Status::Running,
+        });
+        let cause = self.bounds().zip(self.cause.clone()).map(|(bounds, cause)| Trigger {
+            gauge: bounds.gauge.clone(),
+            rule: bounds.rule.clone(),
+            key: cause.key,
+            event: cause.event,
+        });
+        let error = self.route.ending.map(|(place, _)| {
+            let Record { step, host, error, .. } = &self.trail[place];
+            let on = host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
+            format!("step `{step}`{on}: {}", error.as_deref().unwrap_or("failed"))
+        });
+        Report {
+            id: self.id,
+            name: self.plan.name.clone(),
+            status,
+            error,
+            dry_run: self.is_dry(),
+            signer: self.signer.name.clone(),
+            origin: self.origin.clone(),
+            cause,
+            launched: self.launched,
+            expires: self.expires,
+            ended: verdict.and(self.trail.last()).map(|record| record.ended),
+            custodian: live.map(|live| live.custodian.clone()),
+            step: self.route.stop().map(|stop| self.plan.steps[stop.step].id.clone()),
+            waiting_for: live.and_then(|live| live.waiting_for.clone()),
+            params: self.params.clone(),
+            state: self.state.clone(),
+            trail: self.trail.clone(),
+            remains_changed: if verdict.is_some_and(|end| end != Status::Succeeded) {
+                self.remainders()
+            } else {
+                Vec::new()
+            },
+            not_run: self.not_run(),
+            receipt: None,
+        }
+    }
+
+    fn remainders(&self) -> Vec<Remainder> {
+        let standing = self.route.changes.iter().filter(|change| change.undo != Some(Outcome::Undone));
+        let remainder = standing.map(|change| {
+            let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
+            let why = match (change.undo, &step.undo) {
+                (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
+                (None, None) => "it has no `undo`".to_owned(),
+                (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
+            };
+            let mut changes: Vec<_> =
+                record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();
+            changes.dedup();
+            Remainder { step: step.id.clone(), host: change.host.clone(), changes, why }
+        });
+        remainder.collect()
+    }
+
+    fn not_run(&self) -> Vec<NotRun> {
+        let Some((index, hosts)) = &self.route.abandoned else { return Vec::new() };
+        let rest =
+            (!hosts.is_empty()).then(|| NotRun { step: self.plan.steps[*index].id.clone(), hosts: hosts.clone() });
+        let later = self.plan.steps[index + 1..].iter().map(|step| NotRun { step: step.id.clone(), hosts: Vec::new() });
+        rest.into_iter().chain(later).collect()
+    }
+}

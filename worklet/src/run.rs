@@ -1,0 +1,167 @@
+//! A verified run: its charter, its trail so far, and where it goes next.
+
+use std::{borrow::Cow, sync::Arc};
+
+use serde_json::Value;
+use wvm_jacket::Scope;
+use wvm_types::{Digest, Identity, Name, RunId, Time, limits};
+
+use crate::{
+    Bounds, Cause, Charter, Entry, Mandate, Plan, Record, Status, Visit, World,
+    route::Route,
+    target::{self, Target},
+    wire::Envelope,
+};
+
+/// Only a [`Verifier`](crate::Verifier) makes one.
+pub struct Run {
+    pub id: RunId,
+    pub plan: Arc<Plan>,
+    pub charter: Charter,
+    /// The operator whose authority it has.
+    pub signer: Arc<Identity>,
+    pub origin: Name,
+    pub launched: Time,
+    pub expires: Time,
+    pub cause: Option<Cause>,
+    pub params: Value,
+    pub state: Value,
+    pub trail: Vec<Record>,
+    pub(crate) event: Value,
+    /// The hosts that have signed so far: the origin, then one for each entry.
+    pub(crate) witnesses: Vec<Name>,
+    pub(crate) route: Route,
+    pub(crate) envelope: Envelope,
+}
+
+impl Run {
+    pub fn envelope(&self) -> &Envelope {
+        &self.envelope
+    }
+
+    pub fn verdict(&self) -> Option<Status> {
+        self.route.verdict()
+    }
+
+    pub fn is_dry(&self) -> bool {
+        matches!(self.charter.mandate, Mandate::Once { dry_run: true, .. })
+    }
+
+    /// The bounds of the template that it was launched from, if it was.
+    pub fn bounds(&self) -> Option<&Bounds> {
+        if let Mandate::Template(bounds) = &self.charter.mandate { Some(bounds) } else { None }
+    }
+
+    /// The hosts that have held it, the latest first and the origin last.
+    pub fn hops(&self) -> impl Iterator<Item = &Name> {
+        self.witnesses.iter().rev()
+    }
+
+    /// The host that signed last.
+    pub fn witness(&self) -> &Name {
+        self.witnesses.last().unwrap_or(&self.origin)
+    }
+
+    /// After this moment no host takes it, even to undo.
+    pub fn last_moment(&self) -> Time {
+        self.expires + self.plan.undo_grace
+    }
+
+    /// When the current stop must have ended.
+    pub(crate) fn deadline(&self) -> Time {
+        if self.route.ending.is_some() { self.last_moment() } else { self.expires }
+    }
+
+    /// What a host remembers, so that it runs the current stop once: run, branch, step and visit.
+    pub fn visit_key(&self) -> Option<String> {
+        let stop = self.route.stop()?;
+        let direction = if stop.undoes.is_some() { "/undo" } else { "" };
+        Some(format!("{}/0/{}/0{direction}", self.id, self.plan.steps[stop.step].id))
+    }
+
+    pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {
+        let scope = Scope::at(now).with("params", &self.params).with("event", &self.event);
+        scope.with("state", &self.state).with("steps", &self.route.steps).with("host", host)
+    }
+
+    /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
+    pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
+        Some(match &self.plan.steps[step].target {
+            Target::Here => std::slice::from_ref(self.witness()).into(),
+            Target::Origin => std::slice::from_ref(&self.origin).into(),
+            Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
+            Target::Names(names) if names.reads_only(&["params", "event"]) => {
+                target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
+            }
+            Target::Names(_) | Target::Labels(_) => return None,
+        })
+    }
+
+    /// The hosts that a step would visit if it left now, or why there are none.
+    pub(crate) fn choose(&self, index: usize, world: &dyn World) -> Result<Vec<Name>, String> {
+        let step = &self.plan.steps[index];
+        let mut hosts = match &step.target {
+            Target::Labels(selector) => {
+                let members = world.members(selector);
+                if members.is_empty() {
+                    return Err(format!("no host matches `{selector}`: `wvm hosts` lists the labels"));
+                }
+                let may_pass_over = step.visit == Visit::One && members.iter().any(|member| member.alive);
+                let members = members.iter().filter(|member| member.alive || !may_pass_over);
+                members.map(|member| member.identity.name.clone()).collect()
+            }
+            Target::Names(names) => {
+                let host = if names.reads("host") { world.facts() } else { Value::Null };
+                target::names(names, &self.scope(world.now(), &host))?
+            }
+            _ => self.settled_hosts(index).unwrap_or_default().into_owned(),
+        };
+        if step.visit == Visit::One {
+            // Spreads runs over the matches, and is the same wherever it is computed, so prefetch can foresee it.
+            let launched = self.launched.as_millis().to_le_bytes();
+            let rank = |host: &Name| {
+                Digest::of_parts(&[&self.envelope.charter.signature, &launched, host.as_str().as_bytes()])
+            };
+            hosts = hosts.into_iter().min_by_key(rank).into_iter().collect();
+        }
+        match hosts.len() {
+            0 => Err("`on` names no host".into()),
+            count if count > limits::VISITS => {
+                Err(format!("{count} hosts match, over the limit of {} visits", limits::VISITS))
+            }
+            _ => Ok(hosts),
+        }
+    }
+
+    /// Up to `count` hosts that the run will probably visit, the nearest first.
+    pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
+        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none()) else { return Vec::new() };
+        let later = (stop.step + 1..self.plan.steps.len()).take(count);
+        let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());
+        self.route.pending().cloned().chain(later).take(count).collect()
+    }
+
+    pub(crate) fn head(&self) -> Digest {
+        self.envelope.trail.last().unwrap_or(&self.envelope.launch).digest()
+    }
+
+    /// Ends the current stop with this host's signature, and chooses where to go next.
+    pub(crate) fn append(&mut self, record: Record, state: Option<Value>, world: &dyn World) {
+        if let Some(state) = state {
+            self.envelope.state = wvm_types::to_json(&state).into();
+            self.state = state;
+        }
+        self.route.advance(&self.plan, self.trail.len(), &record);
+        self.witnesses.push(world.signer().identity.name.clone());
+        let next = self.choose_next(world);
+        let entry = Entry { previous: self.head(), record, state: Digest::of(&self.envelope.state), next };
+        self.envelope.trail.push(world.signer().sign(&entry));
+        self.trail.push(entry.record);
+    }
+
+    pub(crate) fn choose_next(&mut self, world: &dyn World) -> Vec<Name> {
+        let next = self.route.choosing().and_then(|step| self.choose(step, world).ok()).unwrap_or_default();
+        self.route.choose(&next);
+        next
+    }
+}

@@ -1,0 +1,71 @@
+//! A step's `on`: where it may run.
+
+use serde_json::Value;
+use wvm_jacket::{Scope, Template, Vocabulary};
+use wvm_types::{
+    Name, Selector,
+    text::{clip, hint},
+};
+
+#[derive(Debug)]
+pub(crate) enum Target {
+    /// The host that the worklet is on.
+    Here,
+    Origin,
+    /// The hosts that an earlier step visited.
+    Step(usize),
+    Labels(Selector),
+    /// A template yields names and never a selector, so a value cannot widen a route.
+    Names(Template),
+}
+
+impl Target {
+    /// Whether it depends on what earlier steps gave.
+    pub(crate) fn reads_results(&self) -> bool {
+        matches!(self, Self::Names(names) if names.reads("steps") || names.reads("state"))
+    }
+
+    pub(crate) fn parse(on: Option<&Value>, earlier: &[String], known: &Vocabulary) -> Result<Self, String> {
+        let Some(on) = on else { return Ok(Self::Here) };
+        match on {
+            Value::String(text) if text.trim() == "here" => Ok(Self::Here),
+            Value::String(text) if text.trim() == "origin" => Ok(Self::Origin),
+            Value::String(text) if text.split("${").next().is_some_and(|literal| literal.contains('=')) => {
+                if text.contains("${") {
+                    return Err(
+                        "a templated `on` yields host names, never labels: use a parameter of type `host`".into()
+                    );
+                }
+                text.parse().map(Self::Labels)
+            }
+            Value::String(_) | Value::Array(_) => {
+                let template = Template::parse(on, known)?;
+                if template.reads_only(&[]) {
+                    names(&template, &Scope::at(Default::default()))?;
+                }
+                Ok(Self::Names(template))
+            }
+            Value::Object(table) if let (1, Some(Value::String(id))) = (table.len(), table.get("step")) => {
+                let index = earlier.iter().position(|earlier| earlier == id);
+                index.map(Self::Step).ok_or_else(|| format!("no earlier step is called `{id}`: {}", hint(id, earlier)))
+            }
+            _ => Err("`on` is a host, a list of hosts, labels, \"here\", \"origin\" or { step = \"id\" }".into()),
+        }
+    }
+}
+
+/// The hosts that a template names, each once, in its order.
+pub(crate) fn names(template: &Template, scope: &Scope<'_>) -> Result<Vec<Name>, String> {
+    let values = match template.expand(scope)? {
+        Value::Array(values) => values,
+        value => vec![value],
+    };
+    let mut seen = std::collections::HashSet::new();
+    let name = |value: &Value| match value {
+        Value::String(text) => Name::of_host(text.trim()),
+        other => Err(format!("`on` gave {}, which is not a host's name", clip(&other.to_string(), 80))),
+    };
+    let mut names = values.iter().map(name).collect::<Result<Vec<_>, _>>()?;
+    names.retain(|name| seen.insert(name.clone()));
+    Ok(names)
+}

@@ -1,0 +1,128 @@
+//! The entries of a trail: what happened at each stop, signed by the host that saw it.
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, Time, is_default, limits};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Entry {
+    /// The digest of the entry before, or of the launch.
+    pub previous: Digest,
+    pub record: Record,
+    /// The digest of the state that goes on from here.
+    pub state: Digest,
+    /// The hosts chosen for the next step, if this entry ends one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub next: Vec<Name>,
+}
+
+impl Document for Entry {
+    const PURPOSE: &str = "trail entry";
+    const SIGNED_BY: Kind = Kind::Host;
+}
+
+/// One visit of a step, or its undo. This is also an item of `trail` in a report.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Record {
+    pub step: String,
+    /// Nothing if no host matched.
+    pub host: Option<Name>,
+    pub outcome: Outcome,
+    pub output: Value,
+    pub error: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub undo: bool,
+    /// Why the run ends here whatever the step's `on_failure` says.
+    #[serde(skip_serializing_if = "is_default")]
+    pub halt: Option<Halt>,
+    pub started: Time,
+    pub ended: Time,
+    pub attempts: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub calls: Calls,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub logs: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub notes: Vec<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Halt {
+    Cancelled,
+    Expired,
+    /// The trail has reached its limit.
+    Full,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Call {
+    pub capability: Capability,
+    /// Nothing if it was refused before that was known.
+    pub effect: Option<Effect>,
+    pub result: CallResult,
+    pub count: u32,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CallResult {
+    Done,
+    Failed,
+    Denied,
+    /// A change that a dry run did not make.
+    Withheld,
+    /// It began, and its end is unknown.
+    Unfinished,
+}
+
+impl Call {
+    /// Whether it may have altered the host.
+    pub fn changed(&self) -> bool {
+        self.effect == Some(Effect::Change) && !matches!(self.result, CallResult::Denied | CallResult::Withheld)
+    }
+}
+
+/// The adapter calls of one visit, equal ones counted together.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Calls(Vec<Call>);
+
+impl Calls {
+    pub fn record(&mut self, capability: Capability, effect: Option<Effect>, result: CallResult) {
+        self.add(Call { capability, effect, result, count: 1 });
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        other.0.into_iter().for_each(|call| self.add(call));
+    }
+
+    fn add(&mut self, call: Call) {
+        let same = |known: &&mut Call| known.capability == call.capability && known.result == call.result;
+        if let Some(known) = self.0.iter_mut().find(same) {
+            known.count = known.count.saturating_add(call.count);
+        } else if self.0.len() < limits::CALLS_RECORDED {
+            self.0.push(call);
+        } else if call.effect == Some(Effect::Change)
+            && let Some(lesser) = self.0.iter().rposition(|known| !known.changed())
+        {
+            // Undo is decided from this list, so reads must not crowd a change out of it.
+            self.0[lesser] = call;
+        }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Call> {
+        self.0.iter()
+    }
+
+    pub fn changed(&self) -> bool {
+        self.iter().any(Call::changed)
+    }
+
+    pub fn withheld(&self) -> bool {
+        self.iter().any(|call| call.result == CallResult::Withheld)
+    }
+}

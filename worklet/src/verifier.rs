@@ -1,0 +1,238 @@
+//! Checks charters, launches and trails against the fleet's CA. It needs no other host.
+
+use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use wvm_types::{Digest, Identity, Kind, Name, Outcome, Selector, Signed, Time, Trust, limits, text::join};
+
+use crate::{
+    Cause, Charter, Entry, Launch, Mandate, Plan,
+    Reason::{Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
+    Refusal, Run, Visit, World,
+    route::{Route, Stop},
+    target::Target,
+    wire::Envelope,
+};
+
+const FIRST_STATE: &[u8] = b"{}";
+
+pub struct Verifier {
+    trust: Arc<Trust>,
+    plans: Mutex<LruCache<Digest, Arc<Plan>>>,
+}
+
+impl Verifier {
+    pub fn new(trust: Arc<Trust>) -> Self {
+        Self { trust, plans: Mutex::new(LruCache::new(const { NonZeroUsize::new(64).expect("not zero") })) }
+    }
+
+    /// A charter, its signer and its plan.
+    pub fn charter(&self, signed: &Signed) -> Result<(Charter, Arc<Identity>, Arc<Plan>), Refusal> {
+        limits::check_size("the charter", signed.size(), limits::CHARTER_BYTES).map_err(|why| TooLarge.because(why))?;
+        let (charter, signer) = self.trust.open::<Charter>(signed)?;
+        let digest = Digest::of(charter.manifest.get().as_bytes());
+        let known = self.plans.lock().get(&digest).cloned();
+        let plan = match known {
+            Some(plan) => plan,
+            None => {
+                let manifest = serde_json::from_str(charter.manifest.get())
+                    .map_err(|why| Version.because(format!("the manifest may need a newer wvm on this host: {why}")))?;
+                let plan = Arc::new(Plan::new(manifest).map_err(|problems| Malformed.because(problems))?);
+                self.plans.lock().put(digest, plan.clone());
+                plan
+            }
+        };
+        if let Some(action) = plan.actions().find(|action| !charter.modules.contains_key(action.junction.module)) {
+            return Err(Malformed.because(format!("the charter has no digest for `{}`", action.junction)));
+        }
+        Ok((charter, signer, plan))
+    }
+
+    /// Starts a run on this host.
+    pub fn launch(&self, charter: Signed, cause: Option<Cause>, world: &dyn World) -> Result<Run, Refusal> {
+        let (terms, _, plan) = self.charter(&charter)?;
+        let mut params = terms.params;
+        params.extend(cause.iter().flat_map(|cause| cause.params.clone()));
+        let named = plan.params.bounded_hosts(&params).flat_map(|(_, host, _)| world.members(&Selector::Host(host)));
+        let certificates = named.map(|host| host.identity.certificate.clone()).collect();
+        let mut launch = Launch { charter: charter.digest(), at: world.now(), cause, certificates, next: Vec::new() };
+        // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
+        let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: FIRST_STATE.into() };
+        let mut run = self.begin(draft, &launch, &world.signer().identity)?;
+        launch.next = run.choose_next(world);
+        run.envelope.launch = world.signer().sign(&launch);
+        run.id = run.charter.mandate.run_id(&run.envelope.launch);
+        check_dates(&run, world.now())?;
+        Ok(run)
+    }
+
+    /// Verifies all that an envelope says of its past.
+    pub fn open(&self, bytes: &[u8]) -> Result<Run, Refusal> {
+        let mut envelope = Envelope::decode(bytes)?;
+        let trail = std::mem::take(&mut envelope.trail);
+        let (launch, origin) = self.trust.open::<Launch>(&envelope.launch)?;
+        let mut run = self.begin(envelope, &launch, &origin)?;
+        follow(&mut run, &launch.next)?;
+        let mut state = Digest::of(FIRST_STATE);
+        for signed in trail {
+            let (entry, signer) = self.trust.open::<Entry>(&signed)?;
+            signer.valid_at(entry.record.ended)?;
+            if entry.previous != run.head() {
+                return Err(Forged
+                    .because(format!("entry {} of the trail does not follow the one before", run.trail.len() + 1)));
+            }
+            check_entry(&run, &entry, &signer)?;
+            run.route.advance(&run.plan, run.trail.len(), &entry.record);
+            run.witnesses.push(signer.name.clone());
+            run.trail.push(entry.record);
+            run.envelope.trail.push(signed);
+            follow(&mut run, &entry.next)?;
+            state = entry.state;
+        }
+        if Digest::of(&run.envelope.state) != state {
+            return Err(Forged.because("the state is not the one that was last signed: it was altered"));
+        }
+        run.state = serde_json::from_slice(&run.envelope.state).map_err(|why| Malformed.because(why))?;
+        limits::check_json("the state", &run.state, limits::STATE_BYTES).map_err(|why| TooLarge.because(why))?;
+        Ok(run)
+    }
+
+    /// Verifies an envelope that `sender` asks this host to take now.
+    pub fn admit(&self, bytes: &[u8], sender: &Name, world: &dyn World) -> Result<Run, Refusal> {
+        let run = self.open(bytes)?;
+        if run.witness() != sender {
+            return Err(Unauthorized.because(format!("{sender} sent it, but only {} may pass it on", run.witness())));
+        }
+        let stop = run.route.stop().ok_or_else(|| Unauthorized.because("the run has ended"))?;
+        check_host(&run, &stop, &world.signer().identity)?;
+        check_dates(&run, world.now())?;
+        Ok(run)
+    }
+
+    /// The run as it stood at its launch, if that was within the charter.
+    fn begin(&self, envelope: Envelope, launch: &Launch, origin: &Identity) -> Result<Run, Refusal> {
+        let (charter, signer, plan) = self.charter(&envelope.charter)?;
+        if launch.charter != envelope.charter.digest() {
+            return Err(Forged.because("the launch belongs to another charter"));
+        }
+        check_clock(&signer.to_string(), charter.issued, &origin.name, launch.at)?;
+        signer.valid_at(launch.at)?;
+        origin.valid_at(launch.at)?;
+        let mut given = charter.params.clone();
+        let start = match (&charter.mandate, &launch.cause) {
+            (Mandate::Once { origin: named, .. }, None) if *named == origin.name => charter.issued,
+            (Mandate::Template(bounds), Some(cause)) if bounds.launchers.matches(origin) => {
+                if launch.at > bounds.until {
+                    let why = format!("gauge {} was signed until {}: apply it again", bounds.gauge, bounds.until);
+                    return Err(Expired.because(why));
+                }
+                if let Some(name) = cause.params.keys().find(|name| !bounds.open.contains(name)) {
+                    return Err(Unauthorized.because(format!("the template does not let a launcher set `{name}`")));
+                }
+                given.extend(cause.params.clone());
+                launch.at
+            }
+            _ => return Err(Unauthorized.because(format!("the charter does not let {} launch it", origin.name))),
+        };
+        let params = plan.bind(&given).map_err(|why| Unauthorized.because(why))?;
+        for (param, host, within) in plan.params.bounded_hosts(&params) {
+            let mut certified = launch.certificates.iter().filter_map(|der| self.trust.identify(der).ok());
+            let why = match certified.find(|it| it.is(Kind::Host) && it.name == host && it.valid_at(launch.at).is_ok())
+            {
+                Some(identity) if within.matches(&identity) => continue,
+                Some(_) => format!("parameter `{param}`: {host} is not within `{within}`"),
+                None => format!("parameter `{param}`: the fleet has no host called {host}"),
+            };
+            return Err(Unauthorized.because(why));
+        }
+        Ok(Run {
+            id: charter.mandate.run_id(&envelope.launch),
+            signer,
+            origin: origin.name.clone(),
+            launched: launch.at,
+            expires: start + plan.expires,
+            event: launch.cause.as_ref().map_or(Value::Null, |cause| cause.event.to_value()),
+            cause: launch.cause.clone(),
+            params: params.into(),
+            state: json!({}),
+            trail: Vec::new(),
+            witnesses: vec![origin.name.clone()],
+            route: Route::new(),
+            plan,
+            charter,
+            envelope,
+        })
+    }
+}
+
+/// Takes the hosts that the last witness chose, if the step's `on` and `visit` allow them.
+fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
+    // Choosing nobody is always allowed: it fails the step.
+    let allowed = next.is_empty()
+        || run.route.choosing().is_some_and(|step| match (run.plan.steps[step].visit, run.settled_hosts(step)) {
+            (Visit::One, settled) => matches!(next, [one] if settled.is_none_or(|settled| settled.contains(one))),
+            (Visit::Each, Some(settled)) => *settled == *next,
+            (Visit::Each, None) => next.iter().collect::<HashSet<_>>().len() == next.len(),
+        });
+    if !allowed {
+        let why = format!("{} routed it to [{}], which the charter does not allow", run.witness(), join(next, ", "));
+        return Err(Unauthorized.because(why));
+    }
+    run.route.choose(next);
+    Ok(())
+}
+
+fn check_entry(run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
+    let record = &entry.record;
+    let due = |stop: &Stop| {
+        run.plan.steps[stop.step].id == record.step && stop.host == record.host && stop.undoes.is_some() == record.undo
+    };
+    let Some(stop) = run.route.stop().filter(due) else {
+        return Err(Unauthorized.because(format!("{} signed for step `{}` out of turn", signer.name, record.step)));
+    };
+    // The sender may say that a step did not happen, and nothing more.
+    let did_not_happen = record.outcome.is_failure()
+        || record.outcome == Outcome::Skipped && (record.halt.is_some() || run.route.withheld);
+    if signer.name == *run.witness() && did_not_happen && record.attempts == 0 && !record.calls.changed() {
+        return Ok(());
+    }
+    check_host(run, &stop, signer)
+}
+
+fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
+    let step = &run.plan.steps[stop.step];
+    let why = match &step.target {
+        _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", step.id, host.name),
+        Target::Labels(selector) if stop.undoes.is_none() && !selector.matches(host) => {
+            format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)
+        }
+        _ => return Ok(()),
+    };
+    Err(Unauthorized.because(why))
+}
+
+fn check_dates(run: &Run, now: Time) -> Result<(), Refusal> {
+    check_clock(run.origin.as_str(), run.launched, "this host", now)?;
+    check_clock(
+        run.witness().as_str(),
+        run.trail.last().map_or(run.launched, |record| record.ended),
+        "this host",
+        now,
+    )?;
+    if now >= run.deadline() {
+        return Err(Expired.because(format!("the run expired at {}, and it is {now} on this host", run.deadline())));
+    }
+    Ok(())
+}
+
+fn check_clock(there: &str, then: Time, here: impl std::fmt::Display, now: Time) -> Result<(), Refusal> {
+    if then > now + limits::CLOCK_SKEW {
+        let limit = limits::CLOCK_SKEW;
+        return Err(Clock.because(format!(
+            "the clock of {there} said {then} and that of {here} says {now}: bring them within {limit} of each other"
+        )));
+    }
+    Ok(())
+}
