@@ -1,1 +1,168 @@
+//! What a junction can do to a host, and the grants that allow it.
+//!
+//! An adapter is one file that implements [`Adapter`], one field of [`AdaptersSpec`] and one line of the catalogue.
 
+pub mod catalogue;
+
+mod command;
+mod exec;
+mod files;
+mod grants;
+mod host;
+mod http;
+mod lines;
+mod process;
+mod service;
+mod short;
+mod tcp;
+
+use std::{collections::BTreeMap, path::Path, sync::Arc};
+
+use futures_util::{FutureExt as _, future::BoxFuture};
+use serde::{Deserialize, de::DeserializeOwned};
+use serde_json::Value;
+use wvm_types::{Capability, Effect, Fault, Identity, Name, Problems, text::hint};
+
+pub use grants::{Grant, check_needs};
+
+pub trait Adapter: Send + Sync {
+    /// Checks a call's resource and arguments. Nothing is done until [`Prepared::perform`] is awaited.
+    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault>;
+
+    /// The names that a capability's resource may start with.
+    fn resources(&self) -> Vec<&Name>;
+}
+
+pub struct Prepared {
+    pub effect: Effect,
+    /// What a dry run answers in place of a change.
+    pub rehearsal: Value,
+    /// Dropping it cuts the call short.
+    pub perform: BoxFuture<'static, Result<Answer, Fault>>,
+}
+
+pub struct Answer {
+    pub value: Value,
+    /// False if the other side may have acted, or may yet, without saying so.
+    pub settled: bool,
+}
+
+impl From<Value> for Answer {
+    fn from(value: Value) -> Self {
+        Self { value, settled: true }
+    }
+}
+
+impl Prepared {
+    fn new<A: Into<Answer>>(
+        effect: Effect,
+        rehearsal: Value,
+        perform: impl Future<Output = Result<A, Fault>> + Send + 'static,
+    ) -> Self {
+        Self { effect, rehearsal, perform: perform.map(|result| result.map(A::into)).boxed() }
+    }
+
+    /// For work that waits on the kernel.
+    fn blocking(
+        effect: Effect,
+        rehearsal: Value,
+        work: impl FnOnce() -> Result<Value, Fault> + Send + 'static,
+    ) -> Self {
+        Self::new(effect, rehearsal, async { tokio::task::spawn_blocking(work).await.map_err(failed)? })
+    }
+}
+
+/// The `[adapters]` table of a host's file.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct AdaptersSpec {
+    files: files::Files,
+    exec: exec::Exec,
+    service: service::Services,
+    process: process::Processes,
+    http: http::Http,
+    tcp: tcp::Tcp,
+}
+
+/// A host's adapters, behind its grants.
+pub struct Adapters {
+    me: Arc<Identity>,
+    all: BTreeMap<&'static str, Arc<dyn Adapter>>,
+    host: Arc<host::Host>,
+    grants: Vec<Grant>,
+}
+
+impl AdaptersSpec {
+    /// Notes each mistake, and makes paths relative to `base`, the folder of the host's file.
+    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+        self.files.check(base);
+        self.exec.check(base, problems);
+        self.service.check(base, problems);
+        self.process.check(base, problems);
+        self.http.check(base, problems);
+        self.tcp.check(base, problems);
+    }
+
+    pub fn build(self, me: Arc<Identity>, grants: Vec<Grant>) -> Adapters {
+        let host = Arc::new(host::Host::new(me.clone(), self.files.roots.clone()));
+        let all: [(_, Arc<dyn Adapter>); 7] = [
+            ("host", host.clone()),
+            ("files", Arc::new(self.files)),
+            ("exec", Arc::new(self.exec)),
+            ("service", Arc::new(self.service)),
+            ("process", Arc::new(self.process)),
+            ("http", Arc::new(self.http)),
+            ("tcp", Arc::new(self.tcp)),
+        ];
+        Adapters { me, all: all.into(), host, grants }
+    }
+}
+
+impl Adapters {
+    /// Checks a call against this host's grants to `signer`, and then against its adapter.
+    pub fn prepare(&self, signer: &Identity, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
+        grants::check(&self.grants, &self.me.name, signer, call)?;
+        let adapter = self.all.get(call.adapter()).ok_or_else(|| failed("this host has no such adapter"))?;
+        adapter.prepare(call, args)
+    }
+
+    /// The value of `host` in conditions.
+    pub fn host_variable(&self) -> Value {
+        self.host.variable()
+    }
+
+    /// What the grants allow that is not configured, which is probably a slip.
+    pub fn idle_grants(&self) -> Vec<String> {
+        let idle = self.grants.iter().flat_map(|grant| &grant.allow).filter_map(|pattern| {
+            let [adapter, _, resource] = pattern.named_parts();
+            let (known, resource) = (self.all.get(adapter?)?.resources(), resource?);
+            let unknown = known.iter().all(|name| name.as_str() != resource);
+            unknown.then(|| format!("the grant of `{pattern}` names nothing on this host: {}", hint(resource, known)))
+        });
+        idle.collect()
+    }
+}
+
+fn failed(why: impl ToString) -> Fault {
+    Fault::Failed(why.to_string())
+}
+
+/// The configured thing that a call names. `table` is where the host's file would list it.
+fn resource<'a, T>(known: &'a BTreeMap<Name, T>, call: &Capability, table: &str) -> Result<&'a T, Fault> {
+    let (name, _) = call.resource();
+    known.get(name).ok_or_else(|| {
+        Fault::Denied(format!(
+            "`{call}`: this host has no `{name}` under [adapters.{table}]: {}",
+            hint(name, known.keys())
+        ))
+    })
+}
+
+fn arguments<T: DeserializeOwned>(call: &Capability, args: Value) -> Result<T, Fault> {
+    serde_json::from_value(args).map_err(|why| failed(format!("the arguments of `{call}` are wrong: {why}")))
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct NoArguments {}

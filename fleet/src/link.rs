@@ -1,7 +1,7 @@
 //! HTTP/2 connections to hosts. Custody depends on one thing that a general client blurs: whether
 //! a request that failed can have arrived.
 
-use std::{collections::HashMap, error::Error, sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -15,7 +15,7 @@ use tokio::{
     time::{Instant, timeout},
 };
 use tokio_rustls::TlsConnector;
-use wvm_types::{Identity, Name, Trust, limits};
+use wvm_types::{Identity, Name, Trust, limits, text::cause};
 
 use crate::{Credentials, Member, tls};
 
@@ -60,11 +60,6 @@ impl Link {
         };
         timeout(limit, exchange).await.unwrap_or_else(|_| Err(LinkError::Unanswered(format!("no answer in {limit:?}"))))
     }
-}
-
-/// The innermost error is the one that says what happened.
-fn cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
 }
 
 /// The last try at an address, and when it ended.

@@ -21,7 +21,7 @@ pub const SERVER_NAME: &str = "host.wvm";
 type Parts = (Arc<RootCertStore>, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 /// The cryptography of every TLS connection. Naming it keeps a second library out of the binary.
-#[expect(deprecated, reason = "its replacement is a separate crate that the other TLS users here do not share")]
+#[expect(deprecated, reason = "ring has no post-quantum key exchange; aws-lc, which has, needs a far longer build")]
 pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }

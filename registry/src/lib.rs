@@ -1,1 +1,192 @@
+//! Modules by SHA-256: a disk cache with a byte budget, which fetches what it lacks and mends what is damaged.
 
+mod index;
+
+use std::{
+    collections::HashMap,
+    fs,
+    io::{self, Write as _},
+    path::{Path, PathBuf},
+    sync::Arc,
+};
+
+use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+use tracing::warn;
+use wvm_types::{Digest, limits};
+
+use crate::index::Index;
+pub use crate::index::Pin;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// Asking again will not help: the bytes are wrong, or every source says that it lacks them.
+    #[error("{0}")]
+    Final(String),
+    /// A source could not be reached, or the disk refused.
+    #[error("{0}")]
+    Passing(String),
+}
+
+type Fetch = Arc<OnceCell<Result<Bytes, Error>>>;
+
+pub struct Registry {
+    dir: PathBuf,
+    index: Arc<Mutex<Index>>,
+    fetches: Mutex<HashMap<Digest, Fetch>>,
+}
+
+impl Registry {
+    /// Takes stock of `dir`. Nothing is dropped until [`Registry::set_budget`], so that pins can be put back first.
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        fs::create_dir_all(dir)?;
+        let mut found = Vec::new();
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            let (name, metadata) = (entry.file_name().to_string_lossy().into_owned(), entry.metadata()?);
+            match name.parse::<Digest>() {
+                Ok(digest) => found.push((metadata.modified()?, digest, metadata.len())),
+                Err(_) if name.starts_with(".tmp") => fs::remove_file(entry.path())?,
+                Err(_) => {}
+            }
+        }
+        found.sort();
+        let mut index = Index::new(dir);
+        found.into_iter().for_each(|(_, digest, bytes)| index.add(digest, bytes));
+        Ok(Self { dir: dir.to_owned(), index: Arc::new(Mutex::new(index)), fetches: Mutex::default() })
+    }
+
+    pub fn set_budget(&self, bytes: u64) {
+        self.index.lock().set_budget(bytes);
+    }
+
+    /// Keeps a module on disk, whatever the budget, until the pin is dropped.
+    pub fn pin(&self, digest: Digest) -> Pin {
+        Pin::new(self.index.clone(), digest)
+    }
+
+    /// Whether it is believed to be on disk. Only reading it finds damage.
+    pub fn has(&self, digest: &Digest) -> bool {
+        self.index.lock().touch(digest)
+    }
+
+    /// The module, if it is here and whole. A damaged copy is removed.
+    pub async fn read(&self, digest: Digest) -> Option<Bytes> {
+        if !self.has(&digest) {
+            return None;
+        }
+        let path = self.dir.join(digest.to_string());
+        let read = tokio::task::spawn_blocking(move || fs::read(path).ok().filter(|bytes| Digest::of(bytes) == digest));
+        let bytes = read.await.ok()?;
+        if bytes.is_none() {
+            warn!(module = %digest.short(), "the cached module is missing or damaged, and will be fetched again");
+            self.index.lock().remove(&digest);
+        }
+        bytes.map(Bytes::from)
+    }
+
+    /// Stores a module durably, if it is the one that `digest` names.
+    pub async fn write(&self, digest: Digest, bytes: Bytes) -> Result<(), Error> {
+        check(digest, &bytes)?;
+        let (dir, size) = (self.dir.clone(), bytes.len() as u64);
+        let write = tokio::task::spawn_blocking(move || {
+            fs::create_dir_all(&dir)?;
+            let mut file = tempfile::NamedTempFile::new_in(&dir)?;
+            file.write_all(&bytes)?;
+            file.as_file().sync_all()?;
+            file.persist(dir.join(digest.to_string()))?;
+            fs::File::open(dir)?.sync_all()
+        });
+        let written = write.await.unwrap_or_else(|error| Err(error.into()));
+        written.map_err(|error| Error::Passing(format!("cannot store module {}: {error}", digest.short())))?;
+        self.index.lock().add(digest, size);
+        Ok(())
+    }
+
+    /// The module, from disk or else from `fetch`. All who ask meanwhile share one fetch and its result.
+    pub async fn get(&self, digest: Digest, fetch: impl Future<Output = Result<Bytes, Error>>) -> Result<Bytes, Error> {
+        let shared = self.fetches.lock().entry(digest).or_default().clone();
+        let obtain = async || {
+            let result = match self.read(digest).await {
+                Some(bytes) => Ok(bytes),
+                None => match fetch.await {
+                    Ok(bytes) => self.write(digest, bytes.clone()).await.map(|()| bytes),
+                    Err(error) => Err(error),
+                },
+            };
+            self.fetches.lock().remove(&digest);
+            result
+        };
+        shared.get_or_init(obtain).await.clone()
+    }
+}
+
+/// Refuses bytes that are not the module that `digest` names.
+pub fn check(digest: Digest, bytes: &[u8]) -> Result<(), Error> {
+    limits::check_size("the module", bytes.len(), limits::MODULE_BYTES).map_err(Error::Final)?;
+    match Digest::of(bytes) {
+        found if found == digest => Ok(()),
+        found => Err(Error::Final(format!(
+            "these are not the bytes of module {}: their digest is {}",
+            digest.short(),
+            found.short()
+        ))),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use super::*;
+
+    fn module(byte: u8) -> (Digest, Bytes) {
+        (Digest::of(&[byte; 100]), vec![byte; 100].into())
+    }
+
+    #[tokio::test]
+    async fn many_who_wait_share_one_fetch_and_damage_is_mended() {
+        let dir = tempfile::tempdir().unwrap();
+        let (registry, fetched, (digest, bytes)) =
+            (Registry::open(dir.path()).unwrap(), AtomicUsize::new(0), module(1));
+        let get = || {
+            registry.get(digest, async {
+                fetched.fetch_add(1, Relaxed);
+                Ok(bytes.clone())
+            })
+        };
+        let all = futures_util::future::join_all((0..50).map(|_| get())).await;
+        assert!(all.iter().all(|got| got.as_ref() == Ok(&bytes)));
+        assert_eq!(fetched.load(Relaxed), 1);
+
+        fs::write(dir.path().join(digest.to_string()), "rot").unwrap();
+        assert_eq!(get().await, Ok(bytes.clone()));
+        assert_eq!(fetched.load(Relaxed), 2);
+        assert_eq!(fs::read(dir.path().join(digest.to_string())).unwrap(), bytes);
+    }
+
+    #[tokio::test]
+    async fn wrong_bytes_are_never_stored() {
+        let dir = tempfile::tempdir().unwrap();
+        let registry = Registry::open(dir.path()).unwrap();
+        let got = registry.get(module(1).0, async { Ok(module(2).1) }).await;
+        assert!(matches!(got, Err(Error::Final(why)) if why.contains("not the bytes")));
+        assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
+    }
+
+    #[tokio::test]
+    async fn the_budget_drops_the_least_used_and_never_what_is_pinned() {
+        let dir = tempfile::tempdir().unwrap();
+        let registry = Registry::open(dir.path()).unwrap();
+        registry.set_budget(250);
+        let pins = [1, 2].map(|byte| registry.pin(module(byte).0));
+        for (digest, bytes) in (1..=4).map(module) {
+            registry.write(digest, bytes).await.unwrap();
+        }
+        let on_disk = || [1, 2, 3, 4].map(|byte| dir.path().join(module(byte).0.to_string()).exists());
+        assert_eq!(on_disk(), [true, true, false, true]);
+        drop(pins);
+        assert_eq!(on_disk(), [false, true, false, true]);
+    }
+}

@@ -89,6 +89,11 @@ impl CapabilityPattern {
             .map(|part| part.map(String::as_str).filter(|part| *part != ANY))
     }
 
+    /// How many segments its resource has.
+    pub fn depth(&self) -> usize {
+        self.resource.len()
+    }
+
     pub fn covers(&self, call: &Capability) -> bool {
         let call = &call.0;
         let fits = |pattern: &str, part: &str| pattern == ANY || pattern == part;

@@ -48,6 +48,7 @@ pub const EVENTS_EMITTED: usize = 100;
 pub const FILE_READ_BYTES: usize = 512 * KIB;
 pub const DIRECTORY_ENTRIES: usize = 5000;
 pub const LINES: usize = 1000;
+pub const LINE_BYTES: usize = 8 * KIB;
 pub const CAPTURE_BYTES: usize = 64 * KIB;
 pub const PROCESSES: usize = 1000;
 

@@ -1,6 +1,6 @@
 //! Helpers for the wording of messages.
 
-use std::fmt::Display;
+use std::{error::Error, fmt::Display};
 
 /// `text`, cut to at most `bytes` with a mark where it was cut.
 pub fn clip(text: &str, bytes: usize) -> String {
@@ -21,6 +21,11 @@ pub fn printable(text: &str) -> String {
         }
     }
     shown
+}
+
+/// The innermost error is the one that says what happened.
+pub fn cause(error: &(dyn Error + 'static)) -> String {
+    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
 }
 
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

@@ -2,11 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use regex::RegexBuilder;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{
-    Name, Object, Problems, Selector, is_default, limits,
+    Name, Object, Pattern, Problems, Selector, is_default, limits,
     text::{clip, hint, join},
 };
 
@@ -28,7 +27,7 @@ struct Param {
     #[serde(skip_serializing_if = "is_default")]
     one_of: Option<Vec<Value>>,
     #[serde(skip_serializing_if = "is_default")]
-    pattern: Option<String>,
+    pattern: Option<Pattern>,
     #[serde(skip_serializing_if = "is_default")]
     min: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
@@ -76,7 +75,7 @@ impl Param {
             return Err(format!("{shown} is not one of {}", join(choices, ", ")));
         }
         if let (Some(pattern), Some(text)) = (&self.pattern, value.as_str())
-            && !whole(pattern)?.is_match(text)
+            && !pattern.matches(text)
         {
             return Err(format!("{shown} does not match the pattern `{pattern}`"));
         }
@@ -86,12 +85,6 @@ impl Param {
             _ => Ok(value),
         }
     }
-}
-
-fn whole(pattern: &str) -> Result<regex::Regex, String> {
-    let build = |pattern: &str| RegexBuilder::new(pattern).size_limit(limits::MIB).build();
-    // Checked alone first, so that a stray `)` cannot break out of the anchors.
-    build(pattern).and_then(|_| build(&format!("^(?:{pattern})$"))).map_err(|error| error.to_string())
 }
 
 impl Params {
@@ -114,13 +107,6 @@ impl Params {
                 if misplaced {
                     problems.add(format!("{path}/{key}"), format!("`{key}` only bounds parameters of type {types}"));
                 }
-            }
-            if param
-                .pattern
-                .as_ref()
-                .is_some_and(|pattern| problems.take(format!("{path}/pattern"), whole(pattern)).is_none())
-            {
-                continue;
             }
             let choices = param.one_of.iter().flatten().map(|choice| ("one_of", choice));
             for (key, value) in choices.chain(param.default.iter().map(|default| ("default", default))) {

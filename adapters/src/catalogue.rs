@@ -1,0 +1,45 @@
+//! Which adapters and operations exist, so that a file can be checked without a host.
+
+use wvm_types::{Capability, CapabilityPattern, text::hint};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Resource {
+    None,
+    Name,
+    Path,
+}
+
+const ADAPTERS: [(&str, Resource, &[&str]); 7] = [
+    ("host", Resource::None, &["facts", "metrics"]),
+    ("files", Resource::Path, &["read", "list", "tail", "follow", "write", "append", "remove"]),
+    ("exec", Resource::Name, &["run"]),
+    ("service", Resource::Name, &["status", "start", "stop", "restart", "reload"]),
+    ("process", Resource::Name, &["list", "signal"]),
+    ("http", Resource::Name, &["get", "head", "post", "put", "patch", "delete"]),
+    ("tcp", Resource::Name, &["check", "request"]),
+];
+
+/// Refuses a capability, or a pattern of them, that no host could serve.
+pub fn check(pattern: &CapabilityPattern) -> Result<(), String> {
+    let [Some(adapter), operation, _] = pattern.named_parts() else { return Ok(()) };
+    let Some((_, resource, operations)) = ADAPTERS.iter().find(|(name, ..)| *name == adapter) else {
+        return Err(format!("there is no adapter `{adapter}`: {}", hint(adapter, ADAPTERS.map(|(name, ..)| name))));
+    };
+    if let Some(operation) = operation.filter(|operation| !operations.contains(operation)) {
+        return Err(format!("`{adapter}` has no operation `{operation}`: {}", hint(operation, *operations)));
+    }
+    match (resource, pattern.depth()) {
+        (Resource::None, 1..) if pattern.named_parts()[2].is_some() => {
+            Err(format!("`{adapter}` has no resources: remove the `:` and what follows it from `{pattern}`"))
+        }
+        (Resource::Name | Resource::Path, 0) => Err(format!("`{pattern}` needs a resource: write `{pattern}:NAME`")),
+        (Resource::Name, 2..) => Err(format!("the resource of `{pattern}` is a name, and has no `/`")),
+        _ => Ok(()),
+    }
+}
+
+/// Whether a call changes its host however that is configured. Only `exec.run` depends on the host.
+pub fn always_changes(call: &Capability) -> bool {
+    let reads = ["facts", "metrics", "read", "list", "tail", "follow", "status", "get", "head", "check", "run"];
+    !reads.contains(&call.operation())
+}

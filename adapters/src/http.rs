@@ -1,0 +1,203 @@
+//! `http`: requests to named endpoints. It follows no redirect and uses no proxy, so it reaches nothing else.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::OnceLock,
+    time::Instant,
+};
+
+use reqwest::{Certificate, Client, Method, Url, redirect::Policy};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use wvm_types::{
+    Capability, Effect, Fault, Name, Problems, Span, limits,
+    text::{cause, clip},
+};
+
+use crate::{Adapter, Answer, Prepared, arguments, failed, resource, short::Short};
+
+pub const DEFAULT_TIMEOUT: Span = Span::seconds(5);
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Http {
+    endpoints: BTreeMap<Name, Short<Endpoint>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Endpoint {
+    url: String,
+    timeout: Option<Span>,
+    /// Sent with every request, in place of a worklet's of the same name.
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    /// Trusted in place of the system's certificates.
+    ca: Option<PathBuf>,
+    #[serde(skip)]
+    client: OnceLock<Client>,
+}
+
+impl From<String> for Endpoint {
+    fn from(url: String) -> Self {
+        Self { url, ..Self::default() }
+    }
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Request {
+    #[serde(default)]
+    path: String,
+    #[serde(default)]
+    query: BTreeMap<String, String>,
+    #[serde(default)]
+    headers: BTreeMap<String, String>,
+    body: Option<String>,
+    json: Option<Value>,
+    timeout: Option<Span>,
+}
+
+impl Http {
+    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+        for (name, Short(endpoint)) in &mut self.endpoints {
+            endpoint.ca = endpoint.ca.as_ref().map(|path| base.join(path));
+            let checked = endpoint.url("").and_then(|_| endpoint.certificates());
+            problems.take(format!("adapters/http/endpoints/{name}"), checked);
+        }
+    }
+}
+
+impl Endpoint {
+    /// The URL of `path` beneath this endpoint.
+    fn url(&self, path: &str) -> Result<Url, Fault> {
+        let base = Url::parse(&self.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+        let base = base.ok_or_else(|| failed("write an endpoint as a URL, such as \"http://127.0.0.1:8080\""))?;
+        if path.is_empty() {
+            return Ok(base);
+        }
+        let (path, query) = path.split_once('?').map_or((path, None), |(path, query)| (path, Some(query)));
+        let prefix = format!("{}/", base.path().trim_end_matches('/'));
+        let mut url = base.clone();
+        url.set_path(&format!("{prefix}{}", path.trim_start_matches('/')));
+        // The endpoint's own query comes last, where most servers let it win.
+        let queries: Vec<&str> = query.into_iter().chain(base.query()).collect();
+        url.set_query((!queries.is_empty()).then(|| queries.join("&")).as_deref());
+        // Some servers decode a path before they resolve it.
+        let decoded = url.path().to_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
+        if !url.path().starts_with(&prefix) || decoded.split(['/', ';']).any(|segment| segment == "..") {
+            return Err(Fault::Denied(format!("the path {:?} leads out of its endpoint", clip(path, 120))));
+        }
+        Ok(url)
+    }
+
+    fn certificates(&self) -> Result<Option<Vec<Certificate>>, Fault> {
+        let Some(path) = &self.ca else { return Ok(None) };
+        let found = std::fs::read(path).map_err(|error| failed(format!("cannot read {}: {error}", path.display())))?;
+        let found = Certificate::from_pem_bundle(&found).ok().filter(|found| !found.is_empty());
+        found.map(Some).ok_or_else(|| failed(format!("{} holds no PEM certificate", path.display())))
+    }
+
+    fn client(&self, url: &Url) -> Result<&Client, Fault> {
+        if let Some(client) = self.client.get() {
+            return Ok(client);
+        }
+        // With no pool, a check says whether the server takes new connections.
+        let builder = Client::builder().no_proxy().redirect(Policy::none()).pool_max_idle_per_host(0).user_agent("wvm");
+        let builder = match self.certificates()? {
+            None if url.scheme() == "https" => builder,
+            only => builder.tls_certs_only(only.unwrap_or_default()),
+        };
+        let client = builder.build().map_err(|error| failed(cause(&error)))?;
+        Ok(self.client.get_or_init(|| client))
+    }
+}
+
+impl Adapter for Http {
+    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        let Short(endpoint) = resource(&self.endpoints, call, "http.endpoints")?;
+        let given: Request = arguments(call, args)?;
+        let mut url = endpoint.url(&given.path)?;
+        if !given.query.is_empty() {
+            url.query_pairs_mut().extend_pairs(&given.query);
+        }
+        let method = Method::from_bytes(call.operation().to_uppercase().as_bytes()).map_err(failed)?;
+        let effect = if method.is_safe() { Effect::Read } else { Effect::Change };
+        let timeout = given.timeout.or(endpoint.timeout).unwrap_or(DEFAULT_TIMEOUT);
+        let client = endpoint.client(&url)?.clone();
+        let mut request = client.request(method, url).timeout(timeout.duration());
+        let lowered = |(name, value): (&String, &String)| (name.to_lowercase(), value.clone());
+        let mut headers: BTreeMap<String, String> = given.headers.iter().map(lowered).collect();
+        let steers = |name: &&String| {
+            matches!(name.as_str(), "host" | "content-length" | "transfer-encoding") || name.contains("method")
+        };
+        if let Some(name) = headers.keys().find(steers) {
+            return Err(Fault::Denied(format!("only the host's file may set the header `{name}`")));
+        }
+        match (given.body, given.json) {
+            (Some(_), Some(_)) => return Err(failed(format!("give `{call}` a `body` or `json`, not both"))),
+            (Some(body), None) => request = request.body(body),
+            (None, Some(json)) => {
+                headers.entry("content-type".into()).or_insert("application/json".into());
+                request = request.body(json.to_string());
+            }
+            (None, None) => {}
+        }
+        headers.extend(endpoint.headers.iter().map(lowered));
+        let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value)).build();
+        let request = request.map_err(|error| failed(format!("`{call}` cannot be sent: {}", cause(&error))))?;
+        let rehearsal = response(Instant::now(), Some(200), b"", None);
+        Ok(Prepared::new(effect, rehearsal, async move { Ok(exchange(&client, request, timeout).await) }))
+    }
+
+    fn resources(&self) -> Vec<&Name> {
+        self.endpoints.keys().collect()
+    }
+}
+
+async fn exchange(client: &Client, request: reqwest::Request, timeout: Span) -> Answer {
+    let (start, mut status, mut body) = (Instant::now(), None, Vec::new());
+    let result: reqwest::Result<_> = async {
+        let mut reply = client.execute(request).await?;
+        status = Some(reply.status().as_u16());
+        while body.len() <= limits::CAPTURE_BYTES
+            && let Some(chunk) = reply.chunk().await?
+        {
+            body.extend(chunk);
+        }
+        Ok(reply.status())
+    }
+    .await;
+    let (error, settled) = match result {
+        Ok(status) => ((!status.is_success()).then(|| format!("it answered {status}")), true),
+        Err(error) if error.is_timeout() => (Some(format!("no answer in {timeout}")), false),
+        Err(error) => (Some(cause(&error)), error.is_connect()),
+    };
+    Answer { value: response(start, status, &body, error), settled }
+}
+
+/// The answer of `http` and `tcp`.
+pub fn response(start: Instant, status: Option<u16>, body: &[u8], error: Option<String>) -> Value {
+    let kept = &body[..body.len().min(limits::CAPTURE_BYTES)];
+    json!({
+        "ok": error.is_none(), "status": status, "body": String::from_utf8_lossy(kept),
+        "truncated": kept.len() < body.len(), "error": error, "elapsed_ms": start.elapsed().as_micros() as f64 / 1000.0,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_stays_beneath_its_endpoint() {
+        let endpoint = Endpoint::from("http://127.0.0.1:1/api".to_owned());
+        let url = |path: &str| endpoint.url(path).map(String::from);
+        assert_eq!(url("/a b?x=1"), Ok("http://127.0.0.1:1/api/a%20b?x=1".into()));
+        assert_eq!(url("//other.example/@x#y"), Ok("http://127.0.0.1:1/api/other.example/@x%23y".into()));
+        for path in ["../admin", "/a/../../admin", "%2e%2e/admin", "..%2Fadmin", "..\\admin", "..;/admin"] {
+            assert!(matches!(url(path), Err(Fault::Denied(_))), "{path}");
+        }
+    }
+}

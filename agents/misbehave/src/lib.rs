@@ -1,0 +1,60 @@
+//! Junctions that the end-to-end tests run against the sandbox's limits.
+
+use std::hint::black_box;
+
+use wvm::{Context, Result, Value, json};
+
+#[wvm::junction]
+fn spin(ctx: &mut Context) -> Result<()> {
+    ctx.log("spinning");
+    loop {
+        black_box(());
+    }
+}
+
+#[wvm::junction]
+fn panic(ctx: &mut Context) -> Result<()> {
+    panic!("no disk called {}", ctx.step());
+}
+
+#[wvm::junction]
+fn hoard(_: &mut Context) -> Result<()> {
+    loop {
+        std::mem::forget(black_box(vec![1_u8; 1 << 20]));
+    }
+}
+
+#[wvm::junction]
+fn recurse(_: &mut Context) -> Result<u64> {
+    fn deeper(depth: u64) -> u64 {
+        if black_box(depth) == u64::MAX { 0 } else { black_box(deeper(depth + 1)) + 1 }
+    }
+    Ok(deeper(0))
+}
+
+#[wvm::junction]
+fn gush(_: &mut Context) -> Result<String> {
+    Ok("x".repeat(2 << 20))
+}
+
+#[wvm::junction]
+fn chatter(ctx: &mut Context) -> Result<()> {
+    (0..100_000).for_each(|line| ctx.log(format_args!("line {line} \u{1b}[2J")));
+    Ok(())
+}
+
+/// Makes whatever call it is told to, whether or not its step asked for it.
+#[wvm::junction]
+fn reach(ctx: &mut Context, args: Value) -> Result<Value> {
+    ctx.call(args["capability"].as_str().unwrap_or_default(), json!({}))
+}
+
+/// Gives how often this instance has run, and counts its visits in the state.
+#[wvm::junction]
+fn count(ctx: &mut Context) -> Result<u32> {
+    static RUNS: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(1);
+    let mut visited: Vec<String> = ctx.get("visited")?.unwrap_or_default();
+    visited.push(ctx.host_name().to_owned());
+    ctx.set("visited", visited)?;
+    Ok(RUNS.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
+}

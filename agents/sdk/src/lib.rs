@@ -1,0 +1,47 @@
+//! Write Worklet VM junctions in Rust.
+//!
+//! ```no_run
+//! use wvm::{Context, Result};
+//!
+//! #[derive(serde::Deserialize)]
+//! struct Repair {
+//!     service: String,
+//! }
+//!
+//! #[wvm::junction]
+//! fn repair(ctx: &mut Context, args: Repair) -> Result<bool> {
+//!     ctx.service(&args.service).restart()?;
+//!     Ok(ctx.http("local").get("/healthz")?.ok())
+//! }
+//! ```
+
+pub mod adapters;
+
+mod context;
+mod entry;
+mod error;
+
+pub use context::Context;
+pub use error::{Error, ErrorKind, Result};
+pub use serde_json::{Value, json};
+pub use wvm_macros::junction;
+
+/// The arguments of a junction that takes none.
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct NoArgs {}
+
+/// What `#[junction]` expands to. It may change in any release.
+#[doc(hidden)]
+pub mod __private {
+    pub use inventory::submit;
+
+    pub use crate::entry::{Junction, invoke};
+}
+
+mod bindings {
+    wit_bindgen::generate!({ path: "../../wit", world: "junctions" });
+
+    use crate::entry::Module;
+    export!(Module);
+}

@@ -1,0 +1,36 @@
+//! Counts launches in a sliding window, in bounded room however large the budget.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use wvm_types::{Rate, Time};
+
+const BUCKETS: i64 = 60;
+
+/// Launches that are close together count from the latest of them, so the error is on the safe side.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(transparent)]
+pub(crate) struct Window(VecDeque<(Time, u32)>);
+
+impl Window {
+    pub fn used(&self, rate: Rate, now: Time) -> u32 {
+        self.0.iter().filter(|(time, _)| *time + rate.per > now).map(|(_, count)| count).sum()
+    }
+
+    pub fn is_spent(&self, rate: Rate, now: Time) -> bool {
+        self.used(rate, now) >= rate.count
+    }
+
+    pub fn latest(&self) -> Option<Time> {
+        self.0.back().map(|(time, _)| *time)
+    }
+
+    pub fn add(&mut self, rate: Rate, now: Time) {
+        self.0.retain(|(time, _)| *time + rate.per > now);
+        let bucket = |time: Time| time.as_millis() / (rate.per.duration().as_millis() as i64 / BUCKETS).max(1);
+        match self.0.back_mut() {
+            Some((time, count)) if bucket(*time) >= bucket(now) => (*time, *count) = (now.max(*time), *count + 1),
+            _ => self.0.push_back((now, 1)),
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! One run of one junction, in a fresh instance on a thread of its own.
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+use tokio::{
+    runtime::Handle,
+    sync::{OwnedSemaphorePermit, mpsc},
+    task::JoinHandle,
+};
+use wasmtime::{Engine, Store, Trap, UpdateDeadline};
+use wvm_types::{Fault, Time, limits};
+
+use crate::{
+    Logs, Module,
+    guest::{Guest, Request, exports::wvm::junction::guest},
+};
+
+/// What a junction's imports lead to.
+pub trait Host: Send {
+    fn call(&mut self, capability: &str, args: Value) -> impl Future<Output = Result<Value, Fault>> + Send;
+
+    fn emit(&mut self, kind: &str, data: Value) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    fn sleep(&mut self, duration: Duration) -> impl Future<Output = ()> + Send;
+
+    fn now(&self) -> Time;
+}
+
+pub struct Input<'a> {
+    pub junction: &'a str,
+    pub args: &'a Value,
+    pub state: &'a Value,
+    pub context: &'a Value,
+    pub memory_bytes: usize,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Ending {
+    /// `state` is nothing if it was left alone.
+    Succeeded { output: Value, state: Option<Value> },
+    /// It returned an error, panicked, trapped or broke a limit.
+    Failed { error: String, output: Value },
+}
+
+/// Leave to run one junction. It is given back when the guest's thread has really ended.
+pub struct Slot(pub(crate) OwnedSemaphorePermit);
+
+impl Slot {
+    /// Runs the junction. Dropping the future stops it, even in a loop that calls nothing.
+    pub async fn run(self, module: Arc<Module>, input: Input<'_>, host: &mut impl Host, logs: &Logs) -> Ending {
+        let (sender, requests) = mpsc::channel(1);
+        let guest = Guest::new(sender, logs.clone(), input.memory_bytes);
+        let input = guest::Input {
+            junction: input.junction.to_owned(),
+            args: input.args.to_string(),
+            state: input.state.to_string(),
+            context: input.context.to_string(),
+        };
+        let engine = module.linked.engine().clone();
+        let thread = tokio::task::spawn_blocking(move || (enter(&module, guest, &input), self.0).0);
+        let mut running = Running { engine, thread: Some(thread) };
+        // Declared after `running`, so that it is closed before the guest is interrupted to look at it.
+        let mut requests = requests;
+        while let Some((request, reply)) = requests.recv().await {
+            let _ = reply.send(answer(request, host).await);
+        }
+        let thread = running.thread.take().expect("it is taken only here and when dropped");
+        let ending = thread.await.unwrap_or_else(|error| Err(format!("the sandbox failed: {error}")));
+        ending.unwrap_or_else(|error| Ending::Failed { error, output: Value::Null })
+    }
+}
+
+struct Running {
+    engine: Engine,
+    thread: Option<JoinHandle<Result<Ending, String>>>,
+}
+
+impl Drop for Running {
+    /// Nothing ticks while junctions behave. One tick could come before the guest has set its deadline, hence the loop.
+    fn drop(&mut self) {
+        let (Some(thread), Ok(runtime)) = (self.thread.take(), Handle::try_current()) else { return };
+        let engine = self.engine.clone();
+        engine.increment_epoch();
+        runtime.spawn(async move {
+            while !thread.is_finished() {
+                tokio::time::sleep(Duration::from_millis(5)).await;
+                engine.increment_epoch();
+            }
+        });
+    }
+}
+
+async fn answer(request: Request, host: &mut impl Host) -> Result<String, Fault> {
+    match request {
+        Request::Call { capability, args } => {
+            let args = parse("the call's arguments", &args, limits::CALL_BYTES).map_err(Fault::Failed)?;
+            Ok(host.call(&capability, args).await?.to_string())
+        }
+        Request::Emit { kind, data } => {
+            let data = parse("the event's data", &data, limits::EVENT_BYTES).map_err(Fault::Failed)?;
+            host.emit(&kind, data).await.map(|()| String::new())
+        }
+        Request::Sleep { milliseconds } => {
+            host.sleep(Duration::from_millis(milliseconds).min(limits::LONGEST_SPAN.duration())).await;
+            Ok(String::new())
+        }
+        Request::Now => Ok(host.now().as_millis().to_string()),
+    }
+}
+
+fn enter(module: &Module, guest: Guest, input: &guest::Input) -> Result<Ending, String> {
+    let mut store = Store::new(module.linked.engine(), guest);
+    store.limiter(|guest| guest);
+    store.set_hostcall_fuel(4 * limits::CALL_BYTES);
+    store.set_epoch_deadline(1);
+    store.epoch_deadline_callback(|store| store.data().check_wanted().map(|()| UpdateDeadline::Continue(1)));
+    let result = (store.data().check_wanted())
+        .and_then(|()| module.linked.instantiate(&mut store))
+        .and_then(|instance| instance.wvm_junction_guest().call_run(&mut store, input));
+    let output = |json: &str| parse("the junction's output", json, limits::OUTPUT_BYTES);
+    match result {
+        Ok(Ok(success)) => {
+            let state = success.state.map(|state| parse("the state", &state, limits::STATE_BYTES)).transpose()?;
+            if state.as_ref().is_some_and(|state| !state.is_object()) {
+                return Err("the junction left a state that is not an object".into());
+            }
+            Ok(Ending::Succeeded { output: output(&success.output)?, state })
+        }
+        Ok(Err(failure)) => Ok(Ending::Failed {
+            error: wvm_types::text::clip(&failure.message, limits::ERROR_BYTES),
+            output: output(&failure.output).unwrap_or_default(),
+        }),
+        Err(error) => Err(match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
+            (Some(panic), _) => format!("the junction {panic}"),
+            (None, Some(trap)) => {
+                format!("the junction trapped: {}", trap.to_string().trim_start_matches("wasm trap: "))
+            }
+            (None, None) => format!("the junction was halted: {}", error.root_cause()),
+        }),
+    }
+}
+
+fn parse(what: &str, json: &str, limit: usize) -> Result<Value, String> {
+    limits::check_size(what, json.len(), limit)?;
+    let value = serde_json::from_str(json).map_err(|error| format!("{what} cannot be read as JSON: {error}"))?;
+    limits::check_json(what, &value, limit).map(|()| value)
+}
