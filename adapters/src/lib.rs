@@ -87,8 +87,8 @@ pub struct AdaptersSpec {
 /// A host's adapters, behind its grants.
 pub struct Adapters {
     me: Arc<Identity>,
-    all: BTreeMap<&'static str, Arc<dyn Adapter>>,
-    host: Arc<host::Host>,
+    host: host::Host,
+    configured: AdaptersSpec,
     grants: Vec<Grant>,
 }
 
@@ -103,18 +103,31 @@ impl AdaptersSpec {
         self.tcp.check(base, problems);
     }
 
+    /// What the grants allow that is not configured, which is probably a slip.
+    pub fn idle_grants(&self, grants: &[Grant]) -> Vec<String> {
+        let idle = grants.iter().flat_map(|grant| &grant.allow).filter_map(|pattern| {
+            let [adapter, _, resource] = pattern.named_parts();
+            let (known, resource) = (self.get(adapter?)?.resources(), resource?);
+            let unknown = known.iter().all(|name| name.as_str() != resource);
+            unknown.then(|| format!("the grant of `{pattern}` names nothing on this host: {}", hint(resource, known)))
+        });
+        idle.collect()
+    }
+
+    fn get(&self, name: &str) -> Option<&dyn Adapter> {
+        Some(match name {
+            "files" => &self.files,
+            "exec" => &self.exec,
+            "service" => &self.service,
+            "process" => &self.process,
+            "http" => &self.http,
+            "tcp" => &self.tcp,
+            _ => return None,
+        })
+    }
+
     pub fn build(self, me: Arc<Identity>, grants: Vec<Grant>) -> Adapters {
-        let host = Arc::new(host::Host::new(me.clone(), self.files.roots.clone()));
-        let all: [(_, Arc<dyn Adapter>); 7] = [
-            ("host", host.clone()),
-            ("files", Arc::new(self.files)),
-            ("exec", Arc::new(self.exec)),
-            ("service", Arc::new(self.service)),
-            ("process", Arc::new(self.process)),
-            ("http", Arc::new(self.http)),
-            ("tcp", Arc::new(self.tcp)),
-        ];
-        Adapters { me, all: all.into(), host, grants }
+        Adapters { host: host::Host::new(me.clone(), self.files.roots.clone()), me, configured: self, grants }
     }
 }
 
@@ -123,24 +136,17 @@ impl Adapters {
     pub fn prepare(&self, signer: &Identity, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
         grants::check(&self.grants, &self.me.name, signer, call)?;
-        let adapter = self.all.get(call.adapter()).ok_or_else(|| failed("this host has no such adapter"))?;
-        adapter.prepare(call, args)
+        let adapter = if call.adapter() == "host" {
+            Some(&self.host as &dyn Adapter)
+        } else {
+            self.configured.get(call.adapter())
+        };
+        adapter.ok_or_else(|| failed("this host has no such adapter"))?.prepare(call, args)
     }
 
     /// The value of `host` in conditions.
     pub fn host_variable(&self) -> Value {
         self.host.variable()
-    }
-
-    /// What the grants allow that is not configured, which is probably a slip.
-    pub fn idle_grants(&self) -> Vec<String> {
-        let idle = self.grants.iter().flat_map(|grant| &grant.allow).filter_map(|pattern| {
-            let [adapter, _, resource] = pattern.named_parts();
-            let (known, resource) = (self.all.get(adapter?)?.resources(), resource?);
-            let unknown = known.iter().all(|name| name.as_str() != resource);
-            unknown.then(|| format!("the grant of `{pattern}` names nothing on this host: {}", hint(resource, known)))
-        });
-        idle.collect()
     }
 }
 

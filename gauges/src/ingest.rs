@@ -117,10 +117,7 @@ fn cloud_event(mut event: Value, host: &Name, now: Time) -> Result<Event, String
         event["time"] = json!(now);
     }
     let event: Event = serde_json::from_value(event).map_err(|why| why.to_string())?;
-    if event.kind.starts_with("wvm.") {
-        return Err("types that start with `wvm.` are for the daemon's own events".into());
-    }
-    event.check().map(|()| event)
+    event.check_foreign().map(|()| event)
 }
 
 #[cfg(test)]

@@ -19,7 +19,7 @@ use crate::{
     guest::{Guest, Junctions, JunctionsPre},
 };
 
-pub use contents::junctions;
+pub use contents::{junctions, notes};
 pub use guest::Logs;
 pub use instance::{Ending, Host, Input, Slot};
 

@@ -41,4 +41,12 @@ impl Event {
         }
         limits::check_json("the event", &self.to_value(), limits::EVENT_BYTES)
     }
+
+    /// The same, for an event from anyone but the daemon, who may not pass it off as the daemon's.
+    pub fn check_foreign(&self) -> Result<(), String> {
+        if self.kind.starts_with("wvm.") {
+            return Err("types that start with `wvm.` are for the daemon's own events".into());
+        }
+        self.check()
+    }
 }

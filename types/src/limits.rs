@@ -61,15 +61,18 @@ pub const REQUESTS: usize = 2048;
 pub const JOURNAL_QUEUE: usize = 4096;
 pub const MEMBERS: usize = 20_000;
 pub const PAGE: usize = 1000;
+pub const PAGE_BYTES: usize = 16 * MIB;
 
 // Gauges and events.
 pub const GAUGES: usize = 1000;
+pub const DEPLOYMENT_BYTES: usize = 8 * MIB;
 pub const EVENT_BYTES: usize = 64 * KIB;
 pub const INGEST_BYTES: usize = 8 * MIB;
 pub const INGEST_EVENTS: usize = 20_000;
 pub const INGEST_REQUESTS: usize = 64;
 pub const EVENTS_KEPT: usize = 100_000;
-pub const SAMPLES_KEPT: usize = 500;
+pub const SAMPLES_KEPT: usize = 100;
+pub const SAMPLE_BYTES_KEPT: usize = 256 * KIB;
 pub const RULE_KEYS: usize = 10_000;
 pub const KEY_BYTES: usize = 256;
 pub const KEY_EPISODES: usize = 64;

@@ -47,6 +47,10 @@ impl Run {
         matches!(self.charter.mandate, Mandate::Once { dry_run: true, .. })
     }
 
+    pub fn is_undoing(&self) -> bool {
+        self.route.stop().is_some_and(|stop| stop.undoes.is_some())
+    }
+
     /// The bounds of the template that it was launched from, if it was.
     pub fn bounds(&self) -> Option<&Bounds> {
         if let Mandate::Template(bounds) = &self.charter.mandate { Some(bounds) } else { None }

@@ -1,1 +1,18 @@
+//! The `wvm` program: the daemon that drives the pure crates, and the commands of operators and authors.
+//!
+//! What is public here serves the tests and the benchmark. It is not an interface that releases keep.
 
+pub mod author;
+pub mod builtin;
+pub mod cli;
+pub mod local;
+pub mod operator;
+pub mod protocol;
+
+mod attempt;
+mod config;
+mod daemon;
+mod enrol;
+mod files;
+mod journal;
+mod pidfile;

@@ -1,5 +1,7 @@
 //! Where the host enters a module: finds the junction, and turns its types to and from JSON.
 
+use std::cell::RefCell;
+
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
@@ -10,12 +12,16 @@ use crate::{
     },
 };
 
-pub struct Junction {
-    pub name: &'static str,
-    pub run: fn(&mut Context, &str) -> Result<String>,
+type Junction = fn(&mut Context, &str) -> Result<String>;
+
+thread_local! {
+    /// Filled by the constructors that `#[junction]` adds, which run before the host's call does.
+    static JUNCTIONS: RefCell<Vec<(&'static str, Junction)>> = const { RefCell::new(Vec::new()) };
 }
 
-inventory::collect!(Junction);
+pub fn register(name: &'static str, junction: Junction) {
+    JUNCTIONS.with_borrow_mut(|all| all.push((name, junction)));
+}
 
 pub fn invoke<A: DeserializeOwned, T: Serialize>(
     context: &mut Context,
@@ -40,9 +46,10 @@ impl Guest for Module {
 }
 
 fn run(input: &Input) -> Result<Success> {
-    let junction = inventory::iter::<Junction>().find(|junction| junction.name == input.junction);
-    let junction = junction.ok_or_else(|| Error::new(format!("the module has no junction `{}`", input.junction)))?;
+    let junction = JUNCTIONS.with_borrow(|all| all.iter().copied().find(|(name, _)| *name == input.junction));
+    let (_, junction) =
+        junction.ok_or_else(|| Error::new(format!("the module has no junction `{}`", input.junction)))?;
     let mut context = Context::new(&input.context, &input.state)?;
-    let output = (junction.run)(&mut context, &input.args)?;
+    let output = junction(&mut context, &input.args)?;
     Ok(Success { output, state: context.changed_state()? })
 }

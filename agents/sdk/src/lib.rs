@@ -34,14 +34,15 @@ pub struct NoArgs {}
 /// What `#[junction]` expands to. It may change in any release.
 #[doc(hidden)]
 pub mod __private {
-    pub use inventory::submit;
-
-    pub use crate::entry::{Junction, invoke};
+    pub use crate::entry::{Module, invoke, register};
 }
 
 mod bindings {
     wit_bindgen::generate!({ path: "../../wit", world: "junctions" });
 
+    // Other linkers refuse the names of a component's exports, and a crate's own tests are built for them.
+    #[cfg(target_arch = "wasm32")]
     use crate::entry::Module;
+    #[cfg(target_arch = "wasm32")]
     export!(Module);
 }

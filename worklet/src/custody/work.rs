@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use wvm_types::{Capability, Digest, Effect, Outcome, Span, Time, limits};
+use wvm_types::{Capability, Digest, Effect, Identity, Outcome, Span, Time, limits};
 
 use super::{Custody, Ending, Input, Next, Phase};
 use crate::{Action, CallResult, Calls, World, route::Stop};
@@ -59,6 +59,13 @@ pub struct Job {
     pub deadline: Time,
     /// Whether a cancellation halts it.
     pub cancellable: bool,
+}
+
+impl Job {
+    /// The `context` of the contract.
+    pub fn context(run: &impl Serialize, step: &str, attempt: u32, host: &Identity, dry_run: bool) -> Value {
+        json!({"run": run, "step": step, "attempt": attempt, "host": host.name, "labels": host.labels, "dry_run": dry_run})
+    }
 }
 
 #[derive(Debug)]
@@ -195,10 +202,7 @@ impl Custody {
             junction: action.junction.name.clone(),
             args: action.arguments(&run.scope(world.now(), &host).with("output", output), &needs)?,
             state: run.state.clone(),
-            context: json!({
-                "run": run.id, "step": step.id, "attempt": attempt, "host": me.name, "labels": me.labels,
-                "dry_run": run.is_dry(),
-            }),
+            context: Job::context(&run.id, &step.id, attempt, me, run.is_dry()),
             needs,
             dry_run: run.is_dry(),
             timeout: step.jacket.timeout,

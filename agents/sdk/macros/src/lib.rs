@@ -27,16 +27,18 @@ pub fn junction(attributes: TokenStream, item: TokenStream) -> TokenStream {
     quote! {
         #function
 
-        #[allow(unexpected_cfgs)]
         const _: () = {
             #[cfg(target_arch = "wasm32")]
             #[unsafe(link_section = "wvm-junctions")]
             static NAME: [u8; #length] = *#line;
 
-            ::wvm::__private::submit!(::wvm::__private::Junction {
-                name: #name,
-                run: |context, args| ::wvm::__private::invoke(context, args, #call),
-            });
+            extern "C" fn register() {
+                ::wvm::__private::register(#name, |context, args| ::wvm::__private::invoke(context, args, #call));
+            }
+
+            #[used]
+            #[cfg_attr(target_arch = "wasm32", unsafe(link_section = ".init_array"))]
+            static CONSTRUCTOR: extern "C" fn() = register;
         };
     }
     .into()

@@ -1,0 +1,134 @@
+//! One attempt of a junction: the sandbox on one side, the step's rights and the record of its calls on the other.
+//!
+//! Steps, probes and `wvm test` all come through here, and differ only in their [`Surroundings`].
+
+use std::{sync::Arc, time::Duration};
+
+use serde_json::Value;
+use wvm_adapters::{Answer, Prepared, check_needs};
+use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
+use wvm_types::{Capability, Effect, Fault, Outcome, Time};
+use wvm_worklet::{
+    CallResult, Calls,
+    custody::{Attempt, Failure, Job, Success},
+};
+
+pub trait Surroundings: Send {
+    /// Checks a call that the step asked for.
+    fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault>;
+
+    /// Called before each change, which is made only if this succeeds.
+    fn mark(&mut self, change: &Capability) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    fn emit(&mut self, kind: &str, data: Value) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    fn sleep(&mut self, duration: Duration) -> impl Future<Output = ()> + Send {
+        tokio::time::sleep(duration)
+    }
+
+    fn now(&self) -> Time {
+        wvm_fleet::clock::now()
+    }
+}
+
+/// Runs a job until it ends, its timeout passes or `halt` says why it must stop.
+pub async fn attempt(
+    (sandbox, memory_bytes): (&Sandbox, usize),
+    module: impl Future<Output = Result<Arc<Module>, String>>,
+    job: &Job,
+    surroundings: &mut impl Surroundings,
+    halt: impl Future<Output = Failure>,
+) -> Attempt {
+    let mut gate =
+        Gate { job, surroundings, calls: Calls::default(), under_way: None, unsettled: false, last_fault: None };
+    let logs = Logs::default();
+    let run = async {
+        let module = module.await.map_err(|why| Failure::new(Outcome::Failed, why))?;
+        let slot = sandbox.slot().await;
+        let input =
+            Input { junction: &job.junction, args: &job.args, state: &job.state, context: &job.context, memory_bytes };
+        let ending = tokio::time::timeout(job.timeout.duration(), slot.run(module, input, &mut gate, &logs)).await;
+        ending.map_err(|_| {
+            Failure::new(Outcome::Timeout, format!("it was still running after {}, its `timeout`", job.timeout))
+        })
+    };
+    let ending = tokio::select! {
+        ending = run => ending,
+        failure = halt => Err(failure),
+    };
+    if let Some((call, effect)) = gate.under_way.take() {
+        gate.record(call, Some(effect), CallResult::Unfinished);
+    }
+    let result = ending.and_then(|ending| match ending {
+        Ending::Succeeded { output, state } => Ok(Success { output, state }),
+        // A guest cannot name its own outcome: that follows from what the host saw.
+        Ending::Failed { error, output } => {
+            Err(Failure { outcome: gate.last_fault.unwrap_or(Outcome::Failed), error, output })
+        }
+    });
+    Attempt { result, calls: gate.calls, logs: logs.take(), unsettled: gate.unsettled }
+}
+
+struct Gate<'a, S> {
+    job: &'a Job,
+    surroundings: &'a mut S,
+    calls: Calls,
+    under_way: Option<(Capability, Effect)>,
+    unsettled: bool,
+    last_fault: Option<Outcome>,
+}
+
+impl<S: Surroundings> Gate<'_, S> {
+    fn record(&mut self, call: Capability, effect: Option<Effect>, result: CallResult) {
+        self.unsettled |= effect == Some(Effect::Change) && result == CallResult::Unfinished;
+        self.calls.record(call, effect, result);
+    }
+
+    async fn perform(&mut self, call: &Capability, args: Value) -> Result<Answer, Fault> {
+        check_needs(&self.job.needs, call)?;
+        let Prepared { effect, rehearsal, perform } = self.surroundings.prepare(call, args)?;
+        if effect == Effect::Change && self.job.dry_run {
+            self.record(call.clone(), Some(effect), CallResult::Withheld);
+            return Ok(rehearsal.into());
+        }
+        if effect == Effect::Change {
+            self.surroundings.mark(call).await?;
+        }
+        self.under_way = Some((call.clone(), effect));
+        perform.await
+    }
+}
+
+impl<S: Surroundings> Host for Gate<'_, S> {
+    async fn call(&mut self, capability: &str, args: Value) -> Result<Value, Fault> {
+        self.last_fault = Some(Outcome::Denied);
+        let call: Capability = capability.parse().map_err(Fault::Denied)?;
+        let answer = self.perform(&call, args).await;
+        let (result, fault) = match &answer {
+            Ok(answer) if !answer.settled => (CallResult::Unfinished, None),
+            Ok(answer) if answer.value["ok"] == false => (CallResult::Failed, None),
+            Ok(_) => (CallResult::Done, None),
+            Err(Fault::Denied(_)) => (CallResult::Denied, Some(Outcome::Denied)),
+            Err(Fault::Failed(_)) => (CallResult::Failed, None),
+            Err(Fault::Timeout(_)) => (CallResult::Unfinished, Some(Outcome::Timeout)),
+        };
+        self.last_fault = fault;
+        let effect = self.under_way.take().map(|(_, effect)| effect);
+        if effect.is_some() || answer.is_err() {
+            self.record(call, effect, result);
+        }
+        answer.map(|answer| answer.value)
+    }
+
+    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        if self.job.dry_run { Ok(()) } else { self.surroundings.emit(kind, data).await }
+    }
+
+    async fn sleep(&mut self, duration: Duration) {
+        self.surroundings.sleep(duration).await;
+    }
+
+    fn now(&self) -> Time {
+        self.surroundings.now()
+    }
+}

@@ -1,0 +1,75 @@
+//! Finds the modules that a file's actions name, and checks the actions against them.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result, ensure};
+use bytes::Bytes;
+use wvm_adapters::catalogue;
+use wvm_types::{Digest, Problems, Source, limits, text::hint};
+use wvm_worklet::{Action, Modules, OWN_MODULE, STD_MODULE};
+
+use super::build::{BUILT_FILE, build, is_fresh};
+use crate::{builtin::STD, files, operator::Uploads};
+
+/// What to do about a folder's own junctions if they are not built, or their sources have changed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Own {
+    Build,
+    /// Leave their names unchecked, and the module out.
+    Skip,
+}
+
+/// Notes capabilities that no host has, and `std` junctions that do not exist.
+pub fn check<'a>(actions: impl Iterator<Item = &'a Action>, problems: &mut Problems) {
+    let known = wvm_sandbox::junctions(&STD).unwrap_or_default();
+    for action in actions {
+        for (path, need) in action.outlines() {
+            problems.take(path, catalogue::check(need.as_pattern()));
+        }
+        check_name(action, STD_MODULE, &known, problems);
+    }
+}
+
+fn check_name(action: &Action, module: &str, known: &[String], problems: &mut Problems) {
+    let name = &action.junction.name;
+    if action.junction.module == module && !known.is_empty() && !known.contains(name) {
+        problems.add(
+            format!("{}/run", action.path),
+            format!("there is no junction `{}`: {}", action.junction, hint(name, known)),
+        );
+    }
+}
+
+/// The modules that `actions` use, by name and by digest. `source` is their file, which is in `dir`.
+pub fn modules(actions: &[&Action], (source, dir): (&Source, &Path), own: Own) -> Result<(Modules, Uploads)> {
+    let uses = |module: &str| actions.iter().any(|action| action.junction.module == module);
+    let mut found = Vec::from_iter(uses(STD_MODULE).then(|| (STD_MODULE, STD.clone())));
+    if uses(OWN_MODULE)
+        && let Some(bytes) = own_module(dir, own)?
+    {
+        let known = wvm_sandbox::junctions(&bytes).map_err(anyhow::Error::msg);
+        let known = known.with_context(|| format!("{} cannot be used", dir.join(BUILT_FILE).display()))?;
+        let mut problems = Problems::default();
+        actions.iter().for_each(|action| check_name(action, OWN_MODULE, &known, &mut problems));
+        source.load(|_: serde::de::IgnoredAny| problems.finish(()))?;
+        found.push((OWN_MODULE, Bytes::from(bytes)));
+    }
+    Ok(found
+        .into_iter()
+        .map(|(name, bytes)| (Digest::of(&bytes), name, bytes))
+        .map(|(digest, name, bytes)| ((name.to_owned(), digest), (digest, bytes)))
+        .unzip())
+}
+
+fn own_module(dir: &Path, own: Own) -> Result<Option<Vec<u8>>> {
+    let (path, has_crate) = (dir.join(BUILT_FILE), dir.join("Cargo.toml").exists());
+    ensure!(
+        has_crate || path.exists(),
+        "a junction written as `#name` belongs to this folder, but {} has no Cargo.toml and no {BUILT_FILE}",
+        dir.display()
+    );
+    match path.exists().then(|| files::read(&path, limits::MODULE_BYTES)).transpose()? {
+        Some(built) if !has_crate || is_fresh(dir, &built)? => Ok(Some(built)),
+        _ => (own == Own::Build).then(|| build(dir)).transpose(),
+    }
+}

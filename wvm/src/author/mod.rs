@@ -1,0 +1,16 @@
+//! What authors work on: the files of worklets and gauges, their crates, and their tests.
+
+mod build;
+mod gauge;
+mod junctions;
+mod rehearsal;
+mod scaffold;
+mod script;
+mod worklet;
+
+pub use build::{BUILT_FILE, build, is_fresh};
+pub use gauge::{GAUGE_FILE, GaugeFiles, removal};
+pub use junctions::Own;
+pub use scaffold::scaffold;
+pub use script::{Verdict, run_tests};
+pub use worklet::{MANIFEST_FILE, Worklet};

@@ -1,0 +1,191 @@
+//! Runs a worklet through real custody and the real sandbox, with made-up hosts, scripted adapters and a clock that jumps.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context as _, Result, bail};
+use futures_util::FutureExt as _;
+use serde_json::{Value, json};
+use tokio_util::sync::CancellationToken;
+use wvm_adapters::{Prepared, catalogue};
+use wvm_fleet::{Authority, Enrolment, clock, new_key};
+use wvm_sandbox::Sandbox;
+use wvm_types::{Capability, Digest, Effect, Fault, Name, Outcome, Selector, Signer, Span, Time};
+use wvm_worklet::{
+    Candidate, Report, Verifier, World,
+    custody::{Attempt, Custody, Failure, Input, Job, Next},
+};
+
+use super::{
+    Worklet,
+    script::{Script, mismatch},
+};
+use crate::{
+    attempt::{Surroundings, attempt},
+    config::Limits,
+};
+
+/// Enough for a wait of several days.
+const TURNS: u32 = 1_000_000;
+
+pub struct Rehearsal {
+    pub report: Report,
+    pub events: Vec<Value>,
+    /// Calls that had no answer, and answers that had no call.
+    pub surprises: Vec<String>,
+}
+
+struct Stage<'a> {
+    script: &'a Script,
+    hosts: BTreeMap<Name, Signer>,
+    here: Name,
+    now: Time,
+    uses: Vec<u32>,
+    events: Vec<Value>,
+    surprises: Vec<String>,
+    /// When the attempt under way must end, and how it is ended if it sleeps past that.
+    limit: (Time, CancellationToken),
+}
+
+pub async fn rehearse(worklet: &Worklet, script: &Script, sandbox: &Sandbox) -> Result<Rehearsal> {
+    let authority = Authority::new(clock::now())?;
+    let enrol = |who: Enrolment| anyhow::Ok(authority.enrol(&who, new_key(), clock::now())?.signer);
+    let hosts = script
+        .hosts
+        .iter()
+        .map(|(name, labels)| Ok((name.clone(), enrol(Enrolment::host(name.clone(), labels.clone()))?)));
+    let here = script
+        .origin
+        .as_ref()
+        .or(script.hosts.keys().find(|host| !script.down.contains(host)))
+        .context("every host is down")?;
+    let charter = worklet.charter_for(script.params.clone(), Digest::of(b"test").into(), here.clone(), false);
+    let mut stage = Stage {
+        script,
+        hosts: hosts.collect::<Result<_>>()?,
+        here: here.clone(),
+        now: charter.issued,
+        uses: vec![0; script.answer.len()],
+        events: Vec::new(),
+        surprises: Vec::new(),
+        limit: Default::default(),
+    };
+    let (verifier, author) = (Verifier::new(authority.trust().clone()), enrol(Enrolment::operator(here.clone(), []))?);
+    let (mut custody, mut input) =
+        (Custody::take(verifier.launch(author.sign(&charter), None, &stage)?, &stage), Input::Wake);
+    for _ in 0..TURNS {
+        input = match custody.handle(input, &stage).next {
+            Next::Sleep(until) => (Input::Wake, stage.now = until).0,
+            Next::Claim(_) => Input::Claimed(true),
+            Next::Run(job) => Input::Ended(stage.run(&job, worklet, sandbox).await),
+            Next::Connect(host) if stage.hosts.contains_key(&host) && !script.down.contains(&host) => Input::Connected,
+            Next::Connect(_) => Input::NotSent("it is down, or not under [hosts]".into()),
+            Next::Send(host) => {
+                let sender = std::mem::replace(&mut stage.here, host);
+                match verifier.admit(&custody.run().envelope().encode(), &sender, &stage) {
+                    Ok(run) => (Input::Wake, custody = Custody::take(run, &stage)).0,
+                    Err(refusal) => (Input::Refused(refusal), stage.here = sender).0,
+                }
+            }
+            Next::Report(_) | Next::Release => {
+                let unused = script
+                    .answer
+                    .iter()
+                    .zip(&stage.uses)
+                    .enumerate()
+                    .filter(|(_, (it, uses))| **uses < it.times.unwrap_or(1));
+                stage.surprises.extend(
+                    unused.map(|(index, (it, uses))| {
+                        format!("answer {} (`{}`) was used {uses} times", index + 1, it.call)
+                    }),
+                );
+                return Ok(Rehearsal {
+                    report: custody.run().report(custody.situation()),
+                    events: stage.events,
+                    surprises: stage.surprises,
+                });
+            }
+        };
+    }
+    bail!("the run is still waiting after {TURNS} turns: give the step a `wait`, or the worklet a shorter `expires`")
+}
+
+impl Stage<'_> {
+    async fn run(&mut self, job: &Job, worklet: &Worklet, sandbox: &Sandbox) -> Attempt {
+        self.limit = ((self.now + job.timeout).min(job.deadline), CancellationToken::new());
+        let overslept =
+            Failure::new(Outcome::Timeout, format!("it was still running after {}, its `timeout`", job.timeout));
+        let halt = self.limit.1.clone().cancelled_owned().map(|()| overslept);
+        let module = sandbox.load(job.module, async {
+            worklet.uploads.get(&job.module).cloned().ok_or("the module is missing".into())
+        });
+        attempt((sandbox, Limits::default().junction_memory.as_u64() as usize), module, job, self, halt).await
+    }
+}
+
+impl World for Stage<'_> {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn signer(&self) -> &Signer {
+        &self.hosts[&self.here]
+    }
+
+    fn facts(&self) -> Value {
+        let mut facts = json!(self.script.facts);
+        (facts["name"], facts["labels"]) = (json!(self.here), json!(self.signer().identity.labels));
+        facts
+    }
+
+    fn members(&self, selector: &Selector) -> Vec<Candidate> {
+        let matching =
+            self.hosts.values().map(|host| host.identity.clone()).filter(|identity| selector.matches(identity));
+        matching.map(|identity| Candidate { alive: !self.script.down.contains(&identity.name), identity }).collect()
+    }
+}
+
+impl Surroundings for Stage<'_> {
+    fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        let found = self.script.answer.iter().zip(&mut self.uses).find(|(answer, uses)| {
+            answer.call.covers(call)
+                && answer.times.is_none_or(|times| **uses < times)
+                && answer.host.as_ref().is_none_or(|host| *host == self.here)
+                && answer.with.as_ref().is_none_or(|with| mismatch("", with, &args).is_none())
+        });
+        let Some((answer, uses)) = found else {
+            let why = format!("no [[answer]] fits `{call}` on {} with {args}", self.here);
+            self.surprises.extend((!self.surprises.contains(&why)).then(|| why.clone()));
+            return Err(Fault::Failed(why));
+        };
+        *uses += 1;
+        if let Some(why) = &answer.denies {
+            return Err(Fault::Denied(why.clone()));
+        }
+        let changes = catalogue::always_changes(call) || call.adapter() == "exec";
+        let effect = answer.effect.unwrap_or(if changes { Effect::Change } else { Effect::Read });
+        let given = answer.gives.clone().unwrap_or(json!({"ok": true}));
+        let result = answer.fails.clone().map_or(Ok(given.into()), |why| Err(Fault::Failed(why)));
+        Ok(Prepared { effect, rehearsal: Value::Null, perform: std::future::ready(result).boxed() })
+    }
+
+    async fn mark(&mut self, _: &Capability) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        self.events.push(json!({"type": kind, "data": data}));
+        Ok(())
+    }
+
+    async fn sleep(&mut self, duration: Duration) {
+        self.now = (self.now + Span::millis(duration.as_millis().try_into().unwrap_or(u32::MAX))).min(self.limit.0);
+        if self.now == self.limit.0 {
+            self.limit.1.cancel();
+            std::future::pending::<()>().await;
+        }
+    }
+
+    fn now(&self) -> Time {
+        self.now
+    }
+}

@@ -1,0 +1,237 @@
+//! The command line: its grammar, and its exit codes.
+
+pub(crate) mod paint;
+
+mod authoring;
+mod fleet;
+mod follow;
+mod gauges;
+mod render;
+mod runs;
+mod verify;
+
+use std::{path::PathBuf, process::ExitCode};
+
+use anstream::{eprintln, println};
+use anyhow::{Context as _, Result};
+use clap::{Args, Parser, Subcommand};
+use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
+use wvm_types::{Diagnostics, text::printable};
+
+use crate::{
+    local::{demo, demo_service},
+    operator::{Operator, Trouble},
+};
+
+pub(crate) use follow::Follower;
+
+/// A daemon mostly waits, and junctions have threads of their own.
+const MOST_WORKERS: usize = 4;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Exit {
+    Succeeded = 0,
+    Failed = 1,
+    BadInput = 2,
+    NotLaunched = 3,
+    Unknown = 4,
+}
+
+/// Fleets that repair themselves, with no control server
+#[derive(Parser)]
+#[command(
+    name = "wvm",
+    version,
+    after_help = "Exit codes: 0 succeeded, 1 the run did not, 2 bad input, 3 no host was reachable, 4 launched and the outcome is unknown."
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Watch a local fleet break, notice and repair itself
+    Demo,
+    /// Start or stop real daemons on loopback
+    Dev(fleet::Dev),
+    /// Make a fleet, with this machine as its first host and you as its first operator
+    Init(fleet::Init),
+    /// Make a one-use token that enrols a host or an operator
+    Invite(fleet::Invite),
+    /// Enrol with a token
+    Join(fleet::Join),
+    /// Run this host's daemon; SIGHUP reloads its file
+    Serve(fleet::Serve),
+    /// List the fleet's hosts
+    Hosts(Remote),
+    /// Make a worklet with a Rust crate and a test
+    New(authoring::New),
+    /// Compile a folder's junctions
+    Build(authoring::Build),
+    /// Check a worklet, a gauge or a host's file
+    Check(authoring::Check),
+    /// Run a worklet against the scripted answers in its `tests` folder
+    Test(authoring::Test),
+    /// Launch a worklet and follow it
+    Run(runs::Run),
+    /// List the fleet's runs, the latest first
+    Runs(runs::List),
+    /// Show one run
+    Status(runs::Show),
+    /// Stop a run and undo its changes
+    Cancel(runs::Cancel),
+    /// Check a saved report against its signatures, offline
+    Verify(verify::Verify),
+    /// Sign a gauge and spread it to the fleet
+    Apply(gauges::Apply),
+    /// Show the gauges, their probes and their rules; or remove one
+    Gauges(gauges::List),
+    /// Raise an event on a host
+    Emit(gauges::Emit),
+    /// List the latest events and samples
+    Events(gauges::Events),
+    #[command(hide = true)]
+    DemoService(demo_service::Service),
+}
+
+#[derive(Args, Clone, Copy)]
+struct Output {
+    /// Print JSON
+    #[arg(long, global = true)]
+    json: bool,
+}
+
+impl Output {
+    /// Prints `value`, or else has `text` print it for people.
+    fn show<T: Serialize>(self, value: &T, text: impl FnOnce(&T)) -> Result<Exit> {
+        if self.json {
+            println!("{}", serde_json::to_string_pretty(value)?);
+        } else {
+            text(value);
+        }
+        Ok(Exit::Succeeded)
+    }
+}
+
+#[derive(Args)]
+struct Home {
+    /// The operator's identity and hosts [default: ~/.config/wvm]
+    #[arg(long, env = "WVM_HOME", hide_env_values = true, value_name = "DIR", global = true)]
+    home: Option<PathBuf>,
+}
+
+impl Home {
+    fn path(&self) -> Result<PathBuf> {
+        self.home
+            .clone()
+            .or_else(|| Some(std::env::home_dir()?.join(".config/wvm")))
+            .context("set WVM_HOME to a folder")
+    }
+}
+
+/// The options of a command that talks to the fleet.
+#[derive(Args)]
+struct Remote {
+    #[command(flatten)]
+    output: Output,
+    /// Talk to this host alone, given by its name or as host:port
+    #[arg(long, value_name = "HOST", global = true)]
+    via: Option<String>,
+    #[command(flatten)]
+    home: Home,
+}
+
+impl Remote {
+    async fn operator(&self) -> Result<Operator> {
+        let operator = Operator::open(&self.home.path()?)?;
+        if let Some(host) = &self.via {
+            operator.only_via(host).await?;
+        }
+        Ok(operator)
+    }
+}
+
+impl Command {
+    async fn main(self) -> Result<Exit> {
+        match self {
+            Self::Demo => {
+                Ok(demo::demo().await.map_or_else(|why| (complain(&why), Exit::Failed).1, |()| Exit::Succeeded))
+            }
+            Self::Dev(it) => it.main().await,
+            Self::Init(it) => it.main(),
+            Self::Invite(it) => it.main().await,
+            Self::Join(it) => it.main().await,
+            Self::Serve(it) => it.main().await,
+            Self::Hosts(it) => fleet::hosts(&it).await,
+            Self::New(it) => it.main(),
+            Self::Build(it) => it.main(),
+            Self::Check(it) => it.main(),
+            Self::Test(it) => it.main().await,
+            Self::Run(it) => it.main().await,
+            Self::Runs(it) => it.main().await,
+            Self::Status(it) => it.main().await,
+            Self::Cancel(it) => it.main().await,
+            Self::Verify(it) => it.main(),
+            Self::Apply(it) => it.main().await,
+            Self::Gauges(it) => it.main().await,
+            Self::Emit(it) => it.main().await,
+            Self::Events(it) => it.main().await,
+            Self::DemoService(it) => it.main().await.map(|()| Exit::Succeeded),
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    let command = Cli::parse().command;
+    // It can only fail if one is installed already.
+    let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
+    let workers = match command {
+        Command::Serve(_) => std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MOST_WORKERS),
+        _ => 1,
+    };
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
+    let result = runtime.map_err(anyhow::Error::from).and_then(|runtime| {
+        let result = runtime.block_on(command.main());
+        // Dropping the tasks ends the commands that they run. A junction or a compilation is not waited for.
+        runtime.shutdown_timeout(std::time::Duration::from_millis(200));
+        result
+    });
+    ExitCode::from(result.unwrap_or_else(|why| complain(&why)) as u8)
+}
+
+fn complain(why: &anyhow::Error) -> Exit {
+    let lines = format!("{why:#}").lines().map(printable).collect::<Vec<_>>().join("\n");
+    match why.downcast_ref::<Diagnostics>() {
+        Some(_) => eprintln!("{lines}"),
+        None => eprintln!("{} {lines}", paint::verdict(false, "error:")),
+    }
+    match why.downcast_ref::<Trouble>() {
+        Some(Trouble::Unreachable(_)) => Exit::NotLaunched,
+        Some(Trouble::Unknown(_)) => Exit::Unknown,
+        _ => Exit::BadInput,
+    }
+}
+
+/// From this call on, SIGINT, SIGTERM and SIGHUP end the future instead of the process.
+pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
+    let [interrupt, terminate, hangup] =
+        [SignalKind::interrupt(), SignalKind::terminate(), SignalKind::hangup()].map(signal);
+    let (mut interrupt, mut terminate, mut hangup) = (interrupt?, terminate?, hangup?);
+    Ok(async move {
+        tokio::select! {
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+            _ = hangup.recv() => {}
+        }
+    })
+}
+
+/// Parses `KEY=VALUE`.
+fn pair<K: std::str::FromStr<Err: ToString>, V: std::str::FromStr<Err: ToString>>(
+    text: &str,
+) -> Result<(K, V), String> {
+    let (key, value) = text.split_once('=').ok_or("write it as KEY=VALUE")?;
+    Ok((key.parse().map_err(|why: K::Err| why.to_string())?, value.parse().map_err(|why: V::Err| why.to_string())?))
+}

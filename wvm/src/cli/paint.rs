@@ -1,0 +1,66 @@
+//! Colours and tables. Colour is dropped when the output is not a terminal.
+
+use std::fmt::Display;
+
+use anstream::{eprintln, println};
+use anstyle::{AnsiColor, Style};
+use wvm_types::{
+    Name, Span, Time,
+    text::{join, printable},
+};
+
+fn styled(style: Style, text: impl Display) -> String {
+    format!("{style}{text}{style:#}")
+}
+
+pub fn bold(text: impl Display) -> String {
+    styled(Style::new().bold(), text)
+}
+
+pub fn dim(text: impl Display) -> String {
+    styled(Style::new().dimmed(), text)
+}
+
+pub fn caution(text: impl Display) -> String {
+    styled(AnsiColor::Yellow.on_default(), text)
+}
+
+pub fn verdict(good: bool, text: impl Display) -> String {
+    styled(if good { AnsiColor::Green } else { AnsiColor::Red }.on_default(), text)
+}
+
+pub fn warn(text: impl Display) {
+    eprintln!("{} {}", caution("warning:"), printable(&text.to_string()));
+}
+
+pub fn warn_unreachable(hosts: &[Name]) {
+    if !hosts.is_empty() {
+        warn(format_args!("no answer from {}", join(hosts, ", ")));
+    }
+}
+
+/// A length of time, as exactly as a person cares.
+pub fn span(span: Span) -> String {
+    match span.duration().as_secs() {
+        0 => format!("{}ms", span.duration().as_millis()),
+        1..60 => format!("{:.1}s", span.duration().as_secs_f32()),
+        seconds @ 60..3600 => format!("{}m{}s", seconds / 60, seconds % 60),
+        seconds @ 3600..86_400 => format!("{}h{}m", seconds / 3600, seconds % 3600 / 60),
+        seconds => format!("{}d{}h", seconds / 86_400, seconds % 86_400 / 3600),
+    }
+}
+
+pub fn ago(time: Time) -> String {
+    format!("{} ago", span(wvm_fleet::clock::now().since(time)))
+}
+
+pub fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [String; N]>) {
+    let rows: Vec<[String; N]> =
+        std::iter::once(heads.map(str::to_owned)).chain(rows.map(|row| row.map(|cell| printable(&cell)))).collect();
+    let widths: [usize; N] =
+        std::array::from_fn(|column| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).min(80));
+    for (index, row) in rows.iter().enumerate() {
+        let line = join(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")), "  ");
+        println!("{}", if index == 0 { dim(line.trim_end()) } else { line.trim_end().to_owned() });
+    }
+}

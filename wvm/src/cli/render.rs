@@ -1,0 +1,141 @@
+//! A run, for people. All that a host or a junction wrote goes through `printable`.
+
+use anstream::println;
+use serde_json::Value;
+use wvm_types::{
+    Outcome,
+    text::{clip, join, printable},
+};
+use wvm_worklet::{CallResult, Record, Report, Status};
+
+use super::paint::{self, bold, caution, dim, verdict};
+
+const LINES_SHOWN: usize = 20;
+
+pub fn heading(run: &Report) {
+    let dry = if run.dry_run { caution(" (dry run)") } else { String::new() };
+    println!(
+        "{}{dry}  run {}  {}",
+        bold(&run.name),
+        run.id,
+        dim(format_args!("from {}, signed by {}", run.origin, run.signer))
+    );
+    if let Some(cause) = &run.cause {
+        let seen =
+            cause.event.data["error"].as_str().map(|error| format!(": {}", clip(error, 200))).unwrap_or_default();
+        println!(
+            "  {}",
+            dim(printable(&format!(
+                "dispatched by gauge {}, rule {}, for {}{seen}",
+                cause.gauge, cause.rule, cause.key
+            )))
+        );
+    }
+}
+
+fn detail(label: &str, text: &str) {
+    let mut lines = text.lines().map(|line| printable(&clip(line, 600)));
+    println!("      {}{}", dim(label), lines.next().unwrap_or_default());
+    lines
+        .by_ref()
+        .take(LINES_SHOWN)
+        .for_each(|line| println!("      {:width$}{line}", "", width = label.chars().count()));
+    if let left @ 1.. = lines.count() {
+        println!("      {}", dim(format_args!("… {left} more lines, which --json has")));
+    }
+}
+
+pub fn record(record: &Record) {
+    let host = record.host.as_ref().map_or("-", |host| host.as_str());
+    let colour = |text: String| match record.outcome {
+        Outcome::Skipped | Outcome::Undone => caution(text),
+        outcome => verdict(!outcome.is_failure(), text),
+    };
+    let mark = match record.outcome {
+        Outcome::Ok => '✓',
+        Outcome::Undone => '↩',
+        Outcome::Skipped => '-',
+        _ => '✗',
+    };
+    let step = if record.undo { format!("undo {}", record.step) } else { record.step.clone() };
+    let attempts = if record.attempts > 1 { format!(", {} attempts", record.attempts) } else { String::new() };
+    let took = dim(format_args!("{}{attempts}", paint::span(record.ended.since(record.started))));
+    println!(
+        "  {} {step:<14} {host:<14} {} {took}",
+        colour(mark.to_string()),
+        colour(format!("{:<7}", record.outcome.to_string()))
+    );
+    for call in record.calls.iter() {
+        let times = if call.count > 1 { format!(" ({} times)", call.count) } else { String::new() };
+        match call.result {
+            CallResult::Withheld => detail("would change: ", &format!("{}{times}", call.capability)),
+            CallResult::Done if call.changed() => detail("changed: ", &format!("{}{times}", call.capability)),
+            _ => {}
+        }
+    }
+    record.error.iter().for_each(|error| detail("error: ", error));
+    record.notes.iter().for_each(|note| detail("note: ", note));
+    if !record.logs.is_empty() {
+        detail("log: ", &record.logs.join("\n"));
+    }
+    let was_withheld = record.calls.withheld();
+    let is_telling = |(key, value): &(&String, &Value)| {
+        !matches!(
+            (key.as_str(), value),
+            (_, Value::Null) | ("ok", Value::Bool(true)) | ("truncated", Value::Bool(false))
+        ) && !matches!(key.as_str(), "elapsed_ms" | "error" | "bytes" | "removed")
+            && *value != ""
+    };
+    let output = match &record.output {
+        Value::Null => String::new(),
+        // The answer of a lone adapter call has fields that say nothing here.
+        Value::Object(fields) if record.calls.iter().count() == 1 => {
+            join(fields.iter().filter(is_telling).map(|(key, value)| format!("{key}={value}")), " ")
+        }
+        other => other.to_string(),
+    };
+    if !output.is_empty() && !was_withheld {
+        detail("output: ", &if record.outcome.is_failure() { output } else { clip(&output, 200) });
+    }
+}
+
+pub fn waiting(run: &Report) {
+    if let (Some(awaited), Some(step), Some(custodian)) = (&run.waiting_for, &run.step, &run.custodian) {
+        println!("  {} {step:<14} {custodian:<14} {} for {}", caution('…'), caution(run.status), printable(awaited));
+    }
+}
+
+pub fn ending(run: &Report) {
+    let Some(ended) = run.ended else {
+        let place = run.step.iter().zip(&run.custodian).map(|(step, host)| format!(" at step {step}, held by {host}"));
+        return println!("{}{}", caution(run.status), join(place, ""));
+    };
+    println!(
+        "{} after {}",
+        verdict(run.status == Status::Succeeded, run.status),
+        paint::span(ended.since(run.launched))
+    );
+    if let Some(error) = &run.error {
+        println!("  why: {}", printable(&clip(error.lines().next().unwrap_or_default(), 600)));
+    }
+    for left in &run.remains_changed {
+        let changes = printable(&join(&left.changes, ", "));
+        println!("  {} {} on {} ({changes}), because {}", caution("remains changed:"), left.step, left.host, left.why);
+    }
+    if !run.not_run.is_empty() {
+        let steps = run.not_run.iter().map(|it| {
+            if it.hosts.is_empty() { it.step.clone() } else { format!("{} on {}", it.step, join(&it.hosts, ", ")) }
+        });
+        println!("  not run: {}", join(steps, "; "));
+    }
+    if run.state.as_object().is_some_and(|state| !state.is_empty()) {
+        println!("  state: {}", printable(&clip(&run.state.to_string(), 400)));
+    }
+}
+
+pub fn report(run: &Report) {
+    heading(run);
+    run.trail.iter().for_each(record);
+    waiting(run);
+    ending(run);
+}

@@ -1,0 +1,203 @@
+//! `run`, `runs`, `status` and `cancel`.
+
+use std::path::PathBuf;
+
+use anstream::println;
+use anyhow::{Result, ensure};
+use clap::Args;
+use http::StatusCode;
+use wvm_types::{Digest, Name, Object, RunId, Span, limits, text::clip};
+use wvm_worklet::{Report, Status};
+
+use super::{Exit, Follower, Remote, paint, pair, stop_signal};
+use crate::{
+    author::{Own, Worklet},
+    operator::{Operator, Trouble, Uploads},
+    protocol::{Cancellation, Cancelled, Cursor, Runs},
+};
+
+/// How long `cancel` watches the run undo.
+const WATCH_CANCELLATION: Span = Span::seconds(10);
+
+#[derive(Args)]
+pub struct Run {
+    /// A worklet's folder or file
+    path: PathBuf,
+    /// Set a parameter
+    #[arg(short, long = "param", value_name = "KEY=VALUE", value_parser = pair::<String, String>)]
+    params: Vec<(String, String)>,
+    /// Print the run's id once it is launched, and return
+    #[arg(long)]
+    detach: bool,
+    /// Walk the route, make the reads, and report the changes without making them
+    #[arg(long)]
+    dry_run: bool,
+    /// Launch only once for this key; a repeat shows the first run
+    #[arg(long)]
+    key: Option<String>,
+    /// Stop following after this long; the run goes on
+    #[arg(long, value_name = "DURATION", conflicts_with = "detach")]
+    timeout: Option<Span>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Run {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let mut given = Object::new();
+        for (name, value) in &self.params {
+            ensure!(
+                given.insert(name.clone(), value.as_str().into()).is_none(),
+                "the parameter `{name}` is given twice"
+            );
+        }
+        ensure!(self.key.as_deref() != Some(""), "--key is empty");
+        let worklet = Worklet::load(&self.path, Own::Build)?;
+        let params = worklet.plan.bind(&given).map_err(anyhow::Error::msg)?;
+        let operator = self.remote.operator().await?;
+        let id = match &self.key {
+            Some(key) => Digest::of_parts(&[b"key", key.as_bytes(), &[self.dry_run.into()]]).into(),
+            None => Digest::of(&rand::random::<[u8; 16]>()).into(),
+        };
+        let run = match self.earlier(&operator, id).await? {
+            Some(earlier) => earlier,
+            None => {
+                if self.remote.via.is_none() && !self.detach {
+                    // The run may outlast the hosts that the operator's file lists.
+                    operator.hosts().await?;
+                }
+                operator.launch(&worklet, &params, (id, self.dry_run), "").await?
+            }
+        };
+        if self.detach {
+            return self.remote.output.show(&run, |run| println!("{}", run.id));
+        }
+        follow(&self.remote, &operator, run, self.timeout).await.map(|run| exit(&run))
+    }
+
+    async fn earlier(&self, operator: &Operator, id: RunId) -> Result<Option<Report>> {
+        if self.key.is_none() {
+            return Ok(None);
+        }
+        match operator.get::<Report>(&format!("/v1/runs/{id}")).await {
+            Err(Trouble::Refused(StatusCode::NOT_FOUND, _)) => Ok(None),
+            found => {
+                let run = found?;
+                paint::warn(format_args!(
+                    "this key launched {} {}, and nothing is launched now",
+                    run.name,
+                    paint::ago(run.launched)
+                ));
+                Ok(Some(run))
+            }
+        }
+    }
+}
+
+fn exit(run: &Report) -> Exit {
+    match run.status {
+        Status::Succeeded => Exit::Succeeded,
+        status if status.is_final() => Exit::Failed,
+        _ => Exit::Unknown,
+    }
+}
+
+async fn follow(remote: &Remote, operator: &Operator, run: Report, patience: Option<Span>) -> Result<Report> {
+    let (id, stopped) = (run.id, stop_signal()?);
+    let run = tokio::select! {
+        run = Follower::new(operator, !remote.output.json).follow(run, patience) => run?,
+        () = stopped => Err(Trouble::Unknown(format!("interrupted. The run goes on: `wvm status {id}` shows it, `wvm cancel {id}` stops it")))?,
+    };
+    remote.output.show(&run, |_| {})?;
+    Ok(run)
+}
+
+#[derive(Args)]
+pub struct Show {
+    id: RunId,
+    /// Follow it until it ends
+    #[arg(long)]
+    wait: bool,
+    /// Stop following after this long
+    #[arg(long, value_name = "DURATION", requires = "wait")]
+    timeout: Option<Span>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Show {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let operator = self.remote.operator().await?;
+        let run = operator.get(&format!("/v1/runs/{}", self.id)).await?;
+        follow(&self.remote, &operator, run, if self.wait { self.timeout } else { Some(Span::ZERO) })
+            .await
+            .map(|run| exit(&run))
+    }
+}
+
+#[derive(Args)]
+pub struct Cancel {
+    id: RunId,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Cancel {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let operator = self.remote.operator().await?;
+        let run: Report = operator.get(&format!("/v1/runs/{}", self.id)).await?;
+        if !run.status.is_final() {
+            let order = operator.signer().sign(&Cancellation { run: self.id });
+            paint::warn_unreachable(
+                &operator.post::<Cancelled>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable,
+            );
+        }
+        let run = follow(&self.remote, &operator, run, Some(WATCH_CANCELLATION)).await?;
+        if run.status.is_final() && run.status != Status::Cancelled {
+            paint::warn(format_args!("the run ended as {}, not as cancelled", run.status));
+            return Ok(Exit::Failed);
+        }
+        Ok(Exit::Succeeded)
+    }
+}
+
+#[derive(Args)]
+pub struct List {
+    /// Only the runs of this worklet
+    #[arg(long)]
+    name: Option<Name>,
+    /// The most to show
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=limits::PAGE as i64))]
+    limit: u16,
+    /// Go on from the `next` of an earlier page
+    #[arg(long, value_name = "NEXT")]
+    before: Option<Cursor>,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl List {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let mut path = format!("/v1/runs?limit={}", self.limit);
+        path.extend(self.name.map(|name| format!("&name={name}")));
+        path.extend(self.before.map(|before| format!("&before={before}")));
+        self.remote.output.show(&self.remote.operator().await?.get::<Runs>(&path).await?, |page| {
+            paint::warn_unreachable(&page.unreachable);
+            if page.runs.is_empty() {
+                return println!("No runs.");
+            }
+            let row = |run: &Report| {
+                let by = run.cause.as_ref().map_or(run.signer.to_string(), |cause| format!("gauge {}", cause.gauge));
+                let took = run.ended.map(|ended| paint::span(ended.since(run.launched))).unwrap_or_default();
+                let waiting = run.waiting_for.as_ref().map(|awaited| format!("for {awaited}"));
+                let note = clip(&run.error.clone().or(waiting).unwrap_or_default(), 80);
+                let name = format!("{}{}", run.name, if run.dry_run { " (dry run)" } else { "" });
+                [run.id.to_string(), name, run.status.to_string(), paint::ago(run.launched), took, by, note]
+            };
+            paint::table(["ID", "WORKLET", "STATUS", "LAUNCHED", "TOOK", "BY", ""], page.runs.iter().map(row));
+            page.next
+                .iter()
+                .for_each(|next| println!("{}", paint::dim(format_args!("There are more: add --before {next}"))));
+        })
+    }
+}

@@ -1,0 +1,181 @@
+//! A host's file, `wvm.toml`.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+};
+
+use anyhow::Result;
+use bytesize::ByteSize;
+use serde::Deserialize;
+use wvm_adapters::{AdaptersSpec, Grant};
+use wvm_types::{Labels, Name, Problems, Span, limits};
+
+use crate::files;
+
+pub const DEFAULT_PORT: u16 = 7400;
+/// In the state folder: the hosts that `wvm join` heard of, for a file that has no `peers`.
+pub const SEEDS_FILE: &str = "seeds";
+const SHORTEST_TOKEN: usize = 16;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct HostFile {
+    version: Option<u32>,
+    pub name: Name,
+    #[serde(default = "default_listen")]
+    pub listen: SocketAddr,
+    advertise: Option<String>,
+    #[serde(default)]
+    peers: Vec<String>,
+    /// Those of the certificate, if left out.
+    pub labels: Option<Labels>,
+    #[serde(default = "default_state_dir")]
+    pub state_dir: PathBuf,
+    /// The key of the fleet's CA, on a host that enrols others.
+    pub authority: Option<PathBuf>,
+    pub ingest: Option<Ingest>,
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub adapters: AdaptersSpec,
+    #[serde(default)]
+    pub grant: Vec<Grant>,
+}
+
+pub fn default_listen() -> SocketAddr {
+    ([0, 0, 0, 0], DEFAULT_PORT).into()
+}
+
+pub fn default_state_dir() -> PathBuf {
+    "state".into()
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Ingest {
+    pub listen: SocketAddr,
+    /// After loading, the token from wherever it was given.
+    #[serde(default)]
+    pub token: String,
+    token_file: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Limits {
+    pub module_cache: ByteSize,
+    pub compiled_cache: ByteSize,
+    pub junction_memory: ByteSize,
+    pub history: Span,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            module_cache: ByteSize::mib(256),
+            compiled_cache: ByteSize::mib(64),
+            junction_memory: ByteSize::mib(64),
+            history: Span::days(30),
+        }
+    }
+}
+
+impl HostFile {
+    /// Reads and checks the file. Its paths are then absolute.
+    pub fn load(path: &Path) -> Result<Self> {
+        let base = std::path::absolute(files::folder_of(path))?;
+        Ok(files::source(path)?.load(|mut file: Self| {
+            let mut problems = Problems::default();
+            file.check(&base, &mut problems);
+            problems.finish(file)
+        })?)
+    }
+
+    fn check(&mut self, base: &Path, problems: &mut Problems) {
+        problems.check_version(self.version);
+        problems.take("name", Name::of_host(self.name.as_str()));
+        self.state_dir = base.join(&self.state_dir);
+        self.authority = self.authority.as_ref().map(|key| base.join(key));
+        if self.listen.port() == 0 {
+            problems.add("listen", "give a fixed port: other hosts remember it");
+        }
+        self.advertise = self.advertise.as_ref().and_then(|address| problems.take("advertise", check_address(address)));
+        for (index, peer) in self.peers.iter_mut().enumerate() {
+            *peer = problems.take(format!("peers/{index}"), check_address(peer)).unwrap_or_default();
+        }
+        if self.labels.as_ref().is_some_and(|labels| labels.len() > limits::LABELS) {
+            problems.add("labels", format!("a host has at most {} labels", limits::LABELS));
+        }
+        if !(ByteSize::mib(2)..=ByteSize::gib(4)).contains(&self.limits.junction_memory) {
+            problems.add("limits/junction_memory", "`junction_memory` is from \"2 MiB\" to \"4 GiB\"");
+        }
+        if let Some(ingest) = &mut self.ingest {
+            problems.take("ingest", ingest.resolve(base));
+        }
+        self.adapters.check(base, problems);
+        for (index, grant) in self.grant.iter().enumerate() {
+            grant.check(&format!("grant/{index}"), problems);
+        }
+    }
+
+    /// Where other hosts and operators reach this one.
+    pub fn address(&self) -> String {
+        self.advertise.clone().unwrap_or_else(|| default_address(self.listen))
+    }
+
+    /// The hosts through which to find the fleet.
+    pub fn seeds(&self) -> Vec<String> {
+        if !self.peers.is_empty() {
+            return self.peers.clone();
+        }
+        std::fs::read_to_string(self.state_dir.join(SEEDS_FILE))
+            .unwrap_or_default()
+            .lines()
+            .map(str::to_owned)
+            .collect()
+    }
+
+    pub fn identity_dir(&self) -> PathBuf {
+        identity_dir(&self.state_dir)
+    }
+}
+
+impl Ingest {
+    fn resolve(&mut self, base: &Path) -> Result<(), String> {
+        match &self.token_file {
+            Some(_) if !self.token.is_empty() => return Err("give `token` or `token_file`, not both".into()),
+            Some(file) => {
+                self.token = files::text(&base.join(file), limits::KIB).map_err(|why| format!("{why:#}"))?.trim().into()
+            }
+            None => {}
+        }
+        if self.token.len() < SHORTEST_TOKEN {
+            return Err(format!(
+                "give a `token` or a `token_file`, with a secret of at least {SHORTEST_TOKEN} characters"
+            ));
+        }
+        Ok(())
+    }
+}
+
+pub fn identity_dir(state_dir: &Path) -> PathBuf {
+    state_dir.join("identity")
+}
+
+pub fn machine_name() -> String {
+    rustix::system::uname().nodename().to_string_lossy().into_owned()
+}
+
+pub fn default_address(listen: SocketAddr) -> String {
+    if listen.ip().is_unspecified() { format!("{}:{}", machine_name(), listen.port()) } else { listen.to_string() }
+}
+
+/// `host:port`, with the usual port if it was left out.
+pub fn check_address(text: &str) -> Result<String, String> {
+    match text.trim().parse::<http::uri::Authority>() {
+        Ok(address) if address.port_u16().is_some() && !text.contains('@') => Ok(address.to_string()),
+        Ok(address) if address.host() == address.as_str() => Ok(format!("{address}:{DEFAULT_PORT}")),
+        _ => Err(format!("{text:?} is not an address: write \"host:port\", as in \"lb-1.example:{DEFAULT_PORT}\"")),
+    }
+}

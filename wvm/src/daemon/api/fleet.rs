@@ -1,0 +1,118 @@
+//! The routes for members, enrolment and modules.
+
+use axum::{Extension, Json, body::Body, extract::Path};
+use bytes::Bytes;
+use http::StatusCode;
+use tracing::info;
+use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
+use wvm_registry::Error as ModuleError;
+use wvm_types::{Digest, Signed, Span, limits};
+use wvm_worklet::Refusal;
+
+use super::{Caller, Error, Result, Shared, read, read_json};
+use crate::{
+    daemon::settings::Settings,
+    journal::once,
+    protocol::{ADMIN_ROLE, Hosts, Invite, Invited, Join, Joined},
+};
+
+const LONGEST_INVITATION: Span = Span::days(30);
+const PEERS_GIVEN: usize = 8;
+const SMALL_BODY: usize = 16 * limits::KIB;
+
+pub async fn hosts(node: Shared) -> Json<Hosts> {
+    Json(Hosts { hosts: node.members.all().into_iter().map(Into::into).collect() })
+}
+
+fn authority(settings: &Settings) -> Result<&Authority> {
+    let name = &settings.credentials.signer.identity.name;
+    settings.authority.as_ref().ok_or_else(|| Error::busy(format!("{name} enrols nobody: its file has no `authority`")))
+}
+
+pub async fn invite(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Invited>> {
+    if !caller.identity.roles.contains(ADMIN_ROLE) {
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            format!("inviting takes the role `{ADMIN_ROLE}`, which {} lacks", caller.identity),
+        ));
+    }
+    let Invite { who, lifetime } = read_json(body, "the invitation", SMALL_BODY).await?;
+    if !(Span::seconds(1)..=LONGEST_INVITATION).contains(&lifetime) {
+        return Err(Error::bad(format!("an invitation lasts from 1s to {LONGEST_INVITATION}")));
+    }
+    let settings = node.settings();
+    let invitation = authority(&settings)?
+        .invite(&who, settings.fixed.address.clone(), clock::now(), lifetime)
+        .map_err(Error::bad)?;
+    info!(by = %caller.identity.name, "invited {} {}", who.kind, who.name);
+    Ok(Json(Invited { token: invitation.to_string(), expires: invitation.credentials.signer.identity.not_after }))
+}
+
+pub async fn join(
+    node: Shared,
+    Extension(Caller { identity, address }): Extension<Caller>,
+    body: Body,
+) -> Result<Json<Joined>> {
+    let Join { public_key } = read_json(body, "the request", SMALL_BODY).await?;
+    let key = public_key[..].try_into().map_err(|_| Error::bad("`public_key` is not an Ed25519 key"))?;
+    let certified = authority(&node.settings())?.certify(&Enrolment::from(&*identity), &key, clock::now())?;
+    // Keyed by the invitation's own key, since one certificate can have more than one encoding.
+    let (used, keep_until) =
+        (format!("invitation/{}", Digest::of(identity.key.as_bytes())), identity.not_after + LONGEST_INVITATION);
+    let earlier = node.journal.write(move |db| once::settle(db, &used, &public_key, keep_until)).await?;
+    // The same key may ask again, in case the answer was lost.
+    if earlier.is_some_and(|earlier| earlier != key.as_bytes()) {
+        return Err(Error::new(StatusCode::FORBIDDEN, "this token has been used: run `wvm invite` for another"));
+    }
+    info!(%address, "enrolled {certified}");
+    let others = node
+        .members
+        .all()
+        .into_iter()
+        .filter(|it| it.alive && ![&node.name, &identity.name].contains(&&it.identity.name));
+    let peers = [node.settings().fixed.address.clone()]
+        .into_iter()
+        .chain(others.map(|it| it.address))
+        .take(PEERS_GIVEN)
+        .collect();
+    Ok(Json(Joined { certificate: certified.certificate.clone(), seen_at: address.ip().to_canonical(), peers }))
+}
+
+pub async fn gossip(node: Shared, body: Body) -> Result<()> {
+    let packet = read(body, "the packet", GOSSIP_BYTES).await?;
+    node.swim.try_send(SwimInput::Packet(packet)).map_err(|_| Error::busy("gossip is arriving faster than it is read"))
+}
+
+pub async fn cards(node: Shared, body: Body) -> Result<Json<Vec<(Signed, bool)>>> {
+    let (card, summary): (Signed, Digest) = read_json(body, "the card", SMALL_BODY).await?;
+    let cards = node.members.cards_for(summary);
+    if !cards.is_empty() {
+        let _ = node.swim.try_send(SwimInput::Cards(vec![(card, true)]));
+    }
+    Ok(Json(cards))
+}
+
+pub async fn get_module(node: Shared, Path(digest): Path<String>) -> Result<Bytes> {
+    let module = node.held_module(digest.parse().map_err(Error::bad)?).await;
+    module.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, "it does not have it"))
+}
+
+pub async fn put_module(node: Shared, Path(digest): Path<String>, body: Body) -> Result<()> {
+    let (digest, bytes) = (digest.parse().map_err(Error::bad)?, read(body, "the module", limits::MODULE_BYTES).await?);
+    node.registry.write(digest, bytes).await.map_err(|error| match error {
+        ModuleError::Final(why) => wvm_worklet::Reason::Module.because(why).into(),
+        ModuleError::Passing(why) => Error::busy(why),
+    })
+}
+
+pub async fn prefetch(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let (charter, signer, _) = node.verifier.charter(&read_json(body, "the charter", limits::CHARTER_BYTES).await?)?;
+    signer.valid_at(clock::now()).map_err(Refusal::from)?;
+    let modules: Vec<Digest> = charter.modules.into_values().collect();
+    // Answered at the end, so that the limit on requests bounds this work too.
+    super::whole(async move {
+        node.prefetch(&modules, std::slice::from_ref(&caller.identity.name)).await;
+        anyhow::Ok(())
+    })
+    .await
+}

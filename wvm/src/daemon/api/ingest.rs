@@ -1,0 +1,67 @@
+//! The ingest listener's routes. A sender retries a 5xx and drops its events on a 4xx, so overload is always 503.
+
+use std::sync::Arc;
+
+use axum::{
+    Json, Router,
+    body::Body,
+    extract::Request,
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse as _, Response},
+    routing::post,
+};
+use http::{HeaderMap, StatusCode, header};
+use serde_json::{Value, json};
+use tokio::sync::Semaphore;
+use tracing::warn;
+use wvm_fleet::clock;
+use wvm_gauges::ingest;
+use wvm_types::{Digest, Event, limits};
+
+use super::{Error, Result, Shared, no_route, read, shed};
+use crate::daemon::Node;
+
+pub fn ingest_router(node: Arc<Node>) -> Router {
+    Router::new()
+        .route("/v1/alerts", post(alerts).put(alerts))
+        .route("/v1/events", post(events))
+        .fallback(no_route)
+        .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::INGEST_REQUESTS)), shed))
+        .layer(from_fn_with_state(node.clone(), check_token))
+        .with_state(node)
+}
+
+async fn check_token(node: Shared, request: Request, next: Next) -> Response {
+    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
+    let token = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+    // Digests are compared, so the time that it takes says nothing of the token.
+    if token.is_some_and(|token| Some(Digest::of(token.as_bytes())) == node.settings().ingest_token) {
+        return next.run(request).await;
+    }
+    let error = Error::new(
+        StatusCode::UNAUTHORIZED,
+        "send `Authorization: Bearer TOKEN`, with the token of [ingest] in the host's file",
+    );
+    ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+}
+
+async fn alerts(node: Shared, body: Body) -> Result<Json<Value>> {
+    let body = read(body, "the webhook", limits::INGEST_BYTES).await?;
+    store(&node, ingest::alerts(&body, &node.name, clock::now())).await
+}
+
+async fn events(node: Shared, headers: HeaderMap, body: Body) -> Result<Json<Value>> {
+    let body = read(body, "the request", limits::INGEST_BYTES).await?;
+    let headers: Vec<_> =
+        headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))).collect();
+    store(&node, ingest::cloud_events(&headers, &body, &node.name, clock::now())).await
+}
+
+async fn store(node: &Node, events: Result<Vec<Event>, String>) -> Result<Json<Value>> {
+    let events = events
+        .inspect_err(|why| warn!("refused a request to ingest: {}", wvm_types::text::printable(why)))
+        .map_err(Error::bad)?;
+    let accepted = events.len();
+    node.gauges.ingest(events).await.map_err(|why| Error::busy(format!("{why:#}")))?;
+    Ok(Json(json!({"accepted": accepted})))
+}

@@ -1,0 +1,135 @@
+//! The routes, and who may call which. `docs/api.md` describes them.
+
+mod error;
+mod fleet;
+mod gauges;
+mod ingest;
+mod runs;
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Extension, Router,
+    body::Body,
+    extract::{Request, State},
+    middleware::{Next, from_fn_with_state},
+    response::Response,
+    routing::{get, post, put},
+};
+use bytes::Bytes;
+use http::StatusCode;
+use http_body_util::{BodyExt as _, LengthLimitError, Limited};
+use serde::de::DeserializeOwned;
+use tokio::sync::Semaphore;
+use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
+use wvm_types::{Identity, Kind, limits};
+
+use self::error::{Error, Result};
+use super::{
+    Node,
+    gauges::{GAUGES_PATH, SYNC_PATH},
+    listener::Caller,
+    modules::PREFETCH_PATH,
+    runs::{CANCEL_PATH, ENVELOPES_PATH, NEWS_PATH, RUNS_PATH},
+};
+
+pub use ingest::ingest_router;
+
+type Shared = State<Arc<Node>>;
+
+const BODY_TIMEOUT: Duration = Duration::from_secs(60);
+
+pub fn fleet_router(node: Arc<Node>) -> Router {
+    let operators = Router::new()
+        .route("/v1/runs", post(runs::launch).get(runs::list))
+        .route("/v1/runs/{id}", get(runs::status))
+        .route("/v1/cancellations", post(runs::cancel_everywhere))
+        .route("/v1/modules/{digest}", put(fleet::put_module))
+        .route("/v1/hosts", get(fleet::hosts))
+        .route("/v1/invitations", post(fleet::invite))
+        .route("/v1/gauges", post(gauges::apply).get(gauges::list))
+        .route("/v1/events", post(gauges::emit).get(gauges::events));
+    let hosts = Router::new()
+        .route(ENVELOPES_PATH, post(runs::deliver))
+        .route(NEWS_PATH, post(runs::hear))
+        .route(CANCEL_PATH, post(runs::cancel_here))
+        .route(RUNS_PATH, get(runs::headings))
+        .route(&format!("{RUNS_PATH}/{{id}}"), get(runs::known))
+        .route(PREFETCH_PATH, post(fleet::prefetch))
+        .route(GOSSIP_PATH, post(fleet::gossip))
+        .route(CARDS_PATH, post(fleet::cards))
+        .route(GAUGES_PATH, post(gauges::learn).get(gauges::list_here))
+        .route(SYNC_PATH, post(gauges::sync))
+        .route(gauges::EVENTS_PATH, get(gauges::events_here));
+    let only = |audience: Audience, routes: Router<Arc<Node>>| routes.route_layer(from_fn_with_state(audience, admit));
+    Router::new()
+        .merge(only(("operators", |it| it.is(Kind::Operator)), operators))
+        .merge(only(("hosts", |it| it.is(Kind::Host)), hosts))
+        .merge(only(
+            ("members", |it| !it.invitation),
+            Router::new().route("/v1/modules/{digest}", get(fleet::get_module)),
+        ))
+        .merge(only(("invitations", |it| it.invitation), Router::new().route("/v1/join", post(fleet::join))))
+        .route("/v1/ping", get(async || ()))
+        .fallback(no_route)
+        .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::REQUESTS)), shed))
+        .with_state(node)
+}
+
+type Audience = (&'static str, fn(&Identity) -> bool);
+
+async fn admit(
+    State((who, fits)): State<Audience>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    // A connection can outlive the certificate that opened it.
+    caller.identity.valid_at(clock::now()).map_err(|why| Error::new(StatusCode::FORBIDDEN, why))?;
+    if !fits(&caller.identity) {
+        return Err(Error::new(
+            StatusCode::FORBIDDEN,
+            format!("this route is for {who}, and not for {}", caller.identity),
+        ));
+    }
+    Ok(next.run(request).await)
+}
+
+async fn shed(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Result<Response> {
+    let _place =
+        room.try_acquire().map_err(|_| Error::busy("this host has its limit of requests under way: try again"))?;
+    Ok(next.run(request).await)
+}
+
+async fn no_route(request: Request) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("there is no route {}", wvm_types::text::clip(request.uri().path(), 200)))
+}
+
+async fn read(body: Body, what: &str, limit: usize) -> Result<Bytes> {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, limit).collect()).await {
+        Ok(Ok(body)) => Ok(body.to_bytes()),
+        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Error::new(
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("{what} is over the limit of {}", limits::size(limit)),
+        )),
+        Ok(Err(error)) => Err(Error::bad(format!("{what} was cut short: {error}"))),
+        Err(_) => Err(Error::new(StatusCode::REQUEST_TIMEOUT, format!("{what} did not arrive in {BODY_TIMEOUT:?}"))),
+    }
+}
+
+/// `limit` is on the document: the body may be larger, since base64 is.
+async fn read_json<T: DeserializeOwned>(body: Body, what: &str, limit: usize) -> Result<T> {
+    serde_json::from_slice(&read(body, what, 2 * limit).await?)
+        .map_err(|why| Error::bad(format!("{what} cannot be read: {why}")))
+}
+
+fn query<T: DeserializeOwned>(uri: &http::Uri) -> Result<T> {
+    axum::extract::Query::try_from_uri(uri).map(|query| query.0).map_err(Error::bad)
+}
+
+/// Work that commits and then acts must not stop half way because its caller has gone.
+async fn whole<T: Send + 'static, E: Into<Error> + Send + 'static>(
+    work: impl Future<Output = Result<T, E>> + Send + 'static,
+) -> Result<T> {
+    tokio::spawn(work).await.map_err(anyhow::Error::from)?.map_err(E::into)
+}

@@ -1,0 +1,96 @@
+//! The routes for runs.
+
+use axum::{Extension, Json, body::Body, extract::Path};
+use bytes::Bytes;
+use http::{StatusCode, Uri};
+use serde::Deserialize;
+use tokio::time::Instant;
+use wvm_types::{Name, RunId, Signed, Span, limits, to_json};
+use wvm_worklet::{Reason, Report};
+
+use super::{Caller, Error, Result, Shared, query, read, read_json, whole};
+use crate::{
+    daemon::{
+        Node,
+        peers::QUESTION,
+        runs::{CANCEL_PATH, PageQuery, frame},
+    },
+    journal::runs::Heading,
+    protocol::{Cancelled, Runs},
+};
+
+const LONGEST_WAIT: Span = Span::minutes(5);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Watch {
+    wait: Option<Span>,
+    after: Option<usize>,
+}
+
+impl Watch {
+    async fn report(&self, node: &Node, id: RunId) -> Result<Json<Report>> {
+        let until = Instant::now() + self.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
+        Ok(Json(node.watch(id, self.after, until).await?.ok_or_else(|| unknown(id))?.report(true)))
+    }
+}
+
+fn unknown(id: RunId) -> Error {
+    Error::new(StatusCode::NOT_FOUND, format!("no host that answers knows of a run {id}: `wvm runs` lists them"))
+}
+
+pub async fn launch(node: Shared, uri: Uri, body: Body) -> Result<Json<Report>> {
+    let watch: Watch = query(&uri)?;
+    let id = whole(node.0.clone().launch(read_json(body, "the charter", limits::CHARTER_BYTES).await?)).await?;
+    match node.known(id)?.filter(|_| watch.wait.is_none()) {
+        Some(found) => Ok(Json(found.report(true))),
+        None => watch.report(&node, id).await,
+    }
+}
+
+pub async fn status(node: Shared, Path(id): Path<String>, uri: Uri) -> Result<Json<Report>> {
+    query::<Watch>(&uri)?.report(&node, id.parse().map_err(Error::bad)?).await
+}
+
+pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
+    Ok(Json(node.page(&query(&uri)?, uri.query().unwrap_or_default()).await?))
+}
+
+pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Cancelled>> {
+    let signed: Signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
+    let run = node.cancel(signed.clone()).await?;
+    let answers = node.ask_all(CANCEL_PATH, Some(to_json(&signed).into()), QUESTION).await;
+    let unreachable: Vec<Name> =
+        answers.into_iter().filter(|(_, answer)| answer.is_err()).map(|(host, _)| host).collect();
+    Ok(Json(Cancelled { run, unreachable }))
+}
+
+pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
+    let signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
+    whole(async move { node.cancel(signed).await.map(drop) }).await
+}
+
+pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let envelope = read(body, "the envelope", limits::ENVELOPE_BYTES).await.map_err(|error| match error.status {
+        StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
+        _ => error,
+    })?;
+    whole(async move { node.0.receive(&envelope, &caller.identity.name).await }).await
+}
+
+pub async fn hear(node: Shared, body: Body) -> Result<Json<Option<Signed>>> {
+    let (run, situation) = node.open_news(&read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?)?;
+    if run.origin != node.name {
+        return Err(Reason::Unauthorized.because(format!("the run began on {}, not here", run.origin)).into());
+    }
+    whole(async move { node.hear(&run, &situation).await }).await.map(Json)
+}
+
+pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
+    let id = id.parse().map_err(Error::bad)?;
+    Ok(frame(&node.known(id)?.ok_or_else(|| unknown(id))?.news()))
+}
+
+pub async fn headings(node: Shared, uri: Uri) -> Result<Json<Vec<Heading>>> {
+    Ok(Json(node.headings(&query::<PageQuery>(&uri)?).await?))
+}

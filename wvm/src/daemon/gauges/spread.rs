@@ -1,0 +1,142 @@
+//! Gets every gauge to every host: pushed when it is applied, and pulled by hosts that missed that.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use rand::seq::IndexedRandom as _;
+use tracing::{debug, error, info};
+use wvm_fleet::clock;
+use wvm_types::{Digest, Name, Signed, Time, limits, to_json};
+use wvm_worklet::Reason;
+
+use super::Deployed;
+use crate::{
+    daemon::{Node, peers::TRANSFER, runs::NotTaken},
+    journal::gauges,
+    protocol::Applied,
+};
+
+pub const GAUGES_PATH: &str = "/peer/v1/gauges";
+pub const SYNC_PATH: &str = "/peer/v1/gauges/sync";
+const SYNC_SOON: Duration = Duration::from_millis(300);
+const SYNC_SETTLED: Duration = Duration::from_secs(20);
+/// How long `wvm apply` waits for each host.
+const PUSH: Duration = Duration::from_secs(10);
+
+pub type Versions = BTreeMap<Name, (Time, Digest)>;
+
+impl Node {
+    /// Reads the stored gauges back.
+    pub fn restore_gauges(&self) -> Result<()> {
+        for signed in self.journal.look(gauges::load)? {
+            match Deployed::open(self, signed) {
+                Ok(it) => drop(self.gauges.deployed.write().insert(it.deployment.name.clone(), Arc::new(it))),
+                Err(why) => error!("a gauge in the journal cannot be used, and is left there: {why}"),
+            }
+        }
+        Ok(())
+    }
+
+    /// Takes a gauge from an operator, and passes it to every host.
+    pub async fn apply(self: Arc<Self>, signed: Signed) -> Result<Applied, NotTaken> {
+        let deployed = Arc::new(Deployed::open(&self, signed)?);
+        let (name, body) = (deployed.deployment.name.clone(), to_json(&deployed.signed));
+        self.require(deployed.modules.clone()).await?;
+        if let Some(later) = self.install(deployed.clone()).await? {
+            let why = format!("gauge {name} was applied at {later}, later than this by the operator's clock");
+            return Err(Reason::Clock.because(why).into());
+        }
+        let answers = self.ask_all(GAUGES_PATH, Some(body.into()), PUSH).await;
+        let pending: BTreeMap<Name, String> =
+            answers.into_iter().filter_map(|(host, answer)| Some((host, answer.err()?))).collect();
+        let matching = deployed.gauge.iter().flat_map(|gauge| self.members.matching(&gauge.on));
+        let hosts =
+            matching.map(|member| member.identity.name.clone()).filter(|host| !pending.contains_key(host)).collect();
+        Ok(Applied { name, hosts, pending })
+    }
+
+    /// Takes a gauge from another host, with its modules.
+    pub async fn learn_gauge(self: Arc<Self>, signed: Signed, from: Name) -> Result<(), NotTaken> {
+        let deployed = Deployed::open(&self, signed)?;
+        for digest in &deployed.modules {
+            self.module_bytes(*digest, std::slice::from_ref(&from))
+                .await
+                .map_err(|why| NotTaken::Busy(why.to_string()))?;
+        }
+        self.install(Arc::new(deployed)).await.map(drop)
+    }
+
+    /// Stores and starts a gauge. If a later one of that name is here, gives when that was issued.
+    async fn install(&self, new: Arc<Deployed>) -> Result<Option<Time>, NotTaken> {
+        let _one_at_a_time = self.gauges.installing.lock().await;
+        let (name, issued, now) = (new.deployment.name.clone(), new.deployment.issued, clock::now());
+        if issued > now + limits::CLOCK_SKEW {
+            return Err(Reason::Clock
+                .because(format!("the clock of {} said {issued} and that of {} says {now}", new.signer, self.name))
+                .into());
+        }
+        let (known, others) = {
+            let deployed = self.gauges.deployed.read();
+            let others = deployed.iter().filter(|(other, it)| **other != name && it.gauge.is_some()).count();
+            (deployed.get(&name).map(|known| known.version()), others)
+        };
+        if let Some(known) = known.filter(|known| *known >= new.version()) {
+            return Ok((known > new.version()).then_some(known.0));
+        }
+        if others >= limits::GAUGES && new.gauge.is_some() {
+            return Err(Reason::TooLarge
+                .because(format!("the fleet has its limit of {} gauges", limits::GAUGES))
+                .into());
+        }
+        let saved = new.clone();
+        self.journal.write(move |db| gauges::save(db, &saved.deployment.name, &saved.signed, &saved.parts())).await?;
+        info!(gauge = %name, by = %new.signer.name, "the gauge was {}", if new.gauge.is_some() { "applied" } else { "removed" });
+        self.gauges.deployed.write().insert(name, new);
+        Ok(self.gauges.reconcile().await.map(|()| None)?)
+    }
+
+    /// The gauges that a host with these versions lacks, as many as fit in a page.
+    pub fn gauges_after(&self, theirs: &Versions) -> Vec<Signed> {
+        let deployed = self.gauges.deployed.read();
+        let later =
+            deployed.iter().filter(|(name, it)| theirs.get(*name).is_none_or(|version| *version < it.version()));
+        let mut bytes = 0;
+        let fits = |signed: &Signed| {
+            bytes += signed.size();
+            bytes <= limits::PAGE_BYTES
+        };
+        later.map(|(_, it)| it.signed.clone()).take_while(fits).collect()
+    }
+
+    /// Compares gauges with one member after another: often while the fleet is changing, and seldom once it is still.
+    pub async fn keep_gauges_current(self: Arc<Self>) {
+        let (mut changes, mut pause) = (self.members.changes(), SYNC_SOON);
+        loop {
+            let others: Vec<_> =
+                self.members.all().into_iter().filter(|it| it.alive && it.identity.name != self.name).collect();
+            let peer = others.choose(&mut rand::rng()).map(|member| member.identity.name.clone());
+            if let Some(peer) = peer
+                && let Err(why) = self.pull_gauges(&peer).await
+            {
+                debug!(%peer, "cannot compare gauges: {why}");
+            }
+            tokio::time::sleep(SYNC_SOON).await;
+            pause = match tokio::time::timeout(pause - SYNC_SOON, changes.changed()).await {
+                Ok(_) => SYNC_SOON,
+                Err(_) => pause.mul_f32(1.5).min(SYNC_SETTLED),
+            };
+        }
+    }
+
+    async fn pull_gauges(self: &Arc<Self>, peer: &Name) -> Result<(), String> {
+        let mine: Versions =
+            self.gauges.deployed.read().iter().map(|(name, it)| (name.clone(), it.version())).collect();
+        let answer = self.ask(peer, SYNC_PATH, Some(to_json(&mine).into()), TRANSFER).await?;
+        for signed in serde_json::from_slice::<Vec<Signed>>(&answer).map_err(|why| why.to_string())? {
+            if let Err(why) = self.clone().learn_gauge(signed, peer.clone()).await {
+                error!(from = %peer, "cannot take a gauge: {why}");
+            }
+        }
+        Ok(())
+    }
+}

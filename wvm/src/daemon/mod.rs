@@ -1,0 +1,168 @@
+//! `wvm serve`: starts the parts of a host, reloads them and stops them.
+
+mod api;
+mod gauges;
+mod listener;
+mod modules;
+mod node;
+mod peers;
+mod runs;
+mod settings;
+mod upkeep;
+
+use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result, ensure};
+use parking_lot::RwLock;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tokio::{
+    net::TcpListener,
+    signal::unix::{SignalKind, signal},
+};
+use tracing::{error, info, warn};
+use wvm_fleet::{Links, Member, Membership, Swim, SwimInput, files::private_dir};
+use wvm_registry::Registry;
+use wvm_sandbox::Sandbox;
+use wvm_worklet::Verifier;
+
+use self::{
+    gauges::Gauges,
+    settings::{Fixed, Settings},
+};
+use crate::{
+    builtin::{STD, STD_DIGEST},
+    config::HostFile,
+    journal::{Journal, members},
+    pidfile,
+};
+
+pub(crate) use node::Node;
+pub use peers::complaint;
+
+/// Holds the daemon's process id, and is locked for as long as that runs.
+pub const LOCK_FILE: &str = "daemon.pid";
+/// How long changes that are under way may take to end, once the daemon is told to stop.
+pub const STOP_GRACE: Duration = Duration::from_secs(30);
+
+/// Runs a host until SIGTERM, SIGINT or `orphaned`.
+pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()> {
+    let (mut hangup, mut terminate, mut interrupt) =
+        (signal(SignalKind::hangup())?, signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    // The usual soft limit of 1024 is below the limit on connections.
+    let files = getrlimit(Resource::Nofile);
+    let _ = setrlimit(
+        Resource::Nofile,
+        Rlimit { current: files.current.max(files.maximum.map(|most| most.min(65_536))), ..files },
+    );
+    let file = HostFile::load(path)?;
+    private_dir(&file.state_dir)?;
+    let _lock = pidfile::hold(&file.state_dir.join(LOCK_FILE))?;
+    let node = start(Settings::new(file)?).await?;
+    let mut orphaned = std::pin::pin!(orphaned);
+    loop {
+        tokio::select! {
+            _ = hangup.recv() => match reload(&node, path).await {
+                Ok(()) => info!("reloaded {}", path.display()),
+                Err(why) => error!("the reload was refused, and the earlier settings stay:\n{why:#}"),
+            },
+            _ = terminate.recv() => break,
+            _ = interrupt.recv() => break,
+            () = &mut orphaned => return Ok(()),
+        }
+    }
+    info!("stopping");
+    node.stopping.cancel();
+    node.changing.close();
+    tokio::select! {
+        () = node.changing.wait() => return Ok(()),
+        () = tokio::time::sleep(STOP_GRACE) => {}
+        _ = terminate.recv() => {}
+        _ = interrupt.recv() => {}
+    }
+    warn!("{} changes are cut short, and will show as interrupted", node.changing.len());
+    Ok(())
+}
+
+async fn bind(address: SocketAddr) -> Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))
+}
+
+async fn start(settings: Settings) -> Result<Arc<Node>> {
+    let (Fixed { listen, address, state_dir, ingest }, credentials) = (&settings.fixed, settings.credentials.clone());
+    let (name, trust) = (credentials.signer.identity.name.clone(), credentials.trust.clone());
+    let fleet_listener = bind(*listen).await?;
+    let ingest_listener = futures_util::future::OptionFuture::from(ingest.map(bind)).await.transpose()?;
+    let journal = Journal::open(&state_dir.join("journal.db"))?;
+    let registry = Registry::open(&state_dir.join("modules")).context("cannot open the cache of modules")?;
+    // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
+    if !registry.has(&STD_DIGEST) {
+        registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
+    }
+    let (links, table) = (Arc::new(Links::new(&credentials)?), Arc::new(Membership::default()));
+    for (card, alive) in journal.look(members::load)? {
+        Member::open(card, alive, &trust).into_iter().for_each(|member| table.update(member));
+    }
+    info!(host = %name, %listen, "serving as {address}");
+    let swim = Swim::start(
+        (credentials.signer, trust.clone()),
+        (address.clone(), settings.peers.clone()),
+        table.clone(),
+        links.clone(),
+    );
+    let (gauges, inbox) = Gauges::new();
+    let node = Arc::new(Node {
+        verifier: Verifier::new(trust.clone()),
+        sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?,
+        settings: RwLock::new(Arc::new(settings)),
+        members: table,
+        _std: registry.pin(*STD_DIGEST),
+        board: Arc::default(),
+        forewarned: Default::default(),
+        stopping: Default::default(),
+        changing: Default::default(),
+        name,
+        trust,
+        journal,
+        registry,
+        links,
+        swim,
+        gauges,
+    });
+    node.restore_gauges()?;
+    node.recover()?;
+    // Only now, when all that is needed has been pinned.
+    set_budgets(&node);
+    tokio::spawn(inbox.serve(node.clone()));
+    tokio::spawn(node.clone().keep_gauges_current());
+    tokio::spawn(upkeep::store_members(node.clone()));
+    tokio::spawn(upkeep::forget_the_old(node.clone()));
+    tokio::spawn(listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())));
+    if let Some(listener) = ingest_listener {
+        tokio::spawn(listener::serve_ingest(listener, api::ingest_router(node.clone())));
+    }
+    Ok(node)
+}
+
+fn set_budgets(node: &Node) {
+    let limits = node.settings().limits;
+    node.registry.set_budget(limits.module_cache.as_u64());
+    node.sandbox.set_budget(limits.compiled_cache.as_u64().try_into().unwrap_or(usize::MAX));
+}
+
+async fn reload(node: &Node, path: &Path) -> Result<()> {
+    let (file, old) = (HostFile::load(path)?, node.settings());
+    ensure!(
+        file.name == node.name && Fixed::of(&file) == old.fixed,
+        "`name`, `listen`, `advertise`, `state_dir` and `ingest.listen` change only with a restart"
+    );
+    let new = Settings::new(file)?;
+    ensure!(new.credentials.trust.certificate() == node.trust.certificate(), "the identity is that of another fleet");
+    if new.credentials.signer.identity.certificate != old.credentials.signer.identity.certificate {
+        node.links.renew(&new.credentials)?;
+    }
+    let renewal = SwimInput::Renew(Box::new(new.credentials.signer.clone()), new.peers.clone());
+    *node.settings.write() = Arc::new(new);
+    ensure!(node.swim.send(renewal).await.is_ok(), "membership has stopped");
+    set_budgets(node);
+    node.gauges.reconcile().await
+}

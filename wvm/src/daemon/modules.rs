@@ -1,0 +1,139 @@
+//! Gets modules from other hosts, and tells the hosts ahead of a run to get them too.
+
+use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
+
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use lru::LruCache;
+use parking_lot::Mutex;
+use rand::seq::SliceRandom as _;
+use tracing::{debug, info, warn};
+use wvm_fleet::clock;
+use wvm_registry::Error;
+use wvm_sandbox::Module;
+use wvm_types::{Digest, Name, Span, Time, text::join, to_json};
+use wvm_worklet::Run;
+
+use super::{
+    Node,
+    peers::{QUESTION, TRANSFER, complaint},
+};
+use crate::builtin::{STD, STD_DIGEST};
+
+pub const PREFETCH_PATH: &str = "/peer/v1/prefetch";
+const HOSTS_AHEAD: usize = 8;
+/// How many hosts are asked for a module before giving up for now.
+const SOURCES: usize = 32;
+const FOREWARN_AGAIN: Span = Span::minutes(1);
+
+/// Which hosts were lately told of which modules.
+pub struct Forewarned(Mutex<LruCache<(Name, Digest), Time>>);
+
+impl Default for Forewarned {
+    fn default() -> Self {
+        Self(Mutex::new(LruCache::sparse(const { NonZeroUsize::new(4096).expect("not zero") })))
+    }
+}
+
+impl Forewarned {
+    fn is_news(&self, host: &Name, module: Digest, now: Time) -> bool {
+        let mut told = self.0.lock();
+        let is_news = told.get(&(host.clone(), module)).is_none_or(|then| now >= *then + FOREWARN_AGAIN);
+        if is_news {
+            told.put((host.clone(), module), now);
+        }
+        is_news
+    }
+}
+
+impl Node {
+    /// A module that this host has, whole.
+    pub async fn held_module(&self, digest: Digest) -> Option<Bytes> {
+        if digest == *STD_DIGEST { Some(STD.clone()) } else { self.registry.read(digest).await }
+    }
+
+    /// Whether a module is here and was found whole, so that a run can rely on it without reading it again.
+    pub fn is_ready(&self, digest: &Digest) -> bool {
+        *digest == *STD_DIGEST || self.sandbox.is_compiled(digest) && self.registry.has(digest)
+    }
+
+    /// The module's bytes, asking `likely` hosts first if they are not here.
+    pub async fn module_bytes(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
+        if digest == *STD_DIGEST {
+            Ok(STD.clone())
+        } else {
+            self.registry.get(digest, self.download(digest, likely)).await
+        }
+    }
+
+    pub async fn module(&self, digest: Digest, likely: &[Name]) -> Result<Arc<Module>, String> {
+        self.sandbox
+            .load(digest, async { self.module_bytes(digest, likely).await.map_err(|error| error.to_string()) })
+            .await
+    }
+
+    async fn download(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
+        let mut others: Vec<Name> =
+            self.members.all().into_iter().filter(|it| it.alive).map(|it| it.identity.name.clone()).collect();
+        others.shuffle(&mut rand::rng());
+        let mut asked = HashSet::from([&self.name]);
+        let sources: Vec<&Name> =
+            likely.iter().chain(&others).filter(|host| asked.insert(host)).take(SOURCES).collect();
+        let (path, mut answers, mut may_return) = (format!("/v1/modules/{digest}"), Vec::new(), false);
+        for host in sources {
+            let why = match self.request(host, Method::GET, &path, Bytes::new(), TRANSFER).await {
+                Ok(reply) if reply.status.is_success() => match wvm_registry::check(digest, &reply.body) {
+                    Ok(()) => {
+                        info!(module = %digest.short(), from = %host, "fetched a module");
+                        return Ok(reply.body);
+                    }
+                    Err(wrong) => {
+                        warn!(from = %host, "refused a module: {wrong}");
+                        wrong.to_string()
+                    }
+                },
+                Ok(reply) => {
+                    may_return |= reply.status != StatusCode::NOT_FOUND;
+                    complaint(&reply)
+                }
+                Err(error) => {
+                    may_return = true;
+                    error.to_string()
+                }
+            };
+            answers.push(format!("{host}: {why}"));
+        }
+        let why =
+            format!("module {} cannot be had from any host ({})", digest.short(), join(answers.iter().take(4), "; "));
+        Err(if may_return { Error::Passing(why) } else { Error::Final(why) })
+    }
+
+    /// Tells the hosts that a run will probably visit to fetch and compile its modules meanwhile.
+    pub fn forewarn(self: &Arc<Self>, run: &Run) {
+        let now = clock::now();
+        for host in run.hosts_ahead(&self.world(), HOSTS_AHEAD) {
+            let modules = run.charter.modules.values();
+            if modules.filter(|module| self.forewarned.is_news(&host, **module, now)).count() == 0 {
+                continue;
+            }
+            let (node, charter) = (self.clone(), to_json(&run.envelope().charter));
+            let modules: Vec<Digest> = run.charter.modules.values().copied().collect();
+            tokio::spawn(async move {
+                if host == node.name {
+                    node.prefetch(&modules, &[]).await;
+                } else if let Err(why) = node.ask(&host, PREFETCH_PATH, Some(charter.into()), QUESTION).await {
+                    debug!(%host, "could not ask for a prefetch: {why}");
+                }
+            });
+        }
+    }
+
+    /// Fetches and compiles modules that a verified document names. A failure shows when they are needed.
+    pub async fn prefetch(&self, modules: &[Digest], likely: &[Name]) {
+        for digest in modules {
+            if let Err(why) = self.module(*digest, likely).await {
+                debug!("prefetch: {why}");
+            }
+        }
+    }
+}

@@ -1,0 +1,82 @@
+//! The parts of a running host, shared by all its tasks.
+
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+use serde_json::Value;
+use tokio::sync::mpsc;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use wvm_fleet::{Links, Membership, SwimInput, clock};
+use wvm_registry::{Pin, Registry};
+use wvm_sandbox::Sandbox;
+use wvm_types::{Name, Selector, Signer, Time, Trust};
+use wvm_worklet::{Candidate, Verifier, World};
+
+use super::{gauges::Gauges, modules::Forewarned, runs::Board, settings::Settings};
+use crate::journal::Journal;
+
+pub struct Node {
+    pub name: Name,
+    pub trust: Arc<Trust>,
+    pub settings: RwLock<Arc<Settings>>,
+    pub verifier: Verifier,
+    pub journal: Journal,
+    pub registry: Registry,
+    pub _std: Pin,
+    pub sandbox: Sandbox,
+    pub links: Arc<Links>,
+    pub members: Arc<Membership>,
+    pub swim: mpsc::Sender<SwimInput>,
+    pub board: Arc<Board>,
+    pub gauges: Gauges,
+    pub forewarned: Forewarned,
+    /// Once this is cancelled, no attempt begins a first change.
+    pub stopping: CancellationToken,
+    /// Attempts that have begun a change, until their end is committed.
+    pub changing: TaskTracker,
+}
+
+impl Node {
+    pub fn settings(&self) -> Arc<Settings> {
+        self.settings.read().clone()
+    }
+
+    /// The sandbox, and the memory that one junction may have.
+    pub fn sandbox(&self) -> (&Sandbox, usize) {
+        (&self.sandbox, self.settings().limits.junction_memory.as_u64().try_into().unwrap_or(usize::MAX))
+    }
+
+    /// This host at this moment, for the pure crates.
+    pub fn world(&self) -> View<'_> {
+        self.world_at(clock::now())
+    }
+
+    pub fn world_at(&self, now: Time) -> View<'_> {
+        View { members: &self.members, settings: self.settings(), now }
+    }
+}
+
+pub struct View<'a> {
+    members: &'a Membership,
+    settings: Arc<Settings>,
+    now: Time,
+}
+
+impl World for View<'_> {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn signer(&self) -> &Signer {
+        &self.settings.credentials.signer
+    }
+
+    fn facts(&self) -> Value {
+        self.settings.adapters.host_variable()
+    }
+
+    fn members(&self, selector: &Selector) -> Vec<Candidate> {
+        let members = self.members.matching(selector).into_iter();
+        members.map(|member| Candidate { identity: member.identity, alive: member.alive }).collect()
+    }
+}

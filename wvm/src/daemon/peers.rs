@@ -1,0 +1,92 @@
+//! Requests to other hosts, by name.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{StreamExt as _, stream};
+use http::Method;
+use serde::de::DeserializeOwned;
+use wvm_fleet::{Link, LinkError, Reply};
+use wvm_types::{Name, text::clip};
+
+use super::Node;
+use crate::protocol::Problem;
+
+/// How long a question may take, when there are other hosts to ask or a person is waiting.
+pub const QUESTION: Duration = Duration::from_secs(3);
+/// How long a request may take that moves a module or ends in a commit.
+pub const TRANSFER: Duration = Duration::from_secs(60);
+const AT_ONCE: usize = 64;
+
+impl Node {
+    pub async fn link(&self, host: &Name) -> Result<Link, LinkError> {
+        let member =
+            self.members.get(host).ok_or_else(|| LinkError::NotSent("the fleet has no host of that name".into()))?;
+        self.links.to_member(&member).await
+    }
+
+    pub async fn request(
+        &self,
+        host: &Name,
+        method: Method,
+        path: &str,
+        body: Bytes,
+        limit: Duration,
+    ) -> Result<Reply, LinkError> {
+        self.link(host).await?.request(method, path, body, limit).await
+    }
+
+    /// The body of a successful answer.
+    pub async fn ask(&self, host: &Name, path: &str, body: Option<Bytes>, limit: Duration) -> Result<Bytes, String> {
+        let method = if body.is_some() { Method::POST } else { Method::GET };
+        let reply = self
+            .request(host, method, path, body.unwrap_or_default(), limit)
+            .await
+            .map_err(|error| error.to_string())?;
+        if reply.status.is_success() { Ok(reply.body) } else { Err(complaint(&reply)) }
+    }
+
+    /// Asks every other member. Those believed down are asked too, since they may have just come back.
+    pub async fn ask_all(
+        &self,
+        path: &str,
+        body: Option<Bytes>,
+        limit: Duration,
+    ) -> Vec<(Name, Result<Bytes, String>)> {
+        const BELIEVED_DOWN: Duration = Duration::from_millis(300);
+        let others = self.members.all().into_iter().filter(|member| member.identity.name != self.name);
+        let answers = stream::iter(others.collect::<Vec<_>>()).map(|member| {
+            let (host, body) = (member.identity.name.clone(), body.clone());
+            async move {
+                if !member.alive && tokio::time::timeout(BELIEVED_DOWN, self.link(&host)).await.is_err() {
+                    return (host, Err("it is down".to_owned()));
+                }
+                let answer = self.ask(&host, path, body, limit).await;
+                (host, answer)
+            }
+        });
+        let mut answers: Vec<_> = answers.buffer_unordered(AT_ONCE).collect().await;
+        answers.sort_by(|a, b| a.0.cmp(&b.0));
+        answers
+    }
+
+    /// What each other member has at `path`, and the members that did not say.
+    pub async fn gather<T: DeserializeOwned>(&self, path: &str) -> (Vec<(Name, T)>, Vec<Name>) {
+        let (mut answers, mut unreachable) = (Vec::new(), Vec::new());
+        for (host, answer) in self.ask_all(path, None, QUESTION).await {
+            match answer.ok().and_then(|body| serde_json::from_slice(&body).ok()) {
+                Some(value) => answers.push((host, value)),
+                None => unreachable.push(host),
+            }
+        }
+        (answers, unreachable)
+    }
+}
+
+/// What an answer that is not 2xx says.
+pub fn complaint(reply: &Reply) -> String {
+    serde_json::from_slice::<Problem>(&reply.body).map_or_else(
+        |_| format!("it answered {}: {}", reply.status, clip(&String::from_utf8_lossy(&reply.body), 200)),
+        |problem| problem.error,
+    )
+}

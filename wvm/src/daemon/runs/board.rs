@@ -1,0 +1,85 @@
+//! The runs that are in custody here or being watched, with the latest news of each.
+
+use std::{collections::HashMap, sync::Arc};
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio_util::sync::CancellationToken;
+use wvm_types::{RunId, limits};
+
+use crate::journal::runs::News;
+
+pub struct Board {
+    entries: Mutex<HashMap<RunId, Arc<Entry>>>,
+    room: Arc<Semaphore>,
+}
+
+#[derive(Default)]
+pub struct Entry {
+    pub news: watch::Sender<Option<Arc<News>>>,
+    pub cancelled: CancellationToken,
+}
+
+/// Keeps a run on the board.
+pub struct Seat {
+    board: Arc<Board>,
+    id: RunId,
+    entry: Arc<Entry>,
+}
+
+impl Default for Board {
+    fn default() -> Self {
+        Self { entries: Mutex::default(), room: Arc::new(Semaphore::new(limits::BYTES_HELD)) }
+    }
+}
+
+impl Board {
+    pub fn seat(self: &Arc<Self>, id: RunId) -> Seat {
+        Seat { board: self.clone(), id, entry: self.entries.lock().entry(id).or_default().clone() }
+    }
+
+    /// Room for one more run in custody. Each counts as at least its share, which bounds their number too.
+    pub fn room(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let bytes = bytes.max(limits::BYTES_HELD / limits::RUNS_HELD).try_into().ok()?;
+        self.room.clone().try_acquire_many_owned(bytes).ok()
+    }
+}
+
+impl Entry {
+    pub fn latest(&self) -> Option<Arc<News>> {
+        self.news.borrow().clone()
+    }
+
+    /// Shows news, unless later news is shown.
+    pub fn post(&self, news: News) {
+        self.news.send_if_modified(|shown| {
+            let is_news = shown.as_ref().is_none_or(|shown| {
+                news.heading.rank > shown.heading.rank
+                    || news.heading.rank == shown.heading.rank && news.situation != shown.situation
+            });
+            if is_news {
+                *shown = Some(Arc::new(news));
+            }
+            is_news
+        });
+    }
+}
+
+impl std::ops::Deref for Seat {
+    type Target = Entry;
+
+    fn deref(&self) -> &Entry {
+        &self.entry
+    }
+}
+
+impl Drop for Seat {
+    fn drop(&mut self) {
+        let mut entries = self.board.entries.lock();
+        // Let go under the lock, so that of two seats dropped together one sees that it is the last.
+        drop(std::mem::take(&mut self.entry));
+        if entries.get(&self.id).is_some_and(|entry| Arc::strong_count(entry) == 1) {
+            entries.remove(&self.id);
+        }
+    }
+}

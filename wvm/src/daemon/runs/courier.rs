@@ -1,0 +1,137 @@
+//! What hosts send each other about a run: its envelope, news for its origin, and cancellations.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use tracing::{debug, info};
+use wvm_fleet::{Link, LinkError, Reply, clock};
+use wvm_types::{Name, RunId, Signed, Span, to_json};
+use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
+
+use super::{Held, NotTaken};
+use crate::{
+    daemon::{
+        Node,
+        peers::{QUESTION, TRANSFER, complaint},
+    },
+    journal::{
+        once,
+        runs::{self, News},
+    },
+    protocol::{Cancellation, Problem},
+};
+
+pub const ENVELOPES_PATH: &str = "/peer/v1/envelopes";
+pub const NEWS_PATH: &str = "/peer/v1/news";
+pub const CANCEL_PATH: &str = "/peer/v1/cancellations";
+
+/// A run that passes through more quickly than this sends no progress home.
+const NEWS_DELAY: Duration = Duration::from_millis(50);
+const NEWS_RETRY: Duration = Duration::from_secs(5);
+const REMEMBER_CANCELLATION: Span = Span::days(90);
+
+/// News on the wire: the situation as a line of JSON, then the envelope.
+pub fn frame(news: &News) -> Bytes {
+    [&to_json(&news.situation), &b"\n"[..], &news.envelope].concat().into()
+}
+
+/// What an answer says about whether the receiver has committed what was sent.
+fn outcome(reply: Result<Reply, LinkError>) -> Input {
+    match reply {
+        Ok(reply) if reply.status.is_success() => Input::Acknowledged,
+        Ok(reply) if reply.status == StatusCode::UNPROCESSABLE_ENTITY => {
+            let reason = serde_json::from_slice::<Problem>(&reply.body).ok().and_then(|problem| problem.reason);
+            Input::Refused(reason.unwrap_or(Reason::Other).because(complaint(&reply)))
+        }
+        Ok(reply) if reply.status == StatusCode::SERVICE_UNAVAILABLE || reply.status.is_client_error() => {
+            Input::NotSent(complaint(&reply))
+        }
+        Ok(reply) => Input::Unanswered(complaint(&reply)),
+        Err(LinkError::NotSent(why)) => Input::NotSent(why),
+        Err(LinkError::Unanswered(why)) => Input::Unanswered(why),
+    }
+}
+
+impl Held {
+    pub(super) async fn deliver(&self, link: Option<Link>) -> Input {
+        let Some(link) = link else { return Input::NotSent("there is no connection".into()) };
+        outcome(link.request(Method::POST, ENVELOPES_PATH, self.run().envelope().encode().into(), TRANSFER).await)
+    }
+}
+
+impl Node {
+    pub(super) async fn report(&self, origin: &Name, news: &News) -> Input {
+        outcome(self.request(origin, Method::POST, NEWS_PATH, frame(news), TRANSFER).await)
+    }
+
+    /// Sends a run's progress home for as long as this is polled. The answer may be that it was cancelled.
+    pub(super) async fn keep_informed(&self, origin: &Name, id: RunId) {
+        let seat = self.board.seat(id);
+        let mut latest = seat.news.subscribe();
+        loop {
+            tokio::time::sleep(NEWS_DELAY).await;
+            let news = latest.borrow_and_update().clone().filter(|news| !news.heading.is_final());
+            let told = match news {
+                Some(news) => {
+                    self.tell(origin, &news).await.inspect_err(|why| debug!(run = %id, "progress: {why:#}")).is_ok()
+                }
+                None => true,
+            };
+            tokio::select! {
+                _ = latest.changed() => {}
+                () = tokio::time::sleep(NEWS_RETRY), if !told => {}
+            }
+        }
+    }
+
+    async fn tell(&self, origin: &Name, news: &News) -> Result<()> {
+        let answer = self.ask(origin, NEWS_PATH, Some(frame(news)), QUESTION).await.map_err(anyhow::Error::msg)?;
+        if let Some(cancellation) = serde_json::from_slice::<Option<Signed>>(&answer)? {
+            self.cancel(cancellation).await?;
+        }
+        Ok(())
+    }
+
+    /// Verifies news from another host.
+    pub fn open_news(&self, framed: &Bytes) -> Result<(Run, Situation), Refusal> {
+        let mut parts = framed.splitn(2, |byte| *byte == b'\n');
+        let situation =
+            serde_json::from_slice(parts.next().unwrap_or_default()).map_err(|why| Reason::Malformed.because(why))?;
+        Ok((self.verifier.open(parts.next().unwrap_or_default())?, situation))
+    }
+
+    /// Keeps news of a run that began here, and gives its cancellation if it has one.
+    pub async fn hear(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>> {
+        let news = News::of(run, situation);
+        let kept = news.clone();
+        self.journal.write(move |db| runs::record(db, &kept)).await?;
+        self.board.seat(run.id).post(news);
+        if let Some(verdict) = run.verdict() {
+            info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
+            return Ok(None);
+        }
+        self.cancellation(run.id)
+    }
+
+    /// Records an operator's cancellation, for the run if it is here and in case it comes.
+    pub async fn cancel(&self, signed: Signed) -> Result<RunId, NotTaken> {
+        let ((Cancellation { run }, signer), now) = (self.trust.open(&signed).map_err(Refusal::from)?, clock::now());
+        signer.valid_at(now).map_err(Refusal::from)?;
+        self.journal
+            .write(move |db| once::settle(db, &format!("cancel/{run}"), &to_json(&signed), now + REMEMBER_CANCELLATION))
+            .await?;
+        self.board.seat(run).cancelled.cancel();
+        Ok(run)
+    }
+
+    fn cancellation(&self, id: RunId) -> Result<Option<Signed>> {
+        let stored = self.journal.look(|db| once::answer(db, &format!("cancel/{id}")))?;
+        Ok(stored.map(|json| serde_json::from_slice(&json)).transpose()?)
+    }
+
+    pub(super) fn is_cancelled(&self, id: RunId) -> bool {
+        self.cancellation(id).is_ok_and(|found| found.is_some())
+    }
+}

@@ -1,0 +1,125 @@
+//! The task of one run: it asks custody what to do, commits, does that, and reports back.
+
+use serde_json::Value;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::info;
+use wvm_adapters::Prepared;
+use wvm_fleet::clock;
+use wvm_types::{Capability, Fault, Name, Outcome, Time, text::printable};
+use wvm_worklet::custody::{Attempt, Failure, Input, Job, Next, Phase, Turn};
+
+use super::Held;
+use crate::attempt::{Surroundings, attempt};
+
+impl Held {
+    /// Moves the run on, now that it is committed.
+    pub fn start(mut self) {
+        if self.node.is_cancelled(self.run().id) {
+            self.seat.cancelled.cancel();
+        }
+        self.seat.post(self.news());
+        self.node.forewarn(self.run());
+        tokio::spawn(async move {
+            let (node, id, origin) = (self.node.clone(), self.run().id, self.run().origin.clone());
+            tokio::select! {
+                () = self.drive() => {}
+                () = node.keep_informed(&origin, id), if origin != node.name => {}
+            }
+        });
+    }
+
+    async fn drive(&mut self) {
+        let (mut input, mut link, mut changing) = (Input::Wake, None, None);
+        let mut logged = self.run().trail.len();
+        loop {
+            let cancelled = self.seat.cancelled.is_cancelled();
+            if cancelled {
+                self.custody.cancel();
+            }
+            let Turn { commit, next } = self.custody.handle(input, &self.node.world());
+            if commit {
+                self.commit(None).await;
+            }
+            self.log_from(&mut logged);
+            if !matches!(next, Next::Claim(_) | Next::Release) {
+                changing = None;
+            }
+            input = match next {
+                Next::Sleep(until) => self.sleep(until, cancelled).await,
+                Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),
+                Next::Run(job) => Input::Ended(self.work(&job, &mut changing).await),
+                Next::Connect(host) => match self.node.link(&host).await {
+                    Ok(made) => (Input::Connected, link = Some(made)).0,
+                    Err(error) => Input::NotSent(error.to_string()),
+                },
+                Next::Send(_) => self.deliver(link.take()).await,
+                Next::Report(origin) => self.node.report(&origin, &self.news()).await,
+                Next::Release => return self.release().await,
+            };
+        }
+    }
+
+    async fn sleep(&self, until: Time, cancelled: bool) -> Input {
+        let mut members = self.node.members.changes();
+        tokio::select! {
+            () = clock::sleep_until(until) => {}
+            () = self.seat.cancelled.cancelled(), if !cancelled => {}
+            // The host that it waits for may be back.
+            _ = members.changed(), if !matches!(self.custody.phase(), Phase::Working(_)) => {}
+        }
+        Input::Wake
+    }
+
+    async fn work(&mut self, job: &Job, changing: &mut Option<TaskTrackerToken>) -> Attempt {
+        let (node, cancelled) = (self.node.clone(), self.seat.cancelled.clone());
+        let hops: Vec<Name> = self.run().hops().take(8).chain([&self.run().origin]).cloned().collect();
+        let halt = async {
+            tokio::select! {
+                () = clock::sleep_until(job.deadline) => Failure::new(Outcome::Timeout, "the junction was halted"),
+                () = cancelled.cancelled(), if job.cancellable => Failure::new(Outcome::Interrupted, "the junction was halted"),
+            }
+        };
+        attempt(node.sandbox(), node.module(job.module, &hops), job, &mut Step { held: self, changing }, halt).await
+    }
+
+    /// Logs the entries that this host has signed since the last call.
+    fn log_from(&self, logged: &mut usize) {
+        let run = self.run();
+        for record in &run.trail[*logged..] {
+            let why = record.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
+            info!(run = %run.id, worklet = %run.plan.name, "step {} {}{why}", record.step, record.outcome);
+        }
+        *logged = run.trail.len();
+    }
+}
+
+struct Step<'a> {
+    held: &'a mut Held,
+    changing: &'a mut Option<TaskTrackerToken>,
+}
+
+impl Surroundings for Step<'_> {
+    fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        self.held.node.settings().adapters.prepare(&self.held.run().signer, call, args)
+    }
+
+    async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
+        if self.changing.is_none() {
+            let token = self.held.node.changing.token();
+            if self.held.node.stopping.is_cancelled() {
+                // Unmarked, the attempt simply runs again after the restart.
+                drop(token);
+                return std::future::pending().await;
+            }
+            *self.changing = Some(token);
+        }
+        if self.held.custody.mark(change) {
+            self.held.commit(None).await;
+        }
+        Ok(())
+    }
+
+    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        self.held.node.emit(kind, format!("/runs/{}", self.held.run().id), data).await
+    }
+}

@@ -1,0 +1,132 @@
+//! A run in this host's custody, and its commits.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use rusqlite::Connection;
+use tokio::sync::OwnedSemaphorePermit;
+use tracing::error;
+use wvm_registry::Pin;
+use wvm_types::{Span, Time, limits};
+use wvm_worklet::{Run, custody::Custody};
+
+use super::board::Seat;
+use crate::{
+    daemon::Node,
+    journal::{
+        once,
+        runs::{self, News, Stay},
+    },
+};
+
+/// How long after a run's last moment its deliveries and visits are still recognised.
+const REMEMBER: Span = Span::days(30);
+const RETRY_COMMIT: Duration = Duration::from_secs(1);
+
+pub struct Held {
+    pub(super) node: Arc<Node>,
+    pub(super) custody: Custody,
+    pub(super) seat: Seat,
+    leg: u32,
+    _pins: Vec<Pin>,
+    _room: Option<OwnedSemaphorePermit>,
+}
+
+/// One commit of a run in custody.
+pub struct Commit {
+    stay: Stay,
+    /// The visit that this begins, which must be new to this host.
+    claim: Option<String>,
+    pub(super) keep_until: Time,
+}
+
+impl Commit {
+    /// Does nothing, and gives false, if the visit has been made before.
+    pub fn apply(&self, db: &Connection) -> Result<bool> {
+        if let Some(visit) = &self.claim
+            && once::settle(db, &format!("visit/{visit}"), b"", self.keep_until)?.is_some()
+        {
+            return Ok(false);
+        }
+        runs::hold(db, &self.stay).map(|()| true)
+    }
+}
+
+impl Held {
+    /// Makes room for a run. It is not this host's until [`Held::first_commit`] has been applied.
+    pub fn take(node: &Arc<Node>, run: Run) -> Result<Self, String> {
+        let room = node.board.room(run.envelope().size()).ok_or_else(|| {
+            format!(
+                "{} holds its limit of {} runs or {}",
+                node.name,
+                limits::RUNS_HELD,
+                limits::size(limits::BYTES_HELD)
+            )
+        })?;
+        let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
+        Ok(Self::new(node, Custody::take(run, &node.world()), leg, Some(room)))
+    }
+
+    pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32, room: Option<OwnedSemaphorePermit>) -> Self {
+        let pins = custody.run().charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
+        Self { node: node.clone(), seat: node.board.seat(custody.run().id), custody, leg, _pins: pins, _room: room }
+    }
+
+    pub fn run(&self) -> &Run {
+        self.custody.run()
+    }
+
+    pub fn first_commit(&self) -> Commit {
+        self.to_commit(self.custody.claim())
+    }
+
+    pub(super) fn news(&self) -> News {
+        News::of(self.run(), self.custody.situation())
+    }
+
+    fn to_commit(&self, claim: Option<String>) -> Commit {
+        let stay = Stay { leg: self.leg, phase: self.custody.phase().clone(), news: self.news() };
+        Commit { stay, claim, keep_until: self.run().last_moment() + REMEMBER }
+    }
+
+    pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {
+        let commit = self.to_commit(claim);
+        let news = commit.stay.news.clone();
+        let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
+        if applied {
+            self.seat.post(news);
+        }
+        Ok(applied)
+    }
+
+    /// The run can do nothing until this is on disk, so it waits for a full disk to be freed.
+    pub(super) async fn commit(&self, claim: Option<String>) -> bool {
+        self.insist(|| self.try_commit(claim.clone())).await
+    }
+
+    pub(super) async fn release(&self) {
+        let stay = Arc::new(self.to_commit(None).stay);
+        let change = || {
+            let stay = stay.clone();
+            move |db: &Connection| runs::release(db, &stay)
+        };
+        if stay.news.heading.is_final() && self.run().origin == self.node.name {
+            self.insist(|| self.node.journal.write(change())).await;
+            self.seat.post(stay.news.clone());
+        } else {
+            // If this is lost in a crash, the run is sent again and acknowledged again.
+            self.seat.post(stay.news.clone());
+            self.insist(|| self.node.journal.write_unhurried(change())).await;
+        }
+    }
+
+    async fn insist<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
+        loop {
+            match write().await {
+                Ok(value) => return value,
+                Err(why) => error!(run = %self.run().id, "{why:#}"),
+            }
+            tokio::time::sleep(RETRY_COMMIT).await;
+        }
+    }
+}

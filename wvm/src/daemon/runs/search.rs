@@ -1,0 +1,184 @@
+//! Finds runs wherever in the fleet they are. No host has them all.
+
+use std::{collections::BTreeMap, pin::pin, time::Duration};
+
+use anyhow::Result;
+use futures_util::{StreamExt as _, stream};
+use serde::Deserialize;
+use tokio::time::{Instant, timeout_at};
+use wvm_types::{Name, RunId, limits};
+use wvm_worklet::{Report, Run, Situation};
+
+use crate::{
+    daemon::{Node, peers::QUESTION},
+    journal::runs::{self, Heading, News},
+    protocol::{Cursor, Runs},
+};
+
+pub const RUNS_PATH: &str = "/peer/v1/runs";
+const DEFAULT_PAGE: usize = 100;
+/// How many hand-overs are followed one by one before every host is asked.
+const FOLLOW: usize = 8;
+/// How often a run that is being watched is looked for, in case no news of it comes here.
+const LOOK_AGAIN: Duration = Duration::from_millis(400);
+
+/// A verified run, and what its custodian last said.
+pub struct Found {
+    run: Run,
+    situation: Situation,
+}
+
+impl Found {
+    fn rank(&self) -> i64 {
+        self.run.rank(&self.situation)
+    }
+
+    pub fn news(&self) -> News {
+        News::of(&self.run, &self.situation)
+    }
+
+    pub fn report(&self, with_receipt: bool) -> Report {
+        let receipt = with_receipt.then(|| self.run.envelope().encode().into());
+        Report { receipt, ..self.run.report(&self.situation) }
+    }
+}
+
+/// Of two that rank alike the second is taken, as the fresher word.
+fn later(a: Option<Found>, b: Option<Found>) -> Option<Found> {
+    a.into_iter().chain(b).max_by_key(Found::rank)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PageQuery {
+    pub name: Option<Name>,
+    pub before: Option<Cursor>,
+    pub limit: Option<usize>,
+}
+
+impl PageQuery {
+    fn count(&self) -> usize {
+        self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE)
+    }
+}
+
+impl Node {
+    /// What this host knows of a run.
+    pub fn known(&self, id: RunId) -> Result<Option<Found>> {
+        let shown = self.board.seat(id).latest();
+        let open =
+            |situation: Situation, envelope: &[u8]| anyhow::Ok(Found { run: self.verifier.open(envelope)?, situation });
+        if let Some(news) = shown.as_ref().filter(|news| news.heading.is_final()) {
+            return open(news.situation.clone(), &news.envelope).map(Some);
+        }
+        let stored =
+            self.journal.look(|db| runs::news(db, id))?.map(|(situation, envelope)| open(situation, &envelope));
+        Ok(later(stored.transpose()?, shown.map(|news| open(news.situation.clone(), &news.envelope)).transpose()?))
+    }
+
+    fn read_found(&self, id: RunId, framed: Result<bytes::Bytes, String>) -> Option<Found> {
+        let (run, situation) = self.open_news(&framed.ok()?).ok()?;
+        (run.id == id).then_some(Found { run, situation })
+    }
+
+    async fn known_to(&self, host: &Name, id: RunId) -> Option<Found> {
+        if *host == self.name {
+            return self.known(id).ok()?;
+        }
+        self.read_found(id, self.ask(host, &format!("{RUNS_PATH}/{id}"), None, QUESTION).await)
+    }
+
+    /// The latest that any host which answers knows of a run.
+    pub async fn find(&self, id: RunId) -> Result<Option<Found>> {
+        let mut best = self.known(id)?;
+        for _ in 0..FOLLOW {
+            let Some(found) = &best else { break };
+            if found.run.verdict().is_some() {
+                return Ok(best);
+            }
+            let custodian = found.situation.custodian.clone();
+            let Some(theirs) = self.known_to(&custodian, id).await else { break };
+            let is_there = theirs.situation.custodian == custodian;
+            best = later(best, Some(theirs));
+            if is_there {
+                return Ok(best);
+            }
+        }
+        let answers = self.ask_all(&format!("{RUNS_PATH}/{id}"), None, QUESTION).await;
+        Ok(answers.into_iter().fold(best, |best, (_, framed)| later(best, self.read_found(id, framed))))
+    }
+
+    /// A run once it has ended or its trail is longer than `after`, or else as it stands at `until`.
+    pub async fn watch(&self, id: RunId, after: Option<usize>, until: Instant) -> Result<Option<Found>> {
+        let seat = self.board.seat(id);
+        let mut news = seat.news.subscribe();
+        let is_awaited =
+            |it: &Found| it.run.verdict().is_some() || after.is_some_and(|after| it.run.trail.len() > after);
+        let mut found = self.known(id)?;
+        loop {
+            // News comes to the origin by itself, so there a quick run needs no search.
+            if found.as_ref().is_some_and(|found| found.run.origin == self.name && !is_awaited(found)) {
+                let look_at = until.min(Instant::now() + LOOK_AGAIN);
+                while !found.as_ref().is_some_and(is_awaited) && timeout_at(look_at, news.changed()).await.is_ok() {
+                    if after.is_some() || seat.latest().is_some_and(|news| news.heading.is_final()) {
+                        found = self.known(id)?;
+                    }
+                }
+            }
+            if !found.as_ref().is_some_and(is_awaited) {
+                found = later(found, self.find(id).await?);
+            }
+            match &found {
+                Some(it) if is_awaited(it) || Instant::now() >= until => return Ok(found),
+                Some(it) if it.run.origin != self.name => {
+                    drop(timeout_at(until.min(Instant::now() + LOOK_AGAIN), news.changed()).await)
+                }
+                Some(_) => {}
+                None => return Ok(None),
+            }
+        }
+    }
+
+    /// This host's part of a page, and one more to show whether there is another.
+    pub async fn headings(&self, query: &PageQuery) -> Result<Vec<Heading>> {
+        let (name, before, count) =
+            (query.name.clone(), query.before.map(|Cursor(time, id)| (time, id)), query.count() + 1);
+        self.journal.scan(move |db| runs::page(db, name.as_ref(), before, count)).await
+    }
+
+    /// A page of the whole fleet's runs, each from the host that knows the most of it.
+    pub async fn page(&self, query: &PageQuery, query_text: &str) -> Result<Runs> {
+        let (others, mut unreachable) = self.gather::<Vec<Heading>>(&format!("{RUNS_PATH}?{query_text}")).await;
+        let mut best = BTreeMap::<RunId, (Heading, Name)>::new();
+        for (host, headings) in [(self.name.clone(), self.headings(query).await?)].into_iter().chain(others) {
+            for heading in headings {
+                if best.get(&heading.id).is_none_or(|(known, _)| heading.rank > known.rank) {
+                    best.insert(heading.id, (heading, host.clone()));
+                }
+            }
+        }
+        let mut listed: Vec<(Cursor, Name)> =
+            best.into_values().map(|(it, host)| (Cursor(it.launched, it.id), host)).collect();
+        listed.sort_by(|a, b| b.cmp(a));
+        let total = listed.len();
+        listed.truncate(query.count());
+        let fetch =
+            |(cursor, host): (Cursor, Name)| async move { (cursor, self.known_to(&host, cursor.1).await, host) };
+        let mut fetched = pin!(stream::iter(listed).map(fetch).buffered(16));
+        let (mut runs, mut bytes, mut seen, mut last) = (Vec::new(), 0, 0, None);
+        while bytes < limits::PAGE_BYTES
+            && let Some((cursor, found, host)) = fetched.next().await
+        {
+            (seen, last) = (seen + 1, Some(cursor));
+            match found {
+                Some(found) => {
+                    bytes += found.run.envelope().size();
+                    runs.push(found.report(false));
+                }
+                None if !unreachable.contains(&host) => unreachable.push(host),
+                None => {}
+            }
+        }
+        Ok(Runs { runs, unreachable, next: last.filter(|_| seen < total) })
+    }
+}

@@ -1,0 +1,100 @@
+//! All that a reload can change, made from the host's file and its identity.
+
+use std::{net::SocketAddr, path::PathBuf};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use tokio_rustls::TlsAcceptor;
+use tracing::{info, warn};
+use wvm_adapters::Adapters;
+use wvm_fleet::{Authority, Credentials, Enrolment, clock, tls};
+use wvm_types::{Digest, Kind, Labels, Span, text::join};
+
+use crate::config::{HostFile, Limits};
+
+/// A host with the authority's key renews its own certificate when it has this long left.
+const RENEW_WITHIN: Span = Span::days(180);
+
+pub struct Settings {
+    pub fixed: Fixed,
+    pub credentials: Credentials,
+    pub acceptor: TlsAcceptor,
+    pub authority: Option<Authority>,
+    pub adapters: Adapters,
+    pub peers: Vec<String>,
+    pub limits: Limits,
+    pub ingest_token: Option<Digest>,
+}
+
+/// What only a restart can change.
+#[derive(PartialEq)]
+pub struct Fixed {
+    pub listen: SocketAddr,
+    pub address: String,
+    pub state_dir: PathBuf,
+    pub ingest: Option<SocketAddr>,
+}
+
+impl Fixed {
+    pub fn of(file: &HostFile) -> Self {
+        let ingest = file.ingest.as_ref().map(|ingest| ingest.listen);
+        Self { listen: file.listen, address: file.address(), state_dir: file.state_dir.clone(), ingest }
+    }
+}
+
+impl Settings {
+    pub fn new(file: HostFile) -> Result<Self> {
+        let dir = file.identity_dir();
+        ensure!(
+            Credentials::exist_in(&dir),
+            "this host has no identity in {}: run `wvm init` or `wvm join`",
+            dir.display()
+        );
+        let mut credentials = Credentials::load(&dir)?;
+        let authority =
+            file.authority.as_ref().map(|key| Authority::load(key, credentials.trust.clone())).transpose()?;
+        let certified = credentials.signer.identity.clone();
+        ensure!(
+            certified.is(Kind::Host) && certified.name == file.name,
+            "the file is that of {}, but the identity in {} is that of {certified}",
+            file.name,
+            dir.display()
+        );
+        let (labels, now) = (file.labels.as_ref().unwrap_or(&certified.labels), clock::now());
+        match &authority {
+            Some(authority) if *labels != certified.labels || now + RENEW_WITHIN > certified.not_after => {
+                credentials = authority.enrol(
+                    &Enrolment::host(file.name.clone(), labels.clone()),
+                    credentials.signer.key,
+                    now,
+                )?;
+                credentials.save(&dir)?;
+                info!("certified this host with the labels [{}]", describe(labels));
+            }
+            None if *labels != certified.labels => bail!(
+                "the file has the labels [{}] and the certificate [{}]. Labels are certified at enrolment: to change \
+                 them, run `wvm invite {} --label KEY=VALUE` and `wvm join` again",
+                describe(labels),
+                describe(&certified.labels),
+                file.name
+            ),
+            _ => certified.valid_at(now).context("run `wvm invite` and `wvm join` again to renew it")?,
+        }
+        let (fixed, peers) = (Fixed::of(&file), file.seeds());
+        file.adapters.idle_grants(&file.grant).iter().for_each(|idle| warn!("{idle}"));
+        let adapters = file.adapters.build(credentials.signer.identity.clone(), file.grant);
+        Ok(Self {
+            acceptor: tls::acceptor(&credentials)?,
+            ingest_token: file.ingest.map(|ingest| Digest::of(ingest.token.as_bytes())),
+            peers,
+            limits: file.limits,
+            fixed,
+            credentials,
+            authority,
+            adapters,
+        })
+    }
+}
+
+fn describe(labels: &Labels) -> String {
+    join(labels.iter().map(|(key, value)| format!("{key}={value}")), ", ")
+}

@@ -1,0 +1,190 @@
+//! Founding a fleet and joining one: the identities and files that result.
+
+use std::{
+    net::SocketAddr,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use http::Method;
+use serde_json::json;
+use wvm_fleet::{Authority, Credentials, Enrolment, Invitation, Links, clock, files::write_private, new_key};
+use wvm_types::{Identity, Kind, Labels, Name, text, to_json};
+
+use crate::{
+    config::{self, HostFile},
+    files::folder_of,
+    operator::{self, Operator, Trouble},
+    protocol::{ADMIN_ROLE, Join, Joined},
+};
+
+const AUTHORITY_FILE: &str = "authority.key";
+const EXAMPLES: &str = r#"
+# Nothing is granted until it is written here. After a change, run `wvm check` on this file and send SIGHUP.
+#
+# [adapters.service.units]
+# nginx = "nginx.service"
+#
+# [[grant]]
+# to = "role:admin"
+# allow = ["host.facts", "service.restart:nginx"]
+"#;
+
+/// Where a new host keeps its things and listens.
+pub struct Site {
+    pub config: PathBuf,
+    pub state_dir: Option<PathBuf>,
+    pub listen: Option<SocketAddr>,
+    pub advertise: Option<String>,
+}
+
+impl Site {
+    fn state_dir(&self) -> Result<PathBuf> {
+        Ok(self
+            .state_dir
+            .as_ref()
+            .map_or(Ok(folder_of(&self.config).join(config::default_state_dir())), std::path::absolute)?)
+    }
+
+    fn listen(&self) -> SocketAddr {
+        self.listen.unwrap_or_else(config::default_listen)
+    }
+
+    /// The top of a host's file. A JSON string is a TOML string.
+    fn heading(&self, name: &Name, labels: &Labels, address: &str, peers: &[String]) -> Result<String> {
+        let mut text = format!("name = \"{name}\"\nlisten = \"{}\"\n", self.listen());
+        if address != self.listen().to_string() {
+            text += &format!("advertise = {}\n", json!(address));
+        }
+        let labels = text::join(labels.iter().map(|(key, value)| format!(" {} = \"{value}\"", toml_key(key))), ",");
+        text +=
+            &format!("peers = [{}]\nlabels = {{{labels} }}\n", text::join(peers.iter().map(|peer| json!(peer)), ", "));
+        if self.state_dir.is_some() {
+            text += &format!("state_dir = {}\n", json!(self.state_dir()?));
+        }
+        Ok(text)
+    }
+
+    /// Gives a host its identity and its file, and with `authority` the CA's key. `rest` follows in the file.
+    pub fn settle(
+        &self,
+        credentials: &Credentials,
+        (address, peers): (&str, &[String]),
+        authority: Option<&Authority>,
+        rest: &str,
+    ) -> Result<()> {
+        let (identity, state_dir) = (&credentials.signer.identity, self.state_dir()?);
+        let mut text = self.heading(&identity.name, &identity.labels, address, peers)?;
+        if let Some(authority) = authority {
+            authority.save(&state_dir.join(AUTHORITY_FILE))?;
+            let from_file = if self.state_dir.is_some() { state_dir.clone() } else { config::default_state_dir() };
+            text += &format!("authority = {}\n", json!(from_file.join(AUTHORITY_FILE)));
+        }
+        credentials.save(&config::identity_dir(&state_dir))?;
+        write_private(&self.config, &(text + rest))
+    }
+}
+
+fn toml_key(key: &Name) -> String {
+    if key.as_str().contains('.') { format!("\"{key}\"") } else { key.to_string() }
+}
+
+/// Makes a fleet, its first host and its first operator. Gives the host's address.
+pub fn init(site: &Site, host: &Enrolment, operator: Name, home: &Path) -> Result<String> {
+    ensure!(!site.config.exists(), "{} exists already: name another file with --config", site.config.display());
+    let identity_dir = config::identity_dir(&site.state_dir()?);
+    ensure!(
+        !Credentials::exist_in(&identity_dir),
+        "{} holds a host already: name another folder with --state-dir",
+        identity_dir.display()
+    );
+    ensure!(
+        !Credentials::exist_in(home),
+        "{} holds an operator already: set WVM_HOME to another folder",
+        home.display()
+    );
+    let (now, address) =
+        (clock::now(), site.advertise.clone().unwrap_or_else(|| config::default_address(site.listen())));
+    let authority = Authority::new(now)?;
+    let admin = Enrolment::operator(operator, [ADMIN_ROLE.parse().map_err(anyhow::Error::msg)?]);
+    site.settle(&authority.enrol(host, new_key(), now)?, (&address, &[]), Some(&authority), EXAMPLES)?;
+    Operator::save(home, &authority.enrol(&admin, new_key(), now)?, vec![address.clone()])?;
+    Ok(address)
+}
+
+/// Trades a token for an identity. A host's file that exists is kept, so this also renews and relabels.
+pub async fn join(invitation: Invitation, site: &Site, home: &Path) -> Result<std::sync::Arc<Identity>> {
+    let (invited, trust) = (&invitation.credentials.signer.identity, &invitation.credentials.trust);
+    ensure!(
+        clock::now() <= invited.not_after,
+        "the token expired at {}: run `wvm invite` for another",
+        invited.not_after
+    );
+    let file =
+        (invited.kind == Kind::Host && site.config.exists()).then(|| HostFile::load(&site.config)).transpose()?;
+    let has_flags = site.listen.is_some() || site.advertise.is_some() || site.state_dir.is_some();
+    ensure!(
+        invited.kind == Kind::Host || !has_flags,
+        "the token is for an operator, who has no address or state folder"
+    );
+    let dir = match &file {
+        Some(file) => {
+            let shown = site.config.display();
+            ensure!(!has_flags, "{shown} exists and is kept: put the address and the state folder there, not in flags");
+            ensure!(
+                file.name == invited.name,
+                "{shown} is the file of {}, and the token is for {}",
+                file.name,
+                invited.name
+            );
+            ensure!(
+                file.labels.as_ref().is_none_or(|labels| *labels == invited.labels),
+                "the `labels` in {shown} are not those of the token, {}: correct them, or leave them out",
+                json!(invited.labels)
+            );
+            file.identity_dir()
+        }
+        None if invited.kind == Kind::Host => config::identity_dir(&site.state_dir()?),
+        None => home.to_owned(),
+    };
+    if Credentials::exist_in(&dir) {
+        let known = Credentials::load(&dir)?;
+        let is_renewal = known.trust.certificate() == trust.certificate() && known.signer.identity.name == invited.name;
+        ensure!(
+            is_renewal,
+            "{} holds another identity, that of {}: use another folder",
+            dir.display(),
+            known.signer.identity
+        );
+    }
+    let key = Credentials::key_in(&dir)?;
+    let link = Links::new(&invitation.credentials)?.to_address(&invitation.address).await;
+    let link = link.map_err(|error| Trouble::Unreachable(error.to_string()))?;
+    let request = to_json(&Join { public_key: key.verifying_key().as_bytes()[..].into() });
+    let joined: Joined =
+        operator::answer(&link, link.request(Method::POST, "/v1/join", request.into(), Duration::from_secs(30)).await)?;
+    let credentials =
+        Credentials::new(key, &joined.certificate, trust.clone()).context("the fleet gave a wrong certificate")?;
+    match (invited.kind, &file) {
+        (Kind::Operator, _) => Operator::save(home, &credentials, joined.peers)?,
+        (Kind::Host, Some(file)) => {
+            credentials.save(&dir)?;
+            // The file is the user's, and may list no peer yet.
+            write_private(&file.state_dir.join(config::SEEDS_FILE), &joined.peers.join("\n"))?;
+        }
+        (Kind::Host, None) => {
+            let mut reached_at = site.listen();
+            if reached_at.ip().is_unspecified() {
+                reached_at.set_ip(joined.seen_at);
+            }
+            site.settle(
+                &credentials,
+                (&site.advertise.clone().unwrap_or(reached_at.to_string()), &joined.peers),
+                None,
+                EXAMPLES,
+            )?;
+        }
+    }
+    Ok(credentials.signer.identity)
+}

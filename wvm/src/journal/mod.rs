@@ -1,0 +1,212 @@
+//! The host's one SQLite file. A single writer commits whatever is queued with one sync.
+
+pub mod events;
+pub mod gauges;
+pub mod members;
+pub mod once;
+pub mod runs;
+
+use std::{
+    path::Path,
+    sync::{Arc, mpsc},
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Result, anyhow, ensure};
+use parking_lot::Mutex;
+use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use wvm_types::limits;
+
+/// One script for each version, which brings the version before up to it.
+const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+/// "WVM1", which tells a journal from another program's database.
+const APPLICATION_ID: i32 = 0x5756_4d31;
+/// How long an unhurried write may wait to share another's sync.
+const PATIENCE: Duration = Duration::from_millis(25);
+
+/// Told whether the commit succeeded.
+type Done = Box<dyn FnOnce(Result<(), &str>)>;
+
+/// Makes a change, and says whether that succeeded: if not, it alone is rolled back.
+type Apply = Box<dyn FnOnce(Result<&Connection, &str>) -> (bool, Done) + Send>;
+
+struct Write {
+    apply: Apply,
+    urgent: bool,
+    _place: OwnedSemaphorePermit,
+}
+
+pub struct Journal {
+    queue: mpsc::SyncSender<Write>,
+    places: Arc<Semaphore>,
+    lookups: Mutex<Connection>,
+    scans: Arc<Mutex<Connection>>,
+}
+
+impl Journal {
+    pub fn open(path: &Path) -> Result<Self> {
+        let open = || {
+            let mut writer = connect(path, OpenFlags::default())?;
+            migrate(&mut writer)?;
+            let reader = || connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX);
+            let (lookups, scans) = (Mutex::new(reader()?), Arc::new(Mutex::new(reader()?)));
+            let (queue, writes) = mpsc::sync_channel(limits::JOURNAL_QUEUE);
+            std::thread::Builder::new().name("journal".into()).spawn(move || write_all(writer, &writes))?;
+            anyhow::Ok(Self { queue, places: Arc::new(Semaphore::new(limits::JOURNAL_QUEUE)), lookups, scans })
+        };
+        open().with_context(|| format!("cannot open the journal {}", path.display()))
+    }
+
+    /// Applies `change` whole or not at all, and returns once that is on disk.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        self.enqueue(true, change).await
+    }
+
+    /// The same, for a change that holds nothing up. It keeps its place in the order.
+    pub async fn write_unhurried(&self, change: impl FnOnce(&Connection) -> Result<()> + Send + 'static) -> Result<()> {
+        self.enqueue(false, change).await
+    }
+
+    async fn enqueue<T: Send + 'static>(
+        &self,
+        urgent: bool,
+        change: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let (reply, result) = oneshot::channel();
+        let apply = Box::new(move |db: Result<&Connection, &str>| {
+            let result = db.map_err(|why| anyhow!("{why}")).and_then(change);
+            let applied = result.is_ok();
+            let done = |commit: Result<(), &str>| {
+                let committed = result.and_then(|value| commit.map(|()| value).map_err(|why| anyhow!("{why}")));
+                drop(reply.send(committed));
+            };
+            (applied, Box::new(done) as Done)
+        });
+        let place = self.places.clone().acquire_owned().await?;
+        // With a place in hand this does not block. If the writer has gone, dropping the write says so.
+        let _ = self.queue.send(Write { apply, urgent, _place: place });
+        result.await.context("the journal has stopped")?.context("cannot write to the journal")
+    }
+
+    /// A lookup by key, which is quick enough for any thread.
+    pub fn look<T>(&self, read: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
+        read(&self.lookups.lock()).context("cannot read the journal")
+    }
+
+    /// A read that may take a while.
+    pub async fn scan<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let db = self.scans.clone();
+        tokio::task::spawn_blocking(move || read(&db.lock())).await?.context("cannot read the journal")
+    }
+}
+
+fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
+    let db = Connection::open_with_flags(path, flags)?;
+    db.set_prepared_statement_cache_capacity(48);
+    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY")?;
+    Ok(db)
+}
+
+fn migrate(db: &mut Connection) -> Result<()> {
+    let number = |pragma: &str| db.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
+    let (version, known) = (usize::try_from(number("user_version")?)?, MIGRATIONS.len());
+    ensure!(
+        number("schema_version")? == 0 || number("application_id")? == APPLICATION_ID,
+        "it belongs to another program"
+    );
+    ensure!(version <= known, "it is of version {version} and this wvm reads up to {known}: upgrade wvm");
+    db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216")?;
+    if version < known {
+        let transaction = db.transaction()?;
+        MIGRATIONS[version..].iter().try_for_each(|script| transaction.execute_batch(script))?;
+        transaction
+            .execute_batch(&format!("PRAGMA user_version = {known}; PRAGMA application_id = {APPLICATION_ID}"))?;
+        transaction.commit()?;
+    }
+    Ok(())
+}
+
+fn write_all(mut db: Connection, writes: &mpsc::Receiver<Write>) {
+    while let Ok(first) = writes.recv() {
+        let (mut batch, until) = (vec![first], Instant::now() + PATIENCE);
+        while batch.last().is_some_and(|write| !write.urgent)
+            && let Ok(next) = writes.recv_timeout(until.saturating_duration_since(Instant::now()))
+        {
+            batch.push(next);
+        }
+        batch.extend(writes.try_iter());
+        let (mut batch, mut waiting) = (batch.into_iter(), Vec::new());
+        let outcome = commit(&mut db, &mut batch, &mut waiting).map_err(|error| error.to_string());
+        let outcome = outcome.as_ref().map(drop).map_err(String::as_str);
+        waiting.extend(batch.map(|write| (write.apply)(outcome.map(|()| &db)).1));
+        waiting.into_iter().for_each(|done| done(outcome));
+    }
+}
+
+/// On an error, the writes that it did not reach are left in `batch`.
+fn commit(
+    db: &mut Connection,
+    batch: &mut impl Iterator<Item = Write>,
+    waiting: &mut Vec<Done>,
+) -> rusqlite::Result<()> {
+    let transaction = db.transaction_with_behavior(TransactionBehavior::Immediate)?;
+    let run = |sql: &str| transaction.prepare_cached(sql)?.execute([]);
+    for write in batch {
+        let begun = run("SAVEPOINT one");
+        let (applied, done) = (write.apply)(begun.as_ref().map(|_| &*transaction).map_err(|_| "cannot begin"));
+        waiting.push(done);
+        begun?;
+        if !applied {
+            // If SQLite has given up the whole transaction, this fails too, and so does the batch.
+            run("ROLLBACK TO one")?;
+        }
+        run("RELEASE one")?;
+    }
+    transaction.commit()
+}
+
+/// Parses a column that holds the text of one of our types.
+fn parse<T: std::str::FromStr<Err = String>>(text: &str) -> Result<T> {
+    text.parse().map_err(anyhow::Error::msg)
+}
+
+#[cfg(test)]
+mod tests {
+    use wvm_types::Time;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_write_that_fails_leaves_nothing_and_spoils_no_other() {
+        let dir = tempfile::tempdir().unwrap();
+        let journal = Journal::open(&dir.path().join("journal")).unwrap();
+        let write = |key: &'static str| {
+            journal.write(move |db| {
+                once::settle(db, key, b"", Time::default())?;
+                ensure!(key != "bad");
+                Ok(())
+            })
+        };
+        let (a, bad, b) = tokio::join!(write("a"), write("bad"), write("b"));
+        assert!(a.is_ok() && bad.is_err() && b.is_ok());
+        let found = ["a", "bad", "b"].map(|key| journal.look(|db| once::answer(db, key)).unwrap().is_some());
+        assert_eq!(found, [true, false, true]);
+    }
+
+    #[test]
+    fn a_journal_from_a_later_release_is_left_alone() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("journal");
+        Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
+        let before = std::fs::read(&path).unwrap();
+        assert!(format!("{:#}", Journal::open(&path).err().unwrap()).contains("upgrade wvm"));
+        assert_eq!(std::fs::read(&path).unwrap(), before);
+    }
+}

@@ -1,0 +1,74 @@
+-- Version 1 of the journal. A released version is never edited: a later one migrates it.
+-- Times are milliseconds since 1970.
+
+-- The runs that this host must move on. A run that comes back before its last hand-over was
+-- acknowledged has two rows, told apart by the length of its trail on arrival.
+CREATE TABLE custody (
+    run TEXT NOT NULL,
+    leg INTEGER NOT NULL,
+    phase TEXT NOT NULL,
+    envelope BLOB NOT NULL,
+    PRIMARY KEY (run, leg)
+) STRICT;
+
+-- Every run that this host knows of. `rank` orders what different hosts know of one.
+CREATE TABLE runs (
+    id TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    launched INTEGER NOT NULL,
+    rank INTEGER NOT NULL,
+    -- When it ended, or else the last moment at which it can be at work.
+    over INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+CREATE INDEX runs_by_launch ON runs (launched, id);
+
+CREATE TABLE news (
+    run TEXT PRIMARY KEY,
+    situation TEXT NOT NULL,
+    envelope BLOB NOT NULL
+) STRICT;
+
+-- Things that may happen only once, with the answer that was given: a delivery, a launch, a
+-- visit, the use of an invitation, a cancellation.
+CREATE TABLE once (
+    key TEXT PRIMARY KEY,
+    answer BLOB NOT NULL,
+    keep_until INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+
+-- The runs that other hosts launched from a rule's template, counted against its bounds.
+CREATE TABLE launches (
+    rule TEXT NOT NULL,
+    at INTEGER NOT NULL,
+    run TEXT NOT NULL,
+    launcher_and_key TEXT NOT NULL,
+    keep_until INTEGER NOT NULL,
+    PRIMARY KEY (rule, at, run)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE members (
+    name TEXT PRIMARY KEY,
+    card TEXT NOT NULL,
+    alive INTEGER NOT NULL
+) STRICT;
+
+CREATE TABLE gauges (
+    name TEXT PRIMARY KEY,
+    deployment TEXT NOT NULL
+) STRICT;
+
+-- What rules and probes remember. `part` is `rule/ID` or `probe/ID`.
+CREATE TABLE gauge_state (
+    gauge TEXT NOT NULL,
+    part TEXT NOT NULL,
+    row TEXT NOT NULL,
+    json BLOB NOT NULL,
+    PRIMARY KEY (gauge, part, row)
+) STRICT, WITHOUT ROWID;
+
+CREATE TABLE events (
+    position INTEGER PRIMARY KEY,
+    identity TEXT NOT NULL UNIQUE,
+    type TEXT NOT NULL,
+    json TEXT NOT NULL
+) STRICT;

@@ -1,0 +1,155 @@
+//! `wvm demo`: a local fleet breaks, notices and repairs itself. This only breaks it, and watches.
+
+use std::{
+    net::SocketAddr,
+    path::Path,
+    time::{Duration, Instant},
+};
+
+use anstream::println;
+use anyhow::{Context as _, Result, bail, ensure};
+use rustix::process::{self, Signal, WaitOptions};
+use serde_json::json;
+use wvm_fleet::Enrolment;
+use wvm_types::{Labels, Name};
+use wvm_worklet::{Report, Status};
+
+use super::{
+    Fleet,
+    demo_service::{fetch, lifeline, pid_file},
+    free_port,
+};
+use crate::{
+    author::{GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own},
+    cli::{Follower, paint, stop_signal},
+    operator::Operator,
+    pidfile,
+    protocol::{Applied, Gauges, Runs},
+};
+
+const HOSTS: [(&str, &str); 3] = [("lb-1", "lb"), ("web-1", "web"), ("web-2", "web")];
+const VICTIM: &str = "web-1";
+const PATIENCE: Duration = Duration::from_secs(120);
+
+pub async fn demo() -> Result<()> {
+    let stopped = stop_signal()?;
+    let dir = tempfile::Builder::new().prefix("wvm-demo-").tempdir()?;
+    let _lifeline = pidfile::hold(&lifeline(dir.path()))?;
+    // The services outlive the commands that start them. This way they become ours to wait for.
+    process::set_child_subreaper(Some(process::getpid()))?;
+    let mut fleet = Fleet::open(dir.path())?;
+    let result = tokio::select! {
+        result = tokio::time::timeout(PATIENCE, play(&mut fleet)) => result.context("the demo did not end in time").flatten(),
+        () = stopped => Err(anyhow::anyhow!("interrupted")),
+    };
+    let daemons = fleet.stop().await?;
+    let services =
+        pidfile::stop(&HOSTS.map(|(name, _)| pid_file(dir.path(), name)), Signal::TERM, Duration::from_secs(2)).await?;
+    let start = Instant::now();
+    while process::wait(WaitOptions::NOHANG).is_ok() && start.elapsed() < Duration::from_secs(2) {
+        tokio::time::sleep(Duration::from_millis(5)).await;
+    }
+    println!(
+        "\nStopped {daemons} daemons and {services} services. Next: `wvm dev` starts a fleet for worklets of your own."
+    );
+    result
+}
+
+fn heading(text: &str) {
+    println!("\n{}", paint::bold(text));
+}
+
+async fn play(fleet: &mut Fleet) -> Result<()> {
+    let (wvm, dir) = (std::env::current_exe()?, fleet.dir.clone());
+    heading("1. Three hosts, each with a daemon and a service");
+    let balancer = build(fleet, &wvm).await?;
+    fleet.start(&wvm, Some(&lifeline(&dir))).await?;
+    for (host, (_, role)) in fleet.hosts.iter().zip(HOSTS) {
+        println!("  {:<6} role={role:<4} daemon {} on {}", host.name, host.pid, host.address);
+    }
+    ensure!(visit(balancer).await?, "the services did not start");
+
+    heading("2. A gauge watches the web servers");
+    std::fs::write(dir.join(MANIFEST_FILE), include_str!("../../../agents/demo/worklet.toml"))?;
+    std::fs::write(dir.join(GAUGE_FILE), include_str!("../../../agents/demo/gauge.toml"))?;
+    let (operator, gauge) = (Operator::open(&fleet.home())?, GaugeFiles::load(&dir, Own::Skip)?);
+    let applied: Applied = operator.post("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    let has_sampled = |gauges: Gauges| {
+        gauges.gauges.iter().flat_map(|it| &it.hosts).flat_map(|it| it.probes.values()).all(|it| it.sampled.is_some())
+    };
+    while !has_sampled(operator.get("/v1/gauges").await?) {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+    println!(
+        "  {} runs on {}. From here on, no command is given.",
+        applied.name,
+        wvm_types::text::join(&applied.hosts, " and ")
+    );
+
+    let pid = pidfile::holder(&pid_file(&dir, VICTIM)).context("the service is not running")?;
+    heading(&format!("3. The service on {VICTIM} is killed: kill -9 {}", pid.as_raw_pid()));
+    let broken = Instant::now();
+    pidfile::stop(&[pid_file(&dir, VICTIM)], Signal::KILL, Duration::from_secs(2)).await?;
+    visit(balancer).await?;
+
+    let run = await_run(&operator).await?;
+    heading("4. The gauge notices, and a worklet crosses the hosts");
+    let run = Follower::new(&operator, true).follow(run, None).await?;
+    if run.status != Status::Succeeded {
+        bail!("the repair ended as {}", run.status);
+    }
+
+    heading(&format!("5. The service answers again, {:.1}s after it was killed", broken.elapsed().as_secs_f32()));
+    ensure!(visit(balancer).await?, "the service is still down");
+    Ok(())
+}
+
+/// Writes the hosts' files and starts their services. Gives the balancer's address.
+async fn build(fleet: &mut Fleet, wvm: &Path) -> Result<SocketAddr> {
+    let addresses = [free_port()?, free_port()?, free_port()?];
+    for ((name, role), address) in HOSTS.into_iter().zip(addresses) {
+        let mut restart = vec![json!(wvm), json!("demo-service"), json!("--restart"), json!("--dir"), json!(fleet.dir)];
+        restart.extend([json!(format!("--name={name}")), json!(format!("--listen={address}"))]);
+        if role == "lb" {
+            restart.extend(
+                HOSTS
+                    .iter()
+                    .zip(addresses)
+                    .skip(1)
+                    .map(|((name, _), address)| json!(format!("--backend={name}={address}"))),
+            );
+        }
+        let adapters = format!(
+            "[adapters.http.endpoints]\nlocal = \"http://{address}\"\n[adapters.service.units.web]\nrestart = {}\n",
+            json!(restart)
+        );
+        let parse = |text: &str| text.parse::<Name>().map_err(anyhow::Error::msg);
+        fleet.add(&Enrolment::host(parse(name)?, Labels::from([(parse("role")?, parse(role)?)])), &adapters)?;
+        let args = restart[1..].iter().filter_map(|arg| arg.as_str());
+        ensure!(
+            tokio::process::Command::new(wvm).args(args).status().await?.success(),
+            "the service of {name} did not start"
+        );
+    }
+    Ok(addresses[0])
+}
+
+/// Asks the balancer once for each backend, and says whether all answered.
+async fn visit(balancer: SocketAddr) -> Result<bool> {
+    let mut all = true;
+    for _ in 1..HOSTS.len() {
+        let (status, text) = fetch(balancer).await?;
+        println!("  GET http://{balancer}/  {}  {text}", paint::verdict(status.is_success(), status.as_str()));
+        all &= status.is_success();
+    }
+    Ok(all)
+}
+
+async fn await_run(operator: &Operator) -> Result<Report> {
+    loop {
+        if let Some(run) = operator.get::<Runs>("/v1/runs").await?.runs.pop() {
+            return Ok(run);
+        }
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
+}

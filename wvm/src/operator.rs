@@ -1,0 +1,244 @@
+//! An operator's home, and requests to whichever of its hosts answers.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use bytes::Bytes;
+use http::{Method, StatusCode};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use wvm_fleet::{Credentials, Link, LinkError, Links, Reply, clock, files::write_private};
+use wvm_types::{Digest, Kind, Name, Object, Problems, RunId, Signed, Signer, text::join, to_json};
+use wvm_worklet::Report;
+
+use crate::{
+    author::Worklet,
+    config::check_address,
+    daemon::complaint,
+    files,
+    protocol::{Hosts, Problem},
+};
+
+const HOSTS_FILE: &str = "operator.toml";
+/// The members last seen, tried after those of [`HOSTS_FILE`].
+const SEEN_FILE: &str = "seen.json";
+const SEEN_KEPT: usize = 8;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const LAUNCH_TRIES: u32 = 3;
+
+/// The bytes of the modules that a document names.
+pub type Uploads = BTreeMap<Digest, Bytes>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Trouble {
+    /// Nothing was done.
+    #[error("no host could take the request: {0}")]
+    Unreachable(String),
+    /// It may have been done.
+    #[error("{0}")]
+    Unknown(String),
+    #[error("{1}")]
+    Refused(StatusCode, String),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct HostsFile {
+    version: Option<u32>,
+    hosts: Vec<String>,
+}
+
+pub struct Operator {
+    home: PathBuf,
+    pub credentials: Credentials,
+    links: Links,
+    /// In the order in which they are tried.
+    contacts: Mutex<Vec<String>>,
+}
+
+impl Operator {
+    pub fn save(home: &Path, credentials: &Credentials, hosts: Vec<String>) -> Result<()> {
+        credentials.save(home)?;
+        let file = toml::to_string(&HostsFile { version: Some(1), hosts })?;
+        write_private(&home.join(HOSTS_FILE), &format!("# The hosts that wvm talks to, tried in this order.\n{file}"))
+    }
+
+    pub fn open(home: &Path) -> Result<Self> {
+        ensure!(
+            Credentials::exist_in(home),
+            "there is no operator in {}: set WVM_HOME, or make one with `wvm init`, `wvm join` or `wvm dev`",
+            home.display()
+        );
+        let credentials = Credentials::load(home)?;
+        let identity = &credentials.signer.identity;
+        ensure!(identity.is(Kind::Operator), "{} holds the identity of {identity}, not of an operator", home.display());
+        identity.valid_at(clock::now()).context("have an administrator run `wvm invite --operator` again")?;
+        let mut contacts = files::source(&home.join(HOSTS_FILE))?.load(|file: HostsFile| {
+            let mut problems = Problems::default();
+            problems.check_version(file.version);
+            let hosts = file
+                .hosts
+                .iter()
+                .enumerate()
+                .filter_map(|(index, it)| problems.take(format!("hosts/{index}"), check_address(it)));
+            let hosts: Vec<String> = hosts.collect();
+            problems.finish(hosts)
+        })?;
+        let mut seen: Vec<String> = std::fs::read(home.join(SEEN_FILE))
+            .ok()
+            .and_then(|json| serde_json::from_slice(&json).ok())
+            .unwrap_or_default();
+        seen.retain(|address| !contacts.contains(address));
+        contacts.extend(seen);
+        Ok(Self {
+            home: home.to_owned(),
+            links: Links::new(&credentials)?,
+            credentials,
+            contacts: Mutex::new(contacts),
+        })
+    }
+
+    pub fn signer(&self) -> &Signer {
+        &self.credentials.signer
+    }
+
+    /// Talks only to this host, given by its name or as `host:port`.
+    pub async fn only_via(&self, host: &str) -> Result<()> {
+        let address = if host.contains(':') {
+            check_address(host).map_err(anyhow::Error::msg)?
+        } else {
+            let hosts = self.hosts().await?.hosts;
+            let hint = || wvm_types::text::hint(host, hosts.iter().map(|it| &it.name));
+            let found = hosts.iter().find(|it| it.name.as_str() == host);
+            found.with_context(|| format!("the fleet has no host called {host}: {}", hint()))?.address.clone()
+        };
+        *self.contacts.lock() = vec![address];
+        Ok(())
+    }
+
+    /// The fleet's members. A few are remembered, for when the hosts of the operator's file are down.
+    pub async fn hosts(&self) -> Result<Hosts, Trouble> {
+        let hosts: Hosts = self.get("/v1/hosts").await?;
+        let alive: Vec<&String> =
+            hosts.hosts.iter().filter(|it| it.alive).map(|it| &it.address).take(SEEN_KEPT).collect();
+        let mut contacts = self.contacts.lock();
+        let new: Vec<String> =
+            alive.iter().filter(|address| !contacts.contains(address)).map(|it| it.to_string()).collect();
+        if !new.is_empty() {
+            contacts.extend(new);
+            // A home may be read-only.
+            let _ = std::fs::write(self.home.join(SEEN_FILE), to_json(&alive));
+        }
+        Ok(hosts)
+    }
+
+    /// Tries each host in turn for as long as `exchange` says that it could not be reached.
+    async fn first_that_answers<T>(&self, exchange: impl AsyncFn(Link) -> Result<T, Trouble>) -> Result<T, Trouble> {
+        let (contacts, mut reasons) = (self.contacts.lock().clone(), Vec::new());
+        for address in contacts {
+            let result = match self.links.to_address(&address).await {
+                Ok(link) => exchange(link).await,
+                Err(error) => Err(Trouble::Unreachable(error.to_string())),
+            };
+            if matches!(result, Err(Trouble::Unreachable(_) | Trouble::Unknown(_))) {
+                self.contacts.lock().sort_by_key(|other| *other == address);
+            }
+            match result {
+                Err(Trouble::Unreachable(why)) => reasons.push(why),
+                result => return result,
+            }
+        }
+        reasons.extend(reasons.is_empty().then(|| format!("{HOSTS_FILE} lists none")));
+        Err(Trouble::Unreachable(join(reasons.iter().take(4), "; ")))
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Trouble> {
+        let read = async |link: Link| match answer(
+            &link,
+            link.request(Method::GET, path, Bytes::new(), REQUEST_TIMEOUT).await,
+        ) {
+            Err(Trouble::Unknown(why)) => Err(Trouble::Unreachable(why)),
+            result => result,
+        };
+        self.first_that_answers(read).await
+    }
+
+    /// Posts a request, with any modules that the host turns out to lack.
+    pub async fn post<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: &impl Serialize,
+        uploads: &Uploads,
+    ) -> Result<T, Trouble> {
+        let body = Bytes::from(to_json(body));
+        self.first_that_answers(async |link| post(&link, path, &body, uploads).await).await
+    }
+
+    /// Signs a charter for the first host that answers, and launches it there. `query` may ask to wait.
+    pub async fn launch(
+        &self,
+        worklet: &Worklet,
+        params: &Object,
+        (id, dry_run): (RunId, bool),
+        query: &str,
+    ) -> Result<Report, Trouble> {
+        let path = format!("/v1/runs{query}");
+        let launch = async |link: Link| {
+            let origin: Name = link.peer.name.clone();
+            let charter: Signed = self.signer().sign(&worklet.charter_for(params.clone(), id, origin, dry_run));
+            let body = Bytes::from(to_json(&charter));
+            let mut result = post(&link, &path, &body, &worklet.uploads).await;
+            // Once it may have been launched, it goes to no other host. Asking the same one again is safe.
+            for _ in 1..LAUNCH_TRIES {
+                if matches!(result, Err(Trouble::Unknown(_))) {
+                    result = post(&link, &path, &body, &worklet.uploads).await.or(result);
+                }
+            }
+            result
+        };
+        self.first_that_answers(launch).await.map_err(|trouble| match trouble {
+            Trouble::Unknown(why) => {
+                Trouble::Unknown(format!("run {id} may have been launched ({why}): ask `wvm status {id}`"))
+            }
+            other => other,
+        })
+    }
+}
+
+async fn post<T: DeserializeOwned>(link: &Link, path: &str, body: &Bytes, uploads: &Uploads) -> Result<T, Trouble> {
+    let mut reply = link.request(Method::POST, path, body.clone(), REQUEST_TIMEOUT).await;
+    if let Ok(Reply { status: StatusCode::FAILED_DEPENDENCY, body: problem }) = &reply {
+        let missing = serde_json::from_slice::<Problem>(problem).map(|problem| problem.missing).unwrap_or_default();
+        for (digest, bytes) in uploads.iter().filter(|(digest, _)| missing.contains(digest)) {
+            let upload =
+                link.request(Method::PUT, &format!("/v1/modules/{digest}"), bytes.clone(), 4 * REQUEST_TIMEOUT).await;
+            success(link, upload).map_err(|trouble| {
+                if let Trouble::Unknown(why) = trouble { Trouble::Unreachable(why) } else { trouble }
+            })?;
+        }
+        reply = link.request(Method::POST, path, body.clone(), REQUEST_TIMEOUT).await;
+    }
+    answer(link, reply)
+}
+
+fn success(link: &Link, reply: Result<Reply, LinkError>) -> Result<Bytes, Trouble> {
+    let host = &link.peer.name;
+    match reply {
+        Ok(reply) if reply.status.is_success() => Ok(reply.body),
+        Ok(reply) if reply.status == StatusCode::SERVICE_UNAVAILABLE => Err(Trouble::Unreachable(complaint(&reply))),
+        Ok(reply) if reply.status.is_server_error() => Err(Trouble::Unknown(format!("{host}: {}", complaint(&reply)))),
+        Ok(reply) => Err(Trouble::Refused(reply.status, complaint(&reply))),
+        Err(LinkError::NotSent(why)) => Err(Trouble::Unreachable(format!("{host}: {why}"))),
+        Err(LinkError::Unanswered(why)) => Err(Trouble::Unknown(format!("{host} did not answer: {why}"))),
+    }
+}
+
+/// Reads a host's answer.
+pub fn answer<T: DeserializeOwned>(link: &Link, reply: Result<Reply, LinkError>) -> Result<T, Trouble> {
+    serde_json::from_slice(&success(link, reply)?)
+        .map_err(|why| Trouble::Unknown(format!("the answer of {} may need a newer wvm: {why}", link.peer.name)))
+}

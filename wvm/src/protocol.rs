@@ -1,0 +1,180 @@
+//! The JSON of the API, apart from a run's report. `docs/api.md` lists the routes.
+
+use std::{collections::BTreeMap, fmt, str::FromStr};
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_fleet::{Enrolment, Member};
+use wvm_gauges::Summary;
+use wvm_types::{Blob, Digest, Document, Event, Kind, Labels, Name, RunId, Selector, Span, Time};
+use wvm_worklet::{Reason, Report};
+
+/// The role that may invite.
+pub const ADMIN_ROLE: &str = "admin";
+
+/// The body of every answer that is not 2xx.
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Problem {
+    pub error: String,
+    /// Why a signed document was refused for good, with a status of 422.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reason: Option<Reason>,
+    /// The modules to upload before asking again, with a status of 424.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub missing: Vec<Digest>,
+}
+
+/// An operator's order to stop a run and undo it.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cancellation {
+    pub run: RunId,
+}
+
+impl Document for Cancellation {
+    const PURPOSE: &str = "cancellation";
+    const SIGNED_BY: Kind = Kind::Operator;
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Cancelled {
+    pub run: RunId,
+    /// Hosts that could not be told.
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Runs {
+    pub runs: Vec<Report>,
+    /// Hosts that did not answer, and may know of more.
+    pub unreachable: Vec<Name>,
+    pub next: Option<Cursor>,
+}
+
+/// A place in the list of runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Cursor(pub Time, pub RunId);
+
+impl FromStr for Cursor {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parts = text
+            .split_once('-')
+            .and_then(|(time, id)| Some(Self(Time::from_millis(time.parse().ok()?), id.parse().ok()?)));
+        parts.ok_or_else(|| "this is not the `next` of a page of runs".into())
+    }
+}
+
+impl fmt::Display for Cursor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}", self.0.as_millis(), self.1)
+    }
+}
+
+wvm_types::serde_as_text!(Cursor, "the `next` of a page of runs");
+
+#[derive(Serialize, Deserialize)]
+pub struct Hosts {
+    pub hosts: Vec<Host>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Host {
+    pub name: Name,
+    pub address: String,
+    pub alive: bool,
+    pub labels: Labels,
+    pub certificate_expires: Time,
+}
+
+impl From<Member> for Host {
+    fn from(Member { identity, address, alive, .. }: Member) -> Self {
+        let (name, labels) = (identity.name.clone(), identity.labels.clone());
+        Self { name, address, alive, labels, certificate_expires: identity.not_after }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Invite {
+    pub who: Enrolment,
+    pub lifetime: Span,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Invited {
+    pub token: String,
+    pub expires: Time,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Join {
+    /// Ed25519.
+    pub public_key: Blob,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Joined {
+    pub certificate: Blob,
+    /// The address that the request came from.
+    pub seen_at: std::net::IpAddr,
+    pub peers: Vec<String>,
+}
+
+/// Where a gauge has arrived.
+#[derive(Serialize, Deserialize)]
+pub struct Applied {
+    pub name: Name,
+    /// The hosts that run it now.
+    pub hosts: Vec<Name>,
+    /// Hosts that do not have it yet, each with the reason. They fetch it when they can.
+    pub pending: BTreeMap<Name, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Gauges {
+    pub gauges: Vec<GaugeStatus>,
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GaugeStatus {
+    pub name: Name,
+    pub on: Selector,
+    pub signer: Name,
+    pub applied: Time,
+    pub expires: Time,
+    pub hosts: Vec<GaugeOnHost>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GaugeOnHost {
+    pub host: Name,
+    pub probes: BTreeMap<Name, ProbeStatus>,
+    pub rules: BTreeMap<Name, Summary>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ProbeStatus {
+    /// When it last gave a result.
+    pub sampled: Option<Time>,
+    /// Why its state is unknown, if it is.
+    pub unknown: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Emit {
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(default)]
+    pub data: Value,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Events {
+    pub events: Vec<Event>,
+    pub unreachable: Vec<Name>,
+}
