@@ -105,7 +105,7 @@ impl Links {
             Some((Err(error), ended)) if *ended >= asked => return Err(error.clone()),
             _ => {}
         }
-        let result = match timeout(CONNECT_TIMEOUT, self.connect(address)).await {
+        let result = match timeout(CONNECT_TIMEOUT, Box::pin(self.connect(address))).await {
             Ok(result) => result.map_err(|error| cause(&*error)),
             Err(_) => Err(format!("no answer in {CONNECT_TIMEOUT:?}")),
         };

@@ -25,7 +25,9 @@ pub fn printable(text: &str) -> String {
 
 /// The innermost error is the one that says what happened.
 pub fn cause(error: &(dyn Error + 'static)) -> String {
-    std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string()
+    let innermost = std::iter::successors(Some(error), |error| (*error).source()).last().unwrap_or(error).to_string();
+    // This is how rustls says that the other process has gone.
+    if innermost.contains("close_notify") { "the connection was lost".to_owned() } else { innermost }
 }
 
 pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> String {

@@ -62,13 +62,13 @@ impl Node {
         if digest == *STD_DIGEST {
             Ok(STD.clone())
         } else {
-            self.registry.get(digest, self.download(digest, likely)).await
+            self.registry.get(digest, Box::pin(self.download(digest, likely))).await
         }
     }
 
     pub async fn module(&self, digest: Digest, likely: &[Name]) -> Result<Arc<Module>, String> {
         self.sandbox
-            .load(digest, async { self.module_bytes(digest, likely).await.map_err(|error| error.to_string()) })
+            .load(digest, async { Box::pin(self.module_bytes(digest, likely)).await.map_err(|error| error.to_string()) })
             .await
     }
 

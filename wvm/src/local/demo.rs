@@ -45,6 +45,10 @@ pub async fn demo() -> Result<()> {
     let daemons = fleet.stop().await?;
     let services =
         pidfile::stop(&HOSTS.map(|(name, _)| pid_file(dir.path(), name)), Signal::TERM, Duration::from_secs(2)).await?;
+    if result.is_err() {
+        let logs = fleet.hosts.iter().flat_map(|host| std::fs::read_to_string(fleet.log(&host.name))).collect::<String>();
+        logs.lines().filter(|line| !line.contains(" INFO ")).for_each(|line| anstream::eprintln!("{line}"));
+    }
     let start = Instant::now();
     while process::wait(WaitOptions::NOHANG).is_ok() && start.elapsed() < Duration::from_secs(2) {
         tokio::time::sleep(Duration::from_millis(5)).await;
@@ -74,6 +78,7 @@ async fn play(fleet: &mut Fleet) -> Result<()> {
     std::fs::write(dir.join(GAUGE_FILE), include_str!("../../../agents/demo/gauge.toml"))?;
     let (operator, gauge) = (Operator::open(&fleet.home())?, GaugeFiles::load(&dir, Own::Skip)?);
     let applied: Applied = operator.post("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    ensure!(applied.pending.is_empty(), "the gauge did not reach every host: {}", json!(applied.pending));
     let has_sampled = |gauges: Gauges| {
         gauges.gauges.iter().flat_map(|it| &it.hosts).flat_map(|it| it.probes.values()).all(|it| it.sampled.is_some())
     };
