@@ -4,7 +4,7 @@ use crate::{Identity, Name, text};
 
 pub type Labels = BTreeMap<Name, Name>;
 
-/// Which hosts: one by name, or all whose labels meet every term of `role=web,zone!=a`.
+/// Which hosts: one by name, or all whose labels meet every term of `role=web,zone!=a`. `*` has no terms.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Selector {
     Host(Name),
@@ -31,6 +31,9 @@ impl FromStr for Selector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim() == "*" {
+            return Ok(Self::Labels(Vec::new()));
+        }
         if !text.contains('=') {
             return Name::of_host(text.trim()).map(Self::Host);
         }
@@ -47,6 +50,7 @@ impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Host(name) => write!(f, "{name}"),
+            Self::Labels(terms) if terms.is_empty() => f.write_str("*"),
             Self::Labels(terms) => {
                 let term = |t: &Term| format!("{}{}{}", t.key, if t.equal { "=" } else { "!=" }, t.value);
                 f.write_str(&text::join(terms.iter().map(term), ","))

@@ -38,6 +38,7 @@ pub fn join<T: Display>(items: impl IntoIterator<Item = T>, separator: &str) -> 
 pub fn nearest<'a>(word: &str, known: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = clip(word, 128).to_lowercase();
     let likeness = |other: &str| {
+        let other = &other.to_lowercase();
         strsim::normalized_damerau_levenshtein(&word, other).max(strsim::jaro_winkler(&word, other) - 0.2)
     };
     let scored = known.into_iter().map(|other| (likeness(other), other));

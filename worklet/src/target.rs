@@ -30,7 +30,7 @@ impl Target {
         match on {
             Value::String(text) if text.trim() == "here" => Ok(Self::Here),
             Value::String(text) if text.trim() == "origin" => Ok(Self::Origin),
-            Value::String(text) if text.split("${").next().is_some_and(|literal| literal.contains('=')) => {
+            Value::String(text) if text.split("${").next().is_some_and(|literal| literal.contains(['=', '*'])) => {
                 if text.contains("${") {
                     return Err(
                         "a templated `on` yields host names, never labels: use a parameter of type `host`".into()

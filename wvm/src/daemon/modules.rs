@@ -68,7 +68,9 @@ impl Node {
 
     pub async fn module(&self, digest: Digest, likely: &[Name]) -> Result<Arc<Module>, String> {
         self.sandbox
-            .load(digest, async { Box::pin(self.module_bytes(digest, likely)).await.map_err(|error| error.to_string()) })
+            .load(digest, async {
+                Box::pin(self.module_bytes(digest, likely)).await.map_err(|error| error.to_string())
+            })
             .await
     }
 

@@ -46,7 +46,8 @@ pub async fn demo() -> Result<()> {
     let services =
         pidfile::stop(&HOSTS.map(|(name, _)| pid_file(dir.path(), name)), Signal::TERM, Duration::from_secs(2)).await?;
     if result.is_err() {
-        let logs = fleet.hosts.iter().flat_map(|host| std::fs::read_to_string(fleet.log(&host.name))).collect::<String>();
+        let logs =
+            fleet.hosts.iter().flat_map(|host| std::fs::read_to_string(fleet.log(&host.name))).collect::<String>();
         logs.lines().filter(|line| !line.contains(" INFO ")).for_each(|line| anstream::eprintln!("{line}"));
     }
     let start = Instant::now();

@@ -1,0 +1,86 @@
+//! `new`, `build`, `check` and `test`, and the files in `agents/`.
+
+use std::{fs, process::Command};
+
+use wvm::{author::is_fresh, builtin::STD};
+
+use crate::harness::*;
+
+#[test]
+fn the_std_component_matches_its_sources_and_names_no_machine() {
+    let dir = in_repository("agents/std");
+    assert_eq!(wvm_sandbox::notes(&STD, "wvm-sources").unwrap().len(), 1);
+    assert!(is_fresh(&dir, &STD).unwrap(), "rebuild it with `cargo run -- build agents/std`");
+    assert!([".cargo", ".rustup"].iter().all(|part| !String::from_utf8_lossy(&STD).contains(part)));
+}
+
+#[test]
+fn a_new_worklet_is_checked_built_tested_run_and_rebuilt_outside_the_checkout() {
+    let fleet = TestFleet::of(&["a"], "");
+    fleet.wvm(&["new", "hello"]).code(0);
+    fleet.wvm(&["new", "hello"]).code(2).says("exists already");
+    fleet.wvm(&["check", "hello"]).code(0);
+    if build(&fleet.path("hello")).is_none() {
+        return;
+    }
+    fleet.wvm(&["test", "hello"]).code(0).says("1 passed");
+    fleet.wvm(&["run", "hello", "-p", "greeting=hey"]).code(0).says("hey from a");
+
+    fleet.write("hello/src/lib.rs", &fleet.read("hello/src/lib.rs").replace("{} from {}", "{} at {}"));
+    fleet.wvm(&["run", "hello"]).code(0).says("hello at a");
+    fleet
+        .wvm(&["test", "hello"])
+        .code(1)
+        .says("trail[0].output.message: expected \"hi from web-1\", found \"hi at web-1\"");
+
+    fleet.write("hello/worklet.toml", &fleet.read("hello/worklet.toml").replace("#greet", "#great"));
+    fleet.wvm(&["check", "hello"]).code(2).says("did you mean `greet`?").says("worklet.toml:10");
+}
+
+#[test]
+fn the_examples_are_sound_and_pass_their_own_tests() {
+    let in_agents = |args: &[&str]| wvm(Command::new(WVM).args(args).current_dir(in_repository("agents/examples")));
+    for path in [
+        "../demo",
+        "tour",
+        "free-disk",
+        "heal-web",
+        "heal-web/alerts.toml",
+        "heal-web/hosts/lb.toml",
+        "heal-web/hosts/web.toml",
+    ] {
+        in_agents(&["check", path]).code(0);
+    }
+    in_agents(&["test", "free-disk"]).code(0);
+    if build(&in_repository("agents/examples/heal-web")).is_some() {
+        in_agents(&["test", "heal-web"]).code(0).says("3 passed");
+    }
+}
+
+#[test]
+fn mistakes_in_any_file_show_their_line_and_what_was_meant() {
+    let dir = tempfile::tempdir().unwrap();
+    let check = |name: &str, text: &[u8]| {
+        fs::write(dir.path().join(name), text).unwrap();
+        wvm(Command::new(WVM).args(["check", name]).current_dir(dir.path()))
+    };
+    let worklet = "name = \"w\"\n[[step]]\nid = \"s\"\ncall = \"servce.restart:x\"\n[step.jacket]\ntimout = \"5 min\"\nwhen = \"hots.load1 < 1\"\n";
+    check("worklet.toml", worklet.as_bytes())
+        .code(2)
+        .says("`service`?")
+        .says("worklet.toml:6:1")
+        .says("`timeout`?")
+        .says("`host`?");
+    let right = worklet.replace("servce", "service").replace("timout", "timeout").replace("hots", "host");
+    check("worklet.toml", format!("\u{feff}{}", right.replace('\n', "\r\n")).as_bytes()).code(0);
+    check("utf16.toml", &right.encode_utf16().flat_map(u16::to_le_bytes).collect::<Vec<_>>())
+        .code(2)
+        .says("save it as UTF-8");
+
+    let gauge =
+        "name = \"g\"\non = \"role=web\"\n[[rule]]\nid = \"r\"\nfrom = \"alert\"\ncooldwn = \"5m\"\ndispatch = \".\"\n";
+    check("gauge.toml", gauge.as_bytes()).code(2).says("`alerts`?").says("gauge.toml:6:1").says("`cooldown`?");
+    let host =
+        "name = \"h\"\nlisen = \"127.0.0.1:1\"\n[adapters.http.endpoints]\napi = { uri = \"http://127.0.0.1:1\" }\n";
+    check("wvm.toml", host.as_bytes()).code(2).says("`listen`?").says("wvm.toml:4:9").says("`url`?");
+}

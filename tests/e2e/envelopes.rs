@@ -1,0 +1,233 @@
+//! What a host does with envelopes that are wrong. The test plays a member of the fleet, with that member's own key.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::Method;
+use serde_json::{Value, json};
+use wvm::author::{GaugeFiles, Own, Worklet};
+use wvm_fleet::{Credentials, LinkError, Links, clock};
+use wvm_gauges::Deployment;
+use wvm_types::{Digest, Event, Object, Selector, Signed, Signer, Span, Time, limits};
+use wvm_worklet::{Candidate, Cause, Charter, Launch, Mandate, Verifier, World, wire::Envelope};
+
+use crate::harness::*;
+
+/// Host `m`, whose daemon has been killed, sending to host `a`.
+struct Member {
+    fleet: TestFleet,
+    me: Credentials,
+    operator: Signer,
+    now: Time,
+}
+
+impl World for Member {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn signer(&self) -> &Signer {
+        &self.me.signer
+    }
+
+    fn facts(&self) -> Value {
+        Value::Null
+    }
+
+    fn members(&self, _: &Selector) -> Vec<Candidate> {
+        Vec::new()
+    }
+}
+
+impl Member {
+    fn new() -> Self {
+        let fleet = TestFleet::of(&["a", "m"], "");
+        fleet.kill("m");
+        fleet.write(
+            "worklet.toml",
+            &format!(
+                "name = \"w\"\nparams = {{ n = {{ type = \"int\", max = 5, default = 1 }} }}\n{}",
+                note("go", "a")
+            ),
+        );
+        let [me, operator] = ["m/state/identity", "operator"].map(|dir| Credentials::load(&fleet.path(dir)).unwrap());
+        Self { fleet, me, operator: operator.signer, now: clock::now() }
+    }
+
+    fn charter(&self) -> Charter {
+        let mandate = Mandate::Once {
+            id: Digest::of(&rand::random::<[u8; 8]>()).into(),
+            origin: "m".parse().unwrap(),
+            dry_run: false,
+        };
+        Worklet::load(&self.fleet.fleet.dir, Own::Skip).unwrap().charter(Object::new(), self.now, mandate)
+    }
+
+    /// An envelope that this member signs, whatever the charter says.
+    fn seal(&self, charter: Signed, cause: Option<Cause>) -> Envelope {
+        let launch = Launch {
+            charter: charter.digest(),
+            at: self.now,
+            cause,
+            certificates: Vec::new(),
+            next: vec!["a".parse().unwrap()],
+        };
+        Envelope { launch: self.me.signer.sign(&launch), charter, trail: Vec::new(), state: b"{}"[..].into() }
+    }
+
+    fn envelope(&self) -> Envelope {
+        Verifier::new(self.me.trust.clone())
+            .launch(self.operator.sign(&self.charter()), None, self)
+            .unwrap()
+            .envelope()
+            .clone()
+    }
+
+    fn request(&self, who: &Credentials, method: Method, path: &str, body: Vec<u8>) -> Result<(u16, Value), LinkError> {
+        self.fleet.runtime.block_on(async {
+            let link = Links::new(who).unwrap().to_address(&self.fleet.host("a").address).await?;
+            let reply = link.request(method, path, Bytes::from(body), Duration::from_secs(60)).await?;
+            Ok((reply.status.as_u16(), serde_json::from_slice(&reply.body).unwrap_or_default()))
+        })
+    }
+
+    fn send(&self, bytes: Vec<u8>) -> (u16, Value) {
+        self.request(&self.me, Method::POST, "/peer/v1/envelopes", bytes).unwrap()
+    }
+
+    #[track_caller]
+    fn refused(&self, bytes: Vec<u8>, reason: &str, message: &str) {
+        let (status, problem) = self.send(bytes);
+        assert_eq!((status, &problem["reason"]), (422, &json!(reason)), "{problem}");
+        has(&problem["error"], message);
+    }
+
+    /// The daemon carries on, and has run exactly this many steps.
+    fn assert_ran(&self, count: usize) {
+        wait_for("the accepted runs", || self.fleet.runs().iter().all(|run| run["status"] == "succeeded"));
+        assert_eq!((self.fleet.runs().len(), self.fleet.read("a/data/log")), (count, "go ".repeat(count)));
+    }
+}
+
+#[test]
+fn forged_altered_truncated_and_oversized_envelopes_are_refused_with_their_reasons() {
+    let member = Member::new();
+    let good = member.envelope();
+    let stranger = TestFleet::empty();
+    stranger.fleet.authority().unwrap();
+    let stranger = Credentials::load(&stranger.fleet.home()).unwrap().signer;
+    member.refused(member.seal(stranger.sign(&member.charter()), None).encode(), "forged", "not issued by this fleet");
+    member.refused(
+        member.seal(member.me.signer.sign(&member.charter()), None).encode(),
+        "unauthorized",
+        "only an enrolled operator",
+    );
+
+    let body = String::from_utf8_lossy(&good.charter.body).replace("data/log", "data/gol").into_bytes().into();
+    member.refused(
+        member.seal(Signed { body, ..good.charter.clone() }, None).encode(),
+        "forged",
+        "does not match its signature",
+    );
+    member.refused(Envelope { state: br#"{"x":1}"#[..].into(), ..good.clone() }.encode(), "forged", "the state");
+    member.refused(
+        Envelope { charter: member.envelope().charter, ..good.clone() }.encode(),
+        "forged",
+        "another charter",
+    );
+
+    let bytes = good.encode();
+    member.refused(bytes[..bytes.len() / 2].to_vec(), "malformed", "truncated");
+    member.refused([b"WVM\x09", &bytes[4..]].concat(), "version", "upgrade");
+    member.refused(vec![0; limits::ENVELOPE_BYTES + 1], "too-large", "over the limit of 24 MiB");
+
+    assert_eq!(member.send(bytes).0, 200);
+    member.assert_ran(1);
+}
+
+#[test]
+fn a_repeated_delivery_is_acknowledged_again_and_a_replay_is_refused() {
+    let mut member = Member::new();
+    let envelope = member.envelope();
+    assert_eq!([1, 2].map(|_| member.send(envelope.encode()).0), [200, 200]);
+    member.assert_ran(1);
+    member.fleet.kill("a");
+    member.fleet.start("a");
+    assert_eq!(member.send(envelope.encode()).0, 200);
+
+    member.now = clock::now();
+    member.refused(member.seal(envelope.charter, None).encode(), "replayed", "has had this step");
+    member.assert_ran(1);
+}
+
+#[test]
+fn clocks_may_differ_a_little_and_an_expired_run_is_refused() {
+    let mut member = Member::new();
+    member.now = clock::now() + Span::seconds(2);
+    assert_eq!(member.send(member.envelope().encode()).0, 200);
+    member.now = clock::now() + Span::days(1);
+    member.refused(member.envelope().encode(), "clock", &format!("said {} and that of this host says", member.now));
+
+    member.fleet.write("worklet.toml", &format!("name = \"w\"\nexpires = \"1s\"\n{}", note("go", "a")));
+    member.now = clock::now() - Span::seconds(5);
+    member.refused(member.envelope().encode(), "expired", "the run expired at");
+    member.assert_ran(1);
+}
+
+#[test]
+fn a_template_is_launched_only_within_its_parameters_and_its_budget() {
+    let mut member = Member::new();
+    let rule = "[[rule]]\nid = \"r\"\nfrom = \"events\"\nbudget = \"2/1h\"\ndispatch = \".\"\nparams = { n = \"${ event.data }\" }";
+    let template = |member: &Member, on: &str| {
+        let file = member.fleet.write("gauge.toml", &format!("name = \"g\"\non = \"{on}\"\n{rule}"));
+        let signed = GaugeFiles::load(&file, Own::Skip).unwrap().sign(&member.operator).unwrap();
+        member.me.trust.open::<Deployment>(&signed).unwrap().0.templates.pop_first().unwrap().1
+    };
+    let (mine, anothers) = (template(&member, "m"), template(&member, "a"));
+    member.now = clock::now();
+    let launch = |template: &Signed, params: Value| {
+        let event = Event::new(
+            "t",
+            "s".into(),
+            rand::random::<u64>().to_string(),
+            member.now,
+            "m".parse().unwrap(),
+            Value::Null,
+        );
+        member
+            .seal(
+                template.clone(),
+                Some(Cause { key: "k".into(), event, params: serde_json::from_value(params).unwrap() }),
+            )
+            .encode()
+    };
+    member.refused(launch(&anothers, json!({"n": 1})), "unauthorized", "does not let m launch it");
+    member.refused(launch(&mine, json!({"n": 6})), "unauthorized", "above the maximum");
+    assert_eq!([1, 2].map(|n| member.send(launch(&mine, json!({"n": n}))).0), [200, 200]);
+    member.refused(launch(&mine, json!({"n": 3})), "budget", "its budget of 2/1h");
+    member.assert_ran(2);
+}
+
+#[test]
+fn a_stranger_cannot_connect_and_each_member_has_only_its_own_routes() {
+    let member = Member::new();
+    let other = TestFleet::empty();
+    other.fleet.authority().unwrap();
+    // It trusts this fleet, so that it is the host which ends the handshake.
+    let stranger = Credentials { trust: member.me.trust.clone(), ..Credentials::load(&other.fleet.home()).unwrap() };
+    assert!(matches!(member.request(&stranger, Method::GET, "/v1/hosts", Vec::new()), Err(LinkError::NotSent(_))));
+    wait_for("the refusal to be logged", || member.fleet.log("a").contains("no valid certificate of this fleet"));
+
+    let operator = Credentials::load(&member.fleet.fleet.home()).unwrap();
+    assert_eq!(member.request(&member.me, Method::POST, "/v1/invitations", Vec::new()).unwrap().0, 403);
+    assert_eq!(
+        member.request(&operator, Method::POST, "/peer/v1/envelopes", member.envelope().encode()).unwrap().0,
+        403
+    );
+
+    let (status, problem) = member
+        .request(&operator, Method::PUT, &format!("/v1/modules/{}", Digest::of(b"right")), b"wrong".into())
+        .unwrap();
+    assert_eq!((status, &problem["reason"]), (422, &json!("module")));
+    member.assert_ran(0);
+}

@@ -1,0 +1,327 @@
+//! A fleet for one test, and the `wvm` command as a user has it.
+
+use std::{
+    fs::{self, File},
+    io::{Read as _, Write as _},
+    net::TcpStream,
+    path::{Path, PathBuf},
+    process::{Child, Command, Stdio},
+    time::{Duration, Instant},
+};
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use wvm::local::{Fleet, Host};
+use wvm_fleet::Enrolment;
+
+pub const WVM: &str = env!("CARGO_BIN_EXE_wvm");
+const PATIENCE: Duration = Duration::from_secs(60);
+
+pub fn in_repository(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap().join(path)
+}
+
+/// Waits until `look` finds something.
+#[track_caller]
+pub fn until<T>(what: &str, mut look: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = look() {
+            return found;
+        }
+        assert!(start.elapsed() < PATIENCE, "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(20));
+    }
+}
+
+#[track_caller]
+pub fn wait_for(what: &str, mut holds: impl FnMut() -> bool) {
+    until(what, || holds().then_some(()));
+}
+
+/// Says that a test cannot run here. In CI that is a failure.
+pub fn skip(lacking: &str) {
+    let test = std::thread::current().name().unwrap_or_default().to_owned();
+    assert!(std::env::var_os("CI").is_none(), "{test} needs {lacking}");
+    // Not `eprintln!`, which the test runner would hide.
+    std::io::stderr().write_all(format!("SKIPPED {test}: it needs {lacking}\n").as_bytes()).unwrap();
+}
+
+/// An outside program, by any of its names.
+pub fn program(names: &[&str]) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let dirs = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
+    let found = dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name))).find(|path| path.is_file());
+    found.or_else(|| (None, skip(names[0])).0)
+}
+
+/// Builds a crate of junctions, and gives its module.
+pub fn build(dir: &Path) -> Option<PathBuf> {
+    let built = wvm(Command::new(WVM).arg("build").arg(dir));
+    if built.stderr.contains("lacks the WebAssembly target") {
+        return (None, skip("Rust's wasm32-unknown-unknown target")).0;
+    }
+    built.code(0);
+    Some(dir.join("junctions.wasm"))
+}
+
+#[derive(Debug)]
+pub struct Output {
+    pub status: Option<i32>,
+    pub stdout: String,
+    pub stderr: String,
+}
+
+impl Output {
+    #[track_caller]
+    pub fn code(&self, code: i32) -> &Self {
+        assert_eq!(self.status, Some(code), "\n{}\n{}", self.stdout, self.stderr);
+        self
+    }
+
+    #[track_caller]
+    pub fn says(&self, text: &str) -> &Self {
+        assert!(
+            self.stdout.contains(text) || self.stderr.contains(text),
+            "{text:?} is not in:\n{}\n{}",
+            self.stdout,
+            self.stderr
+        );
+        self
+    }
+
+    #[track_caller]
+    pub fn json(&self) -> Value {
+        serde_json::from_str(&self.stdout).unwrap_or_else(|_| panic!("not JSON:\n{}\n{}", self.stdout, self.stderr))
+    }
+}
+
+pub fn wvm(command: &mut Command) -> Output {
+    let output = command.stdin(Stdio::null()).output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    Output { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
+}
+
+#[track_caller]
+pub fn has(value: &Value, text: &str) {
+    assert!(value.as_str().is_some_and(|value| value.contains(text)), "{text:?} is not in {value}");
+}
+
+/// A run's trail as `step@host outcome`.
+pub fn trail(run: &Value) -> Vec<String> {
+    let text = |value: &Value| value.as_str().unwrap_or("-").to_owned();
+    run["trail"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| format!("{}@{} {}", text(&it["step"]), text(&it["host"]), text(&it["outcome"])))
+        .collect()
+}
+
+pub fn signal(pid: u32, signal: Signal) {
+    kill_process(Pid::from_raw(pid as i32).unwrap(), signal).unwrap();
+}
+
+/// Whether a process exists and is no zombie.
+pub fn is_running(pid: impl std::fmt::Display) -> bool {
+    fs::read_to_string(format!("/proc/{pid}/stat")).is_ok_and(|stat| !stat.contains(") Z "))
+}
+
+/// A child that ends with the test.
+pub struct Guard(pub Child);
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        let _ = self.0.kill().and_then(|()| self.0.wait());
+    }
+}
+
+/// One plain HTTP request, as a status and a body.
+pub fn http(address: impl ToString, request_line: &str, headers: &str, body: &str) -> Option<(u16, String)> {
+    let mut stream = TcpStream::connect(address.to_string().trim_start_matches("http://")).ok()?;
+    let head = format!("{request_line} HTTP/1.0\r\nHost: localhost\r\nContent-Length: {}\r\n{headers}\r\n", body.len());
+    // A server may refuse before it has read everything.
+    let _ = stream.write_all((head + body).as_bytes());
+    let mut answer = String::new();
+    let _ = stream.read_to_string(&mut answer);
+    Some((answer.split(' ').nth(1)?.parse().ok()?, answer.split_once("\r\n\r\n")?.1.to_owned()))
+}
+
+pub struct TestFleet {
+    pub fleet: Fleet,
+    pub runtime: Runtime,
+    _lifeline: File,
+    _dir: TempDir,
+}
+
+impl TestFleet {
+    /// A fleet with no hosts yet.
+    pub fn empty() -> Self {
+        let dir = tempfile::Builder::new().prefix("wvm-").tempdir().unwrap();
+        let lifeline = File::create(dir.path().join("lifeline")).unwrap();
+        lifeline.lock().unwrap();
+        let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
+        Self { fleet: Fleet::open(dir.path()).unwrap(), runtime, _lifeline: lifeline, _dir: dir }
+    }
+
+    /// Running hosts of these names, labelled `fleet=test`, each with `adapters` in its file.
+    pub fn of(names: &[&str], adapters: &str) -> Self {
+        let mut fleet = Self::empty();
+        names.iter().for_each(|name| fleet.add(name, "fleet=test", adapters));
+        fleet.start_all();
+        fleet
+    }
+
+    pub fn add(&mut self, name: &str, label: &str, adapters: &str) {
+        let (key, value) = label.split_once('=').unwrap();
+        let labels = [(key.parse().unwrap(), value.parse().unwrap())].into();
+        self.fleet.add(&Enrolment::host(name.parse().unwrap(), labels), adapters).unwrap();
+    }
+
+    pub fn start_all(&mut self) {
+        let lifeline = self.path("lifeline");
+        self.runtime.block_on(self.fleet.start(WVM.as_ref(), Some(&lifeline))).unwrap();
+    }
+
+    pub fn start(&mut self, name: &str) {
+        let (index, lifeline) =
+            (self.fleet.hosts.iter().position(|host| host.name.as_str() == name).unwrap(), self.path("lifeline"));
+        self.fleet.spawn(index, WVM.as_ref(), Some(&lifeline)).unwrap();
+        wait_for("the host to answer", || self.wvm(&["hosts", "--via", &self.host(name).address]).status == Some(0));
+    }
+
+    pub fn host(&self, name: &str) -> &Host {
+        self.fleet.hosts.iter().find(|host| host.name.as_str() == name).unwrap()
+    }
+
+    pub fn kill(&self, name: &str) {
+        signal(self.host(name).pid, Signal::KILL);
+        self.await_exit(name);
+    }
+
+    pub fn await_exit(&self, name: &str) {
+        let lock = File::open(self.path(&format!("{name}/state/daemon.pid"))).unwrap();
+        wait_for("the daemon to go", || {
+            lock.try_lock_shared().is_ok() && TcpStream::connect(&self.host(name).address).is_err()
+        });
+    }
+
+    /// Edits a host's file and sends SIGHUP. Gives whether the host took it.
+    pub fn reload(&self, name: &str, edit: impl FnOnce(String) -> String) -> bool {
+        let (host, count) = (self.host(name), |text: &str| self.log(name).matches(text).count());
+        let before = (count("reloaded"), count("reload was refused"));
+        fs::write(&host.config, edit(fs::read_to_string(&host.config).unwrap())).unwrap();
+        signal(host.pid, Signal::HUP);
+        wait_for("the reload", || (count("reloaded"), count("reload was refused")) != before);
+        count("reloaded") > before.0
+    }
+
+    pub fn path(&self, path: &str) -> PathBuf {
+        self.fleet.dir.join(path)
+    }
+
+    pub fn write(&self, path: &str, text: &str) -> PathBuf {
+        let path = self.path(path);
+        fs::create_dir_all(path.parent().unwrap()).and_then(|()| fs::write(&path, text)).unwrap();
+        path
+    }
+
+    /// A file's text, which is empty if there is none.
+    pub fn read(&self, path: &str) -> String {
+        fs::read_to_string(self.path(path)).unwrap_or_default()
+    }
+
+    pub fn log(&self, name: &str) -> String {
+        self.read(&format!("{name}/wvm.log"))
+    }
+
+    pub fn command(&self, args: &[&str]) -> Command {
+        let mut command = Command::new(WVM);
+        command.args(args).env("WVM_HOME", self.fleet.home()).current_dir(&self.fleet.dir);
+        command
+    }
+
+    pub fn wvm(&self, args: &[&str]) -> Output {
+        wvm(&mut self.command(args))
+    }
+
+    /// Runs a worklet with this text after its name, and gives the report.
+    #[track_caller]
+    pub fn run(&self, manifest: &str, args: &[&str]) -> Value {
+        self.write("worklet.toml", &format!("name = \"test\"\n{manifest}"));
+        let output = self.wvm(&[&["run", "worklet.toml", "--json"], args].concat());
+        let run = output.json();
+        output.code(if run["status"] == "succeeded" || args.contains(&"--detach") { 0 } else { 1 });
+        run
+    }
+
+    /// Runs one adapter call on the first host, and gives its entry of the trail.
+    #[track_caller]
+    pub fn call(&self, capability: &str, with: &str) -> Value {
+        self.run(&format!("[[step]]\nid = \"only\"\ncall = \"{capability}\"\nwith = {{ {with} }}"), &[])["trail"][0]
+            .clone()
+    }
+
+    #[track_caller]
+    pub fn launch(&self, manifest: &str) -> String {
+        self.run(manifest, &["--detach"])["id"].as_str().unwrap().to_owned()
+    }
+
+    #[track_caller]
+    pub fn await_status(&self, id: &str, status: &str) -> Value {
+        until(status, || {
+            serde_json::from_str::<Value>(&self.wvm(&["status", id, "--json"]).stdout)
+                .ok()
+                .filter(|run| run["status"] == status)
+        })
+    }
+
+    #[track_caller]
+    pub fn finish(&self, id: &str) -> Value {
+        self.wvm(&["status", id, "--wait", "--timeout", "60s", "--json"]).json()
+    }
+
+    /// The fleet's runs, the latest first.
+    pub fn runs(&self) -> Vec<Value> {
+        self.wvm(&["runs", "--json", "--limit", "1000"]).code(0).json()["runs"].as_array().unwrap().clone()
+    }
+
+    /// Waits until the fleet has a run, and for its end.
+    pub fn first_run(&self) -> Value {
+        self.finish(until("a run", || self.runs().pop())["id"].as_str().unwrap())
+    }
+
+    /// Posts to a host's ingest listener, and gives the status.
+    pub fn ingest(&self, name: &str, request_line: &str, body: &Value) -> u16 {
+        let Host { ingest, ingest_token, .. } = self.host(name);
+        http(ingest, request_line, &format!("Authorization: Bearer {ingest_token}\r\n"), &body.to_string()).unwrap().0
+    }
+}
+
+impl Drop for TestFleet {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.fleet.hosts.iter().for_each(|host| eprintln!("--- {}\n{}", host.name, self.log(host.name.as_str())));
+        }
+        self.runtime.block_on(self.fleet.stop()).unwrap();
+    }
+}
+
+/// A command that says it has begun in `data/begun`, waits for `data/go`, and says so in `data/ended`.
+pub const GATE: &str = r#"
+[adapters.exec.commands.gate]
+argv = ["sh", "-c", "echo $$ >> begun; while [ ! -e go ] && [ -e begun ]; do sleep 0.02; done; echo x >> ended"]
+cwd = "data"
+"#;
+
+/// A step that appends its id to `data/log` on a host.
+pub fn note(id: &str, on: &str) -> String {
+    format!("[[step]]\nid = \"{id}\"\non = \"{on}\"\ncall = \"files.append:data/log\"\nwith = {{ text = \"{id} \" }}\n")
+}
+
+/// The same, with an undo that appends too.
+pub fn undoable(id: &str, on: &str) -> String {
+    note(id, on) + &format!("undo = {{ call = \"files.append:data/log\", with = {{ text = \"undo-{id} \" }} }}\n")
+}

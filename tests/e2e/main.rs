@@ -1,0 +1,16 @@
+//! End-to-end tests: real daemons, real WebAssembly and the real outside programs.
+
+#![allow(clippy::unwrap_used)]
+
+mod adapters;
+mod authoring;
+mod crashes;
+mod demo;
+mod enrolment;
+mod envelopes;
+mod gauges;
+mod harness;
+mod heal_web;
+mod junctions;
+mod modules;
+mod routes;
