@@ -1,7 +1,5 @@
 //! Promises 1 to 4, with daemons that are killed, paused and started again.
 
-use std::process::Stdio;
-
 use rustix::process::Signal;
 use serde_json::json;
 
@@ -27,7 +25,7 @@ fn a_run_finishes_without_its_cli_and_origin_and_the_report_comes_home() {
         "worklet.toml",
         &["name = \"far\"\n", &gate("b"), &count("c"), &count("d"), &note("last", "d")].concat(),
     );
-    let cli = Guard(fleet.command(&["run", "."]).stdout(Stdio::null()).spawn().unwrap());
+    let cli = Guard::spawn(&mut fleet.command(&["run", "."]));
     await_gate(&fleet, "b", 1);
     drop(cli);
     fleet.kill("origin-1");

@@ -1,10 +1,6 @@
 //! `init`, `invite` and `join`, as on real machines but in one folder.
 
-use std::{
-    os::unix::fs::PermissionsExt as _,
-    path::Path,
-    process::{Command, Stdio},
-};
+use std::{os::unix::fs::PermissionsExt as _, path::Path, process::Command};
 
 use serde_json::json;
 use wvm::local::free_port;
@@ -18,7 +14,7 @@ fn as_operator(dir: &Path, home: &str, line: &str) -> Output {
 }
 
 fn serve(dir: &Path, config: &str) -> Guard {
-    Guard(Command::new(WVM).args(["serve", "--config", config]).current_dir(dir).stderr(Stdio::null()).spawn().unwrap())
+    Guard::spawn(Command::new(WVM).args(["serve", "--config", config]).current_dir(dir))
 }
 
 #[test]

@@ -132,6 +132,12 @@ pub fn is_running(pid: impl std::fmt::Display) -> bool {
 /// A child that ends with the test.
 pub struct Guard(pub Child);
 
+impl Guard {
+    pub fn spawn(command: &mut Command) -> Self {
+        Self(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
+    }
+}
+
 impl Drop for Guard {
     fn drop(&mut self) {
         let _ = self.0.kill().and_then(|()| self.0.wait());

@@ -6,7 +6,7 @@ use std::{
     net::SocketAddr,
     os::unix::net::UnixStream,
     path::PathBuf,
-    process::{Command, Stdio},
+    process::Command,
 };
 
 use rustix::process::Signal;
@@ -22,10 +22,6 @@ struct Site {
     example: PathBuf,
     front: SocketAddr,
     _haproxy: Guard,
-}
-
-fn spawn(command: &mut Command) -> Guard {
-    Guard(command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
 }
 
 impl Site {
@@ -68,7 +64,7 @@ impl Site {
             "global\n  maxconn 100\n  stats socket {} level admin\n{timeouts}\nfrontend site\n  bind {front}\n  default_backend web\nbackend web\n  balance roundrobin\n{servers}",
             socket.display()
         );
-        let haproxy = spawn(Command::new(haproxy).arg("-db").arg("-f").arg(fleet.write("haproxy.cfg", &config)));
+        let haproxy = Guard::spawn(Command::new(haproxy).arg("-db").arg("-f").arg(fleet.write("haproxy.cfg", &config)));
         let mut site = Self { fleet, example, front, _haproxy: haproxy };
         site.fleet.start_all();
         site.await_serving(&WEBS);
@@ -151,7 +147,8 @@ fn alertmanager_notices_and_the_same_worklet_repairs() {
     let mut command = Command::new(alertmanager);
     command.arg("--config.file").arg(site.fleet.write("alertmanager.yml", &config.to_string()));
     command.arg("--storage.path").arg(site.fleet.path("alertmanager"));
-    let _alertmanager = spawn(command.args([&format!("--web.listen-address={api}"), "--cluster.listen-address="]));
+    let _alertmanager =
+        Guard::spawn(command.args([&format!("--web.listen-address={api}"), "--cluster.listen-address="]));
 
     let killed = site.kill();
     site.await_serving(&["web-2"]);

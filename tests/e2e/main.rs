@@ -14,3 +14,4 @@ mod heal_web;
 mod junctions;
 mod modules;
 mod routes;
+mod systemd;
