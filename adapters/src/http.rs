@@ -63,7 +63,7 @@ impl Http {
     pub fn check(&mut self, base: &Path, problems: &mut Problems) {
         for (name, Short(endpoint)) in &mut self.endpoints {
             endpoint.ca = endpoint.ca.as_ref().map(|path| base.join(path));
-            let checked = endpoint.url("").and_then(|_| endpoint.certificates());
+            let checked = endpoint.url("", &BTreeMap::new()).and_then(|_| endpoint.certificates());
             problems.take(format!("adapters/http/endpoints/{name}"), checked);
         }
     }
@@ -71,19 +71,24 @@ impl Http {
 
 impl Endpoint {
     /// The URL of `path` beneath this endpoint.
-    fn url(&self, path: &str) -> Result<Url, Fault> {
+    fn url(&self, path: &str, pairs: &BTreeMap<String, String>) -> Result<Url, Fault> {
         let base = Url::parse(&self.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base = base.ok_or_else(|| failed("write an endpoint as a URL, such as \"http://127.0.0.1:8080\""))?;
-        if path.is_empty() {
-            return Ok(base);
-        }
         let (path, query) = path.split_once('?').map_or((path, None), |(path, query)| (path, Some(query)));
-        let prefix = format!("{}/", base.path().trim_end_matches('/'));
         let mut url = base.clone();
+        url.set_query(query);
+        let mut keys = url.query_pairs().map(|(key, _)| key.into_owned()).chain(pairs.keys().cloned());
+        if let Some(key) = keys.find(|key| base.query_pairs().any(|(fixed, _)| fixed == *key)) {
+            return Err(Fault::Denied(format!("the host's file has set `{key}` in the query")));
+        }
+        if base.query().is_some() || !pairs.is_empty() {
+            url.query_pairs_mut().extend_pairs(pairs).extend_pairs(base.query_pairs());
+        }
+        if path.is_empty() {
+            return Ok(url);
+        }
+        let prefix = format!("{}/", base.path().trim_end_matches('/'));
         url.set_path(&format!("{prefix}{}", path.trim_start_matches('/')));
-        // The endpoint's own query comes last, where most servers let it win.
-        let queries: Vec<&str> = query.into_iter().chain(base.query()).collect();
-        url.set_query((!queries.is_empty()).then(|| queries.join("&")).as_deref());
         // Some servers decode a path before they resolve it.
         let decoded = url.path().to_lowercase().replace("%2e", ".").replace("%2f", "/").replace("%5c", "/");
         if !url.path().starts_with(&prefix) || decoded.split(['/', ';']).any(|segment| segment == "..") {
@@ -118,10 +123,7 @@ impl Adapter for Http {
     fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let Short(endpoint) = resource(&self.endpoints, call, "http.endpoints")?;
         let given: Request = arguments(call, args)?;
-        let mut url = endpoint.url(&given.path)?;
-        if !given.query.is_empty() {
-            url.query_pairs_mut().extend_pairs(&given.query);
-        }
+        let url = endpoint.url(&given.path, &given.query)?;
         let method = Method::from_bytes(call.operation().to_uppercase().as_bytes()).map_err(failed)?;
         let effect = if method.is_safe() { Effect::Read } else { Effect::Change };
         let timeout = given.timeout.or(endpoint.timeout).unwrap_or(DEFAULT_TIMEOUT);
@@ -193,11 +195,19 @@ mod tests {
     #[test]
     fn a_path_stays_beneath_its_endpoint() {
         let endpoint = Endpoint::from("http://127.0.0.1:1/api".to_owned());
-        let url = |path: &str| endpoint.url(path).map(String::from);
+        let url = |path: &str| endpoint.url(path, &BTreeMap::new()).map(String::from);
         assert_eq!(url("/a b?x=1"), Ok("http://127.0.0.1:1/api/a%20b?x=1".into()));
         assert_eq!(url("//other.example/@x#y"), Ok("http://127.0.0.1:1/api/other.example/@x%23y".into()));
         for path in ["../admin", "/a/../../admin", "%2e%2e/admin", "..%2Fadmin", "..\\admin", "..;/admin"] {
             assert!(matches!(url(path), Err(Fault::Denied(_))), "{path}");
         }
+    }
+
+    #[test]
+    fn the_query_of_an_endpoint_cannot_be_overridden() {
+        let endpoint = Endpoint::from("http://127.0.0.1:1/api?tenant=a".to_owned());
+        let url = |path: &str, key: &str| endpoint.url(path, &[(key.into(), "b".into())].into()).map(String::from);
+        assert_eq!(url("?x=1", "y"), Ok("http://127.0.0.1:1/api?x=1&y=b&tenant=a".into()));
+        assert!(url("", "tenant").is_err() && url("/?%74enant=b", "y").is_err());
     }
 }

@@ -37,7 +37,8 @@ pub struct Prepared {
     pub effect: Effect,
     /// What a dry run answers in place of a change.
     pub rehearsal: Value,
-    /// Dropping it cuts the call short.
+    /// Whether dropping `perform` cuts the call short. If not, it goes on unseen.
+    pub stoppable: bool,
     pub perform: BoxFuture<'static, Result<Answer, Fault>>,
 }
 
@@ -59,7 +60,7 @@ impl Prepared {
         rehearsal: Value,
         perform: impl Future<Output = Result<A, Fault>> + Send + 'static,
     ) -> Self {
-        Self { effect, rehearsal, perform: perform.map(|result| result.map(A::into)).boxed() }
+        Self { effect, rehearsal, stoppable: true, perform: perform.map(|result| result.map(A::into)).boxed() }
     }
 
     /// For work that waits on the kernel.
@@ -68,7 +69,10 @@ impl Prepared {
         rehearsal: Value,
         work: impl FnOnce() -> Result<Value, Fault> + Send + 'static,
     ) -> Self {
-        Self::new(effect, rehearsal, async { tokio::task::spawn_blocking(work).await.map_err(failed)? })
+        Self {
+            stoppable: false,
+            ..Self::new(effect, rehearsal, async { tokio::task::spawn_blocking(work).await.map_err(failed)? })
+        }
     }
 }
 

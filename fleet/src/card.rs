@@ -24,18 +24,30 @@ pub struct Member {
     pub address: String,
     pub alive: bool,
     pub card: Signed,
-    /// Of two cards of one host, the greater is the later.
-    pub(crate) generation: i64,
+    pub(crate) generation: Generation,
+}
+
+/// Of two cards of one host, the greater is the later. The certificate's date counts first, so that
+/// no card signed with a lost key can outrank a host that has been enrolled again.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(crate) struct Generation {
+    pub certified: i64,
+    count: i64,
 }
 
 impl Member {
-    pub(crate) fn sign(signer: &Signer, address: String, generation: i64) -> Self {
-        let card = signer.sign(&Card { address: address.clone(), generation });
+    /// A new card, later than the one of generation `after` unless that has a later certificate.
+    pub(crate) fn sign(signer: &Signer, address: String, after: Generation) -> Self {
+        let certified = signer.identity.not_before.as_millis();
+        let least = if after.certified == certified { after.count.saturating_add(1) } else { 0 };
+        let generation = Generation { certified, count: crate::clock::now().as_millis().max(least) };
+        let card = signer.sign(&Card { address: address.clone(), generation: generation.count });
         Self { identity: signer.identity.clone(), address, alive: true, card, generation }
     }
 
     pub fn open(card: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
         let (Card { address, generation }, identity) = trust.open(&card)?;
+        let generation = Generation { certified: identity.not_before.as_millis(), count: generation };
         Ok(Self { identity, address, alive, card, generation })
     }
 
@@ -48,7 +60,7 @@ impl Member {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Id {
     pub name: Name,
-    generation: i64,
+    generation: Generation,
     pub card: Signed,
 }
 

@@ -21,6 +21,8 @@ use crate::{Credentials, Member, tls};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
+/// A link that has been silent for longer may lead to a host that has lost power.
+const FRESH: Duration = Duration::from_secs(1);
 const IDLE_TIMEOUT: Duration = Duration::from_secs(60);
 const REPLY_BYTES: usize = 2 * limits::ENVELOPE_BYTES;
 
@@ -42,10 +44,19 @@ pub struct Reply {
 #[derive(Clone)]
 pub struct Link {
     sender: http2::SendRequest<Full<Bytes>>,
+    heard: Arc<Mutex<Instant>>,
     pub peer: Arc<Identity>,
 }
 
 impl Link {
+    fn is_fresh(&self) -> bool {
+        !self.sender.is_closed() && self.heard.lock().elapsed() < FRESH
+    }
+
+    async fn ping(&self) -> Result<Reply, LinkError> {
+        self.request(Method::GET, "/v1/ping", Bytes::new(), CONNECT_TIMEOUT).await
+    }
+
     pub async fn request(&self, method: Method, path: &str, body: Bytes, limit: Duration) -> Result<Reply, LinkError> {
         let request = Request::builder().method(method).uri(format!("https://{}{path}", tls::SERVER_NAME));
         let request = request.body(Full::new(body)).map_err(|error| LinkError::NotSent(error.to_string()))?;
@@ -55,6 +66,7 @@ impl Link {
                 kind(cause(&error.into_error()))
             })?;
             let status = response.status();
+            *self.heard.lock() = Instant::now();
             let body = Limited::new(response.into_body(), REPLY_BYTES).collect().await;
             Ok(Reply { status, body: body.map_err(|error| LinkError::Unanswered(cause(&*error)))?.to_bytes() })
         };
@@ -92,6 +104,26 @@ impl Links {
             return Err(LinkError::NotSent(format!("{} answers at {}, not {name}", link.peer.name, member.address)));
         }
         Ok(link)
+    }
+
+    /// The same, and it has just been heard from. Sending a run into a dead link would leave that run in doubt.
+    pub async fn to_live_member(&self, member: &Member) -> Result<Link, LinkError> {
+        let link = self.to_member(member).await?;
+        if link.is_fresh() || link.ping().await.is_ok() {
+            return Ok(link);
+        }
+        let is_dead =
+            |slot: &Slot| slot.try_lock().is_ok_and(|it| matches!(&*it, Some((Ok(link), _)) if !link.is_fresh()));
+        self.slots.lock().retain(|address, (slot, _)| *address != member.address || !is_dead(slot));
+        self.to_member(member).await
+    }
+
+    /// Whether [`Links::to_live_member`] would return at once.
+    pub fn is_live(&self, member: &Member) -> bool {
+        let is_fresh = |(slot, _): &(Slot, _)| {
+            slot.try_lock().is_ok_and(|it| matches!(&*it, Some((Ok(link), _)) if link.is_fresh()))
+        };
+        self.slots.lock().get(&member.address).is_some_and(is_fresh)
     }
 
     /// A link to whichever host of the fleet is at `address`.
@@ -137,10 +169,10 @@ impl Links {
             .handshake(TokioIo::new(stream))
             .await?;
         tokio::spawn(connection);
-        let link = Link { sender, peer };
+        let link = Link { sender, heard: Arc::new(Mutex::new(Instant::now())), peer };
         // In TLS 1.3 a client finishes before the server has judged its certificate. Without this
         // round trip, being turned away would look like a delivery in doubt.
-        link.request(Method::GET, "/v1/ping", Bytes::new(), CONNECT_TIMEOUT).await?;
+        link.ping().await?;
         Ok(link)
     }
 }

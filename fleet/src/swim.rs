@@ -22,8 +22,7 @@ use wvm_types::{Signed, Signer, Trust, limits};
 
 use crate::{
     Links, Member, Membership,
-    card::{CheckedCodec, Id},
-    clock,
+    card::{CheckedCodec, Generation, Id},
 };
 
 pub const GOSSIP_PATH: &str = "/peer/v1/gossip";
@@ -74,8 +73,8 @@ impl Swim {
         table: Arc<Membership>,
         links: Arc<Links>,
     ) -> mpsc::Sender<SwimInput> {
-        let before = table.get(&signer.identity.name).map_or(0, |me| me.generation);
-        let me = Member::sign(&signer, address, clock::now().as_millis().max(before + 1));
+        let before = table.get(&signer.identity.name).map(|me| me.generation).unwrap_or_default();
+        let me = Member::sign(&signer, address, before);
         table.update(me.clone());
         let (inbox, inputs) = mpsc::channel(QUEUE);
         let mut swim = Self {
@@ -127,7 +126,7 @@ impl Swim {
                 let changed = signer.identity.certificate != self.signer.identity.certificate;
                 (self.signer, self.seeds) = (*signer, seeds);
                 if changed {
-                    self.renew(0);
+                    self.renew(self.me.generation);
                 }
                 self.seek();
             }
@@ -142,7 +141,8 @@ impl Swim {
         let (mine, others): (Vec<_>, Vec<_>) =
             members.partition(|member| member.identity.name == self.me.identity.name);
         // The fleet has a later card of this host, whose clock must have been set back, or believes it dead.
-        if let Some(card) = mine.iter().find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {
+        let mut mine = mine.iter().filter(|it| it.generation.certified == self.me.generation.certified);
+        if let Some(card) = mine.find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {
             self.renew(card.generation);
         }
         // Hearsay that a member is down is only taken of one that is not known at all.
@@ -157,9 +157,8 @@ impl Swim {
         report(self.foca.gossip(&mut self.runtime));
     }
 
-    fn renew(&mut self, after: i64) {
-        let generation = clock::now().as_millis().max(self.me.generation.max(after) + 1);
-        self.me = Member::sign(&self.signer, self.me.address.clone(), generation);
+    fn renew(&mut self, after: Generation) {
+        self.me = Member::sign(&self.signer, self.me.address.clone(), after);
         self.table.update(self.me.clone());
         report(self.foca.change_identity(self.me.id(), &mut self.runtime));
     }
@@ -194,7 +193,7 @@ impl Swim {
                     (id, alive)
                 }
                 Notice::Defunct => {
-                    self.renew(0);
+                    self.renew(self.me.generation);
                     continue;
                 }
                 _ => continue,

@@ -159,6 +159,8 @@ impl Rule {
         host: &mut dyn Dispatcher,
     ) -> Result<(), Blocked> {
         let now = host.now();
+        // An announcement that led to another could go round for ever.
+        let may_announce = !event.kind.starts_with("wvm.rule.");
         let cool = key.launches.latest().zip(self.cooldown).map(|(latest, cooldown)| latest + cooldown);
         if let Some(cool) = cool.filter(|cool| now < *cool) {
             return Err(Blocked::CoolingUntil(cool));
@@ -168,7 +170,7 @@ impl Rule {
             ("breaker", self.breaker, &memory.whole.launches, &mut memory.whole.exhausted),
         ] {
             if launches.is_spent(rate, now) {
-                if !std::mem::replace(announced, true) {
+                if may_announce && !std::mem::replace(announced, true) {
                     host.announce("wvm.rule.exhausted", json!({"key": name, "limit": limit, "rate": rate}));
                 }
                 return Err(Blocked::Refused);
@@ -180,7 +182,7 @@ impl Rule {
         let launched = (params.collect::<Result<Object, String>>())
             .and_then(|params| host.launch(Cause { key: name.to_owned(), event: event.clone(), params }));
         let run = launched.map_err(|why| {
-            if memory.problem.replace(why.clone()).as_ref() != Some(&why) {
+            if memory.problem.replace(why.clone()).as_ref() != Some(&why) && may_announce {
                 host.announce("wvm.rule.refused", json!({"key": name, "error": why}));
             }
             Blocked::Refused

@@ -1,7 +1,11 @@
 //! Promises 1 to 4, with daemons that are killed, paused and started again.
 
+use hyper::{server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustix::process::Signal;
 use serde_json::json;
+use tokio_util::sync::CancellationToken;
+use wvm_fleet::{Credentials, tls};
 
 use crate::harness::*;
 
@@ -121,16 +125,56 @@ fn a_host_that_comes_back_after_expiry_runs_nothing() {
     assert_eq!(["a", "b", "c"].map(|host| fleet.read(&format!("{host}/data/log"))), ["one undo-one ", "later ", ""]);
 }
 
+/// Plays a host whose daemon is down: it answers everything but an envelope, on which it hangs up.
+async fn swallow_one_envelope(address: String, credentials: Credentials) {
+    let (listener, acceptor) =
+        (tokio::net::TcpListener::bind(address).await.unwrap(), tls::acceptor(&credentials).unwrap());
+    let (swallowed, mut connections) = (CancellationToken::new(), tokio::task::JoinSet::new());
+    while let Some(accepted) = swallowed.run_until_cancelled(listener.accept()).await {
+        let (Ok(stream), swallowed) = (acceptor.accept(accepted.unwrap().0).await, swallowed.clone()) else { continue };
+        let service = service_fn(move |request: http::Request<_>| {
+            let answer = match request.uri().path() {
+                "/peer/v1/envelopes" => (Err("gone"), swallowed.cancel()).0,
+                _ => Ok(http::Response::new(String::new())),
+            };
+            std::future::ready(answer)
+        });
+        connections.spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service));
+    }
+}
+
 #[test]
 fn a_delivery_that_was_never_answered_is_in_doubt_until_its_receiver_speaks() {
-    let fleet = TestFleet::of(&["a", "b"], GATE);
-    let id = fleet.launch(&[&note("warm", "b"), &gate("a"), &note("once", "b"), "reach = \"100ms\""].concat());
-    await_gate(&fleet, "a", 1);
+    let mut fleet = TestFleet::of(&["a", "b"], "");
+    fleet.kill("b");
+    let credentials = Credentials::load(&fleet.path("b/state/identity")).unwrap();
+    let impostor = fleet.runtime.spawn(swallow_one_envelope(fleet.host("b").address.clone(), credentials));
+    let id = fleet.launch(&[undoable("one", "a"), note("two", "b")].concat());
+    fleet.runtime.block_on(impostor).unwrap();
+    has(&fleet.await_status(&id, "in-doubt")["waiting_for"], "b to say whether it has the worklet");
+
+    // Neither a restart nor a cancellation may undo what b might have gone on from.
+    fleet.kill("a");
+    fleet.start("a");
+    assert_eq!(fleet.wvm(&["cancel", &id, "--timeout", "200ms", "--json"]).code(0).json()["status"], "in-doubt");
+    assert_eq!(fleet.read("a/data/log"), "one ");
+    fleet.start("b");
+    let run = fleet.finish(&id);
+    let logs = (fleet.read("a/data/log"), fleet.read("b/data/log"));
+    // The envelope and the cancellation race to b.
+    match run["status"].as_str().unwrap() {
+        "succeeded" => assert_eq!(logs, ("one ".into(), "two ".into())),
+        status => assert_eq!((status, logs.0.as_str()), ("cancelled", "one undo-one ")),
+    }
+}
+
+#[test]
+fn a_link_that_has_gone_silent_leaves_no_run_in_doubt() {
+    let fleet = TestFleet::of(&["a", "b"], "");
+    fleet.run(&note("warm", "b"), &[]);
     signal(fleet.host("b").pid, Signal::STOP);
-    fleet.write("a/data/go", "");
-    let doubt = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| fleet.await_status(&id, "in-doubt")));
-    signal(fleet.host("b").pid, Signal::CONT);
-    has(&doubt.unwrap()["waiting_for"], "b to say whether it has the worklet");
-    assert_eq!(fleet.finish(&id)["status"], "succeeded");
-    assert_eq!(fleet.read("b/data/log"), "warm once ");
+    wait_for("gossip to notice", || fleet.wvm(&["hosts", "--json"]).json()["hosts"][1]["alive"] == false);
+    let run = fleet.run(&(note("go", "b") + "reach = \"100ms\""), &[]);
+    fleet.kill("b");
+    assert_eq!(trail(&run), ["go@b unreachable"]);
 }

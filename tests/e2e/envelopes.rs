@@ -9,7 +9,7 @@ use wvm::author::{GaugeFiles, Own, Worklet};
 use wvm_fleet::{Credentials, LinkError, Links, clock};
 use wvm_gauges::Deployment;
 use wvm_types::{Digest, Event, Object, Selector, Signed, Signer, Span, Time, limits};
-use wvm_worklet::{Candidate, Cause, Charter, Launch, Mandate, Verifier, World, wire::Envelope};
+use wvm_worklet::{Candidate, Cause, Charter, Entry, Launch, Mandate, Verifier, World, wire::Envelope};
 
 use crate::harness::*;
 
@@ -143,6 +143,32 @@ fn forged_altered_truncated_and_oversized_envelopes_are_refused_with_their_reaso
 
     assert_eq!(member.send(bytes).0, 200);
     member.assert_ran(1);
+}
+
+#[test]
+fn a_member_cannot_sign_its_way_past_another_hosts_step() {
+    let member = Member::new();
+    let steps = [note("mine", "m"), note("theirs", "other"), note("go", "a")].concat();
+    member.fleet.write("worklet.toml", &format!("name = \"w\"\n{steps}"));
+    let with_entries = |calls: Value, outcome: &str| {
+        let mut envelope = member.envelope();
+        for (step, host, outcome, calls, next) in
+            [("mine", "m", "ok", calls, "other"), ("theirs", "other", outcome, json!([]), "a")]
+        {
+            let record = json!({"step": step, "host": host, "outcome": outcome, "output": null, "started": member.now, "ended": member.now, "attempts": 0, "calls": calls});
+            let previous = envelope.trail.last().unwrap_or(&envelope.launch).digest();
+            let entry = json!({"previous": previous, "record": record, "state": Digest::of(b"{}"), "next": [next]});
+            envelope.trail.push(member.me.signer.sign(&serde_json::from_value::<Entry>(entry).unwrap()));
+        }
+        envelope.encode()
+    };
+    for outcome in ["ok", "skipped"] {
+        member.refused(with_entries(json!([]), outcome), "unauthorized", "step `theirs` is not for m");
+    }
+    let withheld =
+        json!([{"capability": "files.append:data/log", "effect": "change", "result": "withheld", "count": 1}]);
+    member.refused(with_entries(withheld, "skipped"), "unauthorized", "no dry run");
+    member.assert_ran(0);
 }
 
 #[test]

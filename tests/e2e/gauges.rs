@@ -197,3 +197,15 @@ fn a_probe_may_not_make_a_change() {
     wait_for("the refusal", || fleet.wvm(&["gauges"]).stdout.contains("effect = \"read\""));
     assert_eq!(fleet.read("a/data/begun"), "");
 }
+
+#[test]
+fn a_launch_that_is_refused_is_announced_once_and_does_not_feed_itself() {
+    let fleet = TestFleet::of(&["a"], "");
+    fleet.write("worklet.toml", &format!("name = \"w\"\nparams = {{ n = {{ type = \"int\" }} }}\n{}", note("go", "a")));
+    let rule = "[[rule]]\nid = \"r\"\nfrom = \"events\"\ndispatch = \".\"\nparams = { n = \"x${ event.id }\" }";
+    fleet.write("gauge.toml", &format!("name = \"g\"\non = \"a\"\n{rule}"));
+    fleet.wvm(&["apply", "."]).code(0);
+    fleet.wvm(&["emit", "go"]).code(0);
+    let [refused] = &events(&fleet, "wvm.rule.refused")[..] else { panic!("there is not exactly one") };
+    has(&refused["data"]["error"], "not a whole number");
+}

@@ -31,7 +31,7 @@ pub use verifier::Verifier;
 
 use std::sync::Arc;
 
-use wvm_types::{Identity, Selector, Signer, Time};
+use wvm_types::{Identity, Name, Selector, Signer, Time};
 
 /// What a host knows when it takes a decision.
 pub trait World {
@@ -45,6 +45,11 @@ pub trait World {
 
     /// The known members that match, this host included, in the order of their names.
     fn members(&self, selector: &Selector) -> Vec<Candidate>;
+
+    /// Whether a run could be sent to `host` at once. A wrong answer costs time, and never safety.
+    fn is_linked(&self, _host: &Name) -> bool {
+        false
+    }
 }
 
 pub struct Candidate {

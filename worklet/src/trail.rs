@@ -101,7 +101,9 @@ impl Calls {
     }
 
     fn add(&mut self, call: Call) {
-        let same = |known: &&mut Call| known.capability == call.capability && known.result == call.result;
+        let same = |known: &&mut Call| {
+            (&known.capability, known.effect, known.result) == (&call.capability, call.effect, call.result)
+        };
         if let Some(known) = self.0.iter_mut().find(same) {
             known.count = known.count.saturating_add(call.count);
         } else if self.0.len() < limits::CALLS_RECORDED {

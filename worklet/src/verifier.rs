@@ -149,10 +149,10 @@ impl Verifier {
         }
         Ok(Run {
             id: charter.mandate.run_id(&envelope.launch),
+            expires: (start + plan.expires).min(signer.not_after),
             signer,
             origin: origin.name.clone(),
             launched: launch.at,
-            expires: start + plan.expires,
             event: launch.cause.as_ref().map_or(Value::Null, |cause| cause.event.to_value()),
             cause: launch.cause.clone(),
             params: params.into(),
@@ -192,6 +192,9 @@ fn check_entry(run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusa
     let Some(stop) = run.route.stop().filter(due) else {
         return Err(Unauthorized.because(format!("{} signed for step `{}` out of turn", signer.name, record.step)));
     };
+    if record.calls.withheld() && !run.is_dry() {
+        return Err(Unauthorized.because(format!("{} left a change out, and this is no dry run", signer.name)));
+    }
     // The sender may say that a step did not happen, and nothing more.
     let did_not_happen = record.outcome.is_failure()
         || record.outcome == Outcome::Skipped && (record.halt.is_some() || run.route.withheld);
@@ -203,7 +206,11 @@ fn check_entry(run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusa
 
 fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
     let step = &run.plan.steps[stop.step];
-    let why = match &step.target {
+    let mut target = &step.target;
+    while let Target::Step(earlier) = target {
+        target = &run.plan.steps[*earlier].target;
+    }
+    let why = match target {
         _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", step.id, host.name),
         Target::Labels(selector) if stop.undoes.is_none() && !selector.matches(host) => {
             format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)

@@ -4,6 +4,7 @@
 
 use std::{sync::Arc, time::Duration};
 
+use futures_util::future::BoxFuture;
 use serde_json::Value;
 use wvm_adapters::{Answer, Prepared, check_needs};
 use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
@@ -12,6 +13,9 @@ use wvm_worklet::{
     CallResult, Calls,
     custody::{Attempt, Failure, Job, Success},
 };
+
+/// How long a halted attempt waits for a write that the kernel has begun.
+const SETTLE: Duration = Duration::from_secs(60);
 
 pub trait Surroundings: Send {
     /// Checks a call that the step asked for.
@@ -39,8 +43,15 @@ pub async fn attempt(
     surroundings: &mut impl Surroundings,
     halt: impl Future<Output = Failure>,
 ) -> Attempt {
-    let mut gate =
-        Gate { job, surroundings, calls: Calls::default(), under_way: None, unsettled: false, last_fault: None };
+    let mut gate = Gate {
+        job,
+        surroundings,
+        calls: Calls::default(),
+        under_way: None,
+        unstoppable: None,
+        unsettled: false,
+        last_fault: None,
+    };
     let logs = Logs::default();
     let run = async {
         let module = module.await.map_err(|why| Failure::new(Outcome::Failed, why))?;
@@ -56,6 +67,10 @@ pub async fn attempt(
         ending = run => ending,
         failure = halt => Err(failure),
     };
+    if let Some(change) = gate.unstoppable.take() {
+        // It must not land after its undo.
+        let _ = tokio::time::timeout(SETTLE, change).await;
+    }
     if let Some((call, effect)) = gate.under_way.take() {
         gate.record(call, Some(effect), CallResult::Unfinished);
     }
@@ -74,6 +89,8 @@ struct Gate<'a, S> {
     surroundings: &'a mut S,
     calls: Calls,
     under_way: Option<(Capability, Effect)>,
+    /// The change under way, if dropping it would not stop it.
+    unstoppable: Option<BoxFuture<'static, Result<Answer, Fault>>>,
     unsettled: bool,
     last_fault: Option<Outcome>,
 }
@@ -86,7 +103,7 @@ impl<S: Surroundings> Gate<'_, S> {
 
     async fn perform(&mut self, call: &Capability, args: Value) -> Result<Answer, Fault> {
         check_needs(&self.job.needs, call)?;
-        let Prepared { effect, rehearsal, perform } = self.surroundings.prepare(call, args)?;
+        let Prepared { effect, rehearsal, stoppable, perform } = self.surroundings.prepare(call, args)?;
         if effect == Effect::Change && self.job.dry_run {
             self.record(call.clone(), Some(effect), CallResult::Withheld);
             return Ok(rehearsal.into());
@@ -95,7 +112,12 @@ impl<S: Surroundings> Gate<'_, S> {
             self.surroundings.mark(call).await?;
         }
         self.under_way = Some((call.clone(), effect));
-        perform.await
+        if stoppable || effect == Effect::Read {
+            return perform.await;
+        }
+        let answer = self.unstoppable.insert(perform).await;
+        self.unstoppable = None;
+        answer
     }
 }
 

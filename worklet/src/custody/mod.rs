@@ -235,7 +235,7 @@ impl Custody {
                     self.sign(&stop, Work::since(now), Ending::not_begun(&stop, halt, why), world);
                 }
                 Some(Stop { host: Some(host), .. }) => {
-                    self.phase = Phase::Sending(Travel { since: now, maybe_sent: true });
+                    self.phase = Phase::Sending(Travel { since: now, maybe_sent: world.is_linked(&host) });
                     return Next::Connect(host);
                 }
                 Some(stop) => {

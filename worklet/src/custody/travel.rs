@@ -17,8 +17,8 @@ const REACH_HOME: Span = Span::days(30);
 #[serde(deny_unknown_fields)]
 pub struct Travel {
     pub(super) since: Time,
-    /// Committed before each sending, so that a crash leaves the run in doubt. It starts out true,
-    /// which spares the usual hop a second commit.
+    /// Committed before each sending, so that a crash leaves the run in doubt. It starts out true
+    /// if the link is up, which spares a busy hop a second commit.
     pub(super) maybe_sent: bool,
 }
 

@@ -165,7 +165,7 @@ impl Surroundings for Stage<'_> {
         let effect = answer.effect.unwrap_or(if changes { Effect::Change } else { Effect::Read });
         let given = answer.gives.clone().unwrap_or(json!({"ok": true}));
         let result = answer.fails.clone().map_or(Ok(given.into()), |why| Err(Fault::Failed(why)));
-        Ok(Prepared { effect, rehearsal: Value::Null, perform: std::future::ready(result).boxed() })
+        Ok(Prepared { effect, rehearsal: Value::Null, stoppable: true, perform: std::future::ready(result).boxed() })
     }
 
     async fn mark(&mut self, _: &Capability) -> Result<(), Fault> {

@@ -16,9 +16,6 @@ use crate::{
     protocol::{Cancellation, Cancelled, Cursor, Runs},
 };
 
-/// How long `cancel` watches the run undo.
-const WATCH_CANCELLATION: Span = Span::seconds(10);
-
 #[derive(Args)]
 pub struct Run {
     /// A worklet's folder or file
@@ -138,6 +135,9 @@ impl Show {
 #[derive(Args)]
 pub struct Cancel {
     id: RunId,
+    /// How long to watch it undo
+    #[arg(long, value_name = "DURATION", default_value = "10s")]
+    timeout: Span,
     #[command(flatten)]
     remote: Remote,
 }
@@ -152,7 +152,7 @@ impl Cancel {
                 &operator.post::<Cancelled>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable,
             );
         }
-        let run = follow(&self.remote, &operator, run, Some(WATCH_CANCELLATION)).await?;
+        let run = follow(&self.remote, &operator, run, Some(self.timeout)).await?;
         if run.status.is_final() && run.status != Status::Cancelled {
             paint::warn(format_args!("the run ended as {}, not as cancelled", run.status));
             return Ok(Exit::Failed);

@@ -1,11 +1,12 @@
 //! The parts of a running host, shared by all its tasks.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::RwLock;
 use serde_json::Value;
 use tokio::sync::mpsc;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::error;
 use wvm_fleet::{Links, Membership, SwimInput, clock};
 use wvm_registry::{Pin, Registry};
 use wvm_sandbox::Sandbox;
@@ -51,13 +52,27 @@ impl Node {
         self.world_at(clock::now())
     }
 
+    /// The same, once this host's certificate is in date: what it signed before that would never verify.
+    pub async fn certified_world(&self) -> View<'_> {
+        loop {
+            let world = self.world();
+            let Err(why) = world.signer().identity.valid_at(world.now) else { return world };
+            error!("a run waits until this host has joined again and been sent SIGHUP: {why}");
+            while Arc::ptr_eq(&world.settings, &self.settings())
+                && world.signer().identity.valid_at(clock::now()).is_err()
+            {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+
     pub fn world_at(&self, now: Time) -> View<'_> {
-        View { members: &self.members, settings: self.settings(), now }
+        View { node: self, settings: self.settings(), now }
     }
 }
 
 pub struct View<'a> {
-    members: &'a Membership,
+    node: &'a Node,
     settings: Arc<Settings>,
     now: Time,
 }
@@ -71,12 +86,16 @@ impl World for View<'_> {
         &self.settings.credentials.signer
     }
 
+    fn is_linked(&self, host: &Name) -> bool {
+        self.node.members.get(host).is_some_and(|member| self.node.links.is_live(&member))
+    }
+
     fn facts(&self) -> Value {
         self.settings.adapters.host_variable()
     }
 
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
-        let members = self.members.matching(selector).into_iter();
+        let members = self.node.members.matching(selector).into_iter();
         members.map(|member| Candidate { identity: member.identity, alive: member.alive }).collect()
     }
 }

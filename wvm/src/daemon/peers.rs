@@ -6,7 +6,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt as _, stream};
 use http::Method;
 use serde::de::DeserializeOwned;
-use wvm_fleet::{Link, LinkError, Reply};
+use wvm_fleet::{Link, LinkError, Member, Reply};
 use wvm_types::{Name, text::clip};
 
 use super::Node;
@@ -19,10 +19,17 @@ pub const TRANSFER: Duration = Duration::from_secs(60);
 const AT_ONCE: usize = 64;
 
 impl Node {
-    pub async fn link(&self, host: &Name) -> Result<Link, LinkError> {
-        let member =
-            self.members.get(host).ok_or_else(|| LinkError::NotSent("the fleet has no host of that name".into()))?;
-        self.links.to_member(&member).await
+    fn member(&self, host: &Name) -> Result<Member, LinkError> {
+        self.members.get(host).ok_or_else(|| LinkError::NotSent("the fleet has no host of that name".into()))
+    }
+
+    async fn link(&self, host: &Name) -> Result<Link, LinkError> {
+        self.links.to_member(&self.member(host)?).await
+    }
+
+    /// A link for a request whose arrival must not be left in doubt.
+    pub async fn live_link(&self, host: &Name) -> Result<Link, LinkError> {
+        Box::pin(self.links.to_live_member(&self.member(host)?)).await
     }
 
     pub async fn request(

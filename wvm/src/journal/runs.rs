@@ -63,13 +63,14 @@ pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
         phase,
         &stay.news.envelope[..]
     ])?;
-    list(db, &stay.news.heading).map(drop)
+    // Only a report that is stored ranks as final, since nothing replaces that.
+    list(db, &Heading { rank: stay.news.heading.rank.min(i64::MAX - 1), ..stay.news.heading.clone() }).map(drop)
 }
 
 pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
     let id = stay.news.heading.id.to_string();
     db.prepare_cached("DELETE FROM custody WHERE run = ? AND leg = ?")?.execute(params![id, stay.leg])?;
-    record(db, &stay.news)
+    record(db, &stay.news).map(drop)
 }
 
 /// The leg, phase and envelope of each run in custody, as they were stored.
@@ -82,7 +83,7 @@ pub fn held(db: &Connection) -> Result<Vec<(u32, String, Vec<u8>)>> {
 fn list(db: &Connection, it: &Heading) -> Result<bool> {
     let mut upsert = db.prepare_cached(
         "INSERT INTO runs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET rank = excluded.rank, over = excluded.over
-         WHERE excluded.rank >= rank",
+         WHERE excluded.rank >= rank AND rank < 0x7fffffffffffffff",
     )?;
     Ok(upsert.execute(params![
         it.id.to_string(),
@@ -93,13 +94,14 @@ fn list(db: &Connection, it: &Heading) -> Result<bool> {
     ])? == 1)
 }
 
-/// Keeps news of a run, unless later news is here.
-pub fn record(db: &Connection, news: &News) -> Result<()> {
-    if list(db, &news.heading)? {
+/// Keeps news of a run, unless later news or its final report is here. Says whether it did.
+pub fn record(db: &Connection, news: &News) -> Result<bool> {
+    let is_latest = list(db, &news.heading)?;
+    if is_latest {
         let (id, situation) = (news.heading.id.to_string(), serde_json::to_string(&news.situation)?);
         db.prepare_cached("REPLACE INTO news VALUES (?, ?, ?)")?.execute(params![id, situation, &news.envelope[..]])?;
     }
-    Ok(())
+    Ok(is_latest)
 }
 
 pub fn news(db: &Connection, id: RunId) -> Result<Option<(Situation, Bytes)>> {
@@ -147,30 +149,31 @@ pub struct Launch {
 
 /// Counts a launch, or else gives the bound that it would break.
 ///
-/// Runs arrive in any order, so the stretch after it is looked at as well as the one before.
-pub fn count_launch(db: &Connection, launch: &Launch) -> Result<Option<(&'static str, Rate)>> {
-    let (run, at) = (launch.run.to_string(), launch.at.as_millis());
-    if db.prepare_cached("SELECT 1 FROM launches WHERE rule = ? AND at = ? AND run = ?")?.exists(params![
-        launch.rule,
-        at,
-        run
-    ])? {
+/// The budget goes by the launcher's clock, so that a delay does not count against it. Runs arrive in
+/// any order, hence the stretches on both sides. The breaker goes by arrival, which nobody can backdate.
+pub fn count_launch(db: &Connection, it: &Launch, now: Time) -> Result<Option<(&'static str, Rate)>> {
+    let (run, at) = (it.run.to_string(), it.at.as_millis());
+    if db.prepare_cached("SELECT 1 FROM launches WHERE run = ?")?.exists([&run])? {
         return Ok(None);
     }
-    let mut count = db.prepare_cached(
-        "SELECT max(total(at <= ?2), total(at >= ?2)) FROM launches
-         WHERE rule = ?1 AND at > ?2 - ?3 AND at < ?2 + ?3 AND (?4 IS NULL OR launcher_and_key = ?4)",
+    let mut of_key = db.prepare_cached(
+        "SELECT max(total(at <= ?3), total(at >= ?3)) FROM launches
+         WHERE rule = ?1 AND launcher_and_key = ?2 AND at > ?4 AND at < ?5",
     )?;
-    for (bound, rate, key) in
-        [("budget", launch.budget, Some(&launch.launcher_and_key)), ("breaker", launch.breaker, None)]
+    let (from, until) = ((it.at - it.budget.per).as_millis(), (it.at + it.budget.per).as_millis());
+    if of_key.query_row(params![it.rule, it.launcher_and_key, at, from, until], |row| row.get::<_, f64>(0))?
+        >= it.budget.count.into()
     {
-        let per = i64::try_from(rate.per.duration().as_millis())?;
-        if count.query_row(params![launch.rule, at, per, key], |row| row.get::<_, f64>(0))? >= f64::from(rate.count) {
-            return Ok(Some((bound, rate)));
-        }
+        return Ok(Some(("budget", it.budget)));
     }
-    let mut insert = db.prepare_cached("INSERT INTO launches VALUES (?, ?, ?, ?, ?)")?;
-    insert.execute(params![launch.rule, at, run, launch.launcher_and_key, launch.keep_until.as_millis()])?;
+    let mut of_rule = db.prepare_cached("SELECT count(*) FROM launches WHERE rule = ? AND arrived > ?")?;
+    if of_rule.query_row(params![it.rule, (now - it.breaker.per).as_millis()], |row| row.get::<_, u32>(0))?
+        >= it.breaker.count
+    {
+        return Ok(Some(("breaker", it.breaker)));
+    }
+    let mut insert = db.prepare_cached("INSERT INTO launches VALUES (?, ?, ?, ?, ?, ?)")?;
+    insert.execute(params![run, it.rule, it.launcher_and_key, at, now.as_millis(), it.keep_until.as_millis()])?;
     Ok(None)
 }
 

@@ -37,14 +37,17 @@ CREATE TABLE once (
 ) STRICT, WITHOUT ROWID;
 
 -- The runs that other hosts launched from a rule's template, counted against its bounds.
+-- `at` is the launcher's word, and `arrived` this host's.
 CREATE TABLE launches (
+    run TEXT PRIMARY KEY,
     rule TEXT NOT NULL,
-    at INTEGER NOT NULL,
-    run TEXT NOT NULL,
     launcher_and_key TEXT NOT NULL,
-    keep_until INTEGER NOT NULL,
-    PRIMARY KEY (rule, at, run)
+    at INTEGER NOT NULL,
+    arrived INTEGER NOT NULL,
+    keep_until INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
+CREATE INDEX launches_by_key ON launches (rule, launcher_and_key, at);
+CREATE INDEX launches_by_arrival ON launches (rule, arrived);
 
 CREATE TABLE members (
     name TEXT PRIMARY KEY,

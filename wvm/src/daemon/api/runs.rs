@@ -5,15 +5,14 @@ use bytes::Bytes;
 use http::{StatusCode, Uri};
 use serde::Deserialize;
 use tokio::time::Instant;
-use wvm_types::{Name, RunId, Signed, Span, limits, to_json};
+use wvm_types::{RunId, Signed, Span, limits};
 use wvm_worklet::{Reason, Report};
 
 use super::{Caller, Error, Result, Shared, query, read, read_json, whole};
 use crate::{
     daemon::{
         Node,
-        peers::QUESTION,
-        runs::{CANCEL_PATH, PageQuery, frame},
+        runs::{PageQuery, frame},
     },
     journal::runs::Heading,
     protocol::{Cancelled, Runs},
@@ -58,11 +57,7 @@ pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
 
 pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Cancelled>> {
     let signed: Signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
-    let run = node.cancel(signed.clone()).await?;
-    let answers = node.ask_all(CANCEL_PATH, Some(to_json(&signed).into()), QUESTION).await;
-    let unreachable: Vec<Name> =
-        answers.into_iter().filter(|(_, answer)| answer.is_err()).map(|(host, _)| host).collect();
-    Ok(Json(Cancelled { run, unreachable }))
+    whole(node.0.cancel_everywhere(signed)).await.map(Json)
 }
 
 pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {

@@ -55,7 +55,9 @@ impl Entry {
         self.news.send_if_modified(|shown| {
             let is_news = shown.as_ref().is_none_or(|shown| {
                 news.heading.rank > shown.heading.rank
-                    || news.heading.rank == shown.heading.rank && news.situation != shown.situation
+                    || news.heading.rank == shown.heading.rank
+                        && !shown.heading.is_final()
+                        && news.situation != shown.situation
             });
             if is_news {
                 *shown = Some(Arc::new(news));

@@ -1,9 +1,10 @@
 //! What hosts send each other about a run: its envelope, news for its origin, and cancellations.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
+use futures_util::future::join_all;
 use http::{Method, StatusCode};
 use tracing::{debug, info};
 use wvm_fleet::{Link, LinkError, Reply, clock};
@@ -20,7 +21,7 @@ use crate::{
         once,
         runs::{self, News},
     },
-    protocol::{Cancellation, Problem},
+    protocol::{Cancellation, Cancelled, Problem},
 };
 
 pub const ENVELOPES_PATH: &str = "/peer/v1/envelopes";
@@ -29,7 +30,8 @@ pub const CANCEL_PATH: &str = "/peer/v1/cancellations";
 
 /// A run that passes through more quickly than this sends no progress home.
 const NEWS_DELAY: Duration = Duration::from_millis(50);
-const NEWS_RETRY: Duration = Duration::from_secs(5);
+const NEWS_RETRY: Duration = Duration::from_secs(3);
+const REPEAT_CANCELLATION: Duration = Duration::from_secs(3600);
 const REMEMBER_CANCELLATION: Span = Span::days(90);
 
 /// News on the wire: the situation as a line of JSON, then the envelope.
@@ -106,7 +108,9 @@ impl Node {
     pub async fn hear(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>> {
         let news = News::of(run, situation);
         let kept = news.clone();
-        self.journal.write(move |db| runs::record(db, &kept)).await?;
+        if !self.journal.write(move |db| runs::record(db, &kept)).await? {
+            return self.cancellation(run.id);
+        }
         self.board.seat(run.id).post(news);
         if let Some(verdict) = run.verdict() {
             info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
@@ -124,6 +128,30 @@ impl Node {
             .await?;
         self.board.seat(run).cancelled.cancel();
         Ok(run)
+    }
+
+    /// Tells every host, and goes on telling those that are cut off for a while.
+    pub async fn cancel_everywhere(self: Arc<Self>, signed: Signed) -> Result<Cancelled, NotTaken> {
+        let body = Bytes::from(to_json(&signed));
+        let run = self.cancel(signed).await?;
+        let answers = self.ask_all(CANCEL_PATH, Some(body.clone()), QUESTION).await;
+        let unreachable: Vec<Name> =
+            answers.into_iter().filter(|(_, answer)| answer.is_err()).map(|(host, _)| host).collect();
+        let mut untold = unreachable.clone();
+        tokio::spawn(tokio::time::timeout(REPEAT_CANCELLATION, async move {
+            while !untold.is_empty() {
+                tokio::time::sleep(NEWS_RETRY).await;
+                let answers =
+                    join_all(untold.iter().map(|host| self.ask(host, CANCEL_PATH, Some(body.clone()), QUESTION))).await;
+                untold = untold
+                    .into_iter()
+                    .zip(answers)
+                    .filter(|(_, answer)| answer.is_err())
+                    .map(|(host, _)| host)
+                    .collect();
+            }
+        }));
+        Ok(Cancelled { run, unreachable })
     }
 
     fn cancellation(&self, id: RunId) -> Result<Option<Signed>> {

@@ -32,11 +32,13 @@ impl Held {
         let (mut input, mut link, mut changing) = (Input::Wake, None, None);
         let mut logged = self.run().trail.len();
         loop {
+            let node = self.node.clone();
+            let world = node.certified_world().await;
             let cancelled = self.seat.cancelled.is_cancelled();
             if cancelled {
                 self.custody.cancel();
             }
-            let Turn { commit, next } = self.custody.handle(input, &self.node.world());
+            let Turn { commit, next } = self.custody.handle(input, &world);
             if commit {
                 self.commit(None).await;
             }
@@ -48,7 +50,7 @@ impl Held {
                 Next::Sleep(until) => self.sleep(until, cancelled).await,
                 Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),
                 Next::Run(job) => Input::Ended(self.work(&job, &mut changing).await),
-                Next::Connect(host) => match self.node.link(&host).await {
+                Next::Connect(host) => match self.node.live_link(&host).await {
                     Ok(made) => (Input::Connected, link = Some(made)).0,
                     Err(error) => Input::NotSent(error.to_string()),
                 },
@@ -79,7 +81,10 @@ impl Held {
                 () = cancelled.cancelled(), if job.cancellable => Failure::new(Outcome::Interrupted, "the junction was halted"),
             }
         };
-        attempt(node.sandbox(), node.module(job.module, &hops), job, &mut Step { held: self, changing }, halt).await
+        let mut step = Step { held: self, changing, parked: false };
+        let ended = attempt(node.sandbox(), node.module(job.module, &hops), job, &mut step, halt).await;
+        // Its timeout passed only because the daemon is stopping. Unmarked, it simply runs again after the restart.
+        if step.parked { std::future::pending().await } else { ended }
     }
 
     /// Logs the entries that this host has signed since the last call.
@@ -96,6 +101,7 @@ impl Held {
 struct Step<'a> {
     held: &'a mut Held,
     changing: &'a mut Option<TaskTrackerToken>,
+    parked: bool,
 }
 
 impl Surroundings for Step<'_> {
@@ -107,7 +113,7 @@ impl Surroundings for Step<'_> {
         if self.changing.is_none() {
             let token = self.held.node.changing.token();
             if self.held.node.stopping.is_cancelled() {
-                // Unmarked, the attempt simply runs again after the restart.
+                self.parked = true;
                 drop(token);
                 return std::future::pending().await;
             }

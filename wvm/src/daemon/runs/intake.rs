@@ -149,7 +149,7 @@ fn settle(db: &Connection, key: &str, answer: Answer, keep_until: Time) -> Resul
 
 fn judge(db: &Connection, commit: &Commit, launch: Option<&runs::Launch>) -> Result<Answer> {
     if let Some(launch) = launch
-        && let Some((bound, rate)) = runs::count_launch(db, launch)?
+        && let Some((bound, rate)) = runs::count_launch(db, launch, clock::now())?
     {
         return Ok(Some(
             Reason::Budget.because(format!("rule {} has used its {bound} of {rate} on this host", launch.rule)),

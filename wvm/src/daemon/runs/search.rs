@@ -105,7 +105,15 @@ impl Node {
             }
         }
         let answers = self.ask_all(&format!("{RUNS_PATH}/{id}"), None, QUESTION).await;
-        Ok(answers.into_iter().fold(best, |best, (_, framed)| later(best, self.read_found(id, framed))))
+        let mut silent = Vec::new();
+        for (host, framed) in answers {
+            silent.extend(framed.is_err().then_some(host));
+            best = later(best, self.read_found(id, framed));
+        }
+        if let Some(Found { situation, .. }) = best.as_mut().filter(|it| silent.contains(&it.situation.custodian)) {
+            situation.waiting_for = Some(format!("{}, which had it last and does not answer", situation.custodian));
+        }
+        Ok(best)
     }
 
     /// A run once it has ended or its trail is longer than `after`, or else as it stands at `until`.
