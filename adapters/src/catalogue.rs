@@ -38,6 +38,26 @@ pub fn check(pattern: &CapabilityPattern) -> Result<(), String> {
     }
 }
 
+/// Refuses the name of an argument that a call does not take.
+pub fn check_argument(call: &Capability, name: &str) -> Result<(), String> {
+    let known: &[&str] = match (call.adapter(), call.operation()) {
+        ("files", "list") => &["after"],
+        ("files", "tail") => &["lines"],
+        ("files", "follow") => &["cursor"],
+        ("files", "write" | "append") => &["text"],
+        ("exec", _) => &["args", "stdin"],
+        ("process", "signal") => &["signal"],
+        ("http", _) => &["path", "query", "headers", "body", "json", "timeout"],
+        ("tcp", _) => &["send", "until", "timeout"],
+        _ => &[],
+    };
+    if known.contains(&name) {
+        Ok(())
+    } else {
+        Err(format!("`{}.{}` has no argument `{name}`: {}", call.adapter(), call.operation(), hint(name, known)))
+    }
+}
+
 /// Whether a call changes its host however that is configured. Only `exec.run` depends on the host.
 pub fn always_changes(call: &Capability) -> bool {
     let reads = ["facts", "metrics", "read", "list", "tail", "follow", "status", "get", "head", "check", "run"];

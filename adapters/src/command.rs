@@ -2,27 +2,23 @@
 
 use std::{
     collections::BTreeMap,
-    ffi::OsStr,
     os::unix::process::ExitStatusExt as _,
     path::{Path, PathBuf},
     process::{ExitStatus, Stdio},
     time::Duration,
 };
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::Signal;
 use tokio::{
     io::{AsyncRead, AsyncReadExt as _, AsyncWriteExt as _},
-    process::Child,
     time::timeout,
 };
 use wvm_types::{Fault, Span, limits, text::clip};
 
-use crate::failed;
+use crate::{failed, family::Family};
 
 const INHERITED: [&str; 8] =
     ["PATH", "HOME", "USER", "LANG", "TZ", "XDG_RUNTIME_DIR", "DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BUS_ADDRESS"];
-/// Set to a value of its own for each call. It finds the children that have left the process group.
-const MARK: &str = "WVM_CALL";
 const TERM_GRACE: Duration = Duration::from_millis(300);
 
 #[derive(Clone)]
@@ -31,6 +27,8 @@ pub struct Command {
     pub env: BTreeMap<String, String>,
     pub cwd: PathBuf,
     pub timeout: Span,
+    /// The folder in which running commands are noted.
+    pub notes: PathBuf,
 }
 
 pub struct Exit {
@@ -67,18 +65,17 @@ pub fn check_argv(argv: &mut [String], base: &Path) -> Result<(), String> {
 impl Command {
     pub async fn run(&self, stdin: Option<String>) -> Result<Exit, Fault> {
         let (program, args) = self.argv.split_first().ok_or_else(|| failed("the command is empty"))?;
-        let mark = format!("{:032x}", rand::random::<u128>());
         let inherited = INHERITED.iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
         let mut command = tokio::process::Command::new(program);
-        command.args(args).env_clear().envs(inherited).envs(&self.env).env(MARK, &mark);
-        command.current_dir(&self.cwd).process_group(0).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child =
-            (command.stdin(if stdin.is_some() { Stdio::piped() } else { Stdio::null() }).spawn()).map_err(|error| {
-                failed(format!("cannot run `{}` in {}: {error}", clip(program, 200), self.cwd.display()))
-            })?;
+        command.args(args).env_clear().envs(inherited).envs(&self.env);
+        command.current_dir(&self.cwd).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command.stdin(if stdin.is_some() { Stdio::piped() } else { Stdio::null() });
+        let mut family = Family::spawn(&mut command, &self.notes).map_err(|error| {
+            failed(format!("cannot run `{}` in {}: {error}", clip(program, 200), self.cwd.display()))
+        })?;
+        let child = family.child().map_err(failed)?;
         let (mut stdout, mut stderr) = (Capture::of(child.stdout.take()), Capture::of(child.stderr.take()));
         let input = child.stdin.take().zip(stdin);
-        let mut family = Family { child: Some(child), mark };
         let feed = async {
             if let Some((mut pipe, text)) = input {
                 // A program may exit without reading its input.
@@ -108,43 +105,6 @@ impl Command {
         let status = status.map_err(failed)?;
         let ((stdout, cut_out), (stderr, cut_err)) = (stdout.finish(), stderr.finish());
         Ok(Exit { status, stdout, stderr, truncated: cut_out || cut_err })
-    }
-}
-
-/// A command and all that it starts. Dropping it before the command has exited kills them all.
-struct Family {
-    child: Option<Child>,
-    mark: String,
-}
-
-impl Family {
-    async fn wait(&mut self) -> std::io::Result<ExitStatus> {
-        let status = self.child.as_mut().ok_or(std::io::ErrorKind::NotFound)?.wait().await;
-        self.child = None;
-        status
-    }
-
-    fn signal(&self, signal: Signal) {
-        // The leader has not been reaped, so its id cannot have gone to another process.
-        let Some(group) = self.child.as_ref().and_then(|child| Pid::from_raw(child.id()?.try_into().ok()?)) else {
-            return;
-        };
-        let _ = kill_process_group(group, signal);
-        let marked = procfs::process::all_processes().into_iter().flatten().flatten().filter(|process| {
-            process.environ().is_ok_and(|env| env.get(OsStr::new(MARK)).is_some_and(|mark| *mark == *self.mark))
-        });
-        for pid in marked.filter_map(|process| Pid::from_raw(process.pid)) {
-            let _ = kill_process(pid, signal);
-        }
-    }
-}
-
-impl Drop for Family {
-    fn drop(&mut self) {
-        self.signal(Signal::KILL);
-        if let (Some(mut child), Ok(runtime)) = (self.child.take(), tokio::runtime::Handle::try_current()) {
-            runtime.spawn(async move { child.wait().await });
-        }
     }
 }
 

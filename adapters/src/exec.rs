@@ -12,7 +12,8 @@ use wvm_types::{Capability, Effect, Fault, Name, Pattern, Problems, Span, text::
 use crate::{
     Adapter, Prepared, arguments,
     command::{Command, check_argv},
-    failed, resource,
+    resource,
+    scalar::Scalar,
 };
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(10);
@@ -21,6 +22,8 @@ const DEFAULT_TIMEOUT: Span = Span::minutes(10);
 #[serde(default, deny_unknown_fields)]
 pub struct Exec {
     commands: BTreeMap<Name, Named>,
+    #[serde(skip)]
+    pub notes: PathBuf,
 }
 
 #[derive(Deserialize)]
@@ -42,7 +45,7 @@ struct Named {
 #[serde(deny_unknown_fields)]
 struct Run {
     #[serde(default)]
-    args: Vec<Value>,
+    args: Vec<Scalar>,
     stdin: Option<String>,
 }
 
@@ -65,14 +68,7 @@ impl Adapter for Exec {
             return Err(Fault::Denied(why));
         }
         let mut argv = named.argv.clone();
-        for (arg, pattern) in args.into_iter().zip(&named.args) {
-            let arg = match arg {
-                Value::String(text) => text,
-                Value::Number(_) | Value::Bool(_) => arg.to_string(),
-                _ => {
-                    return Err(failed(format!("an argument of `{call}` is {}, not text", clip(&arg.to_string(), 80))));
-                }
-            };
+        for (Scalar(arg), pattern) in args.into_iter().zip(&named.args) {
             if !pattern.matches(&arg) {
                 let why = format!(
                     "`{call}`: the argument {:?} does not match this host's pattern `{pattern}`",
@@ -83,7 +79,8 @@ impl Adapter for Exec {
             argv.push(arg);
         }
         let timeout = named.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let command = Command { argv, env: named.env.clone(), cwd: named.cwd.clone(), timeout };
+        let command =
+            Command { argv, env: named.env.clone(), cwd: named.cwd.clone(), timeout, notes: self.notes.clone() };
         let ok_codes = named.ok_codes.clone().unwrap_or(vec![0]);
         let rehearsal = json!({"ok": true, "code": 0, "stdout": "", "stderr": "", "truncated": false, "error": null});
         Ok(Prepared::new(named.effect.unwrap_or(Effect::Change), rehearsal, async move {

@@ -13,7 +13,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{Capability, Effect, Fault, Name, limits};
 
-use crate::{Adapter, NoArguments, Prepared, arguments, failed, lines, resource};
+use crate::{Adapter, NoArguments, Prepared, arguments, failed, lines, resource, scalar::Scalar};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -42,7 +42,7 @@ struct Follow {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Text {
-    text: String,
+    text: Scalar,
 }
 
 impl Files {
@@ -75,7 +75,7 @@ impl Adapter for Files {
             "remove" => arguments(call, args)
                 .map(|NoArguments {}| (Some(json!({"removed": true})), Box::new(remove) as Work))?,
             operation => {
-                let Text { text } = arguments(call, args)?;
+                let Text { text: Scalar(text) } = arguments(call, args)?;
                 let (answer, put) = (json!({"bytes": text.len()}), if operation == "write" { replace } else { append });
                 (Some(answer.clone()), Box::new(move |dir, path| put(dir, path, &text).map(|()| answer)))
             }

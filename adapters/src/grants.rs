@@ -74,6 +74,7 @@ pub(crate) fn check(grants: &[Grant], host: &Name, signer: &Identity, call: &Cap
     }
     let to = signer.roles.first().cloned().map_or_else(|| Grantee::Operator(signer.name.clone()), Grantee::Role);
     Err(Fault::Denied(format!(
-        "{host} does not grant `{call}` to {signer}. This in its file would: [[grant]] to = \"{to}\", allow = [\"{call}\"]"
+        "{host} does not grant `{call}` to {signer}. To allow it, add this to the host's file:\n\
+         [[grant]]\nto = \"{to}\"\nallow = [\"{call}\"]"
     )))
 }

@@ -15,7 +15,7 @@ use wvm_types::{
     text::{cause, clip},
 };
 
-use crate::{Adapter, Answer, Prepared, arguments, failed, resource, short::Short};
+use crate::{Adapter, Answer, Prepared, arguments, failed, resource, scalar::Scalar, short::Short};
 
 pub const DEFAULT_TIMEOUT: Span = Span::seconds(5);
 
@@ -51,7 +51,7 @@ struct Request {
     #[serde(default)]
     path: String,
     #[serde(default)]
-    query: BTreeMap<String, String>,
+    query: BTreeMap<String, Scalar>,
     #[serde(default)]
     headers: BTreeMap<String, String>,
     body: Option<String>,
@@ -123,7 +123,8 @@ impl Adapter for Http {
     fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let Short(endpoint) = resource(&self.endpoints, call, "http.endpoints")?;
         let given: Request = arguments(call, args)?;
-        let url = endpoint.url(&given.path, &given.query)?;
+        let url =
+            endpoint.url(&given.path, &given.query.into_iter().map(|(key, Scalar(value))| (key, value)).collect())?;
         let method = Method::from_bytes(call.operation().to_uppercase().as_bytes()).map_err(failed)?;
         let effect = if method.is_safe() { Effect::Read } else { Effect::Change };
         let timeout = given.timeout.or(endpoint.timeout).unwrap_or(DEFAULT_TIMEOUT);

@@ -6,12 +6,14 @@ pub mod catalogue;
 
 mod command;
 mod exec;
+mod family;
 mod files;
 mod grants;
 mod host;
 mod http;
 mod lines;
 mod process;
+mod scalar;
 mod service;
 mod short;
 mod tcp;
@@ -23,6 +25,7 @@ use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
 use wvm_types::{Capability, Effect, Fault, Identity, Name, Problems, text::hint};
 
+pub use family::end_leftovers;
 pub use grants::{Grant, check_needs};
 
 pub trait Adapter: Send + Sync {
@@ -130,7 +133,9 @@ impl AdaptersSpec {
         })
     }
 
-    pub fn build(self, me: Arc<Identity>, grants: Vec<Grant>) -> Adapters {
+    /// Running commands are noted in the folder `notes`, for [`end_leftovers`].
+    pub fn build(mut self, me: Arc<Identity>, grants: Vec<Grant>, notes: &Path) -> Adapters {
+        (self.exec.notes, self.service.notes) = (notes.to_owned(), notes.to_owned());
         Adapters { host: host::Host::new(me.clone(), self.files.roots.clone()), me, configured: self, grants }
     }
 }
@@ -146,6 +151,16 @@ impl Adapters {
             self.configured.get(call.adapter())
         };
         adapter.ok_or_else(|| failed("this host has no such adapter"))?.prepare(call, args)
+    }
+
+    /// Whether `signer` could make a call with some arguments or other.
+    pub fn permits(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
+        grants::check(&self.grants, &self.me.name, signer, call)?;
+        let (name, known) = (call.resource().0, self.configured.get(call.adapter()).map(Adapter::resources));
+        match known.filter(|known| known.iter().all(|it| it.as_str() != name)) {
+            Some(known) => Err(Fault::Denied(format!("`{call}`: this host has no `{name}`: {}", hint(name, known)))),
+            None => Ok(()),
+        }
     }
 
     /// The value of `host` in conditions.

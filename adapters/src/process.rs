@@ -114,7 +114,7 @@ impl Matcher {
                 Err(error) => return Err(failed(format!("cannot signal process {}: {error}", pid.as_raw_pid()))),
             }
         }
-        Ok(json!({"pids": pids}))
+        Ok(json!({"ok": !pids.is_empty(), "pids": pids, "error": pids.is_empty().then_some("no process matches")}))
     }
 }
 
@@ -134,7 +134,9 @@ impl Adapter for Processes {
         let (_, signal) = SIGNALS.into_iter().find(|(name, _)| *name == wanted).ok_or_else(|| {
             failed(format!("`{call}` cannot send that signal: {}", hint(wanted, SIGNALS.map(|(name, _)| name))))
         })?;
-        Ok(Prepared::blocking(Effect::Change, json!({"pids": []}), move || matcher.signal(signal)))
+        Ok(Prepared::blocking(Effect::Change, json!({"ok": true, "pids": [], "error": null}), move || {
+            matcher.signal(signal)
+        }))
     }
 
     fn resources(&self) -> Vec<&Name> {

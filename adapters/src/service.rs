@@ -24,6 +24,8 @@ pub struct Services {
     /// How to call systemd: through `sudo -n`, say, or with `--user`.
     systemctl: Option<Vec<String>>,
     units: BTreeMap<Name, Short<Unit>>,
+    #[serde(skip)]
+    pub notes: PathBuf,
 }
 
 #[derive(Default, Deserialize)]
@@ -79,8 +81,13 @@ impl Adapter for Services {
         let Short(unit) = resource(&self.units, call, "service.units")?;
         let NoArguments {} = arguments(call, args)?;
         let timeout = unit.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let command =
-            |argv: &[String]| Command { argv: argv.into(), env: unit.env.clone(), cwd: unit.cwd.clone(), timeout };
+        let command = |argv: &[String]| Command {
+            argv: argv.into(),
+            env: unit.env.clone(),
+            cwd: unit.cwd.clone(),
+            timeout,
+            notes: self.notes.clone(),
+        };
         let operation = call.operation();
         let own = match operation {
             "status" => &unit.status,

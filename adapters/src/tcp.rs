@@ -67,7 +67,8 @@ impl Adapter for Tcp {
             };
             let error = match tokio::time::timeout(timeout.duration(), exchange).await {
                 Ok(result) => result.err().map(|error| error.to_string()),
-                Err(_) => Some(format!("no answer in {timeout}")),
+                Err(_) if heard.as_ref().is_none_or(Vec::is_empty) => Some(format!("no answer in {timeout}")),
+                Err(_) => Some(format!("the answer had not ended in {timeout}: `until` names the text that ends it")),
             };
             let settled = error.is_none() || heard.is_none();
             Ok(Answer { value: response(start, None, &heard.unwrap_or_default(), error), settled })

@@ -120,8 +120,10 @@ impl Authority {
         params.use_authority_key_identifier_extension = true;
         params.key_usages = vec![KeyUsagePurpose::DigitalSignature];
         params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ClientAuth];
-        if who.kind == Kind::Host && !invitation {
+        if who.kind == Kind::Host {
             Name::of_host(who.name.as_str()).map_err(anyhow::Error::msg)?;
+        }
+        if who.kind == Kind::Host && !invitation {
             params.subject_alt_names.push(SanType::DnsName(SERVER_NAME.try_into()?));
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }

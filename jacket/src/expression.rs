@@ -7,7 +7,7 @@ use std::{
 };
 
 use cel::{
-    Context, Env, IdedExpr,
+    Context, Env, ExecutionError, IdedExpr,
     common::ast::{EntryExpr, Expr},
     parser::PrattParser,
 };
@@ -98,7 +98,12 @@ impl Expression {
             }
         }
         let explain = |why: &dyn fmt::Display| format!("`{self}` cannot be evaluated: {}", clip(&why.to_string(), 300));
-        let value = context.resolve(&self.tree).map_err(|error| explain(&error))?;
+        let value = context.resolve(&self.tree).map_err(|error| match error {
+            ExecutionError::UnsupportedBinaryOperator(..) => {
+                explain(&format!("{error}. Convert one side with `double()`, `int()` or `string()`"))
+            }
+            _ => explain(&error),
+        })?;
         value.json().map_err(|error| explain(&error))
     }
 

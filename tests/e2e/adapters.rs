@@ -31,7 +31,7 @@ fn a_call_that_was_never_granted_is_denied_with_the_grant_that_would_allow_it() 
     refused(
         &fleet.call("files.write:data/x", "text = \"x\""),
         "denied",
-        "to = \"role:admin\", allow = [\"files.write:data/x\"]",
+        "to = \"role:admin\"\nallow = [\"files.write:data/x\"]",
     );
     assert!(!fleet.path("a/data/x").exists());
 

@@ -84,3 +84,28 @@ fn mistakes_in_any_file_show_their_line_and_what_was_meant() {
         "name = \"h\"\nlisen = \"127.0.0.1:1\"\n[adapters.http.endpoints]\napi = { uri = \"http://127.0.0.1:1\" }\n";
     check("wvm.toml", host.as_bytes()).code(2).says("`listen`?").says("wvm.toml:4:9").says("`url`?");
 }
+
+#[test]
+fn the_files_in_the_manual_are_sound() {
+    let fleet = TestFleet::empty();
+    let blocks = |page: &str| -> Vec<String> {
+        let text = fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap();
+        text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
+    };
+    for (index, worklet) in blocks("worklets").iter().enumerate() {
+        fleet.write(&format!("{index}/worklet.toml"), worklet);
+        fleet.wvm(&["check", &index.to_string()]).code(0);
+    }
+    fleet.write("0/tests/doc.toml", &blocks("junctions")[0]);
+    fleet.wvm(&["test", "0/tests/doc.toml"]).code(0).says("1 passed");
+
+    let gauges = blocks("gauges");
+    fleet.write("gauge/gauge.toml", &gauges[0].replace("../heal-web", "../0"));
+    fleet.wvm(&["check", "gauge"]).code(0);
+
+    fleet.fleet.authority().unwrap();
+    fleet.write("admin-ca.pem", &fleet.read("operator/ca.pem"));
+    fleet.write("ingest.token", "0123456789abcdef\n");
+    fleet.write("wvm.toml", &format!("name = \"h\"\n{}{}", blocks("adapters").concat(), gauges[1]));
+    assert_eq!(fleet.wvm(&["check", "wvm.toml"]).code(0).stderr, "");
+}

@@ -58,8 +58,10 @@ fn a_change_that_the_daemon_died_in_is_interrupted_and_not_repeated() {
     let id = fleet.launch(&(undoable("one", "a") + &gate("b") + "jacket = { retry = { attempts = 3 } }"));
     await_gate(&fleet, "b", 1);
     fleet.kill("b");
-    fleet.write("b/data/go", "");
+    assert!(is_running(fleet.read("b/data/begun").trim()));
     fleet.start("b");
+    assert!(!is_running(fleet.read("b/data/begun").trim()));
+    fleet.write("b/data/go", "");
     let run = fleet.finish(&id);
     assert_eq!(trail(&run), ["one@a ok", "gate@b interrupted", "one@a undone"]);
     assert_eq!(run["remains_changed"][0]["changes"], json!(["exec.run:gate"]));
@@ -156,7 +158,7 @@ fn a_delivery_that_was_never_answered_is_in_doubt_until_its_receiver_speaks() {
     // Neither a restart nor a cancellation may undo what b might have gone on from.
     fleet.kill("a");
     fleet.start("a");
-    assert_eq!(fleet.wvm(&["cancel", &id, "--timeout", "200ms", "--json"]).code(0).json()["status"], "in-doubt");
+    assert_eq!(fleet.wvm(&["cancel", &id, "--timeout", "200ms", "--json"]).code(4).json()["status"], "in-doubt");
     assert_eq!(fleet.read("a/data/log"), "one ");
     fleet.start("b");
     let run = fleet.finish(&id);

@@ -47,7 +47,7 @@ fn a_fleet_is_founded_and_joined_with_tokens_that_work_once() {
         "name = \"w\"\n[[step]]\nid = \"s\"\non = \"role=web\"\ncall = \"host.facts\"",
     )
     .unwrap();
-    sam("run .").code(1).says("to = \"role:oncall\", allow = [\"host.facts\"]");
+    sam("run .").code(1).says("to = \"role:oncall\"");
 
     drop(web);
     wait_for("gossip to notice", || web_1()["alive"] == false);

@@ -125,6 +125,19 @@ fn a_dry_run_walks_the_route_reads_and_changes_nothing() {
     assert_eq!((&run["status"], &run["trail"][0]["output"]["text"]), (&json!("succeeded"), &json!("real")));
     assert!(!fleet.path("a/data/log").exists());
     fleet.wvm(&["run", ".", "--dry-run"]).code(0).says("would change: files.append:data/log").says("was not evaluated");
+
+    let run = fleet.run(&(note("change", "a") + "undo = { call = \"exec.run:none\" }"), &["--dry-run"]);
+    has(&run["error"], "its undo would be denied");
+    let later = |with: &str| {
+        format!(
+            "{}[[step]]\nid = \"tail\"\ncall = \"files.tail:data/log\"\nwith = {{ lines = {with} }}",
+            note("change", "a")
+        )
+    };
+    assert_eq!(
+        ["1", "\"many\""].map(|lines| fleet.run(&later(lines), &["--dry-run"])["trail"][1]["outcome"].clone()),
+        ["skipped", "failed"]
+    );
 }
 
 #[test]

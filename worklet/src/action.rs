@@ -140,6 +140,12 @@ impl Action {
         self.needs.iter().enumerate().filter_map(outline)
     }
 
+    /// The names of the arguments, if they go straight to an adapter.
+    pub fn call_arguments(&self) -> impl Iterator<Item = &str> {
+        let fields = if let (Template::Table(fields), true) = (&self.with, self.is_call) { &fields[..] } else { &[] };
+        fields.iter().map(|(name, _)| name.as_str())
+    }
+
     pub fn arguments(&self, scope: &Scope<'_>, needs: &[Capability]) -> Result<Value, String> {
         let with = self.with.expand(scope)?;
         limits::check_json("`with`", &with, limits::CALL_BYTES)?;

@@ -62,9 +62,14 @@ impl Plan {
                 .and_then(|undo| undo.compile("call", (&fixed, &undoing), &format!("{path}/undo"), problems));
             let jacket = spec.jacket.compile(&known, &format!("{path}/jacket"), problems);
             if let (Some(target), Some(action)) = (target, action) {
-                // Going back to one of the hosts that a step visited would leave the others as they were.
-                let visit =
-                    spec.visit.unwrap_or(if matches!(target, Target::Step(_)) { Visit::Each } else { Visit::One });
+                // Whoever lists hosts, or goes back to those that a step visited, means them all.
+                let visit = spec.visit.unwrap_or(
+                    if matches!(target, Target::Step(_)) || spec.on.as_ref().is_some_and(Value::is_array) {
+                        Visit::Each
+                    } else {
+                        Visit::One
+                    },
+                );
                 let (id, reach, on_failure) = (spec.id.clone(), spec.reach, spec.on_failure);
                 steps.push(Step { id, target, visit, reach, action, undo, on_failure, jacket });
             }

@@ -100,7 +100,10 @@ impl HostFile {
         if self.listen.port() == 0 {
             problems.add("listen", "give a fixed port: other hosts remember it");
         }
-        self.advertise = self.advertise.as_ref().and_then(|address| problems.take("advertise", check_address(address)));
+        self.advertise = self
+            .advertise
+            .as_ref()
+            .and_then(|address| problems.take("advertise", with_port(address, self.listen.port())));
         for (index, peer) in self.peers.iter_mut().enumerate() {
             *peer = problems.take(format!("peers/{index}"), check_address(peer)).unwrap_or_default();
         }
@@ -173,9 +176,13 @@ pub fn default_address(listen: SocketAddr) -> String {
 
 /// `host:port`, with the usual port if it was left out.
 pub fn check_address(text: &str) -> Result<String, String> {
+    with_port(text, DEFAULT_PORT)
+}
+
+pub fn with_port(text: &str, port: u16) -> Result<String, String> {
     match text.trim().parse::<http::uri::Authority>() {
         Ok(address) if address.port_u16().is_some() && !text.contains('@') => Ok(address.to_string()),
-        Ok(address) if address.host() == address.as_str() => Ok(format!("{address}:{DEFAULT_PORT}")),
+        Ok(address) if address.host() == address.as_str() => Ok(format!("{address}:{port}")),
         _ => Err(format!("{text:?} is not an address: write \"host:port\", as in \"lb-1.example:{DEFAULT_PORT}\"")),
     }
 }

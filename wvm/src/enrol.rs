@@ -131,7 +131,13 @@ pub async fn join(invitation: Invitation, site: &Site, home: &Path) -> Result<st
     let dir = match &file {
         Some(file) => {
             let shown = site.config.display();
-            ensure!(!has_flags, "{shown} exists and is kept: put the address and the state folder there, not in flags");
+            let agrees = site.listen.is_none_or(|listen| listen == file.listen)
+                && site.advertise.as_ref().is_none_or(|address| *address == file.address())
+                && (site.state_dir.is_none() || site.state_dir()? == file.state_dir);
+            ensure!(
+                agrees,
+                "{shown} exists and is kept, and the flags say otherwise: change the file, or leave them out"
+            );
             ensure!(
                 file.name == invited.name,
                 "{shown} is the file of {}, and the token is for {}",

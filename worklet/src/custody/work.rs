@@ -53,6 +53,8 @@ pub struct Job {
     pub context: Value,
     pub needs: Vec<Capability>,
     pub dry_run: bool,
+    /// What the step's undo would need. A dry run checks that it is granted.
+    pub undo_needs: Vec<Capability>,
     /// Counted from the start of the junction.
     pub timeout: Span,
     /// When it must be halted, however late it started.
@@ -121,7 +123,14 @@ impl Custody {
             }
             Err(ending) => {
                 let withheld = self.run.route.withheld || work.calls.withheld();
-                let ending = if withheld && ending.outcome == Outcome::Failed { work.excuse(ending) } else { ending };
+                let action = &self.run.plan.steps[stop.step].action;
+                let may_follow = match (ending.outcome, work.calls.iter().any(|call| call.effect.is_none())) {
+                    (Outcome::Failed, false) => true,
+                    // A call that was refused unmade is at fault itself, unless its arguments were made up.
+                    (Outcome::Failed | Outcome::Denied, true) => action.reads("steps") || action.reads("state"),
+                    _ => false,
+                };
+                let ending = if withheld && may_follow { work.excuse(ending) } else { ending };
                 self.conclude(stop, work, ending, world)
             }
         }
@@ -205,6 +214,7 @@ impl Custody {
             context: Job::context(&run.id, &step.id, attempt, me, run.is_dry()),
             needs,
             dry_run: run.is_dry(),
+            undo_needs: step.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(&run.params))?,
             timeout: step.jacket.timeout,
             deadline: run.deadline(),
             cancellable: stop.undoes.is_none(),

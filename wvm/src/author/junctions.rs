@@ -24,7 +24,11 @@ pub fn check<'a>(actions: impl Iterator<Item = &'a Action>, problems: &mut Probl
     let known = wvm_sandbox::junctions(&STD).unwrap_or_default();
     for action in actions {
         for (path, need) in action.outlines() {
-            problems.take(path, catalogue::check(need.as_pattern()));
+            if problems.take(path, catalogue::check(need.as_pattern())).is_some() {
+                for name in action.call_arguments() {
+                    problems.take(format!("{}/with/{name}", action.path), catalogue::check_argument(&need, name));
+                }
+            }
         }
         check_name(action, STD_MODULE, &known, problems);
     }

@@ -69,7 +69,10 @@ pub async fn rehearse(worklet: &Worklet, script: &Script, sandbox: &Sandbox) -> 
         surprises: Vec::new(),
         limit: Default::default(),
     };
-    let (verifier, author) = (Verifier::new(authority.trust().clone()), enrol(Enrolment::operator(here.clone(), []))?);
+    let (verifier, author) = (
+        Verifier::new(authority.trust().clone()),
+        enrol(Enrolment::operator("test".parse().map_err(anyhow::Error::msg)?, []))?,
+    );
     let (mut custody, mut input) =
         (Custody::take(verifier.launch(author.sign(&charter), None, &stage)?, &stage), Input::Wake);
     for _ in 0..TURNS {
@@ -132,7 +135,9 @@ impl World for Stage<'_> {
     }
 
     fn facts(&self) -> Value {
-        let mut facts = json!(self.script.facts);
+        let mut facts =
+            json!({"load1": 0.0, "load5": 0.0, "load15": 0.0, "memory_used_percent": 0.0, "cpus": 1, "roots": {}});
+        self.script.facts.iter().for_each(|(name, value)| facts[name] = value.clone());
         (facts["name"], facts["labels"]) = (json!(self.here), json!(self.signer().identity.labels));
         facts
     }

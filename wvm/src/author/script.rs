@@ -100,12 +100,16 @@ impl Script {
 }
 
 pub async fn run_tests(path: &Path) -> Result<Vec<Verdict>> {
-    let worklet = Worklet::load(path, Own::Build)?;
+    let one = path.is_file() && std::path::absolute(files::folder_of(path))?.ends_with("tests");
+    let worklet = Worklet::load(&if one { files::folder_of(path).join("..") } else { path.to_owned() }, Own::Build)?;
     let dir = files::folder_of(&worklet.file).join("tests");
     let mut scripts: Vec<PathBuf> =
         std::fs::read_dir(&dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     scripts.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
     scripts.sort();
+    if one {
+        scripts = vec![path.to_owned()];
+    }
     ensure!(!scripts.is_empty(), "{} has no .toml file: `wvm new` makes an example of one", dir.display());
     let (sandbox, mut verdicts) = (Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?, Vec::new());
     for file in scripts {

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use wvm_fleet::clock;
 use wvm_types::{Name, Object, Problems, RunId, Time};
 use wvm_worklet::{Charter, Mandate, Modules, Plan};
@@ -24,6 +24,9 @@ impl Worklet {
     pub fn load(path: &Path, own: Own) -> Result<Self> {
         let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
         let source = files::source(&file)?;
+        let is_gauge =
+            source.load(|table: toml::Table| Ok(table.contains_key("rule") || table.contains_key("probe")))?;
+        ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
         let plan = source.load(|manifest| {
             let mut problems = Problems::default();
             let plan = Plan::compile(manifest, &mut problems);

@@ -13,7 +13,7 @@ use wvm_types::{Kind, Labels, Name, Span, text::join};
 
 use super::{Exit, Home, Output, Remote, paint, pair, stop_signal};
 use crate::{
-    config::{check_address, machine_name},
+    config::{DEFAULT_PORT, machine_name, with_port},
     daemon,
     enrol::{self, Site},
     local::{Fleet, MOST_HOSTS},
@@ -61,7 +61,7 @@ impl Dev {
         let (stopped, lifeline) = (stop_signal()?, (!self.detach).then(|| dir.join("dev.pid")));
         let _held = lifeline.as_deref().map(pidfile::hold).transpose()?;
         if let Err(why) = fleet.start(&std::env::current_exe()?, lifeline.as_deref()).await {
-            fleet.stop().await?;
+            fleet.abandon()?;
             return Err(why);
         }
         self.output.show(&fleet, |fleet| {
@@ -102,13 +102,16 @@ struct SiteArgs {
     #[arg(long, value_name = "IP:PORT")]
     listen: Option<SocketAddr>,
     /// Where others reach it, if that is not where it listens
-    #[arg(long, value_name = "HOST:PORT", value_parser = check_address)]
+    #[arg(long, value_name = "HOST[:PORT]")]
     advertise: Option<String>,
 }
 
-impl From<SiteArgs> for Site {
-    fn from(SiteArgs { config, state_dir, listen, advertise }: SiteArgs) -> Self {
-        Self { config, state_dir, listen, advertise }
+impl SiteArgs {
+    fn site(self) -> Result<Site> {
+        let Self { config, state_dir, listen, advertise } = self;
+        let port = listen.map_or(DEFAULT_PORT, |listen| listen.port());
+        let advertise = advertise.map(|text| with_port(&text, port)).transpose().map_err(anyhow::Error::msg)?;
+        Ok(Site { config, state_dir, listen, advertise })
     }
 }
 
@@ -137,7 +140,7 @@ impl Init {
             .name
             .map_or_else(|| Name::of_host(&machine_name()), Ok)
             .map_err(|why| anyhow::anyhow!("{why}: give --name"))?;
-        let (site, home) = (Site::from(self.site), self.home.path()?);
+        let (site, home) = (self.site.site()?, self.home.path()?);
         let address = enrol::init(
             &site,
             &Enrolment::host(name.clone(), self.labels.into_iter().collect()),
@@ -171,7 +174,7 @@ pub struct Invite {
     #[arg(long)]
     operator: bool,
     /// A role of the operator
-    #[arg(long = "role", value_name = "ROLE", requires = "operator")]
+    #[arg(long = "role", value_name = "ROLE")]
     roles: Vec<Name>,
     /// How long the token can be used
     #[arg(long, default_value = "1h", value_name = "DURATION")]
@@ -182,6 +185,7 @@ pub struct Invite {
 
 impl Invite {
     pub(super) async fn main(self) -> Result<Exit> {
+        ensure!(self.operator || self.roles.is_empty(), "only operators have roles: add --operator");
         let operator = self.remote.operator().await?;
         let who = match self.operator {
             true => Enrolment::operator(self.name.clone(), self.roles),
@@ -224,7 +228,7 @@ impl Join {
         } else {
             self.token
         };
-        let (site, home) = (Site::from(self.site), self.home.path()?);
+        let (site, home) = (self.site.site()?, self.home.path()?);
         let joined = enrol::join(token.parse()?, &site, &home).await?;
         let place = if joined.kind == Kind::Host { &site.config } else { &home };
         self.output.show(

@@ -1,6 +1,9 @@
 //! `apply`, `gauges`, `emit` and `events`.
 
-use std::path::PathBuf;
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anstream::println;
 use anyhow::{Result, ensure};
@@ -16,9 +19,11 @@ use wvm_types::{
 use super::{Exit, Remote, paint};
 use crate::{
     author::{GaugeFiles, Own, removal},
-    operator::Uploads,
+    operator::{Operator, Uploads},
     protocol::{self, Applied, GaugeStatus, Gauges},
 };
+
+const FIRST_SAMPLES: Duration = Duration::from_secs(3);
 
 #[derive(Args)]
 pub struct Apply {
@@ -34,6 +39,9 @@ impl Apply {
         files.warnings().iter().for_each(paint::warn);
         let operator = self.remote.operator().await?;
         let applied: Applied = operator.post("/v1/gauges", &files.sign(operator.signer())?, &files.uploads).await?;
+        if !files.gauge.probes.is_empty() {
+            warn_unknown_probes(&operator, &applied).await;
+        }
         self.remote.output.show(&applied, |applied| {
             warn_pending(applied);
             match applied.hosts.as_slice() {
@@ -44,6 +52,24 @@ impl Apply {
                 hosts => println!("Applied {}. It runs on {}.", applied.name, join(hosts, ", ")),
             }
         })
+    }
+}
+
+/// Waits a moment for the first samples, since a probe that is denied would otherwise be blind in silence.
+async fn warn_unknown_probes(operator: &Operator, applied: &Applied) {
+    let start = Instant::now();
+    while let Ok(listed) = operator.get::<Gauges>("/v1/gauges").await {
+        let hosts = listed.gauges.iter().filter(|gauge| gauge.name == applied.name).flat_map(|gauge| &gauge.hosts);
+        let probes = hosts.flat_map(|here| here.probes.iter().map(|(id, probe)| (&here.host, id, probe)));
+        if start.elapsed() > FIRST_SAMPLES
+            || probes.clone().all(|(.., probe)| probe.sampled.is_some() || probe.unknown.is_some())
+        {
+            let unknown = probes.filter_map(|(host, id, probe)| {
+                Some(format!("probe {id} cannot run on {host}: {}", probe.unknown.as_ref()?))
+            });
+            return unknown.take(10).for_each(paint::warn);
+        }
+        tokio::time::sleep(FIRST_SAMPLES / 30).await;
     }
 }
 
@@ -125,7 +151,7 @@ fn describe(rule: &Summary) -> String {
             format!("tripped for {}{more}", clip(&join(&rule.tripped_keys, ", "), 120))
         }),
         rule.last_run.map(|run| format!("dispatched {}, last {run}", rule.dispatched)),
-        (rule.exhausted > 0).then(|| format!("budget spent for {} keys", rule.exhausted)),
+        (rule.exhausted > 0).then(|| format!("keys that have spent their budget: {}", rule.exhausted)),
         rule.breaker_open.then(|| "breaker open".into()),
         rule.error.as_ref().map(|error| format!("last error: {}", clip(error, 300))),
     ];

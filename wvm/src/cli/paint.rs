@@ -30,7 +30,7 @@ pub fn verdict(good: bool, text: impl Display) -> String {
 }
 
 pub fn warn(text: impl Display) {
-    eprintln!("{} {}", caution("warning:"), printable(&text.to_string()));
+    eprintln!("{} {}", caution("warning:"), join(text.to_string().lines().map(printable), "\n         "));
 }
 
 pub fn warn_unreachable(hosts: &[Name]) {

@@ -79,6 +79,7 @@ pub fn record(record: &Record) {
         detail("log: ", &record.logs.join("\n"));
     }
     let was_withheld = record.calls.withheld();
+    // The answer of a lone adapter call has fields that say nothing here.
     let is_telling = |(key, value): &(&String, &Value)| {
         !matches!(
             (key.as_str(), value),
@@ -88,9 +89,15 @@ pub fn record(record: &Record) {
     };
     let output = match &record.output {
         Value::Null => String::new(),
-        // The answer of a lone adapter call has fields that say nothing here.
-        Value::Object(fields) if record.calls.iter().count() == 1 => {
-            join(fields.iter().filter(is_telling).map(|(key, value)| format!("{key}={value}")), " ")
+        Value::Object(fields) => {
+            let is_answer = record.calls.iter().count() == 1;
+            join(
+                fields
+                    .iter()
+                    .filter(|field| !is_answer || is_telling(field))
+                    .map(|(key, value)| format!("{key}={value}")),
+                " ",
+            )
         }
         other => other.to_string(),
     };
@@ -105,6 +112,13 @@ pub fn waiting(run: &Report) {
     }
 }
 
+/// Says so if a run succeeded only because of `on_failure = "continue"`.
+pub fn passed_over(run: &Report) -> Option<String> {
+    let failed = run.trail.iter().filter(|record| record.outcome.is_failure()).count();
+    (run.status == Status::Succeeded && failed > 0)
+        .then(|| format!("{failed} of its {} visits failed", run.trail.len()))
+}
+
 pub fn ending(run: &Report) {
     let Some(ended) = run.ended else {
         let place = run.step.iter().zip(&run.custodian).map(|(step, host)| format!(" at step {step}, held by {host}"));
@@ -115,6 +129,7 @@ pub fn ending(run: &Report) {
         verdict(run.status == Status::Succeeded, run.status),
         paint::span(ended.since(run.launched))
     );
+    passed_over(run).iter().for_each(|note| println!("  {}", caution(note)));
     if let Some(error) = &run.error {
         println!("  why: {}", printable(&clip(error.lines().next().unwrap_or_default(), 600)));
     }

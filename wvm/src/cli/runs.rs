@@ -9,7 +9,7 @@ use http::StatusCode;
 use wvm_types::{Digest, Name, Object, RunId, Span, limits, text::clip};
 use wvm_worklet::{Report, Status};
 
-use super::{Exit, Follower, Remote, paint, pair, stop_signal};
+use super::{Exit, Follower, Remote, paint, pair, render, stop_signal};
 use crate::{
     author::{Own, Worklet},
     operator::{Operator, Trouble, Uploads},
@@ -146,16 +146,21 @@ impl Cancel {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
         let run: Report = operator.get(&format!("/v1/runs/{}", self.id)).await?;
+        let mut untold = Vec::new();
         if !run.status.is_final() {
             let order = operator.signer().sign(&Cancellation { run: self.id });
-            paint::warn_unreachable(
-                &operator.post::<Cancelled>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable,
-            );
+            untold = operator.post::<Cancelled>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable;
         }
         let run = follow(&self.remote, &operator, run, Some(self.timeout)).await?;
         if run.status.is_final() && run.status != Status::Cancelled {
             paint::warn(format_args!("the run ended as {}, not as cancelled", run.status));
             return Ok(Exit::Failed);
+        }
+        if run.status == Status::InDoubt || run.custodian.is_some_and(|custodian| untold.contains(&custodian)) {
+            paint::warn(
+                "the cancellation is recorded, but the host that has the run has not heard, and may go on with it",
+            );
+            return Ok(Exit::Unknown);
         }
         Ok(Exit::Succeeded)
     }
@@ -190,11 +195,11 @@ impl List {
                 let by = run.cause.as_ref().map_or(run.signer.to_string(), |cause| format!("gauge {}", cause.gauge));
                 let took = run.ended.map(|ended| paint::span(ended.since(run.launched))).unwrap_or_default();
                 let waiting = run.waiting_for.as_ref().map(|awaited| format!("for {awaited}"));
-                let note = clip(&run.error.clone().or(waiting).unwrap_or_default(), 80);
+                let note = clip(&run.error.clone().or(waiting).or(render::passed_over(run)).unwrap_or_default(), 80);
                 let name = format!("{}{}", run.name, if run.dry_run { " (dry run)" } else { "" });
                 [run.id.to_string(), name, run.status.to_string(), paint::ago(run.launched), took, by, note]
             };
-            paint::table(["ID", "WORKLET", "STATUS", "LAUNCHED", "TOOK", "BY", ""], page.runs.iter().map(row));
+            paint::table(["ID", "WORKLET", "STATUS", "LAUNCHED", "TOOK", "BY", "NOTE"], page.runs.iter().map(row));
             page.next
                 .iter()
                 .for_each(|next| println!("{}", paint::dim(format_args!("There are more: add --before {next}"))));

@@ -27,7 +27,7 @@ use wvm_worklet::Verifier;
 
 use self::{
     gauges::Gauges,
-    settings::{Fixed, Settings},
+    settings::{COMMANDS_DIR, Fixed, Settings},
 };
 use crate::{
     builtin::{STD, STD_DIGEST},
@@ -57,6 +57,11 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
     let file = HostFile::load(path)?;
     private_dir(&file.state_dir)?;
     let _lock = pidfile::hold(&file.state_dir.join(LOCK_FILE))?;
+    if wvm_adapters::end_leftovers(&file.state_dir.join(COMMANDS_DIR))
+        .context("cannot look for commands left running")?
+    {
+        warn!("killed the commands that were running when the daemon last stopped");
+    }
     let node = start(Settings::new(file)?).await?;
     let mut orphaned = std::pin::pin!(orphaned);
     loop {

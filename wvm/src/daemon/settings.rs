@@ -11,6 +11,8 @@ use wvm_types::{Digest, Kind, Labels, Span, text::join};
 
 use crate::config::{HostFile, Limits};
 
+/// In the state folder: a note of each command that is running.
+pub const COMMANDS_DIR: &str = "commands";
 /// A host with the authority's key renews its own certificate when it has this long left.
 const RENEW_WITHIN: Span = Span::days(180);
 
@@ -81,7 +83,8 @@ impl Settings {
         }
         let (fixed, peers) = (Fixed::of(&file), file.seeds());
         file.adapters.idle_grants(&file.grant).iter().for_each(|idle| warn!("{idle}"));
-        let adapters = file.adapters.build(credentials.signer.identity.clone(), file.grant);
+        let adapters =
+            file.adapters.build(credentials.signer.identity.clone(), file.grant, &file.state_dir.join(COMMANDS_DIR));
         Ok(Self {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| Digest::of(ingest.token.as_bytes())),

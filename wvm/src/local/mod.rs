@@ -194,10 +194,12 @@ impl Fleet {
     pub async fn stop(&mut self) -> Result<usize> {
         let locks: Vec<PathBuf> = self.hosts.iter().map(|host| self.lock_file(host)).collect();
         let count = pidfile::stop(&locks, Signal::TERM, STOP_GRACE + Duration::from_secs(5)).await?;
-        for (_, mut child) in self.children.drain(..) {
-            // One that had not yet taken its lock is still there.
-            child.kill().and_then(|()| child.wait())?;
-        }
-        Ok(count)
+        // One that had not yet taken its lock is still there.
+        self.abandon().map(|()| count)
+    }
+
+    /// Kills the daemons that were started through this value, and no others.
+    pub fn abandon(&mut self) -> Result<()> {
+        Ok(self.children.drain(..).try_for_each(|(_, mut child)| child.kill().and_then(|()| child.wait().map(drop)))?)
     }
 }

@@ -88,6 +88,9 @@ pub async fn events_here(node: Shared, uri: Uri) -> Result<Json<Vec<Event>>> {
 }
 
 pub async fn events(node: Shared, uri: Uri) -> Result<Json<Events>> {
+    if let Some(host) = query::<EventQuery>(&uri)?.host.filter(|host| node.members.get(host).is_none()) {
+        return Err(Error::bad(format!("the fleet has no host called {host}")));
+    }
     let Json(mut events) = events_here(node.clone(), uri.clone()).await?;
     let (others, unreachable) =
         node.gather::<Vec<Event>>(&format!("{EVENTS_PATH}?{}", uri.query().unwrap_or_default())).await;

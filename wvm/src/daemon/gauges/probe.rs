@@ -133,6 +133,7 @@ impl Sampler<'_> {
             state,
             needs,
             dry_run: false,
+            undo_needs: Vec::new(),
             timeout: self.probe.timeout,
             deadline: expires,
             cancellable: false,

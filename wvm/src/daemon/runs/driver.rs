@@ -82,7 +82,16 @@ impl Held {
             }
         };
         let mut step = Step { held: self, changing, parked: false };
-        let ended = attempt(node.sandbox(), node.module(job.module, &hops), job, &mut step, halt).await;
+        let mut ended = attempt(node.sandbox(), node.module(job.module, &hops), job, &mut step, halt).await;
+        if job.dry_run && ended.result.is_ok() && ended.calls.withheld() {
+            let permitted = job
+                .undo_needs
+                .iter()
+                .try_for_each(|need| node.settings().adapters.permits(&step.held.run().signer, need));
+            if let Err(why) = permitted {
+                ended.result = Err(Failure::new(Outcome::Denied, format!("its undo would be denied: {why}")));
+            }
+        }
         // Its timeout passed only because the daemon is stopping. Unmarked, it simply runs again after the restart.
         if step.parked { std::future::pending().await } else { ended }
     }
