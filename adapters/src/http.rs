@@ -11,11 +11,11 @@ use reqwest::{Certificate, Client, Method, Url, redirect::Policy};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{
-    Capability, Effect, Fault, Name, Problems, Span, limits,
+    Capability, Effect, Fault, Name, Problems, Short, Span, limits,
     text::{cause, clip},
 };
 
-use crate::{Adapter, Answer, Prepared, arguments, failed, resource, scalar::Scalar, short::Short};
+use crate::{Adapter, Answer, Prepared, arguments, failed, resource, scalar::Scalar};
 
 pub const DEFAULT_TIMEOUT: Span = Span::seconds(5);
 

@@ -15,7 +15,6 @@ mod lines;
 mod process;
 mod scalar;
 mod service;
-mod short;
 mod tcp;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};

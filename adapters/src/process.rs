@@ -9,9 +9,9 @@ use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use wvm_types::{Capability, Effect, Fault, Name, Pattern, Problems, limits, text::hint};
+use wvm_types::{Capability, Effect, Fault, Name, Pattern, Problems, Short, limits, text::hint};
 
-use crate::{Adapter, NoArguments, Prepared, arguments, failed, resource, short::Short};
+use crate::{Adapter, NoArguments, Prepared, arguments, failed, resource};
 
 const SIGNALS: [(&str, Signal); 9] = [
     ("HUP", Signal::HUP),

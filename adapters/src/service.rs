@@ -7,13 +7,12 @@ use std::{
 
 use serde::Deserialize;
 use serde_json::{Value, json};
-use wvm_types::{Capability, Effect, Fault, Name, Problems, Span};
+use wvm_types::{Capability, Effect, Fault, Name, Problems, Short, Span};
 
 use crate::{
     Adapter, NoArguments, Prepared, arguments,
     command::{Command, Exit, check_argv},
     failed, resource,
-    short::Short,
 };
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(10);

@@ -1,7 +1,9 @@
 //! The conditions and the schedule around one step.
 
+use std::num::NonZeroU32;
+
 use serde::{Deserialize, Serialize};
-use wvm_types::{Outcome, Problems, Span, Time, is_default, limits};
+use wvm_types::{Name, Outcome, Problems, Short, Span, Time, is_default, limits};
 
 use crate::{Expression, Vocabulary};
 
@@ -25,6 +27,35 @@ pub struct JacketSpec {
     retry: Option<Retry>,
     #[serde(skip_serializing_if = "is_default")]
     idempotent: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    lock: Option<Short<LockSpec>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct LockSpec {
+    name: String,
+    #[serde(skip_serializing_if = "is_default")]
+    slots: Option<NonZeroU32>,
+}
+
+impl From<String> for LockSpec {
+    fn from(name: String) -> Self {
+        Self { name, slots: None }
+    }
+}
+
+/// At most `slots` runs hold a lock of one name at a time.
+#[derive(Clone, Debug)]
+pub struct Lock {
+    pub name: Name,
+    pub slots: u32,
+}
+
+impl Lock {
+    pub fn new(name: Name, slots: Option<NonZeroU32>) -> Self {
+        Self { name, slots: slots.map_or(1, NonZeroU32::get) }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -52,13 +83,14 @@ pub struct Jacket {
     pub timeout: Span,
     pub retry: Retry,
     pub idempotent: bool,
+    pub lock: Option<Lock>,
 }
 
 impl JacketSpec {
     /// Compiles the table that stands at `path` in its file.
     pub fn compile(&self, known: &Vocabulary, path: &str, problems: &mut Problems) -> Jacket {
-        if self.wait.is_some() && self.when.is_none() {
-            problems.add(format!("{path}/wait"), "`wait` bounds the wait for `when`, and there is no `when`");
+        if self.wait.is_some() && self.when.is_none() && self.lock.is_none() {
+            problems.add(format!("{path}/wait"), "`wait` bounds the wait for `when` or `lock`, and there is neither");
         }
         if self.timeout == Some(Span::ZERO) {
             problems.add(format!("{path}/timeout"), "a timeout of zero would let nothing run");
@@ -67,6 +99,9 @@ impl JacketSpec {
             let message = format!("`attempts` counts the first one too, and is from 1 to {}", limits::ATTEMPTS);
             problems.add(format!("{path}/retry/attempts"), message);
         }
+        let lock = self.lock.as_ref().and_then(|Short(lock)| {
+            Some(Lock::new(problems.take(format!("{path}/lock"), lock.name.parse())?, lock.slots))
+        });
         let mut condition = |key: &str, source: &Option<String>, known: &Vocabulary| {
             problems.take(format!("{path}/{key}"), Expression::parse(source.as_ref()?, known))
         };
@@ -77,6 +112,7 @@ impl JacketSpec {
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
             retry: self.retry.unwrap_or(Retry::NEVER),
             idempotent: self.idempotent,
+            lock,
         }
     }
 }

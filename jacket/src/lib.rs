@@ -8,6 +8,6 @@ mod scope;
 mod template;
 
 pub use expression::Expression;
-pub use jacket::{Jacket, JacketSpec, Retry};
+pub use jacket::{Jacket, JacketSpec, Lock, Retry};
 pub use scope::{Scope, Vocabulary};
 pub use template::{Template, Text};

@@ -52,8 +52,10 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
         in_agents(&["check", path]).code(0);
     }
     in_agents(&["test", "free-disk"]).code(0);
-    if build(&in_repository("agents/examples/heal-web")).is_some() {
-        in_agents(&["test", "heal-web"]).code(0).says("3 passed");
+    for example in ["heal-web", "rolling-restart"] {
+        if build(&in_repository("agents/examples").join(example)).is_some() {
+            in_agents(&["test", example]).code(0).says("0 failed");
+        }
     }
 }
 

@@ -9,10 +9,6 @@ use wvm_fleet::{Credentials, tls};
 
 use crate::harness::*;
 
-fn gate(on: &str) -> String {
-    format!("[[step]]\nid = \"gate\"\non = \"{on}\"\ncall = \"exec.run:gate\"\n")
-}
-
 fn await_gate(fleet: &TestFleet, host: &str, times: usize) {
     wait_for("the command to begin", || fleet.read(&format!("{host}/data/begun")).lines().count() == times);
 }

@@ -152,13 +152,15 @@ fn a_member_cannot_sign_its_way_past_another_hosts_step() {
     member.fleet.write("worklet.toml", &format!("name = \"w\"\n{steps}"));
     let with_entries = |calls: Value, outcome: &str| {
         let mut envelope = member.envelope();
+        let mut previous = envelope.launch.digest();
         for (step, host, outcome, calls, next) in
             [("mine", "m", "ok", calls, "other"), ("theirs", "other", outcome, json!([]), "a")]
         {
             let record = json!({"step": step, "host": host, "outcome": outcome, "output": null, "started": member.now, "ended": member.now, "attempts": 0, "calls": calls});
-            let previous = envelope.trail.last().unwrap_or(&envelope.launch).digest();
             let entry = json!({"previous": previous, "record": record, "state": Digest::of(b"{}"), "next": [next]});
-            envelope.trail.push(member.me.signer.sign(&serde_json::from_value::<Entry>(entry).unwrap()));
+            let signed = member.me.signer.sign(&serde_json::from_value::<Entry>(entry).unwrap());
+            previous = Digest::of_parts(&[previous.as_bytes(), signed.digest().as_bytes()]);
+            envelope.trail.push(signed);
         }
         envelope.encode()
     };

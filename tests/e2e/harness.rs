@@ -322,6 +322,11 @@ argv = ["sh", "-c", "echo $$ >> begun; while [ ! -e go ] && [ -e begun ]; do sle
 cwd = "data"
 "#;
 
+/// A step that runs [`GATE`].
+pub fn gate(on: &str) -> String {
+    format!("[[step]]\nid = \"gate\"\non = \"{on}\"\ncall = \"exec.run:gate\"\n")
+}
+
 /// A step that appends its id to `data/log` on a host.
 pub fn note(id: &str, on: &str) -> String {
     format!("[[step]]\nid = \"{id}\"\non = \"{on}\"\ncall = \"files.append:data/log\"\nwith = {{ text = \"{id} \" }}\n")

@@ -4,6 +4,7 @@
 
 mod adapters;
 mod authoring;
+mod clones;
 mod crashes;
 mod demo;
 mod enrolment;
@@ -12,6 +13,7 @@ mod gauges;
 mod harness;
 mod heal_web;
 mod junctions;
+mod locks;
 mod modules;
 mod routes;
 mod systemd;

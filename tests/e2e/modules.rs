@@ -22,13 +22,11 @@ fn echo(on: &str) -> String {
     format!("[[step]]\nid = \"{on}\"\non = \"{on}\"\nrun = \"#echo\"\n")
 }
 
-const WAIT_ON_A: &str = "[[step]]\nid = \"gate\"\non = \"a\"\ncall = \"exec.run:gate\"\n";
-
 #[test]
 fn hosts_ahead_fetch_before_the_run_comes_and_once_however_many_come() {
     let fleet = TestFleet::of(&["a", "b", "c", "aside"], GATE);
     let module = new_module(&fleet, 1);
-    let ids: Vec<String> = (0..5).map(|_| fleet.launch(&[WAIT_ON_A, &echo("b"), &echo("c")].concat())).collect();
+    let ids: Vec<String> = (0..5).map(|_| fleet.launch(&[gate("a"), echo("b"), echo("c")].concat())).collect();
     wait_for("the prefetch", || ["b", "c"].iter().all(|host| cached(&fleet, host, module).exists()));
     fleet.write("a/data/go", "");
     assert!(ids.iter().all(|id| fleet.finish(id)["status"] == "succeeded"));
@@ -52,7 +50,7 @@ fn a_module_that_no_host_has_whole_is_refused() {
     let mut fleet = TestFleet::of(&["a", "b"], GATE);
     let module = new_module(&fleet, 1);
     fleet.kill("b");
-    let id = fleet.launch(&[WAIT_ON_A, &echo("b")].concat());
+    let id = fleet.launch(&[gate("a"), echo("b")].concat());
     fs::write(cached(&fleet, "a", module), &STD[..]).unwrap();
     fleet.start("b");
     fleet.write("a/data/go", "");
@@ -65,7 +63,7 @@ fn the_budgets_drop_old_modules_and_keep_what_a_live_run_needs() {
     let fleet =
         TestFleet::of(&["a"], &format!("{GATE}\n[limits]\nmodule_cache = \"1 KiB\"\ncompiled_cache = \"1 KiB\""));
     let needed = new_module(&fleet, 0);
-    let id = fleet.launch(&[WAIT_ON_A, &echo("a")].concat());
+    let id = fleet.launch(&[gate("a"), echo("a")].concat());
     let passing =
         [1, 2].map(|mark| (new_module(&fleet, mark), assert_eq!(fleet.run(&echo("a"), &[])["status"], "succeeded")).0);
     wait_for("the older one to go", || !cached(&fleet, "a", passing[0]).exists());

@@ -28,6 +28,8 @@ pub const OUTPUT_BYTES: usize = MIB;
 pub const JSON_DEPTH: usize = 48;
 pub const ERROR_BYTES: usize = 2 * KIB;
 pub const VISITS: usize = 4096;
+/// The hosts that a step visits at once. More than this go in batches.
+pub const CLONES: usize = 256;
 /// A run that grows past this stops and undoes. The rest of the envelope is room for that.
 pub const TRAIL_BYTES: usize = 8 * MIB;
 pub const ENVELOPE_BYTES: usize = 24 * MIB;

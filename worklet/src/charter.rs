@@ -7,7 +7,7 @@ use wvm_types::{Blob, Digest, Document, Event, Kind, Name, Object, Rate, RunId, 
 use crate::Modules;
 
 /// All the authority that a run has. A host that does not know one of its keys refuses it.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Charter {
     pub manifest: Box<RawValue>,
@@ -23,7 +23,7 @@ impl Document for Charter {
     const SIGNED_BY: Kind = Kind::Operator;
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
 pub enum Mandate {
     /// One run, from one host.
@@ -42,7 +42,7 @@ impl Mandate {
     }
 }
 
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Bounds {
     pub gauge: Name,
@@ -58,7 +58,7 @@ pub struct Bounds {
 }
 
 /// The head of a trail, signed by the origin.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Launch {
     pub charter: Digest,

@@ -20,13 +20,13 @@ mod verifier;
 
 pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE};
 pub use charter::{Bounds, Cause, Charter, Launch, Mandate};
-pub use manifest::{Manifest, OnFailure, Visit};
+pub use manifest::{FleetLock, Manifest, OnFailure, Visit};
 pub use params::Params;
 pub use plan::{Plan, Step};
 pub use refusal::{Reason, Refusal};
 pub use report::{Remainder, Report, Situation, Stage, Status};
 pub use run::Run;
-pub use trail::{Call, CallResult, Calls, Entry, Halt, Record};
+pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record};
 pub use verifier::Verifier;
 
 use std::sync::Arc;

@@ -1,10 +1,12 @@
 //! `worklet.toml`, as written. A charter carries it as JSON with the defaults left out, so a host
 //! refuses exactly those worklets that use a key it does not know.
 
+use std::num::NonZeroU32;
+
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_jacket::JacketSpec;
-use wvm_types::{Name, Object, Span, is_default};
+use wvm_jacket::{JacketSpec, Lock};
+use wvm_types::{Name, Object, Portion, Problems, Span, is_default};
 
 use crate::{ActionSpec, Params};
 
@@ -20,10 +22,28 @@ pub struct Manifest {
     pub expires: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
     pub undo_grace: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub lock: Option<FleetLock>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub params: Params,
     #[serde(default)]
     pub step: Vec<StepSpec>,
+}
+
+/// A lock that the whole run holds, from before its first step until after its undo.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { name = \"repair\", slots = 1, keeper = \"lb-1\" }")]
+pub struct FleetLock {
+    pub name: Name,
+    #[serde(skip_serializing_if = "is_default")]
+    slots: Option<NonZeroU32>,
+    pub keeper: Name,
+}
+
+impl FleetLock {
+    pub(crate) fn lock(&self) -> Lock {
+        Lock::new(self.name.clone(), self.slots)
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -34,6 +54,12 @@ pub struct StepSpec {
     pub on: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub visit: Option<Visit>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub batch: Option<Portion>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub canary: Option<Portion>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_failures: Option<Portion>,
     #[serde(skip_serializing_if = "is_default")]
     pub reach: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
@@ -53,6 +79,25 @@ pub struct StepSpec {
 }
 
 impl StepSpec {
+    /// Notes the keys on how many hosts that would have no effect with this `visit`.
+    pub(crate) fn check_portions(&self, visit: Visit, path: &str, problems: &mut Problems) {
+        for (key, size) in [("batch", self.batch), ("canary", self.canary)] {
+            match size {
+                Some(_) if visit != Visit::All => {
+                    problems.add(format!("{path}/{key}"), format!("`{key}` takes visit = \"all\""))
+                }
+                Some(size) if size.is_zero() => {
+                    problems.add(format!("{path}/{key}"), format!("a `{key}` has at least one host"))
+                }
+                _ => {}
+            }
+        }
+        if self.on_failure == OnFailure::Continue && (self.max_failures.is_some() || self.canary.is_some()) {
+            let why = "with \"continue\" no failure stops the step, so `max_failures` and `canary` would do nothing";
+            problems.add(format!("{path}/on_failure"), why);
+        }
+    }
+
     pub(crate) fn action(&self) -> ActionSpec {
         ActionSpec {
             call: self.call.clone(),
@@ -69,7 +114,10 @@ impl StepSpec {
 pub enum Visit {
     #[default]
     One,
+    /// In turn.
     Each,
+    /// At once.
+    All,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

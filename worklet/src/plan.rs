@@ -4,9 +4,9 @@ use std::{collections::HashSet, sync::Arc};
 
 use serde_json::{Value, value::RawValue};
 use wvm_jacket::{Jacket, Vocabulary};
-use wvm_types::{Name, Object, Problems, Span, limits, text::clip};
+use wvm_types::{Name, Object, Portion, Problems, Span, limits, text::clip};
 
-use crate::{Action, Manifest, OnFailure, Params, Visit, target::Target};
+use crate::{Action, FleetLock, Manifest, OnFailure, Params, Visit, target::Target};
 
 const DEFAULT_EXPIRY: Span = Span::minutes(60);
 const DEFAULT_UNDO_GRACE: Span = Span::minutes(60);
@@ -16,6 +16,7 @@ pub struct Plan {
     pub name: Name,
     pub expires: Span,
     pub undo_grace: Span,
+    pub lock: Option<FleetLock>,
     pub params: Params,
     pub steps: Vec<Step>,
     /// The manifest as a charter carries it.
@@ -27,6 +28,9 @@ pub struct Step {
     pub id: String,
     pub(crate) target: Target,
     pub visit: Visit,
+    pub batch: Option<Portion>,
+    pub canary: Option<Portion>,
+    pub max_failures: Portion,
     pub reach: Option<Span>,
     pub action: Action,
     pub undo: Option<Action>,
@@ -44,6 +48,9 @@ impl Plan {
         }
         if manifest.expires == Some(Span::ZERO) {
             problems.add("expires", "a worklet that expires at once could never run");
+        }
+        if let Some(lock) = &manifest.lock {
+            problems.take("lock/keeper", Name::of_host(lock.keeper.as_str()));
         }
         let ids: Arc<[String]> = manifest.step.iter().map(|step| step.id.clone()).collect();
         let fixed = Vocabulary::default().with_fields("params", manifest.params.names());
@@ -71,7 +78,22 @@ impl Plan {
                     },
                 );
                 let (id, reach, on_failure) = (spec.id.clone(), spec.reach, spec.on_failure);
-                steps.push(Step { id, target, visit, reach, action, undo, on_failure, jacket });
+                let (batch, canary, max_failures) =
+                    (spec.batch, spec.canary, spec.max_failures.unwrap_or(Portion::Count(0)));
+                spec.check_portions(visit, &path, problems);
+                steps.push(Step {
+                    id,
+                    target,
+                    visit,
+                    batch,
+                    canary,
+                    max_failures,
+                    reach,
+                    action,
+                    undo,
+                    on_failure,
+                    jacket,
+                });
             }
         }
         Self {
@@ -79,6 +101,7 @@ impl Plan {
             name: manifest.name,
             expires: manifest.expires.unwrap_or(DEFAULT_EXPIRY),
             undo_grace: manifest.undo_grace.unwrap_or(DEFAULT_UNDO_GRACE),
+            lock: manifest.lock,
             params: manifest.params,
             steps,
         }

@@ -143,11 +143,11 @@ impl Run {
             expires: self.expires,
             ended: verdict.and(self.trail.last()).map(|record| record.ended),
             custodian: live.map(|live| live.custodian.clone()),
-            step: self.route.stop().map(|stop| self.plan.steps[stop.step].id.clone()),
+            step: self.route.stop().map(|stop| self.name_of(&stop).to_owned()),
             waiting_for: live.and_then(|live| live.waiting_for.clone()),
             params: self.params.clone(),
             state: self.state.clone(),
-            trail: self.trail.clone(),
+            trail: self.visits().cloned().collect(),
             remains_changed: if verdict.is_some_and(|end| end != Status::Succeeded) {
                 self.remainders()
             } else {
@@ -176,10 +176,13 @@ impl Run {
     }
 
     fn not_run(&self) -> Vec<NotRun> {
-        let Some((index, hosts)) = &self.route.abandoned else { return Vec::new() };
-        let rest =
-            (!hosts.is_empty()).then(|| NotRun { step: self.plan.steps[*index].id.clone(), hosts: hosts.clone() });
-        let later = self.plan.steps[index + 1..].iter().map(|step| NotRun { step: step.id.clone(), hosts: Vec::new() });
+        let Some((begun, hosts)) = &self.route.abandoned else { return Vec::new() };
+        let (begun, later) = self.plan.steps.split_at(*begun);
+        let rest = begun
+            .last()
+            .filter(|_| !hosts.is_empty())
+            .map(|step| NotRun { step: step.id.clone(), hosts: hosts.clone() });
+        let later = later.iter().map(|step| NotRun { step: step.id.clone(), hosts: Vec::new() });
         rest.into_iter().chain(later).collect()
     }
 }

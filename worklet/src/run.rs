@@ -4,16 +4,17 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde_json::Value;
 use wvm_jacket::Scope;
-use wvm_types::{Digest, Identity, Name, RunId, Time, limits};
+use wvm_types::{Digest, Identity, Name, Outcome, RunId, Signed, Time, limits};
 
 use crate::{
-    Bounds, Cause, Charter, Entry, Mandate, Plan, Record, Status, Visit, World,
-    route::Route,
+    Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, Visit, World,
+    route::{Route, Stop},
     target::{self, Target},
     wire::Envelope,
 };
 
 /// Only a [`Verifier`](crate::Verifier) makes one.
+#[derive(Clone)]
 pub struct Run {
     pub id: RunId,
     pub plan: Arc<Plan>,
@@ -30,6 +31,13 @@ pub struct Run {
     pub(crate) event: Value,
     /// The hosts that have signed so far: the origin, then one for each entry.
     pub(crate) witnesses: Vec<Name>,
+    /// The host that signed last, clones aside. It alone may pass the run on.
+    pub(crate) witness: Name,
+    /// The digest of the launch and every entry, and what that was before the entries of the present wave.
+    pub(crate) head: Digest,
+    pub(crate) fork_point: Digest,
+    /// The digest of the state that was last signed.
+    pub(crate) signed_state: Digest,
     pub(crate) route: Route,
     pub(crate) envelope: Envelope,
 }
@@ -61,9 +69,51 @@ impl Run {
         self.witnesses.iter().rev()
     }
 
-    /// The host that signed last.
+    /// The host that may pass it on, or that its clones go back to.
     pub fn witness(&self) -> &Name {
-        self.witnesses.last().unwrap_or(&self.origin)
+        &self.witness
+    }
+
+    /// The host that this copy is for, if it is a clone.
+    pub fn branch(&self) -> Option<&Name> {
+        self.route.branch.as_ref()
+    }
+
+    pub fn into_clone(mut self, host: Name) -> Self {
+        self.route.branch = Some(host);
+        self
+    }
+
+    /// The hosts of the present wave whose entries are not back.
+    pub fn clones_out(&self) -> &[Name] {
+        self.route.clones_out()
+    }
+
+    /// Tells the present wave from every other, of any run.
+    pub fn fork_point(&self) -> Digest {
+        self.fork_point
+    }
+
+    /// The last entry and its host, if a clone made it.
+    pub fn last_clone(&self) -> Option<(&Name, &Signed)> {
+        self.trail.last()?.host.as_ref().zip(self.envelope.trail.last()).filter(|_| self.head != self.fork_point)
+    }
+
+    /// The lock that this run took, or may have, if `host` keeps it.
+    pub fn lock_kept_by(&self, host: &Name) -> Option<&Name> {
+        let lock =
+            self.plan.lock.as_ref().filter(|lock| lock.keeper == *host && self.witnesses.get(1) == Some(host))?;
+        Some(&lock.name).filter(|_| !self.is_dry())
+    }
+
+    /// The entries that a report shows.
+    pub fn visits(&self) -> impl Iterator<Item = &Record> {
+        self.trail.iter().filter(|record| record.errand.is_none() || record.outcome != Outcome::Ok)
+    }
+
+    /// What a stop is called in the trail.
+    pub(crate) fn name_of(&self, stop: &Stop) -> &str {
+        if stop.errand == Some(Errand::Lock) { "(lock)" } else { &self.plan.steps[stop.step].id }
     }
 
     /// After this moment no host takes it, even to undo.
@@ -73,14 +123,14 @@ impl Run {
 
     /// When the current stop must have ended.
     pub(crate) fn deadline(&self) -> Time {
-        if self.route.ending.is_some() { self.last_moment() } else { self.expires }
+        if self.is_undoing() { self.last_moment() } else { self.expires }
     }
 
     /// What a host remembers, so that it runs the current stop once: run, branch, step and visit.
     pub fn visit_key(&self) -> Option<String> {
         let stop = self.route.stop()?;
         let direction = if stop.undoes.is_some() { "/undo" } else { "" };
-        Some(format!("{}/0/{}/0{direction}", self.id, self.plan.steps[stop.step].id))
+        Some(format!("{}/0/{}/0{direction}", self.id, self.name_of(&stop)))
     }
 
     pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {
@@ -91,8 +141,9 @@ impl Run {
     /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
     pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
         Some(match &self.plan.steps[step].target {
-            Target::Here => std::slice::from_ref(self.witness()).into(),
-            Target::Origin => std::slice::from_ref(&self.origin).into(),
+            // The way to the keeper of a lock does not count as having gone anywhere.
+            Target::Here if step > 0 => std::slice::from_ref(self.witness()).into(),
+            Target::Here | Target::Origin => std::slice::from_ref(&self.origin).into(),
             Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
             Target::Names(names) if names.reads_only(&["params", "event"]) => {
                 target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
@@ -140,13 +191,33 @@ impl Run {
     /// Up to `count` hosts that the run will probably visit, the nearest first.
     pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
         let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none()) else { return Vec::new() };
-        let later = (stop.step + 1..self.plan.steps.len()).take(count);
+        let later = (stop.step + usize::from(stop.errand != Some(Errand::Lock))..self.plan.steps.len()).take(count);
         let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());
         self.route.pending().cloned().chain(later).take(count).collect()
     }
 
-    pub(crate) fn head(&self) -> Digest {
-        self.envelope.trail.last().unwrap_or(&self.envelope.launch).digest()
+    /// Moves past a stop, which `signer` says ended as in `record`. [`Run::chain`] then adds the entry itself.
+    pub(crate) fn advance(&mut self, record: &Record, signer: &Name) {
+        if !self.is_clones(record) {
+            self.witness = signer.clone();
+        }
+        self.route.advance(&self.plan, self.trail.len(), record);
+        self.witnesses.push(signer.clone());
+    }
+
+    /// Whether a record that is due is a clone's.
+    pub(crate) fn is_clones(&self, record: &Record) -> bool {
+        record.errand.is_none() && !self.clones_out().is_empty()
+    }
+
+    pub(crate) fn chain(&mut self, entry: Entry, signed: Signed, is_clones: bool) {
+        self.head = Digest::of_parts(&[self.head.as_bytes(), signed.digest().as_bytes()]);
+        if !is_clones {
+            self.fork_point = self.head;
+        }
+        self.signed_state = entry.state;
+        self.envelope.trail.push(signed);
+        self.trail.push(entry.record);
     }
 
     /// Ends the current stop with this host's signature, and chooses where to go next.
@@ -155,17 +226,17 @@ impl Run {
             self.envelope.state = wvm_types::to_json(&state).into();
             self.state = state;
         }
-        self.route.advance(&self.plan, self.trail.len(), &record);
-        self.witnesses.push(world.signer().identity.name.clone());
-        let next = self.choose_next(world);
-        let entry = Entry { previous: self.head(), record, state: Digest::of(&self.envelope.state), next };
-        self.envelope.trail.push(world.signer().sign(&entry));
-        self.trail.push(entry.record);
+        let is_clones = self.is_clones(&record);
+        self.advance(&record, &world.signer().identity.name);
+        let (previous, next) = (if is_clones { self.fork_point } else { self.head }, self.choose_next(world));
+        let entry = Entry { previous, record, state: Digest::of(&self.envelope.state), next };
+        let signed = world.signer().sign(&entry);
+        self.chain(entry, signed, is_clones);
     }
 
     pub(crate) fn choose_next(&mut self, world: &dyn World) -> Vec<Name> {
         let next = self.route.choosing().and_then(|step| self.choose(step, world).ok()).unwrap_or_default();
-        self.route.choose(&next);
+        self.route.choose(&self.plan, &next);
         next
     }
 }

@@ -7,7 +7,7 @@ use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, Time,
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Entry {
-    /// The digest of the entry before, or of the launch.
+    /// The digest of all that comes before it. For a clone's entry, of all that came before its wave.
     pub previous: Digest,
     pub record: Record,
     /// The digest of the state that goes on from here.
@@ -34,6 +34,8 @@ pub struct Record {
     pub error: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub undo: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub errand: Option<Errand>,
     /// Why the run ends here whatever the step's `on_failure` says.
     #[serde(skip_serializing_if = "is_default")]
     pub halt: Option<Halt>,
@@ -46,6 +48,16 @@ pub struct Record {
     pub logs: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub notes: Vec<String>,
+}
+
+/// A stop that runs no junction. A report shows one only if it went wrong.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Errand {
+    /// Taking the run's lock, at its keeper.
+    Lock,
+    /// Going on from a wave of clones, at the host that they left.
+    Join,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

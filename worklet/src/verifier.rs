@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use wvm_types::{Digest, Identity, Kind, Name, Outcome, Selector, Signed, Time, Trust, limits, text::join};
 
 use crate::{
-    Cause, Charter, Entry, Launch, Mandate, Plan,
+    Cause, Charter, Entry, Errand, Launch, Mandate, Plan,
     Reason::{Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
     Refusal, Run, Visit, World,
     route::{Route, Stop},
@@ -64,6 +64,7 @@ impl Verifier {
         launch.next = run.choose_next(world);
         run.envelope.launch = world.signer().sign(&launch);
         run.id = run.charter.mandate.run_id(&run.envelope.launch);
+        (run.head, run.fork_point) = (run.envelope.launch.digest(), run.envelope.launch.digest());
         check_dates(&run, world.now())?;
         Ok(run)
     }
@@ -75,23 +76,8 @@ impl Verifier {
         let (launch, origin) = self.trust.open::<Launch>(&envelope.launch)?;
         let mut run = self.begin(envelope, &launch, &origin)?;
         follow(&mut run, &launch.next)?;
-        let mut state = Digest::of(FIRST_STATE);
-        for signed in trail {
-            let (entry, signer) = self.trust.open::<Entry>(&signed)?;
-            signer.valid_at(entry.record.ended)?;
-            if entry.previous != run.head() {
-                return Err(Forged
-                    .because(format!("entry {} of the trail does not follow the one before", run.trail.len() + 1)));
-            }
-            check_entry(&run, &entry, &signer)?;
-            run.route.advance(&run.plan, run.trail.len(), &entry.record);
-            run.witnesses.push(signer.name.clone());
-            run.trail.push(entry.record);
-            run.envelope.trail.push(signed);
-            follow(&mut run, &entry.next)?;
-            state = entry.state;
-        }
-        if Digest::of(&run.envelope.state) != state {
+        trail.into_iter().try_for_each(|signed| self.extend(&mut run, signed))?;
+        if Digest::of(&run.envelope.state) != run.signed_state {
             return Err(Forged.because("the state is not the one that was last signed: it was altered"));
         }
         run.state = serde_json::from_slice(&run.envelope.state).map_err(|why| Malformed.because(why))?;
@@ -99,9 +85,32 @@ impl Verifier {
         Ok(run)
     }
 
+    /// Adds an entry to a run's trail, if it follows from that trail.
+    pub(crate) fn extend(&self, run: &mut Run, signed: Signed) -> Result<(), Refusal> {
+        let (entry, signer) = self.trust.open::<Entry>(&signed)?;
+        signer.valid_at(entry.record.ended)?;
+        let is_clones = run.is_clones(&entry.record);
+        if entry.previous != if is_clones { run.fork_point } else { run.head } {
+            return Err(
+                Forged.because(format!("entry {} of the trail does not follow the one before", run.trail.len() + 1))
+            );
+        }
+        if is_clones && (entry.state != run.signed_state || !entry.next.is_empty()) {
+            return Err(Unauthorized.because(format!("the clone on {} changed the state or the route", signer.name)));
+        }
+        check_entry(run, &entry, &signer)?;
+        run.advance(&entry.record, &signer.name);
+        follow(run, &entry.next)?;
+        run.chain(entry, signed, is_clones);
+        Ok(())
+    }
+
     /// Verifies an envelope that `sender` asks this host to take now.
     pub fn admit(&self, bytes: &[u8], sender: &Name, world: &dyn World) -> Result<Run, Refusal> {
-        let run = self.open(bytes)?;
+        let (mut run, me) = (self.open(bytes)?, &world.signer().identity.name);
+        if run.clones_out().contains(me) {
+            run = run.into_clone(me.clone());
+        }
         if run.witness() != sender {
             return Err(Unauthorized.because(format!("{sender} sent it, but only {} may pass it on", run.witness())));
         }
@@ -159,7 +168,11 @@ impl Verifier {
             state: json!({}),
             trail: Vec::new(),
             witnesses: vec![origin.name.clone()],
-            route: Route::new(),
+            witness: origin.name.clone(),
+            head: envelope.launch.digest(),
+            fork_point: envelope.launch.digest(),
+            signed_state: Digest::of(FIRST_STATE),
+            route: Route::new(&plan),
             plan,
             charter,
             envelope,
@@ -173,27 +186,35 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
     let allowed = next.is_empty()
         || run.route.choosing().is_some_and(|step| match (run.plan.steps[step].visit, run.settled_hosts(step)) {
             (Visit::One, settled) => matches!(next, [one] if settled.is_none_or(|settled| settled.contains(one))),
-            (Visit::Each, Some(settled)) => *settled == *next,
-            (Visit::Each, None) => next.iter().collect::<HashSet<_>>().len() == next.len(),
+            (_, Some(settled)) => *settled == *next,
+            (_, None) => next.iter().collect::<HashSet<_>>().len() == next.len(),
         });
     if !allowed {
         let why = format!("{} routed it to [{}], which the charter does not allow", run.witness(), join(next, ", "));
         return Err(Unauthorized.because(why));
     }
-    run.route.choose(next);
+    run.route.choose(&run.plan, next);
     Ok(())
 }
 
 fn check_entry(run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
     let record = &entry.record;
     let due = |stop: &Stop| {
-        run.plan.steps[stop.step].id == record.step && stop.host == record.host && stop.undoes.is_some() == record.undo
+        run.name_of(stop) == record.step
+            && (&stop.host, stop.undoes.is_some(), stop.errand) == (&record.host, record.undo, record.errand)
     };
-    let Some(stop) = run.route.stop().filter(due) else {
+    let stop = match run.clones_out() {
+        [] => run.route.stop(),
+        _ => record.host.as_ref().and_then(|host| run.route.stop_of_clone(host)),
+    };
+    let Some(stop) = stop.filter(due) else {
         return Err(Unauthorized.because(format!("{} signed for step `{}` out of turn", signer.name, record.step)));
     };
     if record.calls.withheld() && !run.is_dry() {
         return Err(Unauthorized.because(format!("{} left a change out, and this is no dry run", signer.name)));
+    }
+    if signer.name == *run.witness() && stop.errand == Some(Errand::Join) {
+        return Ok(());
     }
     // The sender may say that a step did not happen, and nothing more.
     let did_not_happen = record.outcome.is_failure()
@@ -211,8 +232,8 @@ fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
         target = &run.plan.steps[*earlier].target;
     }
     let why = match target {
-        _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", step.id, host.name),
-        Target::Labels(selector) if stop.undoes.is_none() && !selector.matches(host) => {
+        _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", run.name_of(stop), host.name),
+        Target::Labels(selector) if stop.undoes.is_none() && stop.errand.is_none() && !selector.matches(host) => {
             format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)
         }
         _ => return Ok(()),

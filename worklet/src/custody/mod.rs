@@ -3,6 +3,8 @@
 //! The driver calls [`Custody::handle`], commits if told to, performs [`Next`] and feeds the result
 //! back. A crash at any point resumes from the last commit with [`Custody::recover`].
 
+mod join;
+mod lock;
 mod travel;
 mod work;
 
@@ -10,8 +12,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Name, Outcome, Time, limits, text::clip};
 
-use crate::{Calls, Halt, Record, Refusal, Run, Situation, Stage, World, route::Stop};
+use self::lock::Holding;
+use crate::{Calls, Errand, Halt, Record, Refusal, Run, Situation, Stage, World, route::Stop};
 
+pub use lock::LockRequest;
 pub use travel::Travel;
 pub use work::{Attempt, Failure, Job, Success, Work};
 
@@ -23,9 +27,15 @@ pub enum Phase {
     Working(Work),
     /// It is on another, which has not acknowledged the run.
     Sending(Travel),
-    /// The run has ended, and its origin has not acknowledged the report.
+    /// Its clones are out, or are about to be.
+    Joining {
+        since: Time,
+        forked: bool,
+    },
+    /// It has ended, and these hosts have not acknowledged that: its origin and its keeper, or the host that a clone left.
     Reporting {
         since: Time,
+        owed: Vec<Name>,
     },
     Released,
 }
@@ -36,6 +46,8 @@ pub enum Input {
     Wake,
     /// The answer to [`Next::Claim`]: false if this host has had that visit before.
     Claimed(bool),
+    /// The answer to [`Next::Lock`].
+    Locked(bool),
     Ended(Attempt),
     Connected,
     /// The envelope certainly was not taken: there was no connection, or the receiver said "not now".
@@ -46,22 +58,26 @@ pub enum Input {
     Refused(Refusal),
 }
 
-#[derive(Debug)]
 pub enum Next {
     /// Wake at this time, or when the run is cancelled.
     Sleep(Time),
     /// Commit, in one transaction with this visit key, unless the key is there already.
     Claim(String),
+    /// Commit a lease before answering.
+    Lock(LockRequest),
     Run(Box<Job>),
+    /// Take each of these clones, and commit them in one transaction with this custody.
+    Fork(Vec<Run>),
+    /// Wake when an entry has come back and been adopted, or at this time.
+    Join(Option<Time>),
     Connect(Name),
     /// Send the envelope over the connection just made.
     Send(Name),
-    /// Send the final report to the origin.
+    /// Send the final report, or a clone's entry. The host may be this one.
     Report(Name),
     Release,
 }
 
-#[derive(Debug)]
 pub struct Turn {
     /// Whether the custody must be committed before `next` is performed.
     pub commit: bool,
@@ -75,6 +91,7 @@ pub struct Custody {
     cancelled: bool,
     /// Whether a delivery of the current envelope may have arrived.
     in_doubt: bool,
+    holding: Holding,
     dirty: bool,
 }
 
@@ -116,10 +133,11 @@ impl Custody {
     }
 
     fn new(run: Run, phase: Phase, world: &dyn World) -> Self {
-        let stage = if matches!(phase, Phase::Working(_)) { Stage::Arrived } else { Stage::Leaving };
+        let stage =
+            if matches!(phase, Phase::Working(_) | Phase::Joining { .. }) { Stage::Arrived } else { Stage::Leaving };
         let custodian = world.signer().identity.name.clone();
         let situation = Situation { stage, custodian, in_doubt: false, waiting_for: None };
-        Self { run, phase, situation, cancelled: false, in_doubt: false, dirty: false }
+        Self { run, phase, situation, cancelled: false, in_doubt: false, holding: Holding::No, dirty: false }
     }
 
     pub fn run(&self) -> &Run {
@@ -149,11 +167,12 @@ impl Custody {
         let next = match (self.run.route.stop(), self.phase.clone()) {
             (Some(stop), Phase::Working(work)) => self.work(&stop, work, input, world),
             (Some(stop), Phase::Sending(travel)) => self.send(&stop, travel, input, world),
-            (None, Phase::Reporting { since }) => self.report(since, &input, world),
+            (Some(stop), Phase::Joining { since, forked }) => self.join(&stop, (since, forked), world),
+            (None, Phase::Reporting { since, owed }) => self.report(since, owed, &input, world),
             _ => Next::Release,
         };
         let changed = std::mem::take(&mut self.dirty) || self.situation != before;
-        Turn { commit: changed && !matches!(next, Next::Claim(_) | Next::Release), next }
+        Turn { commit: changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::Release), next }
     }
 
     /// Why the run may not go on with this stop, if it may not. Only the grace running out stops an undo.
@@ -178,10 +197,16 @@ impl Custody {
     fn sign(&mut self, stop: &Stop, work: Work, mut ending: Ending, world: &dyn World) {
         let undo = stop.undoes.is_some();
         let (mut logs, mut calls) = (work.logs, work.calls);
-        let growth = ending.state.iter().chain([&ending.output]).map(|value| wvm_types::to_json(value).len());
-        let too_large = self.run.envelope.size() + growth.sum::<usize>() > limits::TRAIL_BYTES;
+        let mut notes = work.notes;
+        if self.run.branch().is_some() && ending.state.take().is_some() {
+            notes.push("its changes to the state were dropped, since clones run side by side: use its output".into());
+        }
+        // The other clones of a wave will want as much room.
+        let share = self.run.clones_out().len().max(1);
+        let growth = wvm_types::to_json(&(&ending.state, &ending.output, &logs)).len();
+        let too_large = self.run.envelope.size() + share * growth > limits::TRAIL_BYTES;
         let is_last = !undo && stop.step + 1 == self.run.plan.steps.len() && self.run.route.pending().count() <= 1;
-        if too_large || !undo && !is_last && self.run.trail.len() + 1 >= limits::VISITS {
+        if too_large || !undo && !is_last && self.run.trail.len() + share >= limits::VISITS {
             (ending.output, ending.state, logs) = (Value::Null, None, Vec::new());
             if undo {
                 calls = Calls::default();
@@ -194,19 +219,20 @@ impl Custody {
             }
         }
         let record = Record {
-            step: self.run.plan.steps[stop.step].id.clone(),
+            step: self.run.name_of(stop).to_owned(),
             host: stop.host.clone(),
             outcome: if undo && ending.outcome == Outcome::Ok { Outcome::Undone } else { ending.outcome },
             output: ending.output,
             error: ending.error.map(|error| clip(&error, limits::ERROR_BYTES)),
             undo,
+            errand: stop.errand,
             halt: ending.halt,
             started: work.since,
             ended: world.now(),
             attempts: work.attempts,
             calls,
             logs,
-            notes: work.notes,
+            notes,
         };
         self.run.append(record, ending.state, world);
     }
@@ -214,17 +240,15 @@ impl Custody {
     /// Enters the phase for the run's current stop. A step that has no host fails here.
     fn depart(&mut self, world: &dyn World) -> Next {
         let (me, now) = (&world.signer().identity.name, world.now());
-        (self.dirty, self.in_doubt) = (true, false);
+        (self.dirty, self.in_doubt, self.holding) = (true, false, Holding::No);
         self.situation = Situation { stage: Stage::Leaving, custodian: me.clone(), in_doubt: false, waiting_for: None };
         loop {
             match self.run.route.stop() {
-                None if self.run.origin == *me => {
-                    self.phase = Phase::Released;
-                    return Next::Release;
-                }
-                None => {
-                    self.phase = Phase::Reporting { since: now };
-                    return Next::Report(self.run.origin.clone());
+                None => return self.report(now, self.owed(me), &Input::Wake, world),
+                Some(Stop { errand: Some(Errand::Join), .. }) => {
+                    self.phase = Phase::Joining { since: now, forked: false };
+                    self.situation.stage = Stage::Arrived;
+                    return Next::Sleep(now);
                 }
                 Some(Stop { host: Some(host), .. }) if host == *me => {
                     self.phase = Phase::Working(Work::since(now));

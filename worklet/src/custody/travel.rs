@@ -78,11 +78,13 @@ impl Custody {
     /// How long to try a host, if not until the deadline.
     fn reach(&self, stop: &Stop, host: &Name, world: &dyn World) -> Option<Span> {
         let step = &self.run.plan.steps[stop.step];
+        let is_stranger = || world.members(&Selector::Host(host.clone())).is_empty();
         match step.target {
             _ if stop.undoes.is_some() => None,
+            _ if stop.errand.is_some() => is_stranger().then_some(REACH_A_STRANGER),
             _ if step.reach.is_some() => step.reach,
             Target::Labels(_) => Some(REACH_A_MATCH),
-            _ => world.members(&Selector::Host(host.clone())).is_empty().then_some(REACH_A_STRANGER),
+            _ => is_stranger().then_some(REACH_A_STRANGER),
         }
     }
 
@@ -100,17 +102,33 @@ impl Custody {
         self.conclude(stop, Work::since(travel.since), ending, world)
     }
 
-    pub(super) fn report(&mut self, since: Time, input: &Input, world: &dyn World) -> Next {
-        match input {
-            Input::Wake => Next::Report(self.run.origin.clone()),
-            Input::NotSent(_) | Input::Unanswered(_) if world.now() < since + REACH_HOME => {
-                Next::Sleep(retry_at(since, world.now()))
-            }
-            _ => {
-                self.phase = Phase::Released;
-                Next::Release
-            }
+    /// The hosts that must be told that the run, or this clone of it, has ended.
+    pub(super) fn owed(&self, me: &Name) -> Vec<Name> {
+        let run = &self.run;
+        if run.branch().is_some() {
+            return vec![run.witness().clone()];
         }
+        let keeper =
+            run.plan.lock.as_ref().map(|lock| &lock.keeper).filter(|keeper| run.lock_kept_by(keeper).is_some());
+        // Releasing the run stores its report, which is all that telling this host would do.
+        let origin = Some(&run.origin).filter(|origin| *origin != me && Some(*origin) != keeper);
+        keeper.into_iter().chain(origin).cloned().collect()
+    }
+
+    /// Tells each host in turn, so that one that is down does not hold up the other.
+    pub(super) fn report(&mut self, since: Time, mut owed: Vec<Name>, input: &Input, world: &dyn World) -> Next {
+        let failed = matches!(input, Input::NotSent(_) | Input::Unanswered(_)) && world.now() < since + REACH_HOME;
+        match input {
+            Input::Wake => {}
+            _ if failed => owed.rotate_left(1),
+            _ => drop(owed.remove(0)),
+        }
+        let Some(host) = owed.first().cloned() else {
+            self.phase = Phase::Released;
+            return Next::Release;
+        };
+        self.phase = Phase::Reporting { since, owed };
+        if failed { Next::Sleep(retry_at(since, world.now())) } else { Next::Report(host) }
     }
 }
 

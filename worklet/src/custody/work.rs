@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{Capability, Digest, Effect, Identity, Outcome, Span, Time, limits};
 
-use super::{Custody, Ending, Input, Next, Phase};
+use super::{Custody, Ending, Holding, Input, Next, Phase};
 use crate::{Action, CallResult, Calls, World, route::Stop};
 
 /// What has happened at this stop so far.
@@ -109,6 +109,9 @@ impl Custody {
     }
 
     pub(super) fn work(&mut self, stop: &Stop, mut work: Work, input: Input, world: &dyn World) -> Next {
+        if let Input::Locked(locked) = input {
+            self.holding = if locked { Holding::Yes } else { Holding::Queued };
+        }
         let flow = match input {
             Input::Claimed(false) => {
                 Err(Ending::failure(Outcome::Denied, "this host has had this step of the run before"))
@@ -175,6 +178,9 @@ impl Custody {
             let ending = Ending::not_begun(stop, halt, why);
             return Err(if work.attempts == 0 { ending } else { Ending { outcome: Outcome::Failed, ..ending } });
         }
+        if stop.errand.is_some() {
+            return self.lease(now);
+        }
         if let Some(due) = work.retry_at.filter(|due| now < *due) {
             self.situation.waiting_for.get_or_insert_with(|| format!("attempt {}", work.attempts + 1));
             return Ok(Next::Sleep(due.min(deadline)));
@@ -191,8 +197,15 @@ impl Custody {
                     let waited = step.jacket.wait.unwrap_or_default();
                     Ending::failure(Outcome::Timeout, format!("when `{when}` was still false after {waited}"))
                 })?;
-                self.situation.waiting_for = Some(format!("`{when}` to be true"));
+                (self.situation.waiting_for, self.holding) = (Some(format!("`{when}` to be true")), Holding::No);
                 return Ok(Next::Sleep(again.min(deadline)));
+            }
+        }
+        if let Some(lock) = &step.jacket.lock {
+            let patience = step.jacket.wait.filter(|_| work.attempts == 0 && stop.undoes.is_none());
+            let limit = patience.map_or(deadline, |wait| deadline.min(work.since + wait));
+            if let Some(next) = self.await_lock(lock, None, now, limit)? {
+                return Ok(next);
             }
         }
         self.situation.waiting_for = None;

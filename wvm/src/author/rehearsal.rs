@@ -11,7 +11,7 @@ use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Digest, Effect, Fault, Name, Outcome, Selector, Signer, Span, Time};
 use wvm_worklet::{
-    Candidate, Report, Verifier, World,
+    Candidate, Report, Run, Verifier, World,
     custody::{Attempt, Custody, Failure, Input, Job, Next},
 };
 
@@ -73,46 +73,57 @@ pub async fn rehearse(worklet: &Worklet, script: &Script, sandbox: &Sandbox) -> 
         Verifier::new(authority.trust().clone()),
         enrol(Enrolment::operator("test".parse().map_err(anyhow::Error::msg)?, []))?,
     );
-    let (mut custody, mut input) =
-        (Custody::take(verifier.launch(author.sign(&charter), None, &stage)?, &stage), Input::Wake);
-    for _ in 0..TURNS {
-        input = match custody.handle(input, &stage).next {
-            Next::Sleep(until) => (Input::Wake, stage.now = until).0,
-            Next::Claim(_) => Input::Claimed(true),
-            Next::Run(job) => Input::Ended(stage.run(&job, worklet, sandbox).await),
-            Next::Connect(host) if stage.hosts.contains_key(&host) && !script.down.contains(&host) => Input::Connected,
-            Next::Connect(_) => Input::NotSent("it is down, or not under [hosts]".into()),
-            Next::Send(host) => {
-                let sender = std::mem::replace(&mut stage.here, host);
-                match verifier.admit(&custody.run().envelope().encode(), &sender, &stage) {
-                    Ok(run) => (Input::Wake, custody = Custody::take(run, &stage)).0,
-                    Err(refusal) => (Input::Refused(refusal), stage.here = sender).0,
-                }
-            }
-            Next::Report(_) | Next::Release => {
-                let unused = script
-                    .answer
-                    .iter()
-                    .zip(&stage.uses)
-                    .enumerate()
-                    .filter(|(_, (it, uses))| **uses < it.times.unwrap_or(1));
-                stage.surprises.extend(
-                    unused.map(|(index, (it, uses))| {
-                        format!("answer {} (`{}`) was used {uses} times", index + 1, it.call)
-                    }),
-                );
-                return Ok(Rehearsal {
-                    report: custody.run().report(custody.situation()),
-                    events: stage.events,
-                    surprises: stage.surprises,
-                });
-            }
-        };
-    }
-    bail!("the run is still waiting after {TURNS} turns: give the step a `wait`, or the worklet a shorter `expires`")
+    let run = verifier.launch(author.sign(&charter), None, &stage)?;
+    let ended = stage.play(run, (&verifier, worklet, sandbox)).await?;
+    let unused =
+        script.answer.iter().zip(&stage.uses).enumerate().filter(|(_, (it, uses))| **uses < it.times.unwrap_or(1));
+    stage.surprises.extend(
+        unused.map(|(index, (it, uses))| format!("answer {} (`{}`) was used {uses} times", index + 1, it.call)),
+    );
+    Ok(Rehearsal { report: ended.run().report(ended.situation()), events: stage.events, surprises: stage.surprises })
 }
 
 impl Stage<'_> {
+    /// Takes a run, or a clone of one, to its end.
+    async fn play(&mut self, run: Run, props: (&Verifier, &Worklet, &Sandbox)) -> Result<Custody> {
+        let (verifier, worklet, sandbox) = props;
+        let (mut custody, mut input) = (Custody::take(run, self), Input::Wake);
+        for _ in 0..TURNS {
+            input = match custody.handle(input, self).next {
+                Next::Sleep(until) => (Input::Wake, self.now = until).0,
+                Next::Claim(_) => Input::Claimed(true),
+                Next::Lock(_) => Input::Locked(true),
+                Next::Run(job) => Input::Ended(self.run(&job, worklet, sandbox).await),
+                Next::Fork(clones) => {
+                    let (here, start, mut end) = (self.here.clone(), self.now, self.now);
+                    for clone in clones {
+                        let back = Box::pin(self.play(clone, props)).await?;
+                        custody
+                            .adopt(back.run().last_clone().context("a clone came back empty")?.1.clone(), verifier)?;
+                        (end, self.here, self.now) = (end.max(self.now), here.clone(), start);
+                    }
+                    (Input::Wake, self.now = end).0
+                }
+                Next::Join(_) => bail!("a clone did not come back"),
+                Next::Connect(host) if self.hosts.contains_key(&host) && !self.script.down.contains(&host) => {
+                    Input::Connected
+                }
+                Next::Connect(_) => Input::NotSent("it is down, or not under [hosts]".into()),
+                Next::Send(host) => {
+                    let sender = std::mem::replace(&mut self.here, host);
+                    match verifier.admit(&custody.run().envelope().encode(), &sender, self) {
+                        Ok(run) => (Input::Wake, custody = Custody::take(run, self)).0,
+                        Err(refusal) => (Input::Refused(refusal), self.here = sender).0,
+                    }
+                }
+                Next::Report(_) | Next::Release => return Ok(custody),
+            };
+        }
+        bail!(
+            "the run is still waiting after {TURNS} turns: give the step a `wait`, or the worklet a shorter `expires`"
+        )
+    }
+
     async fn run(&mut self, job: &Job, worklet: &Worklet, sandbox: &Sandbox) -> Attempt {
         self.limit = ((self.now + job.timeout).min(job.deadline), CancellationToken::new());
         let overslept =

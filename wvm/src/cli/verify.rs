@@ -48,7 +48,7 @@ impl Verify {
                     println!(
                         "  the charter is signed by {}, and its {} entries by {}",
                         run.signer,
-                        run.trail.len(),
+                        run.visits().count(),
                         join(&hosts, ", ")
                     );
                 })

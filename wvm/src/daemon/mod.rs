@@ -122,6 +122,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         members: table,
         _std: registry.pin(*STD_DIGEST),
         board: Arc::default(),
+        locks: Default::default(),
         forewarned: Default::default(),
         stopping: Default::default(),
         changing: Default::default(),

@@ -13,7 +13,12 @@ use wvm_sandbox::Sandbox;
 use wvm_types::{Name, Selector, Signer, Time, Trust};
 use wvm_worklet::{Candidate, Verifier, World};
 
-use super::{gauges::Gauges, modules::Forewarned, runs::Board, settings::Settings};
+use super::{
+    gauges::Gauges,
+    modules::Forewarned,
+    runs::{Board, Locks},
+    settings::Settings,
+};
 use crate::journal::Journal;
 
 pub struct Node {
@@ -29,6 +34,7 @@ pub struct Node {
     pub members: Arc<Membership>,
     pub swim: mpsc::Sender<SwimInput>,
     pub board: Arc<Board>,
+    pub locks: Locks,
     pub gauges: Gauges,
     pub forewarned: Forewarned,
     /// Once this is cancelled, no attempt begins a first change.

@@ -2,6 +2,7 @@
 
 pub mod events;
 pub mod gauges;
+pub mod leases;
 pub mod members;
 pub mod once;
 pub mod runs;

@@ -51,32 +51,57 @@ impl News {
 /// One stay of a run on this host.
 pub struct Stay {
     pub leg: u32,
+    /// A clone is not the run, so it makes no news of it.
+    pub branch: Option<Name>,
     pub phase: Phase,
     pub news: News,
 }
 
+impl Stay {
+    fn key(&self) -> (String, u32, &str) {
+        (self.news.heading.id.to_string(), self.leg, self.branch.as_ref().map_or("", Name::as_str))
+    }
+}
+
 pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
-    let (id, phase) = (stay.news.heading.id.to_string(), serde_json::to_string(&stay.phase)?);
-    db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?)")?.execute(params![
+    let ((id, leg, branch), phase) = (stay.key(), serde_json::to_string(&stay.phase)?);
+    db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?)")?.execute(params![
         id,
-        stay.leg,
+        leg,
+        branch,
         phase,
         &stay.news.envelope[..]
     ])?;
-    // Only a report that is stored ranks as final, since nothing replaces that.
-    list(db, &Heading { rank: stay.news.heading.rank.min(i64::MAX - 1), ..stay.news.heading.clone() }).map(drop)
+    if stay.branch.is_none() {
+        // Only a report that is stored ranks as final, since nothing replaces that.
+        list(db, &Heading { rank: stay.news.heading.rank.min(i64::MAX - 1), ..stay.news.heading.clone() })?;
+    }
+    Ok(())
 }
 
 pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
-    let id = stay.news.heading.id.to_string();
-    db.prepare_cached("DELETE FROM custody WHERE run = ? AND leg = ?")?.execute(params![id, stay.leg])?;
-    record(db, &stay.news).map(drop)
+    db.prepare_cached("DELETE FROM custody WHERE run = ? AND leg = ? AND branch = ?")?.execute(stay.key())?;
+    if stay.branch.is_none() {
+        record(db, &stay.news)?;
+    }
+    Ok(())
 }
 
-/// The leg, phase and envelope of each run in custody, as they were stored.
-pub fn held(db: &Connection) -> Result<Vec<(u32, String, Vec<u8>)>> {
-    let mut all = db.prepare("SELECT leg, phase, envelope FROM custody")?;
-    all.query_and_then([], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))?.collect()
+/// A stay as it was stored.
+pub struct Stored {
+    pub leg: u32,
+    pub branch: Option<Name>,
+    pub phase: String,
+    pub envelope: Vec<u8>,
+}
+
+pub fn held(db: &Connection) -> Result<Vec<Stored>> {
+    let mut all = db.prepare("SELECT leg, nullif(branch, ''), phase, envelope FROM custody")?;
+    let rows = all.query_and_then([], |row| {
+        let branch = row.get_ref(1)?.as_str_or_null()?.map(parse).transpose()?;
+        Ok(Stored { leg: row.get(0)?, branch, phase: row.get(2)?, envelope: row.get(3)? })
+    })?;
+    rows.collect()
 }
 
 /// Whether this is as late as anything known of the run.

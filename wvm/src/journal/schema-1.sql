@@ -2,13 +2,15 @@
 -- Times are milliseconds since 1970.
 
 -- The runs that this host must move on. A run that comes back before its last hand-over was
--- acknowledged has two rows, told apart by the length of its trail on arrival.
+-- acknowledged has two rows, told apart by the length of its trail on arrival. `branch` is the host
+-- that a clone is for, and empty for the run itself.
 CREATE TABLE custody (
     run TEXT NOT NULL,
     leg INTEGER NOT NULL,
+    branch TEXT NOT NULL,
     phase TEXT NOT NULL,
     envelope BLOB NOT NULL,
-    PRIMARY KEY (run, leg)
+    PRIMARY KEY (run, leg, branch)
 ) STRICT;
 
 -- Every run that this host knows of. `rank` orders what different hosts know of one.
@@ -29,7 +31,7 @@ CREATE TABLE news (
 ) STRICT;
 
 -- Things that may happen only once, with the answer that was given: a delivery, a launch, a
--- visit, the use of an invitation, a cancellation.
+-- visit, the use of an invitation, a cancellation, a clone's return.
 CREATE TABLE once (
     key TEXT PRIMARY KEY,
     answer BLOB NOT NULL,
@@ -48,6 +50,14 @@ CREATE TABLE launches (
 ) STRICT, WITHOUT ROWID;
 CREATE INDEX launches_by_key ON launches (rule, launcher_and_key, at);
 CREATE INDEX launches_by_arrival ON launches (rule, arrived);
+
+-- The slots of fleet-wide locks that this host has given out.
+CREATE TABLE leases (
+    run TEXT PRIMARY KEY,
+    name TEXT NOT NULL,
+    slots INTEGER NOT NULL,
+    lapses INTEGER NOT NULL
+) STRICT;
 
 CREATE TABLE members (
     name TEXT PRIMARY KEY,

@@ -30,7 +30,7 @@ use super::{
     gauges::{GAUGES_PATH, SYNC_PATH},
     listener::Caller,
     modules::PREFETCH_PATH,
-    runs::{CANCEL_PATH, ENVELOPES_PATH, NEWS_PATH, RUNS_PATH},
+    runs::{CANCEL_PATH, ENVELOPES_PATH, JOINS_PATH, NEWS_PATH, RUNS_PATH},
 };
 
 pub use ingest::ingest_router;
@@ -51,6 +51,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route("/v1/events", post(gauges::emit).get(gauges::events));
     let hosts = Router::new()
         .route(ENVELOPES_PATH, post(runs::deliver))
+        .route(JOINS_PATH, post(runs::take_back))
         .route(NEWS_PATH, post(runs::hear))
         .route(CANCEL_PATH, post(runs::cancel_here))
         .route(RUNS_PATH, get(runs::headings))

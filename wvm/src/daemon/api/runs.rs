@@ -75,10 +75,12 @@ pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: B
 
 pub async fn hear(node: Shared, body: Body) -> Result<Json<Option<Signed>>> {
     let (run, situation) = node.open_news(&read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?)?;
-    if run.origin != node.name {
-        return Err(Reason::Unauthorized.because(format!("the run began on {}, not here", run.origin)).into());
-    }
     whole(async move { node.hear(&run, &situation).await }).await.map(Json)
+}
+
+pub async fn take_back(node: Shared, body: Body) -> Result<()> {
+    let envelope = read(body, "the clone", limits::ENVELOPE_BYTES).await?;
+    whole(async move { node.take_back(&envelope).await }).await
 }
 
 pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {

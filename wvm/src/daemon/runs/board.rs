@@ -3,7 +3,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
 use tokio_util::sync::CancellationToken;
 use wvm_types::{RunId, limits};
 
@@ -18,6 +18,8 @@ pub struct Board {
 pub struct Entry {
     pub news: watch::Sender<Option<Arc<News>>>,
     pub cancelled: CancellationToken,
+    /// A clone's entry has been stored.
+    pub joined: Notify,
 }
 
 /// Keeps a run on the board.

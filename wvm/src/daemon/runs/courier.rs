@@ -11,7 +11,7 @@ use wvm_fleet::{Link, LinkError, Reply, clock};
 use wvm_types::{Name, RunId, Signed, Span, to_json};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
 
-use super::{Held, NotTaken};
+use super::{Held, JOINS_PATH, NotTaken};
 use crate::{
     daemon::{
         Node,
@@ -61,13 +61,25 @@ impl Held {
         let Some(link) = link else { return Input::NotSent("there is no connection".into()) };
         outcome(link.request(Method::POST, ENVELOPES_PATH, self.run().envelope().encode().into(), TRANSFER).await)
     }
+
+    /// Tells a host that the run, or this clone of it, has ended.
+    pub(super) async fn report(&self, host: &Name) -> Input {
+        let (node, news, is_clone) = (&self.node, self.news(), self.run().branch().is_some());
+        let heard = match (*host == node.name, is_clone) {
+            (false, true) => {
+                return outcome(node.request(host, Method::POST, JOINS_PATH, news.envelope, TRANSFER).await);
+            }
+            (false, false) => {
+                return outcome(node.request(host, Method::POST, NEWS_PATH, frame(&news), TRANSFER).await);
+            }
+            (true, true) => node.take_back(&news.envelope).await,
+            (true, false) => node.hear(self.run(), &news.situation).await.map(drop),
+        };
+        heard.map_or_else(|why| Input::NotSent(why.to_string()), |()| Input::Acknowledged)
+    }
 }
 
 impl Node {
-    pub(super) async fn report(&self, origin: &Name, news: &News) -> Input {
-        outcome(self.request(origin, Method::POST, NEWS_PATH, frame(news), TRANSFER).await)
-    }
-
     /// Sends a run's progress home for as long as this is polled. The answer may be that it was cancelled.
     pub(super) async fn keep_informed(&self, origin: &Name, id: RunId) {
         let seat = self.board.seat(id);
@@ -104,19 +116,26 @@ impl Node {
         Ok((self.verifier.open(parts.next().unwrap_or_default())?, situation))
     }
 
-    /// Keeps news of a run that began here, and gives its cancellation if it has one.
-    pub async fn hear(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>> {
+    /// Keeps news of a run that began here or has a lock from here, and gives its cancellation if it has one.
+    pub async fn hear(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>, NotTaken> {
+        match run.lock_kept_by(&self.name).filter(|_| run.verdict().is_some()) {
+            Some(lock) => self.end_lease(lock, run.id).await?,
+            None if run.origin == self.name => {}
+            None => {
+                return Err(Reason::Unauthorized.because(format!("the run began on {}, not here", run.origin)).into());
+            }
+        }
         let news = News::of(run, situation);
         let kept = news.clone();
         if !self.journal.write(move |db| runs::record(db, &kept)).await? {
-            return self.cancellation(run.id);
+            return Ok(self.cancellation(run.id)?);
         }
         self.board.seat(run.id).post(news);
         if let Some(verdict) = run.verdict() {
             info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
             return Ok(None);
         }
-        self.cancellation(run.id)
+        Ok(self.cancellation(run.id)?)
     }
 
     /// Records an operator's cancellation, for the run if it is here and in case it comes.

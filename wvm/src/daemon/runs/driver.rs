@@ -6,30 +6,40 @@ use tracing::info;
 use wvm_adapters::Prepared;
 use wvm_fleet::clock;
 use wvm_types::{Capability, Fault, Name, Outcome, Time, text::printable};
-use wvm_worklet::custody::{Attempt, Failure, Input, Job, Next, Phase, Turn};
+use wvm_worklet::custody::{Attempt, Failure, Input, Job, LockRequest, Next, Phase, Turn};
 
-use super::Held;
-use crate::attempt::{Surroundings, attempt};
+use super::{Held, locks::Guard};
+use crate::{
+    attempt::{Surroundings, attempt},
+    journal::leases::{self, Lease},
+};
 
 impl Held {
     /// Moves the run on, now that it is committed.
-    pub fn start(mut self) {
+    pub fn start(self) {
+        self.start_with(Input::Wake);
+    }
+
+    pub(super) fn start_with(mut self, input: Input) {
         if self.node.is_cancelled(self.run().id) {
             self.seat.cancelled.cancel();
         }
-        self.seat.post(self.news());
-        self.node.forewarn(self.run());
+        let is_whole = self.run().branch().is_none();
+        if is_whole {
+            self.post(self.news());
+            self.node.forewarn(self.run());
+        }
         tokio::spawn(async move {
             let (node, id, origin) = (self.node.clone(), self.run().id, self.run().origin.clone());
             tokio::select! {
-                () = self.drive() => {}
-                () = node.keep_informed(&origin, id), if origin != node.name => {}
+                () = self.drive(input) => {}
+                () = node.keep_informed(&origin, id), if is_whole && origin != node.name => {}
             }
         });
     }
 
-    async fn drive(&mut self) {
-        let (mut input, mut link, mut changing) = (Input::Wake, None, None);
+    async fn drive(&mut self, mut input: Input) {
+        let (mut link, mut changing, mut lock) = (None, None, None);
         let mut logged = self.run().trail.len();
         loop {
             let node = self.node.clone();
@@ -38,15 +48,22 @@ impl Held {
             if cancelled {
                 self.custody.cancel();
             }
+            let was_joining = matches!(self.custody.phase(), Phase::Joining { .. });
             let Turn { commit, next } = self.custody.handle(input, &world);
             if commit {
                 self.commit(None).await;
             }
-            self.log_from(&mut logged);
+            self.log_from(&mut logged, was_joining);
             if !matches!(next, Next::Claim(_) | Next::Release) {
                 changing = None;
             }
+            if !self.custody.holds_lock() {
+                lock = None;
+            }
             input = match next {
+                Next::Lock(request) => Input::Locked(self.lock(request, cancelled, &mut lock).await),
+                Next::Fork(clones) => (Input::Wake, Box::pin(self.fork(clones)).await).0,
+                Next::Join(wake) => (Input::Wake, self.gather(wake).await).0,
                 Next::Sleep(until) => self.sleep(until, cancelled).await,
                 Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),
                 Next::Run(job) => Input::Ended(self.work(&job, &mut changing).await),
@@ -55,7 +72,7 @@ impl Held {
                     Err(error) => Input::NotSent(error.to_string()),
                 },
                 Next::Send(_) => self.deliver(link.take()).await,
-                Next::Report(origin) => self.node.report(&origin, &self.news()).await,
+                Next::Report(host) => Box::pin(self.report(&host)).await,
                 Next::Release => return self.release().await,
             };
         }
@@ -70,6 +87,29 @@ impl Held {
             _ = members.changed(), if !matches!(self.custody.phase(), Phase::Working(_)) => {}
         }
         Input::Wake
+    }
+
+    async fn lock(
+        &self,
+        LockRequest { lock, lease, until }: LockRequest,
+        cancelled: bool,
+        guard: &mut Option<Guard>,
+    ) -> bool {
+        let (node, run) = (&self.node, self.run().id);
+        tokio::select! {
+            biased;
+            () = node.locks.acquire(&lock, run, lease) => {}
+            () = clock::sleep_until(until) => return false,
+            () = self.seat.cancelled.cancelled(), if !cancelled => return false,
+        }
+        match lease.map(|lapses| Lease { run, lock: lock.clone(), lapses }) {
+            Some(lease) => {
+                let save = |lease: Lease| node.journal.write(move |db| leases::save(db, &lease));
+                self.insist(|| save(lease.clone())).await;
+            }
+            None => *guard = Some(Guard { node: node.clone(), name: lock.name, run }),
+        }
+        true
     }
 
     async fn work(&mut self, job: &Job, changing: &mut Option<TaskTrackerToken>) -> Attempt {
@@ -97,9 +137,10 @@ impl Held {
     }
 
     /// Logs the entries that this host has signed since the last call.
-    fn log_from(&self, logged: &mut usize) {
+    fn log_from(&self, logged: &mut usize, was_joining: bool) {
         let run = self.run();
-        for record in &run.trail[*logged..] {
+        // The entries of clones are logged where they were made.
+        for record in run.trail[*logged..].iter().filter(|_| !was_joining) {
             let why = record.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
             info!(run = %run.id, worklet = %run.plan.name, "step {} {}{why}", record.step, record.outcome);
         }

@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// How long after a run's last moment its deliveries and visits are still recognised.
-const REMEMBER: Span = Span::days(30);
+pub(super) const REMEMBER: Span = Span::days(30);
 const RETRY_COMMIT: Duration = Duration::from_secs(1);
 
 pub struct Held {
@@ -84,8 +84,19 @@ impl Held {
         News::of(self.run(), self.custody.situation())
     }
 
-    fn to_commit(&self, claim: Option<String>) -> Commit {
-        let stay = Stay { leg: self.leg, phase: self.custody.phase().clone(), news: self.news() };
+    pub(super) fn post(&self, news: News) {
+        if self.run().branch().is_none() {
+            self.seat.post(news);
+        }
+    }
+
+    pub(super) fn to_commit(&self, claim: Option<String>) -> Commit {
+        let stay = Stay {
+            leg: self.leg,
+            branch: self.run().branch().cloned(),
+            phase: self.custody.phase().clone(),
+            news: self.news(),
+        };
         Commit { stay, claim, keep_until: self.run().last_moment() + REMEMBER }
     }
 
@@ -94,7 +105,7 @@ impl Held {
         let news = commit.stay.news.clone();
         let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
         if applied {
-            self.seat.post(news);
+            self.post(news);
         }
         Ok(applied)
     }
@@ -112,15 +123,15 @@ impl Held {
         };
         if stay.news.heading.is_final() && self.run().origin == self.node.name {
             self.insist(|| self.node.journal.write(change())).await;
-            self.seat.post(stay.news.clone());
+            self.post(stay.news.clone());
         } else {
             // If this is lost in a crash, the run is sent again and acknowledged again.
-            self.seat.post(stay.news.clone());
+            self.post(stay.news.clone());
             self.insist(|| self.node.journal.write_unhurried(change())).await;
         }
     }
 
-    async fn insist<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
+    pub(super) async fn insist<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
         loop {
             match write().await {
                 Ok(value) => return value,

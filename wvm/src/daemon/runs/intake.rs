@@ -124,13 +124,11 @@ impl Node {
 
     /// Resumes every run that was in custody when the daemon stopped.
     pub fn recover(self: &Arc<Self>) -> Result<()> {
-        for (leg, phase, envelope) in self.journal.look(runs::held)? {
+        self.restore_leases()?;
+        for runs::Stored { leg, branch, phase, envelope } in self.journal.look(runs::held)? {
             let open = || {
-                anyhow::Ok(Custody::recover(
-                    self.verifier.open(&envelope)?,
-                    serde_json::from_str(&phase)?,
-                    &self.world(),
-                ))
+                let run = branch.into_iter().fold(self.verifier.open(&envelope)?, Run::into_clone);
+                anyhow::Ok(Custody::recover(run, serde_json::from_str(&phase)?, &self.world()))
             };
             match open() {
                 Ok(custody) => Held::new(self, custody, leg, self.board.room(envelope.len())).start(),

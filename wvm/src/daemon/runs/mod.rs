@@ -1,14 +1,18 @@
 //! Runs on this host: taking them, moving them on, and knowing where they are.
 
 mod board;
+mod clones;
 mod courier;
 mod driver;
 mod held;
 mod intake;
+mod locks;
 mod search;
 
 pub use board::Board;
+pub use clones::JOINS_PATH;
 pub use courier::{CANCEL_PATH, ENVELOPES_PATH, NEWS_PATH, frame};
 pub use held::Held;
 pub use intake::NotTaken;
+pub use locks::Locks;
 pub use search::{PageQuery, RUNS_PATH};

@@ -121,7 +121,7 @@ impl Node {
         let seat = self.board.seat(id);
         let mut news = seat.news.subscribe();
         let is_awaited =
-            |it: &Found| it.run.verdict().is_some() || after.is_some_and(|after| it.run.trail.len() > after);
+            |it: &Found| it.run.verdict().is_some() || after.is_some_and(|after| it.run.visits().count() > after);
         let mut found = self.known(id)?;
         loop {
             // News comes to the origin by itself, so there a quick run needs no search.

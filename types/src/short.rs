@@ -8,6 +8,8 @@ use serde::{
 };
 
 /// A table, or a string that stands for its usual form.
+#[derive(Clone, Debug, PartialEq, serde::Serialize)]
+#[serde(transparent)]
 pub struct Short<T>(pub T);
 
 impl<'de, T: Deserialize<'de> + From<String>> Deserialize<'de> for Short<T> {

@@ -1,0 +1,65 @@
+//! Waiting for a lock: a step's, on its host, or the whole run's, at its keeper.
+
+use serde_json::Value;
+use wvm_jacket::Lock;
+use wvm_types::{Outcome, Time};
+
+use super::{Custody, Ending, Next};
+
+#[derive(Debug)]
+pub struct LockRequest {
+    pub lock: Lock,
+    /// For the run's lock: when it lapses if no report frees it. A step's lock lasts while [`Custody::holds_lock`].
+    pub lease: Option<Time>,
+    /// When to give up waiting. It may have passed, and then the lock is taken only if it is free.
+    pub until: Time,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Holding {
+    #[default]
+    No,
+    /// It was asked for, and was not free.
+    Queued,
+    Yes,
+}
+
+impl Custody {
+    pub fn holds_lock(&self) -> bool {
+        self.holding == Holding::Yes
+    }
+
+    /// Nothing once the lock is held. A dry run takes none, so that it holds up no real one.
+    pub(super) fn await_lock(
+        &mut self,
+        lock: &Lock,
+        lease: Option<Time>,
+        now: Time,
+        limit: Time,
+    ) -> Result<Option<Next>, Ending> {
+        let until = match self.holding {
+            _ if self.run.is_dry() => return Ok(None),
+            Holding::Yes => return Ok(None),
+            Holding::No => now,
+            Holding::Queued if now >= limit => {
+                return Err(Ending::failure(
+                    Outcome::Timeout,
+                    format!("the lock `{}` was not free within `wait`", lock.name),
+                ));
+            }
+            Holding::Queued => {
+                self.situation.waiting_for = Some(format!("the lock `{}`", lock.name));
+                limit
+            }
+        };
+        Ok(Some(Next::Lock(LockRequest { lock: lock.clone(), lease, until })))
+    }
+
+    /// The run's first stop, at its keeper. That host's signature in the trail is the proof that every other checks.
+    pub(super) fn lease(&mut self, now: Time) -> Result<Next, Ending> {
+        let (plan, lapses) = (self.run.plan.clone(), self.run.last_moment() + wvm_types::limits::CLOCK_SKEW);
+        let waiting = plan.lock.as_ref().map(|it| self.await_lock(&it.lock(), Some(lapses), now, self.run.expires));
+        let granted = Ending { outcome: Outcome::Ok, error: None, halt: None, output: Value::Null, state: None };
+        waiting.transpose()?.flatten().ok_or(granted)
+    }
+}

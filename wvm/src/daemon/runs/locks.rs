@@ -1,0 +1,104 @@
+//! The locks of this host: those of its steps, and those that it keeps for the fleet. Waiters are served in order.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+use wvm_fleet::clock;
+use wvm_jacket::Lock;
+use wvm_types::{Name, RunId, Time};
+
+use crate::{
+    daemon::Node,
+    journal::leases::{self, Lease},
+};
+
+/// Whether it is kept for the fleet, and its name. The two kinds never meet.
+type Key = (bool, Name);
+
+#[derive(Default)]
+pub struct Locks(Mutex<HashMap<Key, Arc<State>>>);
+
+#[derive(Default)]
+struct State {
+    /// Each with the number of slots that it believes in, and when its lease lapses.
+    holders: Mutex<HashMap<RunId, (u32, Option<Time>)>>,
+    line: tokio::sync::Mutex<()>,
+    freed: Notify,
+}
+
+/// A step's lock, until this is dropped.
+pub struct Guard {
+    pub(super) node: Arc<Node>,
+    pub(super) name: Name,
+    pub(super) run: RunId,
+}
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        self.node.locks.release(&(false, self.name.clone()), self.run);
+    }
+}
+
+impl Locks {
+    fn state(&self, key: Key) -> Arc<State> {
+        self.0.lock().entry(key).or_default().clone()
+    }
+
+    /// Waits for a slot. A run that has one already keeps it.
+    pub(super) async fn acquire(&self, lock: &Lock, run: RunId, lease: Option<Time>) {
+        let state = self.state((lease.is_some(), lock.name.clone()));
+        if state.holders.lock().contains_key(&run) {
+            return;
+        }
+        let _first_in_line = state.line.lock().await;
+        loop {
+            let lapse = {
+                let (mut holders, now) = (state.holders.lock(), clock::now());
+                holders.retain(|_, (_, lease)| lease.is_none_or(|lapses| now < lapses));
+                // Worklets may disagree on the number of slots, and then the strictest of them counts.
+                if holders
+                    .values()
+                    .map(|(slots, _)| slots)
+                    .chain([&lock.slots])
+                    .all(|slots| holders.len() < *slots as usize)
+                {
+                    holders.insert(run, (lock.slots, lease));
+                    return;
+                }
+                holders.values().filter_map(|(_, lease)| *lease).min()
+            };
+            tokio::select! {
+                () = state.freed.notified() => {}
+                () = clock::sleep_until(lapse.unwrap_or_default()), if lapse.is_some() => {}
+            }
+        }
+    }
+
+    fn release(&self, key: &Key, run: RunId) {
+        let mut all = self.0.lock();
+        let Some(state) = all.get(key) else { return };
+        state.holders.lock().remove(&run);
+        state.freed.notify_one();
+        if Arc::strong_count(state) == 1 && state.holders.lock().is_empty() {
+            all.remove(key);
+        }
+    }
+}
+
+impl Node {
+    pub(super) fn restore_leases(&self) -> Result<()> {
+        for Lease { run, lock, lapses } in self.journal.look(|db| leases::load(db, clock::now()))? {
+            self.locks.state((true, lock.name)).holders.lock().insert(run, (lock.slots, Some(lapses)));
+        }
+        Ok(())
+    }
+
+    /// Frees the slot of a run that has ended, if this host keeps its lock.
+    pub(super) async fn end_lease(&self, name: &Name, run: RunId) -> Result<()> {
+        self.journal.write(move |db| leases::remove(db, run, clock::now())).await?;
+        self.locks.release(&(true, name.clone()), run);
+        Ok(())
+    }
+}
