@@ -122,15 +122,26 @@ fn the_rolling_restart_stops_at_a_broken_host_and_undoes() {
     if build(&example).is_none() {
         return;
     }
-    let roll = || fleet.wvm(&["run", example.to_str().unwrap(), "-p", "release=new", "--json"]).json();
+    let oncall = person(&fleet, "on-call", "oncall");
+    let roll = || {
+        let launched =
+            fleet.wvm(&["run", example.to_str().unwrap(), "-p", "release=new", "-p", "canary=app-01", "--detach"]);
+        let id = launched.code(0).stdout.trim();
+        wait_for("the approval", || {
+            fleet.await_status(id, "waiting")["waiting_for"].as_str().unwrap().contains("the canary is healthy")
+        });
+        assert_eq!(["app-01", "app-02"].map(|host| fleet.read(&format!("{host}/data/release"))), ["new\n", "old\n"]);
+        oncall(&["approve", id]).code(0);
+        fleet.finish(id)
+    };
     let started =
         || hosts.iter().map(|host| fleet.read(&format!("{host}/data/started")).replace('\n', " ")).collect::<Vec<_>>();
 
     fleet.write("app-06/data/fragile", "");
     let run = roll();
-    assert_eq!((&run["status"], &run["not_run"][0]["hosts"]), (&json!("rolled-back"), &json!(hosts[7..])));
+    assert_eq!((&run["status"], &run["not_run"][0]["hosts"]), (&json!("rolled-back"), &json!(hosts[6..])));
     has(&run["error"], "on app-06");
-    assert_eq!(started(), [["new old "; 7].as_slice(), &[""; 3]].concat());
+    assert_eq!(started(), [["new old "; 6].as_slice(), &[""; 4]].concat());
     assert!(fleet.path("app-06/data/up").exists());
 
     std::fs::remove_file(fleet.path("app-06/data/fragile")).unwrap();

@@ -9,7 +9,7 @@ use wvm::author::{GaugeFiles, Own, Worklet};
 use wvm_fleet::{Credentials, LinkError, Links, clock};
 use wvm_gauges::Deployment;
 use wvm_types::{Digest, Event, Object, Selector, Signed, Signer, Span, Time, limits};
-use wvm_worklet::{Candidate, Cause, Charter, Entry, Launch, Mandate, Verifier, World, wire::Envelope};
+use wvm_worklet::{Candidate, Cause, Charter, Decision, Entry, Launch, Mandate, Verifier, World, wire::Envelope};
 
 use crate::harness::*;
 
@@ -170,6 +170,39 @@ fn a_member_cannot_sign_its_way_past_another_hosts_step() {
     let withheld =
         json!([{"capability": "files.append:data/log", "effect": "change", "result": "withheld", "count": 1}]);
     member.refused(with_entries(withheld, "skipped"), "unauthorized", "no dry run");
+    member.assert_ran(0);
+}
+
+#[test]
+fn the_host_of_a_step_checks_its_guard_and_its_approval_for_itself() {
+    let member = Member::new();
+    for (key, errand, why) in [
+        ("approval = { role = \"dev\" }", "approval", "without the approval"),
+        ("if = \"1 > 2\"", "guard", "against its conditions"),
+    ] {
+        member.fleet.write("worklet.toml", &format!("name = \"w\"\n{}{key}", note("go", "a")));
+        let mut envelope = member.envelope();
+        member.refused(
+            member.seal(envelope.charter.clone(), None).encode(),
+            "unauthorized",
+            "the charter does not allow",
+        );
+
+        let output = json!({"approved_by": ["dev"], "input": {}});
+        let record = json!({"step": "go", "errand": errand, "outcome": "ok", "output": output, "started": member.now, "ended": member.now, "attempts": 0});
+        let elsewhere = Decision {
+            run: Digest::of(b"").into(),
+            point: Digest::of(b""),
+            approve: true,
+            input: Object::new(),
+            reason: None,
+            at: member.now,
+        };
+        let signatures = [member.operator.sign(&elsewhere)];
+        let entry = json!({"previous": envelope.launch.digest(), "record": record, "state": Digest::of(b"{}"), "next": ["a"], "signatures": signatures});
+        envelope.trail.push(member.me.signer.sign(&serde_json::from_value::<Entry>(entry).unwrap()));
+        member.refused(envelope.encode(), "unauthorized", why);
+    }
     member.assert_ran(0);
 }
 

@@ -315,6 +315,14 @@ impl Drop for TestFleet {
     }
 }
 
+/// Enrols an operator, and gives a way to run commands as them.
+pub fn person<'a>(fleet: &'a TestFleet, name: &'a str, role: &str) -> impl Fn(&[&str]) -> Output + use<'a> {
+    let token = fleet.wvm(&["invite", name, "--operator", "--role", role]).code(0).stdout.clone();
+    let run = move |args: &[&str]| wvm(fleet.command(args).env("WVM_HOME", fleet.path(name)));
+    run(&["join", token.trim()]).code(0);
+    run
+}
+
 /// A command that says it has begun in `data/begun`, waits for `data/go`, and says so in `data/ended`.
 pub const GATE: &str = r#"
 [adapters.exec.commands.gate]

@@ -3,12 +3,14 @@
 #![allow(clippy::unwrap_used)]
 
 mod adapters;
+mod approvals;
 mod authoring;
 mod clones;
 mod crashes;
 mod demo;
 mod enrolment;
 mod envelopes;
+mod flow;
 mod gauges;
 mod harness;
 mod heal_web;

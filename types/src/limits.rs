@@ -23,6 +23,8 @@ pub const LONGEST_SPAN: Span = Span::days(3660);
 // A run.
 pub const CHARTER_BYTES: usize = 2 * MIB;
 pub const PARAMS_BYTES: usize = 256 * KIB;
+pub const DECISION_BYTES: usize = 16 * KIB;
+pub const QUORUM: usize = 32;
 pub const STATE_BYTES: usize = MIB;
 pub const OUTPUT_BYTES: usize = MIB;
 pub const JSON_DEPTH: usize = 48;

@@ -20,9 +20,14 @@ pub struct Term {
 
 impl Selector {
     pub fn matches(&self, host: &Identity) -> bool {
+        self.fits(&host.name, &host.labels)
+    }
+
+    /// The same for a host that is only known by hearsay, which is no ground for a permission.
+    pub fn fits(&self, host: &Name, labels: &Labels) -> bool {
         match self {
-            Self::Host(name) => *name == host.name,
-            Self::Labels(terms) => terms.iter().all(|t| (host.labels.get(&t.key) == Some(&t.value)) == t.equal),
+            Self::Host(name) => name == host,
+            Self::Labels(terms) => terms.iter().all(|t| (labels.get(&t.key) == Some(&t.value)) == t.equal),
         }
     }
 }

@@ -6,7 +6,10 @@ pub mod custody;
 pub mod wire;
 
 mod action;
+mod approval;
 mod charter;
+mod errand;
+mod flow;
 mod manifest;
 mod params;
 mod plan;
@@ -19,13 +22,16 @@ mod trail;
 mod verifier;
 
 pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE};
+pub use approval::{Approval, Decision};
 pub use charter::{Bounds, Cause, Charter, Launch, Mandate};
-pub use manifest::{FleetLock, Manifest, OnFailure, Visit};
+pub use flow::Rule;
+pub use manifest::{FleetLock, Manifest, Visit};
 pub use params::Params;
 pub use plan::{Plan, Step};
 pub use refusal::{Reason, Refusal};
 pub use report::{Remainder, Report, Situation, Stage, Status};
 pub use run::Run;
+pub use target::Target;
 pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record};
 pub use verifier::Verifier;
 

@@ -8,7 +8,7 @@ use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
 use wvm_types::{Name, Object, Portion, Problems, Span, is_default};
 
-use crate::{ActionSpec, Params};
+use crate::{ActionSpec, Approval, Params, Rule, flow::OnFailure};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -72,15 +72,23 @@ pub struct StepSpec {
     pub with: Object,
     #[serde(skip_serializing_if = "is_default")]
     pub undo: Option<ActionSpec>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub on_failure: OnFailure,
+    #[serde(skip_serializing_if = "is_default")]
+    pub on_failure: Option<Value>,
+    #[serde(rename = "if", skip_serializing_if = "is_default")]
+    pub guard: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub next: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub max_passes: Option<NonZeroU32>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub approval: Option<Approval>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub jacket: JacketSpec,
 }
 
 impl StepSpec {
     /// Notes the keys on how many hosts that would have no effect with this `visit`.
-    pub(crate) fn check_portions(&self, visit: Visit, path: &str, problems: &mut Problems) {
+    pub(crate) fn check_portions(&self, visit: Visit, on_failure: &OnFailure, path: &str, problems: &mut Problems) {
         for (key, size) in [("batch", self.batch), ("canary", self.canary)] {
             match size {
                 Some(_) if visit != Visit::All => {
@@ -92,7 +100,15 @@ impl StepSpec {
                 _ => {}
             }
         }
-        if self.on_failure == OnFailure::Continue && (self.max_failures.is_some() || self.canary.is_some()) {
+        if visit != Visit::One && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
+            problems.add(
+                format!("{path}/on_failure"),
+                "\"reassign\" takes visit = \"one\": otherwise no other host is left",
+            );
+        }
+        if on_failure.rules().all(|(_, rule)| rule == Rule::Continue)
+            && (self.max_failures.is_some() || self.canary.is_some())
+        {
             let why = "with \"continue\" no failure stops the step, so `max_failures` and `canary` would do nothing";
             problems.add(format!("{path}/on_failure"), why);
         }
@@ -118,15 +134,4 @@ pub enum Visit {
     Each,
     /// At once.
     All,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum OnFailure {
-    /// Undo the run's changes in reverse.
-    #[default]
-    Abort,
-    /// Fail, and undo nothing.
-    Stop,
-    Continue,
 }

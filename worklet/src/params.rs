@@ -92,9 +92,9 @@ impl Params {
         self.0.keys()
     }
 
-    pub(crate) fn check_declarations(&self, problems: &mut Problems) {
+    pub(crate) fn check_declarations(&self, table: &str, problems: &mut Problems) {
         for (name, param) in &self.0 {
-            let path = format!("params/{name}");
+            let path = format!("{table}/{name}");
             problems.take(&path, check_identifier(name));
             let (textual, numeric) =
                 (matches!(param.kind, Type::String | Type::Host), matches!(param.kind, Type::Int | Type::Float));
@@ -118,11 +118,7 @@ impl Params {
     /// Every parameter but the `open` ones, from `given` or from its default, checked and typed.
     pub fn bind(&self, given: &Object, open: &[String]) -> Result<Object, String> {
         if let Some(unknown) = given.keys().chain(open).find(|name| !self.0.contains_key(*name)) {
-            return Err(format!(
-                "the worklet has no parameter `{}`: {}",
-                clip(unknown, 80),
-                hint(unknown, self.names())
-            ));
+            return Err(format!("there is no parameter `{}`: {}", clip(unknown, 80), hint(unknown, self.names())));
         }
         let mut bound = Object::new();
         for (name, param) in self.0.iter().filter(|(name, _)| !open.contains(name)) {
@@ -143,6 +139,10 @@ impl Params {
         self.0.iter().filter_map(|(name, param)| {
             Some((name.as_str(), values.get(name)?.as_str()?.parse().ok()?, param.within.as_ref()?))
         })
+    }
+
+    pub(crate) fn has_within(&self) -> bool {
+        self.0.values().any(|param| param.within.is_some())
     }
 
     /// Whether this parameter takes any text at all.

@@ -1,12 +1,17 @@
 //! A manifest, checked and compiled.
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, num::NonZeroU32, sync::Arc};
 
 use serde_json::{Value, value::RawValue};
-use wvm_jacket::{Jacket, Vocabulary};
+use wvm_jacket::{Expression, Jacket, Vocabulary};
 use wvm_types::{Name, Object, Portion, Problems, Span, limits, text::clip};
 
-use crate::{Action, FleetLock, Manifest, OnFailure, Params, Visit, target::Target};
+use crate::{
+    Action, Approval, FleetLock, Manifest, Params, Visit,
+    flow::{self, Next, OnFailure},
+    manifest::StepSpec,
+    target::Target,
+};
 
 const DEFAULT_EXPIRY: Span = Span::minutes(60);
 const DEFAULT_UNDO_GRACE: Span = Span::minutes(60);
@@ -26,7 +31,7 @@ pub struct Plan {
 #[derive(Debug)]
 pub struct Step {
     pub id: String,
-    pub(crate) target: Target,
+    pub target: Target,
     pub visit: Visit,
     pub batch: Option<Portion>,
     pub canary: Option<Portion>,
@@ -35,14 +40,76 @@ pub struct Step {
     pub action: Action,
     pub undo: Option<Action>,
     pub on_failure: OnFailure,
+    pub guard: Option<Expression>,
+    pub next: Next,
+    pub max_passes: Option<NonZeroU32>,
+    pub approval: Option<Approval>,
     pub jacket: Jacket,
+}
+
+impl Step {
+    /// The step at `index` of `ids`, which may read the results of the first `readable` of them.
+    fn compile(
+        spec: &StepSpec,
+        (index, ids, readable): (usize, &Arc<[String]>, usize),
+        fixed: &Vocabulary,
+        problems: &mut Problems,
+    ) -> Option<Self> {
+        let path = format!("step/{index}");
+        let at = |key: &str| format!("{path}/{key}");
+        let anywhere = fixed.clone().with(&["state", "event", "now"]).with_first("steps", ids, readable);
+        let mut known = anywhere.clone().with(&["host"]);
+        let guard = spec.guard.as_ref().map(|guard| problems.take(at("if"), Expression::parse(guard, &known)));
+        if let Some(approval) = &spec.approval {
+            approval.input.check_declarations(&at("approval/input"), problems);
+            if approval.quorum() > limits::QUORUM {
+                problems.add(at("approval/quorum"), format!("a quorum is at most {}", limits::QUORUM));
+            }
+            if approval.input.has_within() {
+                problems.add(
+                    at("approval/input"),
+                    "`within` bounds only the worklet's parameters: use `one_of` or `pattern`",
+                );
+            }
+            known = known.with_fields("input", approval.input.names());
+        }
+        let undoing = known.clone().with(&["output"]).with_first("steps", ids, ids.len());
+        let after = anywhere.with(&["output"]).with_first("steps", ids, readable.max(index + 1));
+        let target = problems.take(at("on"), Target::parse(spec.on.as_ref(), &ids[..index], &known));
+        let action = spec.action().compile("call", (fixed, &known), &path, problems);
+        let undo = spec.undo.as_ref().and_then(|undo| undo.compile("call", (fixed, &undoing), &at("undo"), problems));
+        let jacket = spec.jacket.compile(&known, &at("jacket"), problems);
+        let next = problems.take(at("next"), Next::parse(spec.next.as_ref(), index, ids, &after));
+        let on_failure = problems.take(at("on_failure"), OnFailure::parse(spec.on_failure.as_ref(), ids))?;
+        // Whoever lists hosts, or goes back to those that a step visited, means them all.
+        let means_all = matches!(target, Some(Target::Step(_))) || spec.on.as_ref().is_some_and(Value::is_array);
+        let visit = spec.visit.unwrap_or(if means_all { Visit::Each } else { Visit::One });
+        spec.check_portions(visit, &on_failure, &path, problems);
+        Some(Self {
+            id: spec.id.clone(),
+            target: target?,
+            batch: spec.batch,
+            canary: spec.canary,
+            max_failures: spec.max_failures.unwrap_or(Portion::Count(0)),
+            reach: spec.reach,
+            action: action?,
+            guard: guard.map_or(Some(None), |parsed| parsed.map(Some))?,
+            next: next?,
+            max_passes: spec.max_passes,
+            approval: spec.approval.clone(),
+            visit,
+            undo,
+            on_failure,
+            jacket,
+        })
+    }
 }
 
 impl Plan {
     /// Compiles what it can and notes each mistake. The plan is only sound if none was noted.
     pub fn compile(manifest: Manifest, problems: &mut Problems) -> Self {
         problems.check_version(manifest.version);
-        manifest.params.check_declarations(problems);
+        manifest.params.check_declarations("params", problems);
         if !(1..=limits::STEPS).contains(&manifest.step.len()) {
             problems.add("step", format!("a worklet has from 1 to {} steps, each under `[[step]]`", limits::STEPS));
         }
@@ -55,46 +122,20 @@ impl Plan {
         let ids: Arc<[String]> = manifest.step.iter().map(|step| step.id.clone()).collect();
         let fixed = Vocabulary::default().with_fields("params", manifest.params.names());
         let (mut steps, mut seen) = (Vec::new(), HashSet::new());
+        // In a loop, a step may come after those that stand below it.
+        let loops = manifest.step.iter().any(|step| step.max_passes.is_some());
         for (index, spec) in manifest.step.iter().take(limits::STEPS).enumerate() {
-            let path = format!("step/{index}");
-            problems.take(format!("{path}/id"), check_identifier(&spec.id));
+            problems.take(format!("step/{index}/id"), check_identifier(&spec.id));
             if !seen.insert(&spec.id) {
-                problems.add(format!("{path}/id"), format!("an earlier step is also called `{}`: rename one", spec.id));
-            }
-            let known = fixed.clone().with(&["state", "host", "event", "now"]).with_first("steps", &ids, index);
-            let undoing = known.clone().with(&["output"]).with_first("steps", &ids, ids.len());
-            let target = problems.take(format!("{path}/on"), Target::parse(spec.on.as_ref(), &ids[..index], &known));
-            let action = spec.action().compile("call", (&fixed, &known), &path, problems);
-            let undo = (spec.undo.as_ref())
-                .and_then(|undo| undo.compile("call", (&fixed, &undoing), &format!("{path}/undo"), problems));
-            let jacket = spec.jacket.compile(&known, &format!("{path}/jacket"), problems);
-            if let (Some(target), Some(action)) = (target, action) {
-                // Whoever lists hosts, or goes back to those that a step visited, means them all.
-                let visit = spec.visit.unwrap_or(
-                    if matches!(target, Target::Step(_)) || spec.on.as_ref().is_some_and(Value::is_array) {
-                        Visit::Each
-                    } else {
-                        Visit::One
-                    },
+                problems.add(
+                    format!("step/{index}/id"),
+                    format!("an earlier step is also called `{}`: rename one", spec.id),
                 );
-                let (id, reach, on_failure) = (spec.id.clone(), spec.reach, spec.on_failure);
-                let (batch, canary, max_failures) =
-                    (spec.batch, spec.canary, spec.max_failures.unwrap_or(Portion::Count(0)));
-                spec.check_portions(visit, &path, problems);
-                steps.push(Step {
-                    id,
-                    target,
-                    visit,
-                    batch,
-                    canary,
-                    max_failures,
-                    reach,
-                    action,
-                    undo,
-                    on_failure,
-                    jacket,
-                });
             }
+            steps.extend(Step::compile(spec, (index, &ids, if loops { ids.len() } else { index }), &fixed, problems));
+        }
+        if steps.len() == ids.len() {
+            flow::check(&steps, problems);
         }
         Self {
             manifest: serde_json::value::to_raw_value(&manifest).expect("a manifest has string keys"),

@@ -143,7 +143,7 @@ impl Run {
             expires: self.expires,
             ended: verdict.and(self.trail.last()).map(|record| record.ended),
             custodian: live.map(|live| live.custodian.clone()),
-            step: self.route.stop().map(|stop| self.name_of(&stop).to_owned()),
+            step: self.due_step().map(str::to_owned),
             waiting_for: live.and_then(|live| live.waiting_for.clone()),
             params: self.params.clone(),
             state: self.state.clone(),
@@ -182,7 +182,12 @@ impl Run {
             .last()
             .filter(|_| !hosts.is_empty())
             .map(|step| NotRun { step: step.id.clone(), hosts: hosts.clone() });
-        let later = later.iter().map(|step| NotRun { step: step.id.clone(), hosts: Vec::new() });
+        let later = later
+            .iter()
+            .zip(&self.route.passes[begun.len()..])
+            .filter(|(_, passes)| **passes == 0)
+            .map(|(step, _)| step)
+            .map(|step| NotRun { step: step.id.clone(), hosts: Vec::new() });
         rest.into_iter().chain(later).collect()
     }
 }

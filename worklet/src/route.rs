@@ -5,13 +5,13 @@ use std::collections::{HashMap, VecDeque};
 use serde_json::{Value, json};
 use wvm_types::{Name, Outcome, limits};
 
-use crate::{Errand, Halt, OnFailure, Plan, Record, Status, Step, Visit};
+use crate::{Errand, Halt, Plan, Record, Rule, Status, Step, Visit};
 
 /// The next thing to do.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stop {
     pub step: usize,
-    /// Nothing if no host matched, or at a join.
+    /// Nothing if no host matched, or for an errand that the run's witness sees to.
     pub host: Option<Name>,
     /// The place in the trail of the visit that this undoes.
     pub undoes: Option<usize>,
@@ -24,6 +24,7 @@ pub(crate) struct Stop {
 pub(crate) struct Change {
     pub place: usize,
     pub step: usize,
+    pub pass: u32,
     pub host: Name,
     /// The outcome of its undo, once that has ended.
     pub undo: Option<Outcome>,
@@ -31,9 +32,18 @@ pub(crate) struct Change {
 
 #[derive(Clone, Debug)]
 enum Cursor {
-    Locking { keeper: Name },
+    Locking {
+        keeper: Name,
+    },
+    /// Before or after a step's visits.
+    Errand {
+        step: usize,
+        errand: Errand,
+    },
     Visiting(Visiting),
-    Undoing { change: usize },
+    Undoing {
+        change: usize,
+    },
     Finished,
 }
 
@@ -46,6 +56,10 @@ struct Visiting {
     total: usize,
     failures: usize,
     wave: Option<Wave>,
+    /// The place of the entry that failed the step, and what is to be done once its wave is back.
+    failed: Option<(usize, Rule)>,
+    /// The hosts that it was reassigned from.
+    tried: Vec<Name>,
 }
 
 /// The hosts that a step is visiting at once, each through a clone of the run.
@@ -63,6 +77,8 @@ pub(crate) struct Route {
     pub branch: Option<Name>,
     /// The value of `steps` in expressions.
     pub steps: Value,
+    /// How often the run has come to each step.
+    pub passes: Vec<u32>,
     pub visited: HashMap<usize, Vec<Name>>,
     pub changes: Vec<Change>,
     /// The place of the entry that ended the way forward, and its halt if it had one.
@@ -81,22 +97,25 @@ impl Visiting {
         self.wave = Some(Wave { out, is_canary: canary.is_some() });
     }
 
-    /// Counts a visit, and says whether the step has failed with it.
-    fn fails_with(&mut self, step: &Step, record: &Record) -> bool {
-        if !record.outcome.is_failure() {
-            return false;
-        }
+    /// Counts a visit, and gives the rule to follow if the step has failed with it.
+    fn count(&mut self, step: &Step, record: &Record) -> Option<Rule> {
+        let rule = Some(step.on_failure.rule(record.outcome))
+            .filter(|rule| record.outcome.is_failure() && *rule != Rule::Continue)?;
         self.failures += 1;
         let is_canary = self.wave.as_ref().is_some_and(|wave| wave.is_canary);
-        step.on_failure != OnFailure::Continue && (is_canary || self.failures > step.max_failures.of(self.total))
+        // Promise 2: a change whose end is unknown is not made again elsewhere.
+        let is_unsettled = record.calls.unsettled() || record.outcome == Outcome::Timeout && record.calls.changed();
+        let may_move = record.host.is_some() && (!is_unsettled || step.jacket.idempotent);
+        let rule = if rule == Rule::Reassign && !may_move { Rule::Abort } else { rule };
+        (is_canary || self.failures > step.max_failures.of(self.total)).then_some(rule)
     }
 }
 
 impl Route {
     pub fn new(plan: &Plan) -> Self {
-        let keeper = plan.lock.as_ref().map(|lock| Cursor::Locking { keeper: lock.keeper.clone() });
-        Self {
-            cursor: keeper.unwrap_or(Cursor::Visiting(Visiting::default())),
+        let mut route = Self {
+            cursor: Cursor::Finished,
+            passes: vec![0; plan.steps.len()],
             branch: None,
             steps: json!({}),
             visited: HashMap::new(),
@@ -104,7 +123,12 @@ impl Route {
             ending: None,
             abandoned: None,
             withheld: false,
-        }
+        };
+        route.cursor = plan
+            .lock
+            .as_ref()
+            .map_or_else(|| route.enter(plan, 0), |lock| Cursor::Locking { keeper: lock.keeper.clone() });
+        route
     }
 
     pub fn stop(&self) -> Option<Stop> {
@@ -112,6 +136,7 @@ impl Route {
         match (&self.cursor, &self.branch) {
             (_, Some(branch)) => self.stop_of_clone(branch),
             (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(Errand::Lock))),
+            (Cursor::Errand { step, errand }, _) => Some(stop(*step, None, Some(*errand))),
             (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => Some(stop(*step, None, Some(Errand::Join))),
             (Cursor::Visiting(Visiting { step, hosts, .. }), _) => Some(stop(*step, hosts.front(), None)),
             (Cursor::Undoing { change }, _) => {
@@ -151,6 +176,20 @@ impl Route {
         hosts.into_iter().flatten()
     }
 
+    pub fn has_visited(&self) -> bool {
+        !self.visited.is_empty()
+    }
+
+    /// The hosts that the current step may not be given to again.
+    pub fn tried(&self) -> &[Name] {
+        if let Cursor::Visiting(visiting) = &self.cursor { &visiting.tried } else { &[] }
+    }
+
+    /// Which pass of its step a stop belongs to.
+    pub fn pass(&self, stop: &Stop) -> u32 {
+        if let Cursor::Undoing { change } = self.cursor { self.changes[change].pass } else { self.passes[stop.step] }
+    }
+
     pub fn choose(&mut self, plan: &Plan, chosen: &[Name]) {
         if let (Cursor::Visiting(visiting), [_, ..]) = (&mut self.cursor, chosen) {
             (visiting.hosts, visiting.total) = (chosen.iter().cloned().collect(), chosen.len());
@@ -165,7 +204,7 @@ impl Route {
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
             Cursor::Finished => Cursor::Finished,
-            Cursor::Locking { .. } if record.outcome == Outcome::Ok => Cursor::Visiting(Visiting::default()),
+            Cursor::Locking { .. } if record.outcome == Outcome::Ok => self.enter(plan, 0),
             Cursor::Locking { .. } => {
                 (self.ending, self.abandoned) = (Some((place, record.halt)), Some((0, Vec::new())));
                 Cursor::Finished
@@ -174,17 +213,71 @@ impl Route {
                 self.changes[change].undo = Some(record.outcome);
                 self.undo_before(plan, change)
             }
+            Cursor::Errand { step, errand } => self.pass_errand(plan, (step, errand), place, record),
             Cursor::Visiting(visiting) => self.visit(plan, visiting, place, record),
         };
     }
 
+    /// Comes to a step, or to the end of the route.
+    fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
+        let Some(step) = plan.steps.get(index) else { return Cursor::Finished };
+        self.passes[index] += 1;
+        match step.max_passes.is_some() || step.guard.as_ref().is_some_and(|guard| !guard.reads(&["host"])) {
+            true => Cursor::Errand { step: index, errand: Errand::Guard },
+            false => Self::past_guard(plan, index),
+        }
+    }
+
+    fn past_guard(plan: &Plan, step: usize) -> Cursor {
+        match plan.steps[step].approval {
+            Some(_) => Cursor::Errand { step, errand: Errand::Approval },
+            None => Cursor::Visiting(Visiting { step, ..Visiting::default() }),
+        }
+    }
+
+    fn leave(&mut self, plan: &Plan, step: usize) -> Cursor {
+        let next = &plan.steps[step].next;
+        if next.choices.is_empty() {
+            self.enter(plan, next.otherwise)
+        } else {
+            Cursor::Errand { step, errand: Errand::Branch }
+        }
+    }
+
+    fn pass_errand(&mut self, plan: &Plan, (index, errand): (usize, Errand), place: usize, record: &Record) -> Cursor {
+        let step = &plan.steps[index];
+        if record.outcome != Outcome::Ok && errand != Errand::Branch {
+            self.remember(step, index, place, record);
+        }
+        let rule = step.on_failure.rule(record.outcome);
+        match (errand, record.outcome) {
+            _ if record.halt.is_some() => self.end(plan, (index, Vec::new()), (place, record.halt), Rule::Abort),
+            (Errand::Guard, Outcome::Ok) => Self::past_guard(plan, index),
+            (Errand::Guard, Outcome::Skipped) => self.enter(plan, index + 1),
+            (Errand::Approval, Outcome::Ok) => {
+                self.steps[&step.id]["input"] = record.output["input"].clone();
+                // A dry run has asked nobody, so what depends on the answers cannot be evaluated.
+                self.withheld |=
+                    record.output.is_null() && step.approval.as_ref().is_some_and(|it| it.input.names().count() > 0);
+                Cursor::Visiting(Visiting { step: index, ..Visiting::default() })
+            }
+            (_, Outcome::Ok) => self.enter(plan, record.output.as_u64().map_or(usize::MAX, |place| place as usize)),
+            // Only a dry run gets here. It goes straight on, since going back could lead it round for ever.
+            (_, Outcome::Skipped) => self.enter(plan, step.next.otherwise.max(index + 1)),
+            _ if rule == Rule::Continue => self.enter(plan, step.next.otherwise),
+            _ => self.end(plan, (index, Vec::new()), (place, None), rule),
+        }
+    }
+
     fn visit(&mut self, plan: &Plan, mut visiting: Visiting, place: usize, record: &Record) -> Cursor {
-        let step = &plan.steps[visiting.step];
-        if visiting.fails_with(step, record) || record.halt.is_some() {
+        let (index, step) = (visiting.step, &plan.steps[visiting.step]);
+        let failure = visiting.count(step, record).map(|rule| (place, rule));
+        visiting.failed = visiting.failed.or(failure);
+        if record.halt.is_some() {
             self.ending.get_or_insert((place, record.halt));
         }
         if record.errand.is_none() {
-            self.remember(step, visiting.step, place, record);
+            self.remember(step, index, place, record);
             // Whatever a clone says, the run goes on only from the join.
             if let Some(wave) = &mut visiting.wave {
                 wave.out.retain(|host| Some(host) != record.host.as_ref());
@@ -192,37 +285,57 @@ impl Route {
             }
             visiting.hosts.pop_front();
         }
-        if let Some((_, halt)) = self.ending {
-            self.abandoned = Some((visiting.step + 1, visiting.hosts.into()));
-            let stays = halt.is_none() && step.on_failure == OnFailure::Stop;
-            return if stays { Cursor::Finished } else { self.undo_before(plan, self.changes.len()) };
-        }
-        match (visiting.hosts.is_empty(), visiting.step + 1) {
-            (false, _) => {
+        match (self.ending, visiting.failed) {
+            (Some(halt), _) => self.end(plan, (index, visiting.hosts.into()), halt, Rule::Abort),
+            (_, Some((_, Rule::Reassign))) => {
+                self.visited.entry(index).or_default().retain(|host| Some(host) != record.host.as_ref());
+                visiting.tried.extend(record.host.clone());
+                Cursor::Visiting(Visiting { step: index, tried: visiting.tried, ..Visiting::default() })
+            }
+            (_, Some((place, rule))) => self.end(plan, (index, visiting.hosts.into()), (place, None), rule),
+            _ if visiting.hosts.is_empty() => self.leave(plan, index),
+            _ => {
                 if step.visit == Visit::All {
                     visiting.send_wave(step);
                 }
                 Cursor::Visiting(visiting)
             }
-            (true, next) if next < plan.steps.len() => Cursor::Visiting(Visiting { step: next, ..Visiting::default() }),
-            (true, _) => Cursor::Finished,
         }
+    }
+
+    /// Follows the rule of a step that has failed, with these hosts unvisited.
+    fn end(
+        &mut self,
+        plan: &Plan,
+        (step, hosts): (usize, Vec<Name>),
+        ending: (usize, Option<Halt>),
+        rule: Rule,
+    ) -> Cursor {
+        if let Rule::Goto(handler) = rule {
+            return self.enter(plan, handler);
+        }
+        (self.ending, self.abandoned) = (Some(ending), Some((step + 1, hosts)));
+        if rule == Rule::Stop { Cursor::Finished } else { self.undo_before(plan, self.changes.len()) }
     }
 
     fn remember(&mut self, step: &Step, index: usize, place: usize, record: &Record) {
         let result = &mut self.steps[&record.step];
         result["outcome"] = json!(record.outcome);
+        result["error"] = json!(record.error);
         result["host"] = json!(record.host);
         result["output"] = record.output.clone();
         let Some(host) = &record.host else { return };
         if step.visit != Visit::One {
             result["outputs"][host.as_str()] = record.output.clone();
         }
-        if record.outcome != Outcome::Unreachable {
-            self.visited.entry(index).or_default().push(host.clone());
+        let visited = self.visited.entry(index).or_default();
+        let is_passed_over =
+            record.outcome == Outcome::Unreachable || record.outcome == Outcome::Skipped && record.attempts == 0;
+        if !is_passed_over && (self.passes[index] == 1 || !visited.contains(host)) {
+            visited.push(host.clone());
         }
         if record.calls.changed() {
-            self.changes.push(Change { place, step: index, host: host.clone(), undo: None });
+            self.changes.push(Change { place, step: index, pass: self.passes[index], host: host.clone(), undo: None });
         }
     }
 

@@ -108,7 +108,13 @@ impl Run {
 
     /// The entries that a report shows.
     pub fn visits(&self) -> impl Iterator<Item = &Record> {
-        self.trail.iter().filter(|record| record.errand.is_none() || record.outcome != Outcome::Ok)
+        self.trail
+            .iter()
+            .filter(|record| matches!(record.errand, None | Some(Errand::Approval)) || record.outcome != Outcome::Ok)
+    }
+
+    pub fn due_step(&self) -> Option<&str> {
+        self.route.stop().map(|stop| self.name_of(&stop))
     }
 
     /// What a stop is called in the trail.
@@ -130,19 +136,21 @@ impl Run {
     pub fn visit_key(&self) -> Option<String> {
         let stop = self.route.stop()?;
         let direction = if stop.undoes.is_some() { "/undo" } else { "" };
-        Some(format!("{}/0/{}/0{direction}", self.id, self.name_of(&stop)))
+        Some(format!("{}/0/{}/{}{direction}", self.id, self.name_of(&stop), self.route.pass(&stop)))
     }
 
     pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {
         let scope = Scope::at(now).with("params", &self.params).with("event", &self.event);
-        scope.with("state", &self.state).with("steps", &self.route.steps).with("host", host)
+        let input =
+            self.route.stop().map_or(&Value::Null, |stop| &self.route.steps[&self.plan.steps[stop.step].id]["input"]);
+        scope.with("input", input).with("state", &self.state).with("steps", &self.route.steps).with("host", host)
     }
 
     /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
     pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
         Some(match &self.plan.steps[step].target {
             // The way to the keeper of a lock does not count as having gone anywhere.
-            Target::Here if step > 0 => std::slice::from_ref(self.witness()).into(),
+            Target::Here if self.route.has_visited() => std::slice::from_ref(self.witness()).into(),
             Target::Here | Target::Origin => std::slice::from_ref(&self.origin).into(),
             Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
             Target::Names(names) if names.reads_only(&["params", "event"]) => {
@@ -157,8 +165,9 @@ impl Run {
         let step = &self.plan.steps[index];
         let mut hosts = match &step.target {
             Target::Labels(selector) => {
-                let members = world.members(selector);
-                if members.is_empty() {
+                let mut members = world.members(selector);
+                members.retain(|member| !self.route.tried().contains(&member.identity.name));
+                if members.is_empty() && self.route.tried().is_empty() {
                     return Err(format!("no host matches `{selector}`: `wvm hosts` lists the labels"));
                 }
                 let may_pass_over = step.visit == Visit::One && members.iter().any(|member| member.alive);
@@ -171,6 +180,7 @@ impl Run {
             }
             _ => self.settled_hosts(index).unwrap_or_default().into_owned(),
         };
+        hosts.retain(|host| !self.route.tried().contains(host));
         if step.visit == Visit::One {
             // Spreads runs over the matches, and is the same wherever it is computed, so prefetch can foresee it.
             let launched = self.launched.as_millis().to_le_bytes();
@@ -180,6 +190,7 @@ impl Run {
             hosts = hosts.into_iter().min_by_key(rank).into_iter().collect();
         }
         match hosts.len() {
+            0 if !self.route.tried().is_empty() => Err("it has failed on every host that it could be given to".into()),
             0 => Err("`on` names no host".into()),
             count if count > limits::VISITS => {
                 Err(format!("{count} hosts match, over the limit of {} visits", limits::VISITS))
@@ -191,7 +202,9 @@ impl Run {
     /// Up to `count` hosts that the run will probably visit, the nearest first.
     pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
         let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none()) else { return Vec::new() };
-        let later = (stop.step + usize::from(stop.errand != Some(Errand::Lock))..self.plan.steps.len()).take(count);
+        let later = (stop.step + usize::from(matches!(stop.errand, None | Some(Errand::Join | Errand::Branch)))
+            ..self.plan.steps.len())
+            .take(count);
         let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());
         self.route.pending().cloned().chain(later).take(count).collect()
     }
@@ -221,7 +234,12 @@ impl Run {
     }
 
     /// Ends the current stop with this host's signature, and chooses where to go next.
-    pub(crate) fn append(&mut self, record: Record, state: Option<Value>, world: &dyn World) {
+    pub(crate) fn append(
+        &mut self,
+        record: Record,
+        (state, signatures): (Option<Value>, Vec<Signed>),
+        world: &dyn World,
+    ) {
         if let Some(state) = state {
             self.envelope.state = wvm_types::to_json(&state).into();
             self.state = state;
@@ -229,7 +247,7 @@ impl Run {
         let is_clones = self.is_clones(&record);
         self.advance(&record, &world.signer().identity.name);
         let (previous, next) = (if is_clones { self.fork_point } else { self.head }, self.choose_next(world));
-        let entry = Entry { previous, record, state: Digest::of(&self.envelope.state), next };
+        let entry = Entry { previous, record, state: Digest::of(&self.envelope.state), next, signatures };
         let signed = world.signer().sign(&entry);
         self.chain(entry, signed, is_clones);
     }

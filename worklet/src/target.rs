@@ -8,7 +8,7 @@ use wvm_types::{
 };
 
 #[derive(Debug)]
-pub(crate) enum Target {
+pub enum Target {
     /// The host that the worklet is on.
     Here,
     Origin,
@@ -20,9 +20,15 @@ pub(crate) enum Target {
 }
 
 impl Target {
+    /// The hosts that it names, if the parameters alone settle that.
+    pub fn named(&self, params: &Value) -> Option<Result<Vec<Name>, String>> {
+        let Self::Names(template) = self else { return None };
+        template.reads_only(&["params"]).then(|| names(template, &Scope::at(Default::default()).with("params", params)))
+    }
+
     /// Whether it depends on what earlier steps gave.
     pub(crate) fn reads_results(&self) -> bool {
-        matches!(self, Self::Names(names) if names.reads("steps") || names.reads("state"))
+        matches!(self, Self::Names(names) if ["steps", "state", "input"].iter().any(|it| names.reads(it)))
     }
 
     pub(crate) fn parse(on: Option<&Value>, earlier: &[String], known: &Vocabulary) -> Result<Self, String> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, Time, is_default, limits};
+use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, Signed, Time, is_default, limits};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -15,6 +15,9 @@ pub struct Entry {
     /// The hosts chosen for the next step, if this entry ends one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next: Vec<Name>,
+    /// The decisions of the operators that settled an approval.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub signatures: Vec<Signed>,
 }
 
 impl Document for Entry {
@@ -50,12 +53,17 @@ pub struct Record {
     pub notes: Vec<String>,
 }
 
-/// A stop that runs no junction. A report shows one only if it went wrong.
+/// A stop that runs no junction. A report shows one only if it has something to say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Errand {
     /// Taking the run's lock, at its keeper.
     Lock,
+    /// Looking at a step's `if` and `max_passes`, before setting out for its hosts.
+    Guard,
+    Approval,
+    /// Choosing among a step's `next`. The output is the index of the step chosen.
+    Branch,
     /// Going on from a wave of clones, at the host that they left.
     Join,
 }
@@ -65,7 +73,7 @@ pub enum Errand {
 pub enum Halt {
     Cancelled,
     Expired,
-    /// The trail has reached its limit.
+    /// The trail has reached its limit, or a loop its bound.
     Full,
 }
 
@@ -134,6 +142,11 @@ impl Calls {
 
     pub fn changed(&self) -> bool {
         self.iter().any(Call::changed)
+    }
+
+    /// Whether a change was begun whose end is unknown.
+    pub fn unsettled(&self) -> bool {
+        self.iter().any(|call| call.changed() && call.result == CallResult::Unfinished)
     }
 
     pub fn withheld(&self) -> bool {

@@ -19,7 +19,7 @@ use crate::{
 const FIRST_STATE: &[u8] = b"{}";
 
 pub struct Verifier {
-    trust: Arc<Trust>,
+    pub(crate) trust: Arc<Trust>,
     plans: Mutex<LruCache<Digest, Arc<Plan>>>,
 }
 
@@ -98,7 +98,7 @@ impl Verifier {
         if is_clones && (entry.state != run.signed_state || !entry.next.is_empty()) {
             return Err(Unauthorized.because(format!("the clone on {} changed the state or the route", signer.name)));
         }
-        check_entry(run, &entry, &signer)?;
+        check_entry(self, run, &entry, &signer)?;
         run.advance(&entry.record, &signer.name);
         follow(run, &entry.next)?;
         run.chain(entry, signed, is_clones);
@@ -185,7 +185,7 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
     // Choosing nobody is always allowed: it fails the step.
     let allowed = next.is_empty()
         || run.route.choosing().is_some_and(|step| match (run.plan.steps[step].visit, run.settled_hosts(step)) {
-            (Visit::One, settled) => matches!(next, [one] if settled.is_none_or(|settled| settled.contains(one))),
+            (Visit::One, settled) => matches!(next, [one] if !run.route.tried().contains(one) && settled.is_none_or(|settled| settled.contains(one))),
             (_, Some(settled)) => *settled == *next,
             (_, None) => next.iter().collect::<HashSet<_>>().len() == next.len(),
         });
@@ -197,7 +197,7 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_entry(run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
+fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
     let record = &entry.record;
     let due = |stop: &Stop| {
         run.name_of(stop) == record.step
@@ -213,8 +213,8 @@ fn check_entry(run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusa
     if record.calls.withheld() && !run.is_dry() {
         return Err(Unauthorized.because(format!("{} left a change out, and this is no dry run", signer.name)));
     }
-    if signer.name == *run.witness() && stop.errand == Some(Errand::Join) {
-        return Ok(());
+    if signer.name == *run.witness() && stop.errand.is_some_and(|errand| errand != Errand::Lock) {
+        return verifier.check_errand(run, &stop, entry).map_err(|why| Unauthorized.because(why));
     }
     // The sender may say that a step did not happen, and nothing more.
     let did_not_happen = record.outcome.is_failure()

@@ -16,3 +16,4 @@ mod enrol;
 mod files;
 mod journal;
 mod pidfile;
+mod profile;

@@ -3,7 +3,7 @@
 //! A clone is a custody like any other, so promises 1 to 3 hold for each of them.
 
 use serde_json::Value;
-use wvm_types::{Outcome, Signed, Span, Time, text::join};
+use wvm_types::{Signed, Span, Time, text::join};
 
 use super::{Custody, Ending, Next, Phase, Work};
 use crate::{Refusal, Verifier, World, route::Stop};
@@ -21,7 +21,7 @@ impl Custody {
     pub(super) fn join(&mut self, stop: &Stop, (since, forked): (Time, bool), world: &dyn World) -> Next {
         let out = self.run.route.clones_out();
         if out.is_empty() {
-            let ending = Ending { outcome: Outcome::Ok, error: None, halt: None, output: Value::Null, state: None };
+            let ending = Ending::success(Value::Null);
             return self.conclude(stop, Work::since(since), ending, world);
         }
         if !forked {

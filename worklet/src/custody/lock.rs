@@ -59,7 +59,7 @@ impl Custody {
     pub(super) fn lease(&mut self, now: Time) -> Result<Next, Ending> {
         let (plan, lapses) = (self.run.plan.clone(), self.run.last_moment() + wvm_types::limits::CLOCK_SKEW);
         let waiting = plan.lock.as_ref().map(|it| self.await_lock(&it.lock(), Some(lapses), now, self.run.expires));
-        let granted = Ending { outcome: Outcome::Ok, error: None, halt: None, output: Value::Null, state: None };
+        let granted = Ending::success(Value::Null);
         waiting.transpose()?.flatten().ok_or(granted)
     }
 }

@@ -3,6 +3,7 @@
 //! The driver calls [`Custody::handle`], commits if told to, performs [`Next`] and feeds the result
 //! back. A crash at any point resumes from the last commit with [`Custody::recover`].
 
+mod decide;
 mod join;
 mod lock;
 mod travel;
@@ -10,10 +11,10 @@ mod work;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Name, Outcome, Time, limits, text::clip};
+use wvm_types::{Name, Outcome, Signed, Time, limits, text::clip};
 
 use self::lock::Holding;
-use crate::{Calls, Errand, Halt, Record, Refusal, Run, Situation, Stage, World, route::Stop};
+use crate::{Calls, Errand, Halt, Record, Refusal, Run, Situation, Stage, World, approval::Tally, route::Stop};
 
 pub use lock::LockRequest;
 pub use travel::Travel;
@@ -27,6 +28,10 @@ pub enum Phase {
     Working(Work),
     /// It is on another, which has not acknowledged the run.
     Sending(Travel),
+    /// It waits here for people to decide.
+    Asking {
+        since: Time,
+    },
     /// Its clones are out, or are about to be.
     Joining {
         since: Time,
@@ -66,6 +71,8 @@ pub enum Next {
     /// Commit a lease before answering.
     Lock(LockRequest),
     Run(Box<Job>),
+    /// Give [`Custody::count`] the decisions when another has come, at this time, or when the run is cancelled.
+    Count(Time),
     /// Take each of these clones, and commit them in one transaction with this custody.
     Fork(Vec<Run>),
     /// Wake when an entry has come back and been adopted, or at this time.
@@ -92,6 +99,7 @@ pub struct Custody {
     /// Whether a delivery of the current envelope may have arrived.
     in_doubt: bool,
     holding: Holding,
+    tally: Option<Tally>,
     dirty: bool,
 }
 
@@ -102,11 +110,16 @@ struct Ending {
     halt: Option<Halt>,
     output: Value,
     state: Option<Value>,
+    signatures: Vec<Signed>,
 }
 
 impl Ending {
     fn failure(outcome: Outcome, error: impl ToString) -> Self {
-        Self { outcome, error: Some(error.to_string()), halt: None, output: Value::Null, state: None }
+        Self { outcome, error: Some(error.to_string()), ..Self::success(Value::Null) }
+    }
+
+    fn success(output: Value) -> Self {
+        Self { outcome: Outcome::Ok, error: None, halt: None, output, state: None, signatures: Vec::new() }
     }
 
     fn not_begun(stop: &Stop, halt: Halt, why: String) -> Self {
@@ -133,11 +146,23 @@ impl Custody {
     }
 
     fn new(run: Run, phase: Phase, world: &dyn World) -> Self {
-        let stage =
-            if matches!(phase, Phase::Working(_) | Phase::Joining { .. }) { Stage::Arrived } else { Stage::Leaving };
+        let stage = if matches!(phase, Phase::Working(_) | Phase::Asking { .. } | Phase::Joining { .. }) {
+            Stage::Arrived
+        } else {
+            Stage::Leaving
+        };
         let custodian = world.signer().identity.name.clone();
         let situation = Situation { stage, custodian, in_doubt: false, waiting_for: None };
-        Self { run, phase, situation, cancelled: false, in_doubt: false, holding: Holding::No, dirty: false }
+        Self {
+            run,
+            phase,
+            situation,
+            cancelled: false,
+            in_doubt: false,
+            holding: Holding::No,
+            tally: None,
+            dirty: false,
+        }
     }
 
     pub fn run(&self) -> &Run {
@@ -167,6 +192,7 @@ impl Custody {
         let next = match (self.run.route.stop(), self.phase.clone()) {
             (Some(stop), Phase::Working(work)) => self.work(&stop, work, input, world),
             (Some(stop), Phase::Sending(travel)) => self.send(&stop, travel, input, world),
+            (Some(stop), Phase::Asking { since }) => self.ask(&stop, since, world),
             (Some(stop), Phase::Joining { since, forked }) => self.join(&stop, (since, forked), world),
             (None, Phase::Reporting { since, owed }) => self.report(since, owed, &input, world),
             _ => Next::Release,
@@ -205,7 +231,9 @@ impl Custody {
         let share = self.run.clones_out().len().max(1);
         let growth = wvm_types::to_json(&(&ending.state, &ending.output, &logs)).len();
         let too_large = self.run.envelope.size() + share * growth > limits::TRAIL_BYTES;
-        let is_last = !undo && stop.step + 1 == self.run.plan.steps.len() && self.run.route.pending().count() <= 1;
+        let is_last = self.run.plan.steps[stop.step].next.places().all(|place| place == self.run.plan.steps.len())
+            && self.run.route.pending().count() <= 1
+            && ending.outcome == Outcome::Ok;
         if too_large || !undo && !is_last && self.run.trail.len() + share >= limits::VISITS {
             (ending.output, ending.state, logs) = (Value::Null, None, Vec::new());
             if undo {
@@ -234,7 +262,7 @@ impl Custody {
             logs,
             notes,
         };
-        self.run.append(record, ending.state, world);
+        self.run.append(record, (ending.state, ending.signatures), world);
     }
 
     /// Enters the phase for the run's current stop. A step that has no host fails here.
@@ -249,6 +277,15 @@ impl Custody {
                     self.phase = Phase::Joining { since: now, forked: false };
                     self.situation.stage = Stage::Arrived;
                     return Next::Sleep(now);
+                }
+                Some(Stop { errand: Some(Errand::Approval), .. }) => {
+                    (self.phase, self.situation.stage) = (Phase::Asking { since: now }, Stage::Arrived);
+                    return Next::Sleep(now);
+                }
+                Some(stop @ Stop { errand: Some(Errand::Guard | Errand::Branch), .. }) => {
+                    let mut work = Work::since(now);
+                    let ending = self.settle(&stop, &mut work, now);
+                    self.sign(&stop, work, ending, world);
                 }
                 Some(Stop { host: Some(host), .. }) if host == *me => {
                     self.phase = Phase::Working(Work::since(now));

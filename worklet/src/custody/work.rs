@@ -130,7 +130,9 @@ impl Custody {
                 let may_follow = match (ending.outcome, work.calls.iter().any(|call| call.effect.is_none())) {
                     (Outcome::Failed, false) => true,
                     // A call that was refused unmade is at fault itself, unless its arguments were made up.
-                    (Outcome::Failed | Outcome::Denied, true) => action.reads("steps") || action.reads("state"),
+                    (Outcome::Failed | Outcome::Denied, true) => {
+                        ["steps", "state", "input"].iter().any(|it| action.reads(it))
+                    }
                     _ => false,
                 };
                 let ending = if withheld && may_follow { work.excuse(ending) } else { ending };
@@ -188,6 +190,12 @@ impl Custody {
         let plan = self.run.plan.clone();
         let step = &plan.steps[stop.step];
         let failed = |why: String| Ending::failure(Outcome::Failed, why);
+        if let Some(guard) =
+            step.guard.as_ref().filter(|guard| guard.reads(&["host"]) && work.attempts == 0 && stop.undoes.is_none())
+            && !guard.holds(&self.run.scope(now, &world.facts())).map_err(|why| failed(format!("if {why}")))?
+        {
+            return Err(Ending { outcome: Outcome::Skipped, ..Ending::success(Value::Null) });
+        }
         if let Some(when) = step.jacket.when.as_ref().filter(|_| work.attempts == 0 && stop.undoes.is_none()) {
             let host = if when.reads(&["host"]) { world.facts() } else { Value::Null };
             if self.run.route.withheld && (when.reads(&["steps"]) || when.reads(&["state"])) {
@@ -246,7 +254,7 @@ impl Custody {
         let withheld = self.run.route.withheld || work.calls.withheld();
         let failure = match attempt.result.and_then(|success| self.ensure(stop, work, success, withheld, world)) {
             Ok(Success { output, state }) => {
-                return Err(Ending { outcome: Outcome::Ok, error: None, halt: None, output, state });
+                return Err(Ending { state, ..Ending::success(output) });
             }
             Err(failure) => failure,
         };

@@ -9,9 +9,9 @@ use tokio_util::sync::CancellationToken;
 use wvm_adapters::{Prepared, catalogue};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Digest, Effect, Fault, Name, Outcome, Selector, Signer, Span, Time};
+use wvm_types::{Capability, Digest, Effect, Fault, Name, Outcome, Selector, Signed, Signer, Span, Time};
 use wvm_worklet::{
-    Candidate, Report, Run, Verifier, World,
+    Candidate, Decision, Report, Run, Verifier, World,
     custody::{Attempt, Custody, Failure, Input, Job, Next},
 };
 
@@ -36,6 +36,7 @@ pub struct Rehearsal {
 
 struct Stage<'a> {
     script: &'a Script,
+    authority: &'a Authority,
     hosts: BTreeMap<Name, Signer>,
     here: Name,
     now: Time,
@@ -61,6 +62,7 @@ pub async fn rehearse(worklet: &Worklet, script: &Script, sandbox: &Sandbox) -> 
     let charter = worklet.charter_for(script.params.clone(), Digest::of(b"test").into(), here.clone(), false);
     let mut stage = Stage {
         script,
+        authority: &authority,
         hosts: hosts.collect::<Result<_>>()?,
         here: here.clone(),
         now: charter.issued,
@@ -104,6 +106,10 @@ impl Stage<'_> {
                     }
                     (Input::Wake, self.now = end).0
                 }
+                Next::Count(until) => {
+                    custody.count(&self.decisions(custody.run())?, verifier);
+                    (Input::Wake, self.now = until).0
+                }
                 Next::Join(_) => bail!("a clone did not come back"),
                 Next::Connect(host) if self.hosts.contains_key(&host) && !self.script.down.contains(&host) => {
                     Input::Connected
@@ -122,6 +128,26 @@ impl Stage<'_> {
         bail!(
             "the run is still waiting after {TURNS} turns: give the step a `wait`, or the worklet a shorter `expires`"
         )
+    }
+
+    /// The scripted reply, from as many people as it takes.
+    fn decisions(&self, run: &Run) -> Result<Vec<Signed>> {
+        let Some((asked, reply)) =
+            run.awaited_approval().zip(run.due_step().and_then(|step| self.script.approval.get(step)))
+        else {
+            return Ok(Vec::new());
+        };
+        let (input, reason) = (reply.input.clone(), reply.denies.clone());
+        let decision =
+            Decision { run: run.id, point: run.point(), approve: reason.is_none(), input, reason, at: self.now };
+        let sign = |number: usize| {
+            let who = Enrolment::operator(
+                format!("person-{number}").parse().map_err(anyhow::Error::msg)?,
+                [asked.role.clone()],
+            );
+            Ok(self.authority.enrol(&who, new_key(), run.launched)?.signer.sign(&decision))
+        };
+        (1..=asked.quorum()).map(sign).collect()
     }
 
     async fn run(&mut self, job: &Job, worklet: &Worklet, sandbox: &Sandbox) -> Attempt {

@@ -33,6 +33,9 @@ pub struct Script {
     pub facts: Object,
     #[serde(default)]
     pub answer: Vec<Answer>,
+    /// What people say to each step that waits for them. Nobody answers one that is not here.
+    #[serde(default)]
+    pub approval: BTreeMap<String, Reply>,
     expect: Expect,
 }
 
@@ -48,6 +51,13 @@ pub struct Answer {
     pub gives: Option<Value>,
     pub fails: Option<String>,
     pub denies: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Reply {
+    pub denies: Option<String>,
+    pub input: Object,
 }
 
 #[derive(Deserialize)]
@@ -90,6 +100,15 @@ impl Script {
                 > 1
             {
                 problems.add(format!("answer/{index}/call"), "give only one of `gives`, `fails` and `denies`");
+            }
+        }
+        for (id, reply) in &self.approval {
+            match worklet.plan.steps.iter().find(|step| step.id == *id).and_then(|step| step.approval.as_ref()) {
+                None => problems.add(format!("approval/{id}"), format!("no step called `{id}` waits for approval")),
+                Some(asked) if reply.denies.is_none() => {
+                    drop(problems.take(format!("approval/{id}/input"), asked.input.bind(&reply.input, &[])))
+                }
+                Some(_) => {}
             }
         }
         for (path, host) in named.into_iter().filter(|(_, host)| !self.hosts.contains_key(*host)) {

@@ -3,9 +3,11 @@
 pub(crate) mod paint;
 
 mod authoring;
+mod decide;
 mod fleet;
 mod follow;
 mod gauges;
+mod plan;
 mod render;
 mod runs;
 mod verify;
@@ -13,11 +15,11 @@ mod verify;
 use std::{path::PathBuf, process::ExitCode};
 
 use anstream::{eprintln, println};
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Parser, Subcommand};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
-use wvm_types::{Diagnostics, text::printable};
+use wvm_types::{Diagnostics, Object, text::printable};
 
 use crate::{
     local::{demo, demo_service},
@@ -74,6 +76,8 @@ enum Command {
     Check(authoring::Check),
     /// Run a worklet against the scripted answers in its `tests` folder
     Test(authoring::Test),
+    /// Show the hosts and capabilities that a run would use, or draw its route
+    Plan(plan::Plan),
     /// Launch a worklet and follow it
     Run(runs::Run),
     /// List the fleet's runs, the latest first
@@ -82,6 +86,11 @@ enum Command {
     Status(runs::Show),
     /// Stop a run and undo its changes
     Cancel(runs::Cancel),
+    /// Let a step that waits for a person go ahead, with any values that it asks for
+    #[command(visible_alias = "answer")]
+    Approve(decide::Approve),
+    /// Refuse a step that waits for a person
+    Deny(decide::Deny),
     /// Check a saved report against its signatures, offline
     Verify(verify::Verify),
     /// Sign a gauge and spread it to the fleet
@@ -173,6 +182,9 @@ impl Command {
             Self::Runs(it) => it.main().await,
             Self::Status(it) => it.main().await,
             Self::Cancel(it) => it.main().await,
+            Self::Plan(it) => it.main().await,
+            Self::Approve(it) => it.main().await,
+            Self::Deny(it) => it.main().await,
             Self::Verify(it) => it.main(),
             Self::Apply(it) => it.main().await,
             Self::Gauges(it) => it.main().await,
@@ -226,6 +238,15 @@ pub(crate) fn stop_signal() -> Result<impl Future<Output = ()>> {
             _ = hangup.recv() => {}
         }
     })
+}
+
+/// The values of `-p`, by name.
+fn given(pairs: &[(String, String)]) -> Result<Object> {
+    let mut given = Object::new();
+    for (name, value) in pairs {
+        ensure!(given.insert(name.clone(), value.as_str().into()).is_none(), "`{name}` is given twice");
+    }
+    Ok(given)
 }
 
 /// Parses `KEY=VALUE`.

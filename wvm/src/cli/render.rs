@@ -6,7 +6,7 @@ use wvm_types::{
     Outcome,
     text::{clip, join, printable},
 };
-use wvm_worklet::{CallResult, Record, Report, Status};
+use wvm_worklet::{CallResult, Errand, Record, Report, Status};
 
 use super::paint::{self, bold, caution, dim, verdict};
 
@@ -58,6 +58,7 @@ pub fn record(record: &Record) {
         _ => '✗',
     };
     let step = if record.undo { format!("undo {}", record.step) } else { record.step.clone() };
+    let host = if record.errand == Some(Errand::Approval) { "(approval)" } else { host };
     let attempts = if record.attempts > 1 { format!(", {} attempts", record.attempts) } else { String::new() };
     let took = dim(format_args!("{}{attempts}", paint::span(record.ended.since(record.started))));
     println!(
@@ -94,7 +95,9 @@ pub fn record(record: &Record) {
             join(
                 fields
                     .iter()
-                    .filter(|field| !is_answer || is_telling(field))
+                    .filter(|field| {
+                        (!is_answer || is_telling(field)) && field.1.as_object().is_none_or(|it| !it.is_empty())
+                    })
                     .map(|(key, value)| format!("{key}={value}")),
                 " ",
             )
@@ -112,7 +115,7 @@ pub fn waiting(run: &Report) {
     }
 }
 
-/// Says so if a run succeeded only because of `on_failure = "continue"`.
+/// Says so if a run succeeded although some visits failed.
 pub fn passed_over(run: &Report) -> Option<String> {
     let failed = run.trail.iter().filter(|record| record.outcome.is_failure()).count();
     (run.status == Status::Succeeded && failed > 0)

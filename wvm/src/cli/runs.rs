@@ -9,20 +9,38 @@ use http::StatusCode;
 use wvm_types::{Digest, Name, Object, RunId, Span, limits, text::clip};
 use wvm_worklet::{Report, Status};
 
-use super::{Exit, Follower, Remote, paint, pair, render, stop_signal};
+use super::{Exit, Follower, Remote, given, paint, pair, render, stop_signal};
 use crate::{
     author::{Own, Worklet},
     operator::{Operator, Trouble, Uploads},
+    profile,
     protocol::{Cancellation, Cancelled, Cursor, Runs},
 };
 
+/// A worklet and its parameters.
 #[derive(Args)]
-pub struct Run {
+pub(super) struct Launch {
     /// A worklet's folder or file
     path: PathBuf,
-    /// Set a parameter
+    /// Set a parameter, over the operator's profile
     #[arg(short, long = "param", value_name = "KEY=VALUE", value_parser = pair::<String, String>)]
     params: Vec<(String, String)>,
+}
+
+impl Launch {
+    pub(super) fn load(&self, own: Own, remote: &Remote) -> Result<(Worklet, Object)> {
+        let (flags, worklet) = (given(&self.params)?, Worklet::load(&self.path, own)?);
+        let mut params = profile::params(&remote.home.path()?, &worklet.plan)?;
+        params.extend(flags);
+        let params = worklet.plan.bind(&params).map_err(anyhow::Error::msg)?;
+        Ok((worklet, params))
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    launch: Launch,
     /// Print the run's id once it is launched, and return
     #[arg(long)]
     detach: bool,
@@ -41,16 +59,8 @@ pub struct Run {
 
 impl Run {
     pub(super) async fn main(self) -> Result<Exit> {
-        let mut given = Object::new();
-        for (name, value) in &self.params {
-            ensure!(
-                given.insert(name.clone(), value.as_str().into()).is_none(),
-                "the parameter `{name}` is given twice"
-            );
-        }
         ensure!(self.key.as_deref() != Some(""), "--key is empty");
-        let worklet = Worklet::load(&self.path, Own::Build)?;
-        let params = worklet.plan.bind(&given).map_err(anyhow::Error::msg)?;
+        let (worklet, params) = self.launch.load(Own::Build, &self.remote)?;
         let operator = self.remote.operator().await?;
         let id = match &self.key {
             Some(key) => Digest::of_parts(&[b"key", key.as_bytes(), &[self.dry_run.into()]]).into(),

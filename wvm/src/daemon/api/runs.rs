@@ -5,7 +5,7 @@ use bytes::Bytes;
 use http::{StatusCode, Uri};
 use serde::Deserialize;
 use tokio::time::Instant;
-use wvm_types::{RunId, Signed, Span, limits};
+use wvm_types::{Kind, RunId, Signed, Span, limits};
 use wvm_worklet::{Reason, Report};
 
 use super::{Caller, Error, Result, Shared, query, read, read_json, whole};
@@ -63,6 +63,12 @@ pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Cancelle
 pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
     let signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
     whole(async move { node.cancel(signed).await.map(drop) }).await
+}
+
+pub async fn decide(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<()>> {
+    let (signed, relay) =
+        (read_json(body, "the decision", limits::DECISION_BYTES).await?, caller.identity.is(Kind::Operator));
+    whole(node.0.decide(signed, relay)).await.map(Json)
 }
 
 pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {

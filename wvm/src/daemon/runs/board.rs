@@ -18,8 +18,8 @@ pub struct Board {
 pub struct Entry {
     pub news: watch::Sender<Option<Arc<News>>>,
     pub cancelled: CancellationToken,
-    /// A clone's entry has been stored.
-    pub joined: Notify,
+    /// A clone's entry or an operator's decision has been stored.
+    pub mail: Notify,
 }
 
 /// Keeps a run on the board.

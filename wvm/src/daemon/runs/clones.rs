@@ -49,15 +49,15 @@ impl Held {
     pub(super) async fn gather(&mut self, wake: Option<Time>) {
         let seat = self.node.board.seat(self.run().id);
         loop {
-            let mut joined = pin!(seat.joined.notified());
-            joined.as_mut().enable();
+            let mut mail = pin!(seat.mail.notified());
+            mail.as_mut().enable();
             match self.adopt_all() {
                 Ok(true) => return,
                 Ok(false) => {}
                 Err(why) => error!(run = %self.run().id, "{why:#}"),
             }
             tokio::select! {
-                () = joined => {}
+                () = mail => {}
                 () = clock::sleep_until(wake.unwrap_or_default()), if wake.is_some() => return,
             }
         }
@@ -85,7 +85,7 @@ impl Node {
         let (key, entry, keep_until) =
             (key(&clone, host), to_json(entry), clone.last_moment().max(clock::now()) + REMEMBER);
         self.journal.write(move |db| once::settle(db, &key, &entry, keep_until)).await?;
-        self.board.seat(clone.id).joined.notify_waiters();
+        self.board.seat(clone.id).mail.notify_waiters();
         Ok(())
     }
 }

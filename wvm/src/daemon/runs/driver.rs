@@ -63,6 +63,7 @@ impl Held {
             input = match next {
                 Next::Lock(request) => Input::Locked(self.lock(request, cancelled, &mut lock).await),
                 Next::Fork(clones) => (Input::Wake, Box::pin(self.fork(clones)).await).0,
+                Next::Count(until) => (Input::Wake, self.count(until, cancelled).await).0,
                 Next::Join(wake) => (Input::Wake, self.gather(wake).await).0,
                 Next::Sleep(until) => self.sleep(until, cancelled).await,
                 Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),
@@ -140,7 +141,9 @@ impl Held {
     fn log_from(&self, logged: &mut usize, was_joining: bool) {
         let run = self.run();
         // The entries of clones are logged where they were made.
-        for record in run.trail[*logged..].iter().filter(|_| !was_joining) {
+        for record in
+            run.trail[*logged..].iter().filter(|it| !was_joining && (it.errand.is_none() || it.outcome != Outcome::Ok))
+        {
             let why = record.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
             info!(run = %run.id, worklet = %run.plan.name, "step {} {}{why}", record.step, record.outcome);
         }

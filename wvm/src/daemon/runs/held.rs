@@ -27,6 +27,8 @@ pub struct Held {
     pub(super) node: Arc<Node>,
     pub(super) custody: Custody,
     pub(super) seat: Seat,
+    /// How many decisions were there when they were last counted.
+    pub(super) counted: usize,
     leg: u32,
     _pins: Vec<Pin>,
     _room: Option<OwnedSemaphorePermit>,
@@ -69,7 +71,15 @@ impl Held {
 
     pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32, room: Option<OwnedSemaphorePermit>) -> Self {
         let pins = custody.run().charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
-        Self { node: node.clone(), seat: node.board.seat(custody.run().id), custody, leg, _pins: pins, _room: room }
+        Self {
+            node: node.clone(),
+            seat: node.board.seat(custody.run().id),
+            custody,
+            counted: 0,
+            leg,
+            _pins: pins,
+            _room: room,
+        }
     }
 
     pub fn run(&self) -> &Run {

@@ -3,6 +3,7 @@
 mod board;
 mod clones;
 mod courier;
+mod decisions;
 mod driver;
 mod held;
 mod intake;
@@ -12,6 +13,7 @@ mod search;
 pub use board::Board;
 pub use clones::JOINS_PATH;
 pub use courier::{CANCEL_PATH, ENVELOPES_PATH, NEWS_PATH, frame};
+pub use decisions::DECISIONS_PATH;
 pub use held::Held;
 pub use intake::NotTaken;
 pub use locks::Locks;

@@ -24,7 +24,7 @@ const LOOK_AGAIN: Duration = Duration::from_millis(400);
 
 /// A verified run, and what its custodian last said.
 pub struct Found {
-    run: Run,
+    pub(super) run: Run,
     situation: Situation,
 }
 

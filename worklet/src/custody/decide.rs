@@ -1,0 +1,60 @@
+//! The errands around a step that whichever host has the run sees to: its guard, its approval and its `next`.
+
+use serde_json::Value;
+use wvm_types::{Outcome, Signed, Time};
+
+use super::{Custody, Ending, Next, Phase, Work};
+use crate::{Errand, Halt, Verifier, World, approval::Tally, route::Stop};
+
+impl Custody {
+    /// Settles a guard or a `next`, which need nothing but the run.
+    pub(super) fn settle(&self, stop: &Stop, work: &mut Work, now: Time) -> Ending {
+        let run = &self.run;
+        let settled = match stop.errand {
+            Some(Errand::Guard) if let Err(why) = run.check_passes(stop.step) => {
+                return Ending { halt: Some(Halt::Full), ..Ending::failure(Outcome::Failed, why) };
+            }
+            Some(Errand::Guard) => run.may_enter(stop.step, now).map(|holds| match holds {
+                true => Ending::success(Value::Null),
+                false => Ending { outcome: Outcome::Skipped, ..Ending::success(Value::Null) },
+            }),
+            _ => run.choose_branch(stop.step, now).map(|place| Ending::success(place.into())),
+        };
+        match settled {
+            Ok(ending) => ending,
+            Err(why) if run.route.withheld => work.excuse(Ending::failure(Outcome::Failed, why)),
+            Err(why) => Ending::failure(Outcome::Failed, why),
+        }
+    }
+
+    /// Counts the decisions that have come for the approval that is awaited. The next turn acts on them.
+    pub fn count(&mut self, decisions: &[Signed], verifier: &Verifier) {
+        self.tally = self.run.awaited_approval().map(|approval| verifier.tally(&self.run, approval, decisions));
+    }
+
+    pub(super) fn ask(&mut self, stop: &Stop, since: Time, world: &dyn World) -> Next {
+        let (now, mut work) = (world.now(), Work::since(since));
+        let within = self.run.awaited_approval().and_then(|approval| approval.within);
+        let limit = within.map_or(self.run.expires, |within| self.run.expires.min(since + within));
+        let ending = match (self.halt(stop, now), self.tally.take()) {
+            (Some((halt, why)), _) => Ending::not_begun(stop, halt, format!("{why} while waiting for approval")),
+            _ if self.run.is_dry() => {
+                work.notes.push("a real run would wait here for approval".into());
+                Ending::success(Value::Null)
+            }
+            (_, None) => return Next::Count(now),
+            (_, Some(Tally::Approved(signatures, output))) => Ending { signatures, ..Ending::success(output) },
+            (_, Some(Tally::Denied(signature, why))) => {
+                Ending { signatures: vec![signature], ..Ending::failure(Outcome::Denied, why) }
+            }
+            (_, Some(Tally::Open(needed))) if now >= limit => {
+                Ending::failure(Outcome::Timeout, format!("gave up waiting for {needed}"))
+            }
+            (_, Some(Tally::Open(needed))) => {
+                (self.phase, self.situation.waiting_for) = (Phase::Asking { since }, Some(needed));
+                return Next::Count(limit);
+            }
+        };
+        self.conclude(stop, work, ending, world)
+    }
+}

@@ -1,0 +1,163 @@
+//! Where a run goes after a step: its `next` and its `on_failure`, and the checks on the graph that they make.
+
+use serde_json::Value;
+use wvm_jacket::{Expression, Vocabulary};
+use wvm_types::{
+    Outcome, Problems,
+    text::{clip, hint},
+};
+
+use crate::Step;
+
+/// Stands for the end of the route, where a step's id could.
+pub(crate) const END: &str = "end";
+
+/// A step by its index. One past the last is the end of the route.
+fn place(id: &Value, ids: &[String]) -> Result<usize, String> {
+    let id = id.as_str().ok_or("name a step by its id, or write \"end\"")?;
+    let found = ids.iter().position(|known| known == id).or((id == END).then_some(ids.len()));
+    found.ok_or_else(|| {
+        format!("no step is called `{}`: {}", clip(id, 80), hint(id, ids.iter().map(String::as_str).chain([END])))
+    })
+}
+
+/// The first choice whose condition holds is taken, and `otherwise` if none does.
+#[derive(Debug)]
+pub struct Next {
+    pub choices: Vec<(Expression, usize)>,
+    pub otherwise: usize,
+}
+
+impl Next {
+    pub(crate) fn parse(
+        next: Option<&Value>,
+        index: usize,
+        ids: &[String],
+        known: &Vocabulary,
+    ) -> Result<Self, String> {
+        let mut parsed = Self { choices: Vec::new(), otherwise: index + 1 };
+        let Some(Value::Array(choices)) = next else {
+            parsed.otherwise = next.map_or(Ok(index + 1), |id| place(id, ids))?;
+            return Ok(parsed);
+        };
+        for (position, choice) in choices.iter().enumerate() {
+            match (choice.as_object().map(serde_json::Map::len), &choice["if"], &choice["goto"]) {
+                (Some(2), Value::String(condition), goto) => {
+                    parsed.choices.push((Expression::parse(condition, known)?, place(goto, ids)?))
+                }
+                (Some(1), Value::Null, goto) if position + 1 == choices.len() => parsed.otherwise = place(goto, ids)?,
+                _ => {
+                    return Err(
+                        "each choice is { if = \"...\", goto = \"id\" }, and only the last may leave `if` out".into()
+                    );
+                }
+            }
+        }
+        Ok(parsed)
+    }
+
+    pub fn places(&self) -> impl Iterator<Item = usize> {
+        self.choices.iter().map(|(_, place)| *place).chain([self.otherwise])
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Rule {
+    /// Undo the run's changes in reverse.
+    Abort,
+    /// Fail, and undo nothing.
+    Stop,
+    Continue,
+    /// Try another host that matches.
+    Reassign,
+    Goto(usize),
+}
+
+const RULES: [(&str, Rule); 4] =
+    [("abort", Rule::Abort), ("stop", Rule::Stop), ("continue", Rule::Continue), ("reassign", Rule::Reassign)];
+const KINDS: [Outcome; 5] =
+    [Outcome::Failed, Outcome::Denied, Outcome::Timeout, Outcome::Unreachable, Outcome::Interrupted];
+
+impl Rule {
+    fn parse(rule: &Value, ids: &[String]) -> Result<Self, String> {
+        match rule {
+            Value::String(word) => {
+                (RULES.iter().find(|(name, _)| name == word).map(|(_, rule)| *rule)).ok_or_else(|| {
+                    format!("unknown value `{}`: {}", clip(word, 80), hint(word, RULES.map(|(name, _)| name)))
+                })
+            }
+            Value::Object(table) if let (1, Some(id)) = (table.len(), table.get("goto")) => {
+                place(id, ids).map(Self::Goto)
+            }
+            _ => Err("write \"abort\", \"stop\", \"continue\", \"reassign\" or { goto = \"id\" }".into()),
+        }
+    }
+}
+
+/// A rule for each kind of failure.
+#[derive(Debug)]
+pub struct OnFailure([Rule; KINDS.len()]);
+
+impl OnFailure {
+    pub(crate) fn parse(rules: Option<&Value>, ids: &[String]) -> Result<Self, String> {
+        let by_kind = match rules {
+            None => return Ok(Self([Rule::Abort; _])),
+            Some(Value::Object(table)) if !table.contains_key("goto") => table,
+            Some(rule) => return Ok(Self([Rule::parse(rule, ids)?; _])),
+        };
+        let (mut parsed, names) = (Self::parse(by_kind.get("default"), ids)?, KINDS.map(|kind| kind.to_string()));
+        for (kind, rule) in by_kind.iter().filter(|(kind, _)| *kind != "default") {
+            let known = names.iter().map(String::as_str).chain(["default", "goto"]);
+            let index = names
+                .iter()
+                .position(|name| name == kind)
+                .ok_or_else(|| format!("unknown key `{}`: {}", clip(kind, 80), hint(kind, known)))?;
+            parsed.0[index] = Rule::parse(rule, ids)?;
+        }
+        Ok(parsed)
+    }
+
+    pub fn rule(&self, outcome: Outcome) -> Rule {
+        self.0[KINDS.iter().position(|kind| *kind == outcome).unwrap_or(0)]
+    }
+
+    pub fn rules(&self) -> impl Iterator<Item = (Outcome, Rule)> {
+        KINDS.into_iter().zip(self.0)
+    }
+}
+
+/// Where a run can be after the step at `index`.
+fn successors(step: &Step, index: usize) -> impl Iterator<Item = usize> {
+    let handlers =
+        step.on_failure.rules().filter_map(|(_, rule)| if let Rule::Goto(place) = rule { Some(place) } else { None });
+    step.next
+        .places()
+        .chain(handlers)
+        .chain(step.guard.as_ref().filter(|guard| !guard.reads(&["host"])).map(|_| index + 1))
+}
+
+/// Notes loops without a bound, and steps that nothing leads to.
+pub(crate) fn check(steps: &[Step], problems: &mut Problems) {
+    let (mut reached, mut frontier) = (vec![false; steps.len()], vec![0]);
+    while let Some(index) = frontier.pop() {
+        if reached.get_mut(index).is_some_and(|reached| !std::mem::replace(reached, true)) {
+            frontier.extend(successors(&steps[index], index));
+        }
+    }
+    for (index, step) in steps.iter().enumerate() {
+        if !reached[index] {
+            problems.add(
+                format!("step/{index}/id"),
+                format!("nothing leads to step `{}`: name it in a `next` or a `goto`, or remove it", step.id),
+            );
+        }
+        // Every loop has an edge that goes back, so bounding the ends of those bounds them all.
+        if let Some(back) = successors(step, index).find(|place| *place <= index && steps[*place].max_passes.is_none())
+        {
+            problems.add(
+                format!("step/{back}/id"),
+                format!("step `{}` leads back to `{}`: bound that with `max_passes`", step.id, steps[back].id),
+            );
+        }
+    }
+}

@@ -1,0 +1,155 @@
+//! `plan`: what a run would use, from the manifest and the list of members. Nothing is launched.
+
+use anstream::println;
+use anyhow::Result;
+use clap::Args;
+use serde::Serialize;
+use serde_json::{Value, json};
+use wvm_types::{
+    Capability, Name,
+    text::{join, printable},
+};
+use wvm_worklet::{Rule, Step, Target, Visit};
+
+use super::{Exit, Remote, paint, runs::Launch};
+use crate::{author::Own, protocol::Host};
+
+#[derive(Args)]
+pub struct Plan {
+    #[command(flatten)]
+    launch: Launch,
+    /// Draw the route as a Mermaid flowchart; this needs no fleet
+    #[arg(long, conflicts_with = "json")]
+    mermaid: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(Serialize)]
+struct Planned<'a> {
+    id: &'a str,
+    on: String,
+    visit: Visit,
+    /// Nothing if they are only known on the way.
+    hosts: Option<Vec<Name>>,
+    needs: Vec<Capability>,
+    undo_needs: Vec<Capability>,
+    approval: Option<&'a Name>,
+}
+
+impl Plan {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let (worklet, params) = self.launch.load(Own::Skip, &self.remote)?;
+        let (steps, params) = (&worklet.plan.steps, Value::from(params));
+        if self.mermaid {
+            println!("{}", mermaid(steps, &params));
+            return Ok(Exit::Succeeded);
+        }
+        let members = self.remote.operator().await?.hosts().await?.hosts;
+        let mut planned = Vec::new();
+        for step in steps {
+            planned.push(plan(step, steps, &planned, (&params, &members)).map_err(anyhow::Error::msg)?);
+        }
+        let whole = json!({"name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned});
+        self.remote.output.show(&whole, |_| {
+            println!("{}  expires after {}", paint::bold(&worklet.plan.name), worklet.plan.expires);
+            worklet
+                .plan
+                .lock
+                .iter()
+                .for_each(|lock| println!("  holds the lock {}, which {} keeps", lock.name, lock.keeper));
+            planned.iter().for_each(|step| print(step, &members));
+        })
+    }
+}
+
+fn plan<'a>(
+    step: &'a Step,
+    steps: &[Step],
+    earlier: &[Planned<'_>],
+    (params, members): (&Value, &[Host]),
+) -> Result<Planned<'a>, String> {
+    let hosts = match &step.target {
+        Target::Labels(selector) => {
+            Some(members.iter().filter(|it| selector.fits(&it.name, &it.labels)).map(|it| it.name.clone()).collect())
+        }
+        Target::Step(index) => {
+            earlier[*index].hosts.clone().filter(|hosts| earlier[*index].visit != Visit::One || hosts.len() < 2)
+        }
+        target => target.named(params).transpose()?,
+    };
+    Ok(Planned {
+        id: &step.id,
+        on: describe(step, steps, params),
+        visit: step.visit,
+        hosts,
+        needs: step.action.needs(params)?,
+        undo_needs: step.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(params))?,
+        approval: step.approval.as_ref().map(|approval| &approval.role),
+    })
+}
+
+fn describe(step: &Step, steps: &[Step], params: &Value) -> String {
+    match &step.target {
+        Target::Here => "here".into(),
+        Target::Origin => "origin".into(),
+        Target::Step(index) => format!("the hosts of {}", steps[*index].id),
+        Target::Labels(selector) => selector.to_string(),
+        names => {
+            names.named(params).and_then(Result::ok).map_or("hosts learnt on the way".into(), |names| join(names, ", "))
+        }
+    }
+}
+
+fn print(step: &Planned<'_>, members: &[Host]) {
+    println!("\n{}  on {}", paint::bold(step.id), step.on);
+    let line =
+        |label: &str, text: String| println!("  {}{}", paint::dim(format_args!("{label:<12}")), printable(&text));
+    let host = |name: &Name| match members.iter().find(|it| it.name == *name) {
+        Some(member) if member.alive => name.to_string(),
+        Some(_) => format!("{name} (down)"),
+        None => format!("{name} (not in the fleet)"),
+    };
+    match (step.hosts.as_deref(), step.visit) {
+        (None, _) => {}
+        (Some([]), _) => line("hosts", "none match".into()),
+        (Some(hosts @ [_, _, ..]), Visit::One) => line("one of", join(hosts.iter().map(host), ", ")),
+        (Some(hosts), _) => line("hosts", join(hosts.iter().map(host), ", ")),
+    }
+    step.approval.iter().for_each(|role| line("approval by", format!("the role {role}")));
+    for (label, needs) in [("needs", &step.needs), ("undo needs", &step.undo_needs)] {
+        if !needs.is_empty() {
+            line(label, join(needs, ", "));
+        }
+    }
+}
+
+/// Text between Mermaid's quotes, where all but plain characters are written as entities.
+fn label(text: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || " _-.,:=!()'".contains(c);
+    text.chars().map(|c| if is_plain(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
+}
+
+fn mermaid(steps: &[Step], params: &Value) -> String {
+    let mut lines = vec!["flowchart TD".to_owned(), format!("s{}([\"end\"])", steps.len())];
+    for (index, step) in steps.iter().enumerate() {
+        let approval = step.approval.as_ref().map(|it| format!("<br>approved by {}", it.role)).unwrap_or_default();
+        lines.push(format!("s{index}[\"{}<br>on {}{approval}\"]", step.id, label(&describe(step, steps, params))));
+        let mut edge =
+            |arrow: &str, text: String, to: usize| lines.push(format!("s{index} {arrow}|\"{}\"| s{to}", label(&text)));
+        step.next.choices.iter().for_each(|(condition, to)| edge("-->", condition.to_string(), *to));
+        step.guard
+            .iter()
+            .filter(|guard| !guard.reads(&["host"]))
+            .for_each(|guard| edge("-.->", format!("unless {guard}"), index + 1));
+        let mut handlers = std::collections::BTreeMap::<usize, Vec<_>>::new();
+        for (kind, rule) in step.on_failure.rules() {
+            if let Rule::Goto(to) = rule {
+                handlers.entry(to).or_default().push(kind);
+            }
+        }
+        handlers.into_iter().for_each(|(to, kinds)| edge("-.->", join(kinds, ", "), to));
+        lines.push(format!("s{index} --> s{}", step.next.otherwise));
+    }
+    lines.join("\n    ")
+}
