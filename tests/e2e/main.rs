@@ -17,5 +17,6 @@ mod heal_web;
 mod junctions;
 mod locks;
 mod modules;
+mod resolving;
 mod routes;
 mod systemd;

@@ -23,6 +23,8 @@ pub enum Reason {
     Expired,
     Clock,
     Replayed,
+    /// It is of an epoch that an operator has ended.
+    Superseded,
     Budget,
     Module,
     /// A reason from a later release.

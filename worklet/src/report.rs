@@ -60,6 +60,8 @@ pub struct Report {
     /// Why it did not succeed.
     pub error: Option<String>,
     pub dry_run: bool,
+    /// How often an operator has resolved it. After that, work may have been repeated.
+    pub epoch: u32,
     pub signer: Name,
     pub origin: Name,
     pub cause: Option<Trigger>,
@@ -104,10 +106,24 @@ pub struct NotRun {
     pub hosts: Vec<Name>,
 }
 
+/// Orders what different hosts know of one run: the greater is the later. The epoch counts first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rank(pub i64);
+
+impl Rank {
+    /// The bits below the epoch. They are all set once the run has ended.
+    pub const ENDED: i64 = (1 << 40) - 1;
+
+    pub fn is_final(self) -> bool {
+        self.0 & Self::ENDED == Self::ENDED
+    }
+}
+
 impl Run {
-    /// Orders what different hosts know of one run: the greater is the later.
-    pub fn rank(&self, situation: &Situation) -> i64 {
-        if self.verdict().is_some() { i64::MAX } else { self.trail.len() as i64 * 3 + situation.stage as i64 }
+    pub fn rank(&self, situation: &Situation) -> Rank {
+        let progress =
+            if self.verdict().is_some() { Rank::ENDED } else { self.trail.len() as i64 * 3 + situation.stage as i64 };
+        Rank(i64::from(self.epoch()) * (Rank::ENDED + 1) + progress)
     }
 
     /// The report, without its receipt.
@@ -136,6 +152,7 @@ impl Run {
             status,
             error,
             dry_run: self.is_dry(),
+            epoch: self.epoch(),
             signer: self.signer.name.clone(),
             origin: self.origin.clone(),
             cause,
@@ -163,12 +180,14 @@ impl Run {
         let remainder = standing.map(|change| {
             let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
             let why = match (change.undo, &step.undo) {
+                _ if change.is_lost => "its host never said what it did, so look there".to_owned(),
                 (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
                 (None, None) => "it has no `undo`".to_owned(),
                 (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
             };
             let mut changes: Vec<_> =
                 record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();
+            changes.extend(step.action.needs(&self.params).into_iter().flatten().filter(|_| change.is_lost));
             changes.dedup();
             Remainder { step: step.id.clone(), host: change.host.clone(), changes, why }
         });

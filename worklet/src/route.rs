@@ -26,6 +26,8 @@ pub(crate) struct Change {
     pub step: usize,
     pub pass: u32,
     pub host: Name,
+    /// Whether there was one is unknown, so it is reported and not undone.
+    pub is_lost: bool,
     /// The outcome of its undo, once that has ended.
     pub undo: Option<Outcome>,
 }
@@ -77,6 +79,8 @@ pub(crate) struct Route {
     pub branch: Option<Name>,
     /// The value of `steps` in expressions.
     pub steps: Value,
+    /// How often an operator has resolved it.
+    pub epoch: u32,
     /// How often the run has come to each step.
     pub passes: Vec<u32>,
     pub visited: HashMap<usize, Vec<Name>>,
@@ -104,7 +108,9 @@ impl Visiting {
         self.failures += 1;
         let is_canary = self.wave.as_ref().is_some_and(|wave| wave.is_canary);
         // Promise 2: a change whose end is unknown is not made again elsewhere.
-        let is_unsettled = record.calls.unsettled() || record.outcome == Outcome::Timeout && record.calls.changed();
+        let is_unsettled = record.is_lost()
+            || record.calls.unsettled()
+            || record.outcome == Outcome::Timeout && record.calls.changed();
         let may_move = record.host.is_some() && (!is_unsettled || step.jacket.idempotent);
         let rule = if rule == Rule::Reassign && !may_move { Rule::Abort } else { rule };
         (is_canary || self.failures > step.max_failures.of(self.total)).then_some(rule)
@@ -116,6 +122,7 @@ impl Route {
         let mut route = Self {
             cursor: Cursor::Finished,
             passes: vec![0; plan.steps.len()],
+            epoch: 0,
             branch: None,
             steps: json!({}),
             visited: HashMap::new(),
@@ -201,6 +208,10 @@ impl Route {
 
     /// Moves past a stop that was due, which ended as `record` says. That is at `place` in the trail.
     pub fn advance(&mut self, plan: &Plan, place: usize, record: &Record) {
+        if record.errand == Some(Errand::Resolution) {
+            self.epoch += 1;
+            return;
+        }
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
             Cursor::Finished => Cursor::Finished,
@@ -334,13 +345,21 @@ impl Route {
         if !is_passed_over && (self.passes[index] == 1 || !visited.contains(host)) {
             visited.push(host.clone());
         }
-        if record.calls.changed() {
-            self.changes.push(Change { place, step: index, pass: self.passes[index], host: host.clone(), undo: None });
+        if record.calls.changed() || record.is_lost() {
+            self.changes.push(Change {
+                place,
+                step: index,
+                pass: self.passes[index],
+                host: host.clone(),
+                is_lost: record.is_lost(),
+                undo: None,
+            });
         }
     }
 
     fn undo_before(&self, plan: &Plan, change: usize) -> Cursor {
-        let earlier = self.changes[..change].iter().rposition(|change| plan.steps[change.step].undo.is_some());
+        let earlier =
+            self.changes[..change].iter().rposition(|change| !change.is_lost && plan.steps[change.step].undo.is_some());
         earlier.map_or(Cursor::Finished, |change| Cursor::Undoing { change })
     }
 
@@ -352,7 +371,7 @@ impl Route {
             _ if undos.clone().any(|undo| undo != Outcome::Undone) => Status::UndoFailed,
             Some((_, Some(Halt::Cancelled))) => Status::Cancelled,
             Some((_, Some(Halt::Expired))) => Status::Expired,
-            _ if undos.next().is_some() => Status::RolledBack,
+            _ if undos.next().is_some() && !self.changes.iter().any(|change| change.is_lost) => Status::RolledBack,
             _ => Status::Failed,
         })
     }

@@ -51,6 +51,10 @@ impl Run {
         self.route.verdict()
     }
 
+    pub fn epoch(&self) -> u32 {
+        self.route.epoch
+    }
+
     pub fn is_dry(&self) -> bool {
         matches!(self.charter.mandate, Mandate::Once { dry_run: true, .. })
     }
@@ -101,16 +105,16 @@ impl Run {
 
     /// The lock that this run took, or may have, if `host` keeps it.
     pub fn lock_kept_by(&self, host: &Name) -> Option<&Name> {
-        let lock =
-            self.plan.lock.as_ref().filter(|lock| lock.keeper == *host && self.witnesses.get(1) == Some(host))?;
-        Some(&lock.name).filter(|_| !self.is_dry())
+        let lock = self.plan.lock.as_ref().filter(|lock| lock.keeper == *host && !self.is_dry())?;
+        // A keeper that the run never reached has nothing to free, unless another epoch did reach it.
+        Some(&lock.name).filter(|_| self.witnesses.get(1) == Some(host) || self.epoch() > 0)
     }
 
     /// The entries that a report shows.
     pub fn visits(&self) -> impl Iterator<Item = &Record> {
-        self.trail
-            .iter()
-            .filter(|record| matches!(record.errand, None | Some(Errand::Approval)) || record.outcome != Outcome::Ok)
+        self.trail.iter().filter(|record| {
+            matches!(record.errand, None | Some(Errand::Approval | Errand::Resolution)) || record.outcome != Outcome::Ok
+        })
     }
 
     pub fn due_step(&self) -> Option<&str> {
@@ -132,11 +136,11 @@ impl Run {
         if self.is_undoing() { self.last_moment() } else { self.expires }
     }
 
-    /// What a host remembers, so that it runs the current stop once: run, branch, step and visit.
+    /// What a host remembers, so that it runs the current stop once: run, epoch, step and pass.
     pub fn visit_key(&self) -> Option<String> {
         let stop = self.route.stop()?;
         let direction = if stop.undoes.is_some() { "/undo" } else { "" };
-        Some(format!("{}/0/{}/{}{direction}", self.id, self.name_of(&stop), self.route.pass(&stop)))
+        Some(format!("{}/{}/{}/{}{direction}", self.id, self.epoch(), self.name_of(&stop), self.route.pass(&stop)))
     }
 
     pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {

@@ -15,7 +15,7 @@ pub struct Entry {
     /// The hosts chosen for the next step, if this entry ends one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next: Vec<Name>,
-    /// The decisions of the operators that settled an approval.
+    /// The operators' decisions that settled an approval, or an operator's resolution.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signatures: Vec<Signed>,
 }
@@ -53,6 +53,13 @@ pub struct Record {
     pub notes: Vec<String>,
 }
 
+impl Record {
+    /// Whether an operator gave this visit up with no word from its host, which may have changed anything.
+    pub(crate) fn is_lost(&self) -> bool {
+        self.outcome == Outcome::Interrupted && self.attempts == 0 && self.errand.is_none()
+    }
+}
+
 /// A stop that runs no junction. A report shows one only if it has something to say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -66,6 +73,8 @@ pub enum Errand {
     Branch,
     /// Going on from a wave of clones, at the host that they left.
     Join,
+    /// Taking the run over on an operator's word, which begins a new epoch.
+    Resolution,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -199,6 +199,9 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
 
 fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
     let record = &entry.record;
+    if record.errand == Some(Errand::Resolution) {
+        return verifier.check_resolution(run, entry, &signer.name);
+    }
     let due = |stop: &Stop| {
         run.name_of(stop) == record.step
             && (&stop.host, stop.undoes.is_some(), stop.errand) == (&record.host, record.undo, record.errand)

@@ -120,6 +120,13 @@ impl Operator {
         Ok(())
     }
 
+    /// Talks from now on only to the first host that answers, and gives its name.
+    pub async fn settle_on_one(&self) -> Result<Name> {
+        let name = self.first_that_answers(async |link| Ok(link.peer.name.clone())).await?;
+        self.contacts.lock().truncate(1);
+        Ok(name)
+    }
+
     /// The fleet's members. A few are remembered, for when the hosts of the operator's file are down.
     pub async fn hosts(&self) -> Result<Hosts, Trouble> {
         let hosts: Hosts = self.get("/v1/hosts").await?;

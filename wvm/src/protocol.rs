@@ -36,8 +36,9 @@ impl Document for Cancellation {
     const SIGNED_BY: Kind = Kind::Operator;
 }
 
+/// The answer to a cancellation or a resolution.
 #[derive(Serialize, Deserialize)]
-pub struct Cancelled {
+pub struct Ordered {
     pub run: RunId,
     /// Hosts that could not be told.
     pub unreachable: Vec<Name>,

@@ -1,14 +1,17 @@
-//! `approve`, `answer` and `deny`.
+//! `approve`, `answer`, `deny` and `resolve`: what an operator signs about a run as it stands.
 
 use anstream::println;
 use anyhow::{Context as _, Result, ensure};
-use clap::Args;
+use clap::{ArgGroup, Args};
 use wvm_fleet::clock;
-use wvm_types::RunId;
-use wvm_worklet::{Decision, Report, Verifier};
+use wvm_types::{RunId, text::join};
+use wvm_worklet::{Decision, Report, Resolution, Run, Status, Verifier};
 
-use super::{Exit, Remote, given, pair};
-use crate::operator::Uploads;
+use super::{Exit, Remote, given, paint, pair};
+use crate::{
+    operator::{Operator, Uploads},
+    protocol::Ordered,
+};
 
 #[derive(Args)]
 pub struct Approve {
@@ -33,6 +36,46 @@ pub struct Deny {
     remote: Remote,
 }
 
+#[derive(Args)]
+#[command(group = ArgGroup::new("how").required(true))]
+pub struct Resolve {
+    id: RunId,
+    /// Count the step that is due as interrupted, and follow its `on_failure`
+    #[arg(long, group = "how")]
+    fail: bool,
+    /// Set out for that step again, although it may have been done
+    #[arg(long, group = "how")]
+    retry: bool,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Resolve {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let (operator, id) = (self.remote.operator().await?, self.id);
+        let host = operator.settle_on_one().await?;
+        let (run, status) = verified(&operator, id).await?;
+        ensure!(
+            matches!(status, Status::InDoubt | Status::Waiting),
+            "run {id} is {status}, so there is nothing to resolve"
+        );
+        let order =
+            operator.signer().sign(&Resolution { run: id, point: run.point(), host: host.clone(), retry: !self.fail });
+        self.remote.output.show(
+            &operator.post::<Ordered>("/v1/resolutions", &order, &Uploads::new()).await?,
+            |ordered| {
+                if !ordered.unreachable.is_empty() {
+                    paint::warn(format_args!(
+                        "work may be repeated until these hosts hear of it: {}",
+                        join(&ordered.unreachable, ", ")
+                    ));
+                }
+                println!("{host} has taken the run over. To follow it: wvm status {id} --wait");
+            },
+        )
+    }
+}
+
 impl Approve {
     pub(super) async fn main(self) -> Result<Exit> {
         let input = given(&self.input)?;
@@ -47,6 +90,14 @@ impl Deny {
     }
 }
 
+/// What is signed is derived from the run's signatures, and not from what a host says of them.
+async fn verified(operator: &Operator, id: RunId) -> Result<(Run, Status)> {
+    let report: Report = operator.get(&format!("/v1/runs/{id}")).await?;
+    let run = Verifier::new(operator.credentials.trust.clone()).open(&report.receipt.unwrap_or_default())?;
+    ensure!(run.id == id, "the host answered with another run");
+    Ok((run, report.status))
+}
+
 async fn decide(
     remote: &Remote,
     id: RunId,
@@ -54,11 +105,9 @@ async fn decide(
     fill: impl FnOnce(Decision) -> Decision,
 ) -> Result<Exit> {
     let operator = remote.operator().await?;
-    let report: Report = operator.get(&format!("/v1/runs/{id}")).await?;
-    // What is signed comes from the signatures, and not from what a host says of them.
-    let run = Verifier::new(operator.credentials.trust.clone()).open(&report.receipt.unwrap_or_default())?;
-    let waiting = run.awaited_approval().filter(|_| run.id == id).and(run.due_step());
-    let waiting = waiting.with_context(|| format!("run {id} is {}, and not waiting for a person", report.status))?;
+    let (run, status) = verified(&operator, id).await?;
+    let waiting = run.awaited_approval().and(run.due_step());
+    let waiting = waiting.with_context(|| format!("run {id} is {status}, and not waiting for a person"))?;
     ensure!(step.is_none_or(|step| step == waiting), "the step that waits is `{waiting}`");
     let decision = fill(Decision {
         run: id,

@@ -44,7 +44,9 @@ impl<'a> Follower<'a> {
                 .get::<Report>(&format!("/v1/runs/{id}?wait={}ms{after}", left.min(POLL).as_millis()))
                 .await
             {
-                Ok(news) if news.trail.len() >= run.trail.len() => (run, last_seen) = (news, Instant::now()),
+                Ok(news) if (news.epoch, news.trail.len()) >= (run.epoch, run.trail.len()) => {
+                    (run, last_seen) = (news, Instant::now())
+                }
                 // The host that knew more has gone, and the run may go on when that is back.
                 Ok(_) => last_seen = Instant::now(),
                 Err(why) if last_seen.elapsed() > OUT_OF_SIGHT => {
@@ -64,7 +66,7 @@ impl<'a> Follower<'a> {
 
     fn show(&mut self, run: &Report) {
         if self.live {
-            run.trail[self.shown..].iter().for_each(render::record);
+            run.trail[self.shown.min(run.trail.len())..].iter().for_each(render::record);
             if self.awaited != run.waiting_for {
                 render::waiting(run);
             }

@@ -91,6 +91,8 @@ enum Command {
     Approve(decide::Approve),
     /// Refuse a step that waits for a person
     Deny(decide::Deny),
+    /// Take over a run that is in doubt, or whose host is gone for good
+    Resolve(decide::Resolve),
     /// Check a saved report against its signatures, offline
     Verify(verify::Verify),
     /// Sign a gauge and spread it to the fleet
@@ -185,6 +187,7 @@ impl Command {
             Self::Plan(it) => it.main().await,
             Self::Approve(it) => it.main().await,
             Self::Deny(it) => it.main().await,
+            Self::Resolve(it) => it.main().await,
             Self::Verify(it) => it.main(),
             Self::Apply(it) => it.main().await,
             Self::Gauges(it) => it.main().await,

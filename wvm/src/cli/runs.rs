@@ -14,7 +14,7 @@ use crate::{
     author::{Own, Worklet},
     operator::{Operator, Trouble, Uploads},
     profile,
-    protocol::{Cancellation, Cancelled, Cursor, Runs},
+    protocol::{Cancellation, Cursor, Ordered, Runs},
 };
 
 /// A worklet and its parameters.
@@ -159,7 +159,7 @@ impl Cancel {
         let mut untold = Vec::new();
         if !run.status.is_final() {
             let order = operator.signer().sign(&Cancellation { run: self.id });
-            untold = operator.post::<Cancelled>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable;
+            untold = operator.post::<Ordered>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable;
         }
         let run = follow(&self.remote, &operator, run, Some(self.timeout)).await?;
         if run.status.is_final() && run.status != Status::Cancelled {

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension as _, params};
 use serde::{Deserialize, Serialize};
 use wvm_types::{Name, Rate, RunId, Time};
-use wvm_worklet::{Run, Situation, custody::Phase};
+use wvm_worklet::{Rank, Run, Situation, custody::Phase};
 
 use super::parse;
 
@@ -23,14 +23,14 @@ pub struct Heading {
     pub id: RunId,
     pub name: Name,
     pub launched: Time,
-    pub rank: i64,
+    pub rank: Rank,
     /// When it ended, or else the last moment at which it can be at work.
     pub over: Time,
 }
 
 impl Heading {
     pub fn is_final(&self) -> bool {
-        self.rank == i64::MAX
+        self.rank.is_final()
     }
 }
 
@@ -74,7 +74,13 @@ pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
     ])?;
     if stay.branch.is_none() {
         // Only a report that is stored ranks as final, since nothing replaces that.
-        list(db, &Heading { rank: stay.news.heading.rank.min(i64::MAX - 1), ..stay.news.heading.clone() })?;
+        list(
+            db,
+            &Heading {
+                rank: Rank(stay.news.heading.rank.0 - i64::from(stay.news.heading.is_final())),
+                ..stay.news.heading.clone()
+            },
+        )?;
     }
     Ok(())
 }
@@ -107,15 +113,16 @@ pub fn held(db: &Connection) -> Result<Vec<Stored>> {
 /// Whether this is as late as anything known of the run.
 fn list(db: &Connection, it: &Heading) -> Result<bool> {
     let mut upsert = db.prepare_cached(
-        "INSERT INTO runs VALUES (?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET rank = excluded.rank, over = excluded.over
-         WHERE excluded.rank >= rank AND rank < 0x7fffffffffffffff",
+        "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET rank = excluded.rank, over = excluded.over
+         WHERE excluded.rank > rank OR excluded.rank = rank AND NOT ?6",
     )?;
     Ok(upsert.execute(params![
         it.id.to_string(),
         it.name.as_str(),
         it.launched.as_millis(),
-        it.rank,
-        it.over.as_millis()
+        it.rank.0,
+        it.over.as_millis(),
+        it.is_final()
     ])? == 1)
 }
 
@@ -138,8 +145,8 @@ pub fn news(db: &Connection, id: RunId) -> Result<Option<(Situation, Bytes)>> {
 }
 
 pub fn is_in_flight(db: &Connection, id: RunId, now: Time) -> Result<bool> {
-    let mut select = db.prepare_cached("SELECT 1 FROM runs WHERE id = ? AND rank < ? AND over > ?")?;
-    Ok(select.exists(params![id.to_string(), i64::MAX, now.as_millis()])?)
+    let mut select = db.prepare_cached("SELECT 1 FROM runs WHERE id = ?1 AND rank & ?2 != ?2 AND over > ?3")?;
+    Ok(select.exists(params![id.to_string(), Rank::ENDED, now.as_millis()])?)
 }
 
 /// The latest launched first, from just before the run at `before`.
@@ -154,7 +161,7 @@ pub fn page(db: &Connection, name: Option<&Name>, before: Option<(Time, RunId)>,
             id: parse(row.get_ref(0)?.as_str()?)?,
             name: parse(row.get_ref(1)?.as_str()?)?,
             launched: Time::from_millis(row.get(2)?),
-            rank: row.get(3)?,
+            rank: Rank(row.get(3)?),
             over: Time::from_millis(row.get(4)?),
         })
     })?;

@@ -31,7 +31,7 @@ CREATE TABLE news (
 ) STRICT;
 
 -- Things that may happen only once, with the answer that was given: a delivery, a launch, a
--- visit, the use of an invitation, a cancellation, a clone's return, a decision.
+-- visit, the use of an invitation, a cancellation, a clone's return, a decision, an epoch.
 CREATE TABLE once (
     key TEXT PRIMARY KEY,
     answer BLOB NOT NULL,

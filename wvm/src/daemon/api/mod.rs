@@ -30,7 +30,7 @@ use super::{
     gauges::{GAUGES_PATH, SYNC_PATH},
     listener::Caller,
     modules::PREFETCH_PATH,
-    runs::{CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, JOINS_PATH, NEWS_PATH, RUNS_PATH},
+    runs::{CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH, JOINS_PATH, NEWS_PATH, RUNS_PATH},
 };
 
 pub use ingest::ingest_router;
@@ -43,6 +43,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
     let operators = Router::new()
         .route("/v1/runs", post(runs::launch).get(runs::list))
         .route("/v1/runs/{id}", get(runs::status))
+        .route("/v1/resolutions", post(runs::resolve))
         .route("/v1/decisions", post(runs::decide))
         .route("/v1/cancellations", post(runs::cancel_everywhere))
         .route("/v1/modules/{digest}", put(fleet::put_module))
@@ -53,6 +54,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
     let hosts = Router::new()
         .route(ENVELOPES_PATH, post(runs::deliver))
         .route(DECISIONS_PATH, post(runs::decide))
+        .route(EPOCHS_PATH, post(runs::hear_epoch))
         .route(JOINS_PATH, post(runs::take_back))
         .route(NEWS_PATH, post(runs::hear))
         .route(CANCEL_PATH, post(runs::cancel_here))

@@ -15,7 +15,7 @@ use crate::{
         runs::{PageQuery, frame},
     },
     journal::runs::Heading,
-    protocol::{Cancelled, Runs},
+    protocol::{Ordered, Runs},
 };
 
 const LONGEST_WAIT: Span = Span::minutes(5);
@@ -55,7 +55,7 @@ pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
     Ok(Json(node.page(&query(&uri)?, uri.query().unwrap_or_default()).await?))
 }
 
-pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Cancelled>> {
+pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Ordered>> {
     let signed: Signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
     whole(node.0.cancel_everywhere(signed)).await.map(Json)
 }
@@ -63,6 +63,15 @@ pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Cancelle
 pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
     let signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
     whole(async move { node.cancel(signed).await.map(drop) }).await
+}
+
+pub async fn resolve(node: Shared, body: Body) -> Result<Json<Ordered>> {
+    whole(node.0.resolve(read_json(body, "the resolution", limits::DECISION_BYTES).await?)).await.map(Json)
+}
+
+pub async fn hear_epoch(node: Shared, body: Body) -> Result<()> {
+    let news = read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?;
+    whole(async move { node.hear_epoch(&news).await }).await
 }
 
 pub async fn decide(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<()>> {

@@ -18,6 +18,7 @@ pub struct Board {
 pub struct Entry {
     pub news: watch::Sender<Option<Arc<News>>>,
     pub cancelled: CancellationToken,
+    epoch: watch::Sender<u32>,
     /// A clone's entry or an operator's decision has been stored.
     pub mail: Notify,
 }
@@ -50,6 +51,15 @@ impl Board {
 impl Entry {
     pub fn latest(&self) -> Option<Arc<News>> {
         self.news.borrow().clone()
+    }
+
+    pub fn reach(&self, epoch: u32) {
+        self.epoch.send_modify(|known| *known = epoch.max(*known));
+    }
+
+    /// Ends when the run is known to be in a later epoch than this.
+    pub async fn outgrown(&self, epoch: u32) {
+        let _ = self.epoch.subscribe().wait_for(|known| *known > epoch).await;
     }
 
     /// Shows news, unless later news is shown.

@@ -1,14 +1,13 @@
-//! What hosts send each other about a run: its envelope, news for its origin, and cancellations.
+//! What hosts send each other about a run: its envelope, and news for its origin.
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use futures_util::future::join_all;
 use http::{Method, StatusCode};
 use tracing::{debug, info};
-use wvm_fleet::{Link, LinkError, Reply, clock};
-use wvm_types::{Name, RunId, Signed, Span, to_json};
+use wvm_fleet::{Link, LinkError, Reply};
+use wvm_types::{Name, RunId, Signed, to_json};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
 
 use super::{Held, JOINS_PATH, NotTaken};
@@ -17,22 +16,16 @@ use crate::{
         Node,
         peers::{QUESTION, TRANSFER, complaint},
     },
-    journal::{
-        once,
-        runs::{self, News},
-    },
-    protocol::{Cancellation, Cancelled, Problem},
+    journal::runs::{self, News},
+    protocol::Problem,
 };
 
 pub const ENVELOPES_PATH: &str = "/peer/v1/envelopes";
 pub const NEWS_PATH: &str = "/peer/v1/news";
-pub const CANCEL_PATH: &str = "/peer/v1/cancellations";
 
 /// A run that passes through more quickly than this sends no progress home.
 const NEWS_DELAY: Duration = Duration::from_millis(50);
 const NEWS_RETRY: Duration = Duration::from_secs(3);
-const REPEAT_CANCELLATION: Duration = Duration::from_secs(3600);
-const REMEMBER_CANCELLATION: Span = Span::days(90);
 
 /// News on the wire: the situation as a line of JSON, then the envelope.
 pub fn frame(news: &News) -> Bytes {
@@ -75,7 +68,11 @@ impl Held {
             (true, true) => node.take_back(&news.envelope).await,
             (true, false) => node.hear(self.run(), &news.situation).await.map(drop),
         };
-        heard.map_or_else(|why| Input::NotSent(why.to_string()), |()| Input::Acknowledged)
+        match heard {
+            Ok(()) => Input::Acknowledged,
+            Err(NotTaken::Refused(refusal)) => Input::Refused(refusal),
+            Err(why) => Input::NotSent(why.to_string()),
+        }
     }
 }
 
@@ -118,6 +115,7 @@ impl Node {
 
     /// Keeps news of a run that began here or has a lock from here, and gives its cancellation if it has one.
     pub async fn hear(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>, NotTaken> {
+        self.check_epoch(run).await?;
         match run.lock_kept_by(&self.name).filter(|_| run.verdict().is_some()) {
             Some(lock) => self.end_lease(lock, run.id).await?,
             None if run.origin == self.name => {}
@@ -136,49 +134,5 @@ impl Node {
             return Ok(None);
         }
         Ok(self.cancellation(run.id)?)
-    }
-
-    /// Records an operator's cancellation, for the run if it is here and in case it comes.
-    pub async fn cancel(&self, signed: Signed) -> Result<RunId, NotTaken> {
-        let ((Cancellation { run }, signer), now) = (self.trust.open(&signed).map_err(Refusal::from)?, clock::now());
-        signer.valid_at(now).map_err(Refusal::from)?;
-        self.journal
-            .write(move |db| once::settle(db, &format!("cancel/{run}"), &to_json(&signed), now + REMEMBER_CANCELLATION))
-            .await?;
-        self.board.seat(run).cancelled.cancel();
-        Ok(run)
-    }
-
-    /// Tells every host, and goes on telling those that are cut off for a while.
-    pub async fn cancel_everywhere(self: Arc<Self>, signed: Signed) -> Result<Cancelled, NotTaken> {
-        let body = Bytes::from(to_json(&signed));
-        let run = self.cancel(signed).await?;
-        let answers = self.ask_all(CANCEL_PATH, Some(body.clone()), QUESTION).await;
-        let unreachable: Vec<Name> =
-            answers.into_iter().filter(|(_, answer)| answer.is_err()).map(|(host, _)| host).collect();
-        let mut untold = unreachable.clone();
-        tokio::spawn(tokio::time::timeout(REPEAT_CANCELLATION, async move {
-            while !untold.is_empty() {
-                tokio::time::sleep(NEWS_RETRY).await;
-                let answers =
-                    join_all(untold.iter().map(|host| self.ask(host, CANCEL_PATH, Some(body.clone()), QUESTION))).await;
-                untold = untold
-                    .into_iter()
-                    .zip(answers)
-                    .filter(|(_, answer)| answer.is_err())
-                    .map(|(host, _)| host)
-                    .collect();
-            }
-        }));
-        Ok(Cancelled { run, unreachable })
-    }
-
-    fn cancellation(&self, id: RunId) -> Result<Option<Signed>> {
-        let stored = self.journal.look(|db| once::answer(db, &format!("cancel/{id}")))?;
-        Ok(stored.map(|json| serde_json::from_slice(&json)).transpose()?)
-    }
-
-    pub(super) fn is_cancelled(&self, id: RunId) -> bool {
-        self.cancellation(id).is_ok_and(|found| found.is_some())
     }
 }

@@ -2,11 +2,14 @@
 
 use serde_json::Value;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use tracing::info;
+use tracing::{info, warn};
 use wvm_adapters::Prepared;
 use wvm_fleet::clock;
 use wvm_types::{Capability, Fault, Name, Outcome, Time, text::printable};
-use wvm_worklet::custody::{Attempt, Failure, Input, Job, LockRequest, Next, Phase, Turn};
+use wvm_worklet::{
+    Reason,
+    custody::{Attempt, Failure, Input, Job, LockRequest, Next, Phase, Turn},
+};
 
 use super::{Held, locks::Guard};
 use crate::{
@@ -21,9 +24,10 @@ impl Held {
     }
 
     pub(super) fn start_with(mut self, input: Input) {
-        if self.node.is_cancelled(self.run().id) {
+        if self.node.cancellation(self.run().id).is_ok_and(|found| found.is_some()) {
             self.seat.cancelled.cancel();
         }
+        self.seat.reach(self.node.epoch(self.run().id).unwrap_or_default());
         let is_whole = self.run().branch().is_none();
         if is_whole {
             self.post(self.news());
@@ -31,7 +35,13 @@ impl Held {
         }
         tokio::spawn(async move {
             let (node, id, origin) = (self.node.clone(), self.run().id, self.run().origin.clone());
+            let (seat, epoch) = (node.board.seat(id), self.run().epoch());
             tokio::select! {
+                biased;
+                () = seat.outgrown(epoch) => {
+                    warn!(run = %id, "dropped this copy of the run, since an operator has resolved it");
+                    self.release().await;
+                }
                 () = self.drive(input) => {}
                 () = node.keep_informed(&origin, id), if is_whole && origin != node.name => {}
             }
@@ -76,6 +86,10 @@ impl Held {
                 Next::Report(host) => Box::pin(self.report(&host)).await,
                 Next::Release => return self.release().await,
             };
+            if matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded) {
+                self.insist(|| node.supersede(self.run().id, self.run().epoch() + 1)).await;
+                return std::future::pending().await;
+            }
         }
     }
 

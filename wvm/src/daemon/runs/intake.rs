@@ -93,6 +93,7 @@ impl Node {
     async fn admit(self: &Arc<Self>, envelope: &[u8], sender: &Name) -> Result<Held, NotTaken> {
         let run = self.verifier.admit(envelope, sender, &self.world())?;
         self.gauges.check_template(&run)?;
+        self.check_epoch(&run).await?;
         let held = Held::take(self, run).map_err(NotTaken::Busy)?;
         // Once this host acknowledges, it may be the only one left that has them.
         let hops: Vec<Name> = held.run().hops().cloned().collect();

@@ -7,7 +7,7 @@ use futures_util::{StreamExt as _, stream};
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use wvm_types::{Name, RunId, limits};
-use wvm_worklet::{Report, Run, Situation};
+use wvm_worklet::{Rank, Report, Run, Situation};
 
 use crate::{
     daemon::{Node, peers::QUESTION},
@@ -29,7 +29,7 @@ pub struct Found {
 }
 
 impl Found {
-    fn rank(&self) -> i64 {
+    fn rank(&self) -> Rank {
         self.run.rank(&self.situation)
     }
 

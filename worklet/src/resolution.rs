@@ -1,0 +1,99 @@
+//! An operator's way out for a run that is in doubt, or whose custodian is gone: a new epoch (promise 3).
+
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time};
+
+use crate::{Calls, Entry, Errand, Reason, Record, Refusal, Run, Verifier, World, route::Stop};
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Resolution {
+    pub run: RunId,
+    /// The digest of the trail that the run is to go on from.
+    pub point: Digest,
+    /// The host that takes it over.
+    pub host: Name,
+    /// Whether to make the stop that is due again. If not, it has failed.
+    pub retry: bool,
+}
+
+impl Document for Resolution {
+    const PURPOSE: &str = "resolution";
+    const SIGNED_BY: Kind = Kind::Operator;
+}
+
+pub(crate) const STEP: &str = "(resolved)";
+
+fn record(step: &str, outcome: Outcome, now: Time) -> Record {
+    Record {
+        step: step.to_owned(),
+        host: None,
+        outcome,
+        output: serde_json::Value::Null,
+        error: None,
+        undo: false,
+        errand: None,
+        halt: None,
+        started: now,
+        ended: now,
+        attempts: 0,
+        calls: Calls::default(),
+        logs: Vec::new(),
+        notes: Vec::new(),
+    }
+}
+
+impl Verifier {
+    /// The resolution and the operator who signed it, if it lets `host` take this run over at `time`.
+    fn resolution(&self, run: &Run, signed: &Signed, host: &Name, time: Time) -> Result<(Resolution, Name), Refusal> {
+        let (resolution, signer) = self.trust.open::<Resolution>(signed)?;
+        signer.valid_at(time.max(run.launched))?;
+        if resolution.point != run.head || resolution.host != *host || run.verdict().is_some() {
+            return Err(Reason::Unauthorized.because("the run is not where the resolution says: look at it again"));
+        }
+        Ok((resolution, signer.name.clone()))
+    }
+
+    pub(crate) fn check_resolution(&self, run: &Run, entry: &Entry, host: &Name) -> Result<(), Refusal> {
+        let signed = entry
+            .signatures
+            .first()
+            .ok_or_else(|| Reason::Unauthorized.because(format!("no operator gave {host} the run")))?;
+        let (resolution, operator) = self.resolution(run, signed, host, entry.record.ended)?;
+        if entry.record.output != json!({"by": operator, "retry": resolution.retry}) || entry.state != run.signed_state
+        {
+            return Err(Reason::Unauthorized.because(format!("{host} did more than the resolution says")));
+        }
+        Ok(())
+    }
+
+    /// Takes a run over on this host, in a new epoch.
+    pub fn resolve(&self, mut run: Run, signed: Signed, world: &dyn World) -> Result<Run, Refusal> {
+        let (me, now) = (&world.signer().identity.name, world.now());
+        let (resolution, operator) = self.resolution(&run, &signed, me, now)?;
+        let taken = Record {
+            host: Some(me.clone()),
+            errand: Some(Errand::Resolution),
+            output: json!({"by": operator, "retry": resolution.retry}),
+            notes: vec!["work may be repeated: a host that had the run goes on with it until it hears of this".into()],
+            ..record(STEP, Outcome::Ok, now)
+        };
+        run.append(taken, (None, vec![signed]), world);
+        let stops: Vec<Stop> = match run.clones_out() {
+            _ if resolution.retry => Vec::new(),
+            [] => run.route.stop().filter(|stop| stop.host.is_some()).into_iter().collect(),
+            hosts => hosts.iter().filter_map(|host| run.route.stop_of_clone(host)).collect(),
+        };
+        for stop in stops {
+            let error = Some(format!("how it ended is unknown, and {operator} gave it up"));
+            let lost = record(run.name_of(&stop), Outcome::Interrupted, now);
+            run.append(
+                Record { undo: stop.undoes.is_some(), host: stop.host, errand: stop.errand, error, ..lost },
+                (None, Vec::new()),
+                world,
+            );
+        }
+        Ok(run)
+    }
+}
