@@ -56,6 +56,14 @@ pub struct Expression {
     tree: IdedExpr,
     /// The variables it reads, each with the fields that it selects: `steps.a.output`.
     paths: BTreeSet<Vec<String>>,
+    /// Whether it has a loop that builds a list.
+    lists: bool,
+}
+
+#[derive(Default)]
+struct Survey {
+    paths: BTreeSet<Vec<String>>,
+    lists: bool,
 }
 
 impl Expression {
@@ -72,15 +80,21 @@ impl Expression {
             let first = errors.errors.first().map_or("", |error| &error.msg);
             format!("`{}` is not a CEL expression: {}", clip(source, 120), clip(first, 160))
         })?;
-        let mut paths = BTreeSet::new();
-        survey(&tree, None, 0, &mut paths)?;
+        let mut found = Survey::default();
+        survey(&tree, None, 0, &mut found)?;
+        let Survey { paths, lists } = found;
         paths.iter().try_for_each(|path| known.check(path))?;
-        Ok(Self { source: source.to_owned(), tree, paths })
+        Ok(Self { source: source.to_owned(), tree, paths, lists })
     }
 
     /// Whether it reads this path, or something beneath it.
     pub fn reads(&self, prefix: &[&str]) -> bool {
         self.paths.iter().any(|path| path.len() >= prefix.len() && path.iter().zip(prefix).all(|(a, b)| a == b))
+    }
+
+    /// Whether the same values always give the same result. `map` and `filter` take a table's keys in any order.
+    pub fn is_repeatable(&self) -> bool {
+        !self.lists
     }
 
     pub(crate) fn paths(&self) -> impl Iterator<Item = &[String]> {
@@ -121,7 +135,7 @@ impl fmt::Display for Expression {
 }
 
 /// Collects the paths that `node` reads. `item` is the variable of the loop that it stands in.
-fn survey(node: &IdedExpr, item: Option<&str>, depth: u16, paths: &mut BTreeSet<Vec<String>>) -> Result<(), String> {
+fn survey(node: &IdedExpr, item: Option<&str>, depth: u16, found: &mut Survey) -> Result<(), String> {
     if depth > limits::EXPRESSION_DEPTH {
         return Err(format!("the expression is nested deeper than the limit of {}", limits::EXPRESSION_DEPTH));
     }
@@ -129,11 +143,12 @@ fn survey(node: &IdedExpr, item: Option<&str>, depth: u16, paths: &mut BTreeSet<
         let local =
             |root: &String| root.starts_with('@') || Some(root.as_str()) == item || TYPES.contains(&root.as_str());
         if !path.first().is_some_and(local) {
-            paths.insert(path);
+            found.paths.insert(path);
         }
         return Ok(());
     }
-    let mut inner = |node: &IdedExpr, item: Option<&str>| survey(node, item, depth + 1, paths);
+    found.lists |= matches!(&node.expr, Expr::Comprehension(each) if matches!(each.accu_init.expr, Expr::List(_)));
+    let mut inner = |node: &IdedExpr, item: Option<&str>| survey(node, item, depth + 1, found);
     match &node.expr {
         Expr::Call(call) => {
             let name = call.func_name.as_str();
@@ -198,6 +213,14 @@ mod tests {
         ] {
             assert_eq!(holds(source), Ok(true), "{source}");
         }
+    }
+
+    #[test]
+    fn a_list_made_from_a_table_may_come_out_in_any_order() {
+        let is_repeatable =
+            |source: &str| Expression::parse(source, &Vocabulary::default().with(&["state"])).unwrap().is_repeatable();
+        assert!(is_repeatable("state.all(key, key != '') && state.exists(key, true)"));
+        assert!(!is_repeatable("state.map(key, key)[0]") && !is_repeatable("size(state.filter(key, true))"));
     }
 
     #[test]

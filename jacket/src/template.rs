@@ -133,6 +133,10 @@ impl Template {
         !self.any(&|expression| expression.paths().any(foreign))
     }
 
+    pub fn is_repeatable(&self) -> bool {
+        !self.any(&|expression| !expression.is_repeatable())
+    }
+
     fn any(&self, test: &dyn Fn(&Expression) -> bool) -> bool {
         match self {
             Self::Constant(_) => false,

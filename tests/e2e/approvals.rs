@@ -66,3 +66,19 @@ fn an_answer_is_typed_and_reaches_the_step() {
     let last = fleet.finish(&id)["trail"][1].clone();
     assert_eq!((&last["host"], &last["output"]), (&json!("b"), &json!({"twice": 8})));
 }
+
+#[test]
+fn each_pass_of_a_loop_is_undone_with_its_own_answer() {
+    let fleet = TestFleet::of(&["a"], "");
+    let step = undoable("go", "a").replace("\"undo-go ", "\"undo-${ input.word } ");
+    let id = fleet.launch(
+        &(step
+            + "next = \"go\"\nmax_passes = 2\napproval = { role = \"dev\", input = { word = { type = \"string\" } } }"),
+    );
+    for (entries, word) in [(0, "word=one"), (2, "word=two")] {
+        wait_for("the question", || trail(&fleet.await_status(&id, "waiting")).len() == entries);
+        fleet.wvm(&["answer", &id, "-p", word]).code(0);
+    }
+    assert_eq!(fleet.finish(&id)["status"], "rolled-back");
+    assert_eq!(fleet.read("a/data/log"), "go go undo-two undo-one ");
+}

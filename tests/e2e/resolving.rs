@@ -25,7 +25,7 @@ fn a_run_whose_custodian_is_gone_is_failed_and_undone_and_says_what_is_unknown()
     let run = fleet.finish(&id);
     assert_eq!(trail(&run), ["one@a ok", "(resolved)@z ok", "gate@lost interrupted", "one@a undone"]);
     assert_eq!(
-        [&run["status"], &run["epoch"], &run["remains_changed"][0]["changes"]],
+        [&run["status"], &run["resolved"], &run["remains_changed"][0]["changes"]],
         [&json!("failed"), &json!(1), &json!(["exec.run:gate"])]
     );
     fleet.wvm(&["resolve", &id, "--retry"]).code(2).says("nothing to resolve");
@@ -58,5 +58,38 @@ fn a_wave_goes_on_without_a_clone_that_was_given_up() {
     fleet.wvm(&["resolve", &id, "--fail", "--via", "z"]).code(0);
     let run = fleet.finish(&id);
     assert_eq!(trail(&run)[3..], ["(resolved)@z ok", "gate@lost interrupted", "three@z ok"]);
+    assert_eq!([&run["status"], &run["remains_changed"][0]["host"]], ["succeeded", "lost"]);
     wait_for("the old join to be dropped", || fleet.log("a").contains("dropped this copy"));
+}
+
+#[test]
+fn a_retry_that_never_reaches_its_host_still_lists_what_may_have_changed() {
+    let (fleet, id) = stranded(&(gate("lost") + "reach = \"100ms\"\n"));
+    fleet.wvm(&["resolve", &id, "--retry"]).code(0);
+    let run = fleet.finish(&id);
+    assert_eq!(trail(&run)[2..], ["gate@lost unreachable", "one@a undone"]);
+    assert_eq!([&run["status"], &run["remains_changed"][0]["host"]], ["failed", "lost"]);
+}
+
+#[test]
+fn a_run_is_found_through_its_clones_when_the_host_that_they_left_is_gone() {
+    let fleet = TestFleet::of(&["lost", "a", "b"], GATE);
+    let id = fleet.launch(&(gate("*").replace("\"*\"", "[\"a\", \"b\"]") + "visit = \"all\""));
+    wait_for("both clones", || ["a", "b"].iter().all(|host| !fleet.read(&format!("{host}/data/begun")).is_empty()));
+    fleet.kill("lost");
+    fleet.wvm(&["resolve", &id, "--fail"]).code(0);
+    assert_eq!(fleet.finish(&id)["remains_changed"].as_array().unwrap().len(), 2);
+    wait_for("the clones to be stopped", || {
+        !["a", "b"].iter().any(|host| is_running(fleet.read(&format!("{host}/data/begun")).trim()))
+    });
+}
+
+#[test]
+fn here_does_not_move_to_the_host_that_takes_a_run_over() {
+    let fleet = TestFleet::of(&["a", "lost"], "");
+    let id = fleet.launch(&[&note("one", "lost"), &note("two", "here"), "approval = { role = \"dev\" }"].concat());
+    fleet.await_status(&id, "waiting");
+    fleet.wvm(&["resolve", &id, "--retry", "--via", "a"]).code(0);
+    fleet.wvm(&["approve", &id]).code(0);
+    assert_eq!(trail(&fleet.finish(&id)).pop().unwrap(), "two@lost ok");
 }

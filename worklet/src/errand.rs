@@ -8,7 +8,7 @@ use crate::{Entry, Errand, Run, Verifier, approval::Tally, route::Stop};
 
 /// Whether any host can evaluate it again from the trail. The state of the past is not kept, and nor is the time.
 fn is_checkable(condition: &Expression) -> bool {
-    !condition.reads(&["state"]) && !condition.reads(&["now"])
+    condition.is_repeatable() && !condition.reads(&["state"]) && !condition.reads(&["now"])
 }
 
 impl Run {

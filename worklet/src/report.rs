@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
 
-use crate::{Record, Run};
+use crate::{Errand, Record, Run};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -61,7 +61,7 @@ pub struct Report {
     pub error: Option<String>,
     pub dry_run: bool,
     /// How often an operator has resolved it. After that, work may have been repeated.
-    pub epoch: u32,
+    pub resolved: usize,
     pub signer: Name,
     pub origin: Name,
     pub cause: Option<Trigger>,
@@ -75,7 +75,7 @@ pub struct Report {
     pub params: Value,
     pub state: Value,
     pub trail: Vec<Record>,
-    /// What a run that did not succeed has left behind.
+    /// What a run that did not succeed has left behind, and the visits of any run whose ends are unknown.
     pub remains_changed: Vec<Remainder>,
     pub not_run: Vec<NotRun>,
     /// The signed envelope, from which `wvm verify` derives all of the above again.
@@ -112,7 +112,8 @@ pub struct Rank(pub i64);
 
 impl Rank {
     /// The bits below the epoch. They are all set once the run has ended.
-    pub const ENDED: i64 = (1 << 40) - 1;
+    pub const ENDED: i64 = (1 << 20) - 1;
+    pub(crate) const EPOCHS: i64 = i64::MAX >> 20;
 
     pub fn is_final(self) -> bool {
         self.0 & Self::ENDED == Self::ENDED
@@ -123,7 +124,7 @@ impl Run {
     pub fn rank(&self, situation: &Situation) -> Rank {
         let progress =
             if self.verdict().is_some() { Rank::ENDED } else { self.trail.len() as i64 * 3 + situation.stage as i64 };
-        Rank(i64::from(self.epoch()) * (Rank::ENDED + 1) + progress)
+        Rank(self.epoch() * (Rank::ENDED + 1) + progress)
     }
 
     /// The report, without its receipt.
@@ -152,7 +153,7 @@ impl Run {
             status,
             error,
             dry_run: self.is_dry(),
-            epoch: self.epoch(),
+            resolved: self.trail.iter().filter(|record| record.errand == Some(Errand::Resolution)).count(),
             signer: self.signer.name.clone(),
             origin: self.origin.clone(),
             cause,
@@ -165,18 +166,17 @@ impl Run {
             params: self.params.clone(),
             state: self.state.clone(),
             trail: self.visits().cloned().collect(),
-            remains_changed: if verdict.is_some_and(|end| end != Status::Succeeded) {
-                self.remainders()
-            } else {
-                Vec::new()
-            },
+            remains_changed: verdict.map(|verdict| self.remainders(verdict)).unwrap_or_default(),
             not_run: self.not_run(),
             receipt: None,
         }
     }
 
-    fn remainders(&self) -> Vec<Remainder> {
-        let standing = self.route.changes.iter().filter(|change| change.undo != Some(Outcome::Undone));
+    fn remainders(&self, verdict: Status) -> Vec<Remainder> {
+        let standing =
+            self.route.changes.iter().filter(|change| {
+                change.is_lost || verdict != Status::Succeeded && change.undo != Some(Outcome::Undone)
+            });
         let remainder = standing.map(|change| {
             let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
             let why = match (change.undo, &step.undo) {

@@ -2,9 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time};
+use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time, limits};
 
-use crate::{Calls, Entry, Errand, Reason, Record, Refusal, Run, Verifier, World, route::Stop};
+use crate::{Calls, Entry, Errand, Rank, Reason, Record, Refusal, Run, Verifier, World};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -16,11 +16,18 @@ pub struct Resolution {
     pub host: Name,
     /// Whether to make the stop that is due again. If not, it has failed.
     pub retry: bool,
+    pub at: Time,
 }
 
 impl Document for Resolution {
     const PURPOSE: &str = "resolution";
     const SIGNED_BY: Kind = Kind::Operator;
+}
+
+impl Resolution {
+    fn output(&self, operator: &Name) -> serde_json::Value {
+        json!({"by": operator, "retry": self.retry, "epoch": self.at.as_millis()})
+    }
 }
 
 pub(crate) const STEP: &str = "(resolved)";
@@ -52,6 +59,15 @@ impl Verifier {
         if resolution.point != run.head || resolution.host != *host || run.verdict().is_some() {
             return Err(Reason::Unauthorized.because("the run is not where the resolution says: look at it again"));
         }
+        if resolution.at.as_millis() <= run.epoch()
+            || resolution.at > time + limits::CLOCK_SKEW
+            || resolution.at.as_millis() >= Rank::EPOCHS
+        {
+            return Err(Reason::Clock.because(format!(
+                "the clock of {signer} said {}, which does not fit {time} on {host}",
+                resolution.at
+            )));
+        }
         Ok((resolution, signer.name.clone()))
     }
 
@@ -61,8 +77,7 @@ impl Verifier {
             .first()
             .ok_or_else(|| Reason::Unauthorized.because(format!("no operator gave {host} the run")))?;
         let (resolution, operator) = self.resolution(run, signed, host, entry.record.ended)?;
-        if entry.record.output != json!({"by": operator, "retry": resolution.retry}) || entry.state != run.signed_state
-        {
+        if entry.record.output != resolution.output(&operator) || entry.state != run.signed_state {
             return Err(Reason::Unauthorized.because(format!("{host} did more than the resolution says")));
         }
         Ok(())
@@ -75,17 +90,12 @@ impl Verifier {
         let taken = Record {
             host: Some(me.clone()),
             errand: Some(Errand::Resolution),
-            output: json!({"by": operator, "retry": resolution.retry}),
+            output: resolution.output(&operator),
             notes: vec!["work may be repeated: a host that had the run goes on with it until it hears of this".into()],
             ..record(STEP, Outcome::Ok, now)
         };
         run.append(taken, (None, vec![signed]), world);
-        let stops: Vec<Stop> = match run.clones_out() {
-            _ if resolution.retry => Vec::new(),
-            [] => run.route.stop().filter(|stop| stop.host.is_some()).into_iter().collect(),
-            hosts => hosts.iter().filter_map(|host| run.route.stop_of_clone(host)).collect(),
-        };
-        for stop in stops {
+        for stop in if resolution.retry { Vec::new() } else { run.route.stops_on_hosts() } {
             let error = Some(format!("how it ended is unknown, and {operator} gave it up"));
             let lost = record(run.name_of(&stop), Outcome::Interrupted, now);
             run.append(

@@ -33,6 +33,8 @@ pub struct Run {
     pub(crate) witnesses: Vec<Name>,
     /// The host that signed last, clones aside. It alone may pass the run on.
     pub(crate) witness: Name,
+    /// The host of the last visit that the run made itself. Errands and clones do not move it.
+    pub(crate) here: Name,
     /// The digest of the launch and every entry, and what that was before the entries of the present wave.
     pub(crate) head: Digest,
     pub(crate) fork_point: Digest,
@@ -51,7 +53,8 @@ impl Run {
         self.route.verdict()
     }
 
-    pub fn epoch(&self) -> u32 {
+    /// Orders the lives of a run that has been resolved. It is zero until then.
+    pub fn epoch(&self) -> i64 {
         self.route.epoch
     }
 
@@ -145,19 +148,17 @@ impl Run {
 
     pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {
         let scope = Scope::at(now).with("params", &self.params).with("event", &self.event);
-        let input =
-            self.route.stop().map_or(&Value::Null, |stop| &self.route.steps[&self.plan.steps[stop.step].id]["input"]);
+        let input = self.route.input(&self.plan);
         scope.with("input", input).with("state", &self.state).with("steps", &self.route.steps).with("host", host)
     }
 
     /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
     pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
         Some(match &self.plan.steps[step].target {
-            // The way to the keeper of a lock does not count as having gone anywhere.
-            Target::Here if self.route.has_visited() => std::slice::from_ref(self.witness()).into(),
-            Target::Here | Target::Origin => std::slice::from_ref(&self.origin).into(),
+            Target::Here => std::slice::from_ref(&self.here).into(),
+            Target::Origin => std::slice::from_ref(&self.origin).into(),
             Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
-            Target::Names(names) if names.reads_only(&["params", "event"]) => {
+            Target::Names(names) if names.reads_only(&["params", "event"]) && names.is_repeatable() => {
                 target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
             }
             Target::Names(_) | Target::Labels(_) => return None,
@@ -217,6 +218,9 @@ impl Run {
     pub(crate) fn advance(&mut self, record: &Record, signer: &Name) {
         if !self.is_clones(record) {
             self.witness = signer.clone();
+            if record.errand.is_none() && record.host.as_ref() == Some(signer) {
+                self.here = signer.clone();
+            }
         }
         self.route.advance(&self.plan, self.trail.len(), record);
         self.witnesses.push(signer.clone());

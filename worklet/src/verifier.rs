@@ -169,6 +169,7 @@ impl Verifier {
             trail: Vec::new(),
             witnesses: vec![origin.name.clone()],
             witness: origin.name.clone(),
+            here: origin.name.clone(),
             head: envelope.launch.digest(),
             fork_point: envelope.launch.digest(),
             signed_state: Digest::of(FIRST_STATE),

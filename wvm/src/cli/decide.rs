@@ -59,8 +59,13 @@ impl Resolve {
             matches!(status, Status::InDoubt | Status::Waiting),
             "run {id} is {status}, so there is nothing to resolve"
         );
-        let order =
-            operator.signer().sign(&Resolution { run: id, point: run.point(), host: host.clone(), retry: !self.fail });
+        let order = operator.signer().sign(&Resolution {
+            run: id,
+            point: run.point(),
+            host: host.clone(),
+            retry: !self.fail,
+            at: clock::now(),
+        });
         self.remote.output.show(
             &operator.post::<Ordered>("/v1/resolutions", &order, &Uploads::new()).await?,
             |ordered| {

@@ -44,7 +44,7 @@ impl<'a> Follower<'a> {
                 .get::<Report>(&format!("/v1/runs/{id}?wait={}ms{after}", left.min(POLL).as_millis()))
                 .await
             {
-                Ok(news) if (news.epoch, news.trail.len()) >= (run.epoch, run.trail.len()) => {
+                Ok(news) if (news.resolved, news.trail.len()) >= (run.resolved, run.trail.len()) => {
                     (run, last_seen) = (news, Instant::now())
                 }
                 // The host that knew more has gone, and the run may go on when that is back.

@@ -18,7 +18,7 @@ pub struct Board {
 pub struct Entry {
     pub news: watch::Sender<Option<Arc<News>>>,
     pub cancelled: CancellationToken,
-    epoch: watch::Sender<u32>,
+    epoch: watch::Sender<i64>,
     /// A clone's entry or an operator's decision has been stored.
     pub mail: Notify,
 }
@@ -53,12 +53,12 @@ impl Entry {
         self.news.borrow().clone()
     }
 
-    pub fn reach(&self, epoch: u32) {
+    pub fn reach(&self, epoch: i64) {
         self.epoch.send_modify(|known| *known = epoch.max(*known));
     }
 
     /// Ends when the run is known to be in a later epoch than this.
-    pub async fn outgrown(&self, epoch: u32) {
+    pub async fn outgrown(&self, epoch: i64) {
         let _ = self.epoch.subscribe().wait_for(|known| *known > epoch).await;
     }
 

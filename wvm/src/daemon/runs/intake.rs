@@ -8,7 +8,7 @@ use tracing::{error, warn};
 use wvm_fleet::clock;
 use wvm_registry::Error as ModuleError;
 use wvm_types::{Digest, Name, RunId, Signed, Span, Time, text::printable, to_json};
-use wvm_worklet::{Reason, Refusal, Run, custody::Custody};
+use wvm_worklet::{Reason, Refusal, Run, Situation, Stage, custody::Custody};
 
 use super::held::{Commit, Held};
 use crate::{
@@ -108,11 +108,20 @@ impl Node {
 
     async fn accept(&self, held: Held, key: String) -> Result<Answer> {
         let (commit, launch) = (held.first_commit(), template_launch(held.run()));
+        // If the host that a clone left is lost, this is where the run can still be found.
+        let fork = held.run().branch().map(|_| {
+            let custodian = held.run().witness().clone();
+            runs::News::of(
+                held.run(),
+                &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None },
+            )
+        });
         let decide = move |db: &Connection| match once::answer(db, &key)? {
             Some(earlier) => Ok((serde_json::from_slice(&earlier)?, false)),
             None => {
                 let answer = settle(db, &key, judge(db, &commit, launch.as_ref())?, commit.keep_until)?;
                 let taken = answer.is_none();
+                fork.iter().filter(|_| taken).try_for_each(|news| runs::record(db, news).map(drop))?;
                 Ok((answer, taken))
             }
         };

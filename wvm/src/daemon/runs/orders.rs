@@ -26,7 +26,7 @@ const KEEP_TELLING: Duration = Duration::from_secs(3600);
 const REMEMBER: Span = Span::days(90);
 
 /// Records that a run has reached this epoch, and says whether that is news.
-fn fence(db: &Connection, run: RunId, epoch: u32) -> Result<bool> {
+fn fence(db: &Connection, run: RunId, epoch: i64) -> Result<bool> {
     Ok(once::settle(db, &format!("epoch/{run}/{epoch}"), &to_json(&epoch), clock::now() + REMEMBER)?.is_none())
 }
 
@@ -85,10 +85,12 @@ impl Node {
         let held =
             Held::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
         let (epoch, commit, news) = (held.run().epoch(), held.first_commit(), held.news());
-        if !self.journal.write(move |db| Ok(fence(db, id, epoch)? && commit.apply(db)?)).await? {
+        if self.epoch(id)? > epoch
+            || !self.journal.write(move |db| Ok(fence(db, id, epoch)? && commit.apply(db)?)).await?
+        {
             return Err(Reason::Replayed.because("the run has been resolved meanwhile: look at it again").into());
         }
-        warn!(run = %id, by = %signer.name, "took the run over, in epoch {epoch}");
+        warn!(run = %id, by = %signer.name, "took the run over");
         self.board.seat(id).reach(epoch);
         held.start();
         Ok(self.tell_all(id, EPOCHS_PATH, frame(&news)).await)
@@ -107,16 +109,16 @@ impl Node {
     }
 
     /// Ends whatever this host holds of a run's earlier epochs, and refuses them from now on.
-    pub(super) async fn supersede(&self, run: RunId, epoch: u32) -> Result<()> {
+    pub(super) async fn supersede(&self, run: RunId, epoch: i64) -> Result<()> {
         self.journal.write(move |db| fence(db, run, epoch)).await?;
         self.board.seat(run).reach(epoch);
         Ok(())
     }
 
     /// The latest epoch of a run that this host knows of.
-    pub(super) fn epoch(&self, run: RunId) -> Result<u32> {
+    pub(super) fn epoch(&self, run: RunId) -> Result<i64> {
         let known = self.journal.look(|db| once::answers_under(db, &format!("epoch/{run}/")))?;
-        known.iter().try_fold(0, |latest: u32, json| Ok(latest.max(serde_json::from_slice(json)?)))
+        known.iter().try_fold(0, |latest: i64, json| Ok(latest.max(serde_json::from_slice(json)?)))
     }
 
     /// Refuses a run of an epoch that is over, and learns of one that is new.

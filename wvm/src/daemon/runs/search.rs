@@ -65,6 +65,12 @@ impl PageQuery {
 impl Node {
     /// What this host knows of a run.
     pub fn known(&self, id: RunId) -> Result<Option<Found>> {
+        let epoch = self.epoch(id)?;
+        Ok(self.latest(id)?.filter(|found| found.run.epoch() >= epoch))
+    }
+
+    /// The same, although an operator may have ended its epoch.
+    fn latest(&self, id: RunId) -> Result<Option<Found>> {
         let shown = self.board.seat(id).latest();
         let open =
             |situation: Situation, envelope: &[u8]| anyhow::Ok(Found { run: self.verifier.open(envelope)?, situation });

@@ -1,97 +1,10 @@
-//! Where a run stands. It is never carried: every host derives it by replaying the signed trail.
+//! How each entry of the trail moves a run on.
 
-use std::collections::{HashMap, VecDeque};
-
-use serde_json::{Value, json};
+use serde_json::json;
 use wvm_types::{Name, Outcome, limits};
 
-use crate::{Errand, Halt, Plan, Record, Rule, Status, Step, Visit};
-
-/// The next thing to do.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Stop {
-    pub step: usize,
-    /// Nothing if no host matched, or for an errand that the run's witness sees to.
-    pub host: Option<Name>,
-    /// The place in the trail of the visit that this undoes.
-    pub undoes: Option<usize>,
-    /// What it is for, if not for its step's action.
-    pub errand: Option<Errand>,
-}
-
-/// A visit that changed its host.
-#[derive(Clone, Debug)]
-pub(crate) struct Change {
-    pub place: usize,
-    pub step: usize,
-    pub pass: u32,
-    pub host: Name,
-    /// Whether there was one is unknown, so it is reported and not undone.
-    pub is_lost: bool,
-    /// The outcome of its undo, once that has ended.
-    pub undo: Option<Outcome>,
-}
-
-#[derive(Clone, Debug)]
-enum Cursor {
-    Locking {
-        keeper: Name,
-    },
-    /// Before or after a step's visits.
-    Errand {
-        step: usize,
-        errand: Errand,
-    },
-    Visiting(Visiting),
-    Undoing {
-        change: usize,
-    },
-    Finished,
-}
-
-/// One step, part of the way through its hosts.
-#[derive(Clone, Debug, Default)]
-struct Visiting {
-    step: usize,
-    /// Those that it has not set out for.
-    hosts: VecDeque<Name>,
-    total: usize,
-    failures: usize,
-    wave: Option<Wave>,
-    /// The place of the entry that failed the step, and what is to be done once its wave is back.
-    failed: Option<(usize, Rule)>,
-    /// The hosts that it was reassigned from.
-    tried: Vec<Name>,
-}
-
-/// The hosts that a step is visiting at once, each through a clone of the run.
-#[derive(Clone, Debug)]
-struct Wave {
-    /// Those whose entries are not in the trail yet.
-    out: Vec<Name>,
-    is_canary: bool,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct Route {
-    cursor: Cursor,
-    /// The one host of the wave that this copy of the run is for, if it is a clone.
-    pub branch: Option<Name>,
-    /// The value of `steps` in expressions.
-    pub steps: Value,
-    /// How often an operator has resolved it.
-    pub epoch: u32,
-    /// How often the run has come to each step.
-    pub passes: Vec<u32>,
-    pub visited: HashMap<usize, Vec<Name>>,
-    pub changes: Vec<Change>,
-    /// The place of the entry that ended the way forward, and its halt if it had one.
-    pub ending: Option<(usize, Option<Halt>)>,
-    /// How many steps had been begun then, and the hosts which the last of them had yet to visit.
-    pub abandoned: Option<(usize, Vec<Name>)>,
-    /// Whether a dry run has left a change unmade.
-    pub withheld: bool,
-}
+use super::{Change, Cursor, Route, Stop, Visiting, Wave};
+use crate::{Errand, Halt, Plan, Record, Rule, Step, Visit};
 
 impl Visiting {
     fn send_wave(&mut self, step: &Step) {
@@ -118,85 +31,6 @@ impl Visiting {
 }
 
 impl Route {
-    pub fn new(plan: &Plan) -> Self {
-        let mut route = Self {
-            cursor: Cursor::Finished,
-            passes: vec![0; plan.steps.len()],
-            epoch: 0,
-            branch: None,
-            steps: json!({}),
-            visited: HashMap::new(),
-            changes: Vec::new(),
-            ending: None,
-            abandoned: None,
-            withheld: false,
-        };
-        route.cursor = plan
-            .lock
-            .as_ref()
-            .map_or_else(|| route.enter(plan, 0), |lock| Cursor::Locking { keeper: lock.keeper.clone() });
-        route
-    }
-
-    pub fn stop(&self) -> Option<Stop> {
-        let stop = |step: usize, host: Option<&Name>, errand| Stop { step, host: host.cloned(), undoes: None, errand };
-        match (&self.cursor, &self.branch) {
-            (_, Some(branch)) => self.stop_of_clone(branch),
-            (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(Errand::Lock))),
-            (Cursor::Errand { step, errand }, _) => Some(stop(*step, None, Some(*errand))),
-            (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => Some(stop(*step, None, Some(Errand::Join))),
-            (Cursor::Visiting(Visiting { step, hosts, .. }), _) => Some(stop(*step, hosts.front(), None)),
-            (Cursor::Undoing { change }, _) => {
-                let Change { place, step, host, .. } = &self.changes[*change];
-                Some(Stop { undoes: Some(*place), ..stop(*step, Some(host), None) })
-            }
-            (Cursor::Finished, _) => None,
-        }
-    }
-
-    /// What the clone for this host has yet to do, if there is one.
-    pub fn stop_of_clone(&self, host: &Name) -> Option<Stop> {
-        let Cursor::Visiting(Visiting { step, .. }) = &self.cursor else { return None };
-        self.clones_out().contains(host).then(|| Stop {
-            step: *step,
-            host: Some(host.clone()),
-            undoes: None,
-            errand: None,
-        })
-    }
-
-    pub fn clones_out(&self) -> &[Name] {
-        if let Cursor::Visiting(Visiting { wave: Some(wave), .. }) = &self.cursor { &wave.out } else { &[] }
-    }
-
-    /// The step whose hosts are to be chosen now, if any.
-    pub fn choosing(&self) -> Option<usize> {
-        match &self.cursor {
-            Cursor::Visiting(Visiting { step, total: 0, .. }) => Some(*step),
-            _ => None,
-        }
-    }
-
-    /// The hosts that the current step has yet to set out for.
-    pub fn pending(&self) -> impl Iterator<Item = &Name> {
-        let hosts = if let Cursor::Visiting(visiting) = &self.cursor { Some(&visiting.hosts) } else { None };
-        hosts.into_iter().flatten()
-    }
-
-    pub fn has_visited(&self) -> bool {
-        !self.visited.is_empty()
-    }
-
-    /// The hosts that the current step may not be given to again.
-    pub fn tried(&self) -> &[Name] {
-        if let Cursor::Visiting(visiting) = &self.cursor { &visiting.tried } else { &[] }
-    }
-
-    /// Which pass of its step a stop belongs to.
-    pub fn pass(&self, stop: &Stop) -> u32 {
-        if let Cursor::Undoing { change } = self.cursor { self.changes[change].pass } else { self.passes[stop.step] }
-    }
-
     pub fn choose(&mut self, plan: &Plan, chosen: &[Name]) {
         if let (Cursor::Visiting(visiting), [_, ..]) = (&mut self.cursor, chosen) {
             (visiting.hosts, visiting.total) = (chosen.iter().cloned().collect(), chosen.len());
@@ -209,8 +43,7 @@ impl Route {
     /// Moves past a stop that was due, which ended as `record` says. That is at `place` in the trail.
     pub fn advance(&mut self, plan: &Plan, place: usize, record: &Record) {
         if record.errand == Some(Errand::Resolution) {
-            self.epoch += 1;
-            return;
+            return self.begin_epoch(plan, place, record);
         }
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
@@ -230,7 +63,7 @@ impl Route {
     }
 
     /// Comes to a step, or to the end of the route.
-    fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
+    pub(super) fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
         let Some(step) = plan.steps.get(index) else { return Cursor::Finished };
         self.passes[index] += 1;
         match step.max_passes.is_some() || step.guard.as_ref().is_some_and(|guard| !guard.reads(&["host"])) {
@@ -283,7 +116,9 @@ impl Route {
     fn visit(&mut self, plan: &Plan, mut visiting: Visiting, place: usize, record: &Record) -> Cursor {
         let (index, step) = (visiting.step, &plan.steps[visiting.step]);
         let failure = visiting.count(step, record).map(|rule| (place, rule));
-        visiting.failed = visiting.failed.or(failure);
+        // In a wave the gravest rule counts, in whatever order its clones come back.
+        let gravity = |(_, rule): &(usize, Rule)| [Rule::Abort, Rule::Stop].iter().position(|it| it == rule);
+        visiting.failed = failure.into_iter().chain(visiting.failed).max_by_key(gravity);
         if record.halt.is_some() {
             self.ending.get_or_insert((place, record.halt));
         }
@@ -345,15 +180,31 @@ impl Route {
         if !is_passed_over && (self.passes[index] == 1 || !visited.contains(host)) {
             visited.push(host.clone());
         }
+        if record.calls.changed() || record.is_lost() || record.outcome == Outcome::Ok {
+            // This visit speaks for one that was lost and then tried again.
+            let pass = self.passes[index];
+            self.changes.retain(|it| !(it.is_lost && (it.step, it.pass, &it.host) == (index, pass, host)));
+        }
         if record.calls.changed() || record.is_lost() {
-            self.changes.push(Change {
-                place,
-                step: index,
-                pass: self.passes[index],
-                host: host.clone(),
-                is_lost: record.is_lost(),
-                undo: None,
-            });
+            self.note_change(step, (index, place), host.clone(), record.is_lost());
+        }
+    }
+
+    fn note_change(&mut self, step: &Step, (index, place): (usize, usize), host: Name, is_lost: bool) {
+        let (pass, input) = (self.passes[index], self.steps[&step.id]["input"].clone());
+        self.changes.push(Change { place, step: index, pass, input, host, is_lost, undo: None });
+    }
+
+    /// Whatever was due may have been done in the epoch before, until a later entry says how it stands.
+    fn begin_epoch(&mut self, plan: &Plan, place: usize, record: &Record) {
+        self.epoch = record.output["epoch"].as_i64().unwrap_or_default();
+        for Stop { step, host, .. } in
+            self.stops_on_hosts().into_iter().filter(|it| it.errand.is_none() && it.undoes.is_none())
+        {
+            let is_noted = |it: &Change| it.is_lost && it.step == step && Some(&it.host) == host.as_ref();
+            if let Some(host) = host.clone().filter(|_| !self.changes.iter().any(is_noted)) {
+                self.note_change(&plan.steps[step], (step, place), host, true);
+            }
         }
     }
 
@@ -361,18 +212,5 @@ impl Route {
         let earlier =
             self.changes[..change].iter().rposition(|change| !change.is_lost && plan.steps[change.step].undo.is_some());
         earlier.map_or(Cursor::Finished, |change| Cursor::Undoing { change })
-    }
-
-    /// How the run ended, once it has.
-    pub fn verdict(&self) -> Option<Status> {
-        let mut undos = self.changes.iter().filter_map(|change| change.undo);
-        matches!(self.cursor, Cursor::Finished).then(|| match self.ending {
-            None => Status::Succeeded,
-            _ if undos.clone().any(|undo| undo != Outcome::Undone) => Status::UndoFailed,
-            Some((_, Some(Halt::Cancelled))) => Status::Cancelled,
-            Some((_, Some(Halt::Expired))) => Status::Expired,
-            _ if undos.next().is_some() && !self.changes.iter().any(|change| change.is_lost) => Status::RolledBack,
-            _ => Status::Failed,
-        })
     }
 }

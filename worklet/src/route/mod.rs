@@ -1,0 +1,204 @@
+//! Where a run stands. It is never carried: every host derives it by replaying the signed trail.
+
+mod advance;
+
+use std::collections::{HashMap, VecDeque};
+
+use serde_json::{Value, json};
+use wvm_types::{Name, Outcome};
+
+use crate::{Errand, Halt, Plan, Rule, Status};
+
+/// The next thing to do.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Stop {
+    pub step: usize,
+    /// Nothing if no host matched, or for an errand that the run's witness sees to.
+    pub host: Option<Name>,
+    /// The place in the trail of the visit that this undoes.
+    pub undoes: Option<usize>,
+    /// What it is for, if not for its step's action.
+    pub errand: Option<Errand>,
+}
+
+/// A visit that changed its host.
+#[derive(Clone, Debug)]
+pub(crate) struct Change {
+    pub place: usize,
+    pub step: usize,
+    pub pass: u32,
+    pub input: Value,
+    pub host: Name,
+    /// Whether there was one is unknown, so it is reported and not undone.
+    pub is_lost: bool,
+    /// The outcome of its undo, once that has ended.
+    pub undo: Option<Outcome>,
+}
+
+#[derive(Clone, Debug)]
+enum Cursor {
+    Locking {
+        keeper: Name,
+    },
+    /// Before or after a step's visits.
+    Errand {
+        step: usize,
+        errand: Errand,
+    },
+    Visiting(Visiting),
+    Undoing {
+        change: usize,
+    },
+    Finished,
+}
+
+/// One step, part of the way through its hosts.
+#[derive(Clone, Debug, Default)]
+struct Visiting {
+    step: usize,
+    /// Those that it has not set out for.
+    hosts: VecDeque<Name>,
+    total: usize,
+    failures: usize,
+    wave: Option<Wave>,
+    /// The place of the entry that failed the step, and what is to be done once its wave is back.
+    failed: Option<(usize, Rule)>,
+    /// The hosts that it was reassigned from.
+    tried: Vec<Name>,
+}
+
+/// The hosts that a step is visiting at once, each through a clone of the run.
+#[derive(Clone, Debug)]
+struct Wave {
+    /// Those whose entries are not in the trail yet.
+    out: Vec<Name>,
+    is_canary: bool,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Route {
+    cursor: Cursor,
+    /// The one host of the wave that this copy of the run is for, if it is a clone.
+    pub branch: Option<Name>,
+    /// The value of `steps` in expressions.
+    pub steps: Value,
+    /// When it was last resolved, in milliseconds, or zero. Of two resolutions the later wins, whatever each knew.
+    pub epoch: i64,
+    /// How often the run has come to each step.
+    pub passes: Vec<u32>,
+    pub visited: HashMap<usize, Vec<Name>>,
+    pub changes: Vec<Change>,
+    /// The place of the entry that ended the way forward, and its halt if it had one.
+    pub ending: Option<(usize, Option<Halt>)>,
+    /// How many steps had been begun then, and the hosts which the last of them had yet to visit.
+    pub abandoned: Option<(usize, Vec<Name>)>,
+    /// Whether a dry run has left a change unmade.
+    pub withheld: bool,
+}
+
+impl Route {
+    pub fn new(plan: &Plan) -> Self {
+        let mut route = Self {
+            cursor: Cursor::Finished,
+            passes: vec![0; plan.steps.len()],
+            epoch: 0,
+            branch: None,
+            steps: json!({}),
+            visited: HashMap::new(),
+            changes: Vec::new(),
+            ending: None,
+            abandoned: None,
+            withheld: false,
+        };
+        route.cursor = plan
+            .lock
+            .as_ref()
+            .map_or_else(|| route.enter(plan, 0), |lock| Cursor::Locking { keeper: lock.keeper.clone() });
+        route
+    }
+
+    pub fn stop(&self) -> Option<Stop> {
+        let stop = |step: usize, host: Option<&Name>, errand| Stop { step, host: host.cloned(), undoes: None, errand };
+        match (&self.cursor, &self.branch) {
+            (_, Some(branch)) => self.stop_of_clone(branch),
+            (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(Errand::Lock))),
+            (Cursor::Errand { step, errand }, _) => Some(stop(*step, None, Some(*errand))),
+            (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => Some(stop(*step, None, Some(Errand::Join))),
+            (Cursor::Visiting(Visiting { step, hosts, .. }), _) => Some(stop(*step, hosts.front(), None)),
+            (Cursor::Undoing { change }, _) => {
+                let Change { place, step, host, .. } = &self.changes[*change];
+                Some(Stop { undoes: Some(*place), ..stop(*step, Some(host), None) })
+            }
+            (Cursor::Finished, _) => None,
+        }
+    }
+
+    /// What the clone for this host has yet to do, if there is one.
+    pub fn stop_of_clone(&self, host: &Name) -> Option<Stop> {
+        let Cursor::Visiting(Visiting { step, .. }) = &self.cursor else { return None };
+        self.clones_out().contains(host).then(|| Stop {
+            step: *step,
+            host: Some(host.clone()),
+            undoes: None,
+            errand: None,
+        })
+    }
+
+    pub fn clones_out(&self) -> &[Name] {
+        if let Cursor::Visiting(Visiting { wave: Some(wave), .. }) = &self.cursor { &wave.out } else { &[] }
+    }
+
+    /// The step whose hosts are to be chosen now, if any.
+    pub fn choosing(&self) -> Option<usize> {
+        match &self.cursor {
+            Cursor::Visiting(Visiting { step, total: 0, .. }) => Some(*step),
+            _ => None,
+        }
+    }
+
+    /// The hosts that the current step has yet to set out for.
+    pub fn pending(&self) -> impl Iterator<Item = &Name> {
+        let hosts = if let Cursor::Visiting(visiting) = &self.cursor { Some(&visiting.hosts) } else { None };
+        hosts.into_iter().flatten()
+    }
+
+    /// The hosts that the current step may not be given to again.
+    pub fn tried(&self) -> &[Name] {
+        if let Cursor::Visiting(visiting) = &self.cursor { &visiting.tried } else { &[] }
+    }
+
+    /// The answers to the approval of the stop that is due.
+    pub fn input(&self, plan: &Plan) -> &Value {
+        match (&self.cursor, self.stop()) {
+            (Cursor::Undoing { change }, _) => &self.changes[*change].input,
+            (_, Some(stop)) => &self.steps[&plan.steps[stop.step].id]["input"],
+            (_, None) => &Value::Null,
+        }
+    }
+
+    /// Which pass of its step a stop belongs to.
+    pub fn pass(&self, stop: &Stop) -> u32 {
+        if let Cursor::Undoing { change } = self.cursor { self.changes[change].pass } else { self.passes[stop.step] }
+    }
+
+    /// The stops that are due on some host: that of each clone that is out, or else the run's own.
+    pub fn stops_on_hosts(&self) -> Vec<Stop> {
+        match self.clones_out() {
+            [] => self.stop().filter(|stop| stop.host.is_some()).into_iter().collect(),
+            hosts => hosts.iter().filter_map(|host| self.stop_of_clone(host)).collect(),
+        }
+    }
+
+    /// How the run ended, once it has.
+    pub fn verdict(&self) -> Option<Status> {
+        let mut undos = self.changes.iter().filter_map(|change| change.undo);
+        matches!(self.cursor, Cursor::Finished).then(|| match self.ending {
+            None => Status::Succeeded,
+            _ if undos.clone().any(|undo| undo != Outcome::Undone) => Status::UndoFailed,
+            Some((_, Some(Halt::Cancelled))) => Status::Cancelled,
+            Some((_, Some(Halt::Expired))) => Status::Expired,
+            _ if undos.next().is_some() && !self.changes.iter().any(|change| change.is_lost) => Status::RolledBack,
+            _ => Status::Failed,
+        })
+    }
+}
