@@ -72,11 +72,14 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
             },
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            () = &mut orphaned => return Ok(()),
+            () = &mut orphaned => {
+                node.stopping.cancel();
+                return Ok(());
+            }
         }
     }
-    info!("stopping");
     node.stopping.cancel();
+    info!("stopping");
     node.changing.close();
     tokio::select! {
         () = node.changing.wait() => return Ok(()),

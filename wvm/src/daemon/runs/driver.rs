@@ -136,7 +136,7 @@ impl Held {
                 () = cancelled.cancelled(), if job.cancellable => Failure::new(Outcome::Interrupted, "the junction was halted"),
             }
         };
-        let mut step = Step { held: self, changing, parked: false };
+        let mut step = Step { held: self, changing };
         let mut ended = attempt(node.sandbox(), node.module(job.module, &hops), job, &mut step, halt).await;
         if job.dry_run && ended.result.is_ok() && ended.calls.withheld() {
             let permitted = job
@@ -147,8 +147,8 @@ impl Held {
                 ended.result = Err(Failure::new(Outcome::Denied, format!("its undo would be denied: {why}")));
             }
         }
-        // Its timeout passed only because the daemon is stopping. Unmarked, it simply runs again after the restart.
-        if step.parked { std::future::pending().await } else { ended }
+        // It may have failed only because the daemon is stopping. Unmarked, it simply runs again after the restart.
+        if step.changing.is_none() && node.stopping.is_cancelled() { std::future::pending().await } else { ended }
     }
 
     /// Logs the entries that this host has signed since the last call.
@@ -168,7 +168,6 @@ impl Held {
 struct Step<'a> {
     held: &'a mut Held,
     changing: &'a mut Option<TaskTrackerToken>,
-    parked: bool,
 }
 
 impl Surroundings for Step<'_> {
@@ -180,7 +179,6 @@ impl Surroundings for Step<'_> {
         if self.changing.is_none() {
             let token = self.held.node.changing.token();
             if self.held.node.stopping.is_cancelled() {
-                self.parked = true;
                 drop(token);
                 return std::future::pending().await;
             }
