@@ -57,9 +57,3 @@ pub fn check_argument(call: &Capability, name: &str) -> Result<(), String> {
         Err(format!("`{}.{}` has no argument `{name}`: {}", call.adapter(), call.operation(), hint(name, known)))
     }
 }
-
-/// Whether a call changes its host however that is configured. Only `exec.run` depends on the host.
-pub fn always_changes(call: &Capability) -> bool {
-    let reads = ["facts", "metrics", "read", "list", "tail", "follow", "status", "get", "head", "check", "run"];
-    !reads.contains(&call.operation())
-}

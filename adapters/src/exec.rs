@@ -50,6 +50,10 @@ struct Run {
 }
 
 impl Exec {
+    pub fn effect(&self, call: &Capability) -> Option<Effect> {
+        self.commands.get(call.resource().0)?.effect
+    }
+
     pub fn check(&mut self, base: &Path, problems: &mut Problems) {
         for (name, command) in &mut self.commands {
             problems.take(format!("adapters/exec/commands/{name}/argv"), check_argv(&mut command.argv, base));

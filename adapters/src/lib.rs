@@ -162,6 +162,11 @@ impl Adapters {
         }
     }
 
+    /// Whether a call that this right covers would be a change on this host.
+    pub fn may_change(&self, need: &Capability) -> bool {
+        need.effect().or_else(|| self.configured.exec.effect(need)) != Some(Effect::Read)
+    }
+
     /// The value of `host` in conditions.
     pub fn host_variable(&self) -> Value {
         self.host.variable()

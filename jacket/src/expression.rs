@@ -8,12 +8,12 @@ use std::{
 
 use cel::{
     Context, Env, ExecutionError, IdedExpr,
-    common::ast::{EntryExpr, Expr},
+    common::ast::{EntryExpr, Expr, LiteralValue},
     parser::PrattParser,
 };
 use serde_json::Value;
 use wvm_types::{
-    limits,
+    Object, limits,
     text::{clip, hint},
 };
 
@@ -50,7 +50,7 @@ const FUNCTIONS: [&str; 25] = [
     "uint",
 ];
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Expression {
     source: String,
     tree: IdedExpr,
@@ -58,12 +58,14 @@ pub struct Expression {
     paths: BTreeSet<Vec<String>>,
     /// Whether it has a loop that builds a list.
     lists: bool,
+    strings: BTreeSet<String>,
 }
 
 #[derive(Default)]
 struct Survey {
     paths: BTreeSet<Vec<String>>,
     lists: bool,
+    strings: BTreeSet<String>,
 }
 
 impl Expression {
@@ -82,9 +84,9 @@ impl Expression {
         })?;
         let mut found = Survey::default();
         survey(&tree, None, 0, &mut found)?;
-        let Survey { paths, lists } = found;
+        let Survey { paths, lists, strings } = found;
         paths.iter().try_for_each(|path| known.check(path))?;
-        Ok(Self { source: source.to_owned(), tree, paths, lists })
+        Ok(Self { source: source.to_owned(), tree, paths, lists, strings })
     }
 
     /// Whether it reads this path, or something beneath it.
@@ -97,16 +99,43 @@ impl Expression {
         !self.lists
     }
 
+    /// The keys of a variable that it names: as a field, or as a string that may serve as an index.
+    pub fn keys<'a>(&'a self, variable: &'a str) -> impl Iterator<Item = &'a String> {
+        let is_indexed = self.paths.iter().any(|path| *path == [variable]);
+        let fields = self.paths.iter().filter(move |path| path[0] == variable).filter_map(|path| path.get(1));
+        fields.chain(self.strings.iter().filter(move |_| is_indexed))
+    }
+
+    /// As much of the variables in `scope` as it reads.
+    pub fn extract(&self, scope: &Scope<'_>) -> Object {
+        let extract = |(root, fields): (&str, Option<Vec<&str>>)| {
+            let value = match (scope.value(root)?, fields) {
+                (Value::Object(all), Some(fields)) => {
+                    fields.iter().filter_map(|field| Some((*field, all.get(*field)?.clone()))).collect()
+                }
+                (value, _) => value.clone(),
+            };
+            Some((root.to_owned(), value))
+        };
+        self.variables().filter_map(extract).collect()
+    }
+
+    /// Each variable that it reads, with its fields unless it reads the whole.
+    fn variables(&self) -> impl Iterator<Item = (&str, Option<Vec<&str>>)> {
+        let roots: BTreeSet<&str> = self.paths.iter().map(|path| path[0].as_str()).collect();
+        roots.into_iter().map(|root| {
+            let selected = self.paths.iter().filter(|path| path[0] == root);
+            (root, selected.map(|path| path.get(1).map(String::as_str)).collect())
+        })
+    }
+
     pub(crate) fn paths(&self) -> impl Iterator<Item = &[String]> {
         self.paths.iter().map(Vec::as_slice)
     }
 
     pub fn evaluate(&self, scope: &Scope<'_>) -> Result<Value, String> {
         let mut context = Context::with_env(ENV.clone());
-        let roots: BTreeSet<&String> = self.paths.iter().filter_map(|path| path.first()).collect();
-        for root in roots {
-            let selected = self.paths.iter().filter(|path| path.first() == Some(root));
-            let fields: Option<Vec<&str>> = selected.map(|path| path.get(1).map(String::as_str)).collect();
+        for (root, fields) in self.variables() {
             if let Some(value) = scope.get(root, fields.as_deref()) {
                 context.add_variable_from_value(root, value);
             }
@@ -171,6 +200,10 @@ fn survey(node: &IdedExpr, item: Option<&str>, depth: u16, found: &mut Survey) -
             EntryExpr::StructField(field) => inner(&field.value, item),
         }),
         Expr::Struct(message) => Err(format!("there is no message type `{}`", message.type_name)),
+        Expr::Literal(LiteralValue::String(text)) => {
+            found.strings.insert(text.inner().to_owned());
+            Ok(())
+        }
         Expr::Ident(_) | Expr::Literal(_) | Expr::Unspecified => Ok(()),
     }
 }

@@ -3,13 +3,17 @@
 use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Name, Outcome, Problems, Short, Span, Time, is_default, limits};
+use serde_json::Value;
+use wvm_types::{Name, Outcome, Problems, Several, Short, Span, Time, is_default, limits};
 
-use crate::{Expression, Vocabulary};
+use crate::{
+    Calendar, Expression, Missed, Period, Schedule, Scope, Template, Vocabulary, Wake, Zone,
+    schedule::{Pace, read_time},
+};
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(1);
-/// How often a condition over the host or the time is looked at again.
-const RECHECK: Span = Span::millis(500);
+/// What one point of `priority` is worth in a queue. So whoever has waited long enough comes before any newcomer.
+const HEAD_START_MILLIS: i64 = 10_000;
 
 /// A `[step.jacket]` table, as written.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -29,6 +33,36 @@ pub struct JacketSpec {
     idempotent: bool,
     #[serde(skip_serializing_if = "is_default")]
     lock: Option<Short<LockSpec>>,
+    #[serde(skip_serializing_if = "is_default")]
+    until: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    wake: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    at: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    delay: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    every: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    cron: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    timezone: Option<Zone>,
+    #[serde(skip_serializing_if = "is_default")]
+    repeat: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    jitter: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    missed: Option<Missed>,
+    #[serde(skip_serializing_if = "is_default")]
+    window: Several<Period>,
+    #[serde(skip_serializing_if = "is_default")]
+    blackout: Several<Period>,
+    #[serde(skip_serializing_if = "is_default")]
+    priority: i8,
+    #[serde(skip_serializing_if = "is_default")]
+    too_slow: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    drop_off: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -84,45 +118,145 @@ pub struct Jacket {
     pub retry: Retry,
     pub idempotent: bool,
     pub lock: Option<Lock>,
+    pub until: Option<Expression>,
+    pub wake: Wake,
+    pub schedule: Schedule,
+    pub calendar: Calendar,
+    priority: i8,
+    pub too_slow: Option<Span>,
+    pub drop_off: bool,
 }
 
 impl JacketSpec {
     /// Compiles the table that stands at `path` in its file.
     pub fn compile(&self, known: &Vocabulary, path: &str, problems: &mut Problems) -> Jacket {
-        if self.wait.is_some() && self.when.is_none() && self.lock.is_none() {
-            problems.add(format!("{path}/wait"), "`wait` bounds the wait for `when` or `lock`, and there is neither");
-        }
-        if self.timeout == Some(Span::ZERO) {
-            problems.add(format!("{path}/timeout"), "a timeout of zero would let nothing run");
-        }
-        if self.retry.is_some_and(|retry| !(1..=limits::ATTEMPTS).contains(&retry.attempts)) {
-            let message = format!("`attempts` counts the first one too, and is from 1 to {}", limits::ATTEMPTS);
-            problems.add(format!("{path}/retry/attempts"), message);
-        }
-        let lock = self.lock.as_ref().and_then(|Short(lock)| {
-            Some(Lock::new(problems.take(format!("{path}/lock"), lock.name.parse())?, lock.slots))
-        });
+        let at = |key: &str| format!("{path}/{key}");
+        let lock = self
+            .lock
+            .as_ref()
+            .and_then(|Short(lock)| Some(Lock::new(problems.take(at("lock"), lock.name.parse())?, lock.slots)));
+        let wake = self.wake.as_ref().and_then(|wake| problems.take(at("wake"), Wake::parse(wake, known)));
+        let schedule = self.schedule(known, path, problems);
+        let before = known.clone().with(&["events"]);
+        let after = before.clone().with(&["output"]);
         let mut condition = |key: &str, source: &Option<String>, known: &Vocabulary| {
-            problems.take(format!("{path}/{key}"), Expression::parse(source.as_ref()?, known))
+            problems.take(at(key), Expression::parse(source.as_ref()?, known))
         };
-        Jacket {
-            when: condition("when", &self.when, known),
+        let jacket = Jacket {
+            when: condition("when", &self.when, &before),
             wait: self.wait,
-            ensure: condition("ensure", &self.ensure, &known.clone().with(&["output"])),
+            ensure: condition("ensure", &self.ensure, &after),
+            until: condition("until", &self.until, &after),
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
             retry: self.retry.unwrap_or(Retry::NEVER),
             idempotent: self.idempotent,
+            wake: wake.unwrap_or_default(),
+            calendar: Calendar {
+                window: self.window.clone(),
+                blackout: self.blackout.clone(),
+                timezone: schedule.zone.clone(),
+            },
+            priority: self.priority,
+            too_slow: self.too_slow,
+            drop_off: self.drop_off,
+            schedule,
             lock,
+        };
+        self.mistakes(&jacket).for_each(|(key, why)| problems.add(at(key), why));
+        jacket
+    }
+
+    fn schedule(&self, known: &Vocabulary, path: &str, problems: &mut Problems) -> Schedule {
+        let zone = self.timezone.clone().unwrap_or_default();
+        let read_at = |at: &Value| {
+            let at = Template::parse(at, known)?;
+            if at.reads_only(&[]) {
+                read_time(&at.expand(&Scope::at(Time::default()))?, &zone)?;
+            }
+            Ok::<_, String>(at)
+        };
+        let cron = self.cron.as_ref().and_then(|cron| problems.take(format!("{path}/cron"), Pace::cron(cron)));
+        let rounds = match &self.repeat {
+            None => (self.every.is_none() && self.cron.is_none()).then_some(1),
+            Some(word) if word == "forever" => None,
+            Some(count) => {
+                let count = count.as_u64().and_then(|count| count.try_into().ok()).filter(|count| *count > 0);
+                let count = count.ok_or("`repeat` is the number of rounds in all, from 1 up, or \"forever\"");
+                problems.take(format!("{path}/repeat"), count).or(Some(2))
+            }
+        };
+        Schedule {
+            at: self.at.as_ref().and_then(|at| problems.take(format!("{path}/at"), read_at(at))),
+            delay: self.delay.unwrap_or_default(),
+            pace: cron.or(self.every.map(Pace::Every)),
+            jitter: self.jitter.unwrap_or_default(),
+            missed: self.missed.unwrap_or_default(),
+            zone,
+            rounds,
         }
+    }
+
+    /// The keys that are out of range, contradict each other or would have no effect.
+    fn mistakes(&self, jacket: &Jacket) -> impl Iterator<Item = (&'static str, String)> {
+        let is_paced = self.every.is_some() || self.cron.is_some();
+        let has_dates = self.cron.is_some() || self.at.is_some() || self.window.len() + self.blackout.len() > 0;
+        let (attempts, shortest, priority) = (limits::ATTEMPTS, limits::SHORTEST_PERIOD, limits::PRIORITY);
+        let check = |is_wrong: bool, key: &'static str, why: &str| is_wrong.then(|| (key, why.to_owned()));
+        [
+            check(
+                self.wait.is_some() && self.when.is_none() && self.lock.is_none() && jacket.wake.events.is_empty(),
+                "wait",
+                "`wait` bounds the wait for `when`, `lock` or an event, and there is none. To start later, use `delay`",
+            ),
+            check(self.timeout == Some(Span::ZERO), "timeout", "a timeout of zero would let nothing run"),
+            check(self.too_slow == Some(Span::ZERO), "too_slow", "a limit of zero would let nothing run"),
+            check(
+                !(1..=attempts).contains(&jacket.retry.attempts),
+                "retry/attempts",
+                &format!("`attempts` counts the first one too, and is from 1 to {attempts}"),
+            ),
+            check(self.every.is_some() && self.cron.is_some(), "cron", "give `every` or `cron`, not both"),
+            check(self.every.is_some_and(|it| it < shortest), "every", &format!("`every` is at least {shortest}")),
+            check(
+                jacket.schedule.rounds.is_none() && !is_paced && self.wake.is_none(),
+                "repeat",
+                "rounds without end need a pace: add `every`, `cron` or `wake`",
+            ),
+            check(
+                self.missed.is_some() && !is_paced && self.at.is_none() && self.delay.is_none(),
+                "missed",
+                "only a round with a time can be missed: add `every`, `cron`, `at` or `delay`",
+            ),
+            check(
+                self.timezone.is_some() && !has_dates,
+                "timezone",
+                "`timezone` is for `cron`, `at`, `window` and `blackout`, and there is none",
+            ),
+            check(
+                !(-priority..=priority).contains(&self.priority),
+                "priority",
+                &format!("`priority` is from -{priority} to {priority}"),
+            ),
+            check(
+                jacket.until.as_ref().is_some_and(|it| it.reads(&["output"])) && !jacket.schedule.repeats(),
+                "until",
+                "`output` is that of the round before, and there is only one round: add `every` or `repeat`",
+            ),
+        ]
+        .into_iter()
+        .flatten()
     }
 }
 
 impl Jacket {
-    /// When to look again at a `when` that is false, or nothing once `wait` is used up.
-    pub fn recheck_at(&self, since: Time, now: Time, expires: Time) -> Option<Time> {
-        let limit = self.wait.map_or(expires, |wait| since + wait);
-        let may_change = self.when.as_ref().is_some_and(|when| when.reads(&["host"]) || when.reads(&["now"]));
-        (now < limit).then(|| if may_change { limit.min(now + RECHECK) } else { limit })
+    /// Its place in a queue that it joined at `time`: the earliest goes first.
+    pub fn rank(&self, time: Time) -> Time {
+        Time::from_millis(time.as_millis() - i64::from(self.priority) * HEAD_START_MILLIS)
+    }
+
+    /// Whether a step may have reason to last for years.
+    pub fn is_long_lived(&self) -> bool {
+        self.drop_off || self.schedule.repeats() || self.schedule.is_timed() || !self.wake.events.is_empty()
     }
 
     /// When to try again after attempt number `attempt` failed, if at all.

@@ -2,12 +2,20 @@
 //!
 //! Pure: the time and every fact are arguments.
 
+mod calendar;
 mod expression;
 mod jacket;
+mod schedule;
 mod scope;
 mod template;
+mod wake;
+mod zone;
 
+pub use calendar::{Calendar, Period};
 pub use expression::Expression;
 pub use jacket::{Jacket, JacketSpec, Lock, Retry};
+pub use schedule::{Missed, Schedule};
 pub use scope::{Scope, Vocabulary};
 pub use template::{Template, Text};
+pub use wake::{ENDED, Wake};
+pub use zone::Zone;

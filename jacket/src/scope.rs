@@ -50,7 +50,7 @@ impl Vocabulary {
 #[derive(Clone)]
 pub struct Scope<'a> {
     now: Time,
-    values: Vec<(&'static str, &'a Value)>,
+    values: Vec<(&'a str, &'a Value)>,
 }
 
 impl<'a> Scope<'a> {
@@ -59,9 +59,13 @@ impl<'a> Scope<'a> {
     }
 
     /// Sets a variable, over any earlier value.
-    pub fn with(mut self, name: &'static str, value: &'a Value) -> Self {
+    pub fn with(mut self, name: &'a str, value: &'a Value) -> Self {
         self.values.push((name, value));
         self
+    }
+
+    pub(crate) fn value(&self, name: &str) -> Option<&'a Value> {
+        self.values.iter().rfind(|(known, _)| *known == name).map(|(_, value)| *value)
     }
 
     /// The variable `root` for CEL. With `fields`, only those are converted: the rest may be large.
@@ -70,7 +74,7 @@ impl<'a> Scope<'a> {
             let now = chrono::DateTime::from_timestamp_millis(self.now.as_millis())?;
             return Some(cel::Value::Timestamp(now.fixed_offset()));
         }
-        let (_, value) = self.values.iter().rfind(|(name, _)| *name == root)?;
+        let value = self.value(root)?;
         Some(match (value, fields) {
             (Value::Object(all), Some(fields)) => map(fields.iter().filter_map(|field| all.get_key_value(*field))),
             _ => to_cel(value),

@@ -50,7 +50,7 @@ impl Sandbox {
             linker: Arc::new(linker),
             cache: Cache::new(budget_bytes),
             compiler: Arc::new(Semaphore::new(1)),
-            slots: Arc::new(Semaphore::new(limits::JUNCTIONS_RUNNING)),
+            slots: Arc::new(Semaphore::new(limits::JUNCTIONS_RUNNING + limits::JUNCTIONS_SPARE)),
         })
     }
 

@@ -148,3 +148,24 @@ fn the_rolling_restart_stops_at_a_broken_host_and_undoes() {
     assert_eq!(roll()["status"], "succeeded");
     assert!(started().iter().all(|starts| starts.ends_with("new ")));
 }
+
+#[test]
+fn a_join_goes_on_with_any_or_a_quorum_and_gives_up_at_its_deadline() {
+    let fleet = TestFleet::of(&["a", "b", "c"], GATE);
+    let all = |join: &str| gate("fleet=test") + &format!("visit = \"all\"\njoin = {join}\n");
+    fleet.write("a/data/go", "");
+    let any = fleet.run(&all("\"any\""), &[]);
+    assert_eq!(trail(&any), ["gate@a ok", "gate@b skipped", "gate@c skipped"]);
+    assert_eq!(any["remains_changed"].as_array().unwrap().len(), 2);
+
+    let late = fleet.run(&all("{ need = \"quorum\", within = \"2s\" }"), &[]);
+    assert_eq!(
+        (&late["status"], &trail(&late)[1..3]),
+        (&json!("failed"), &["gate@b timeout", "gate@c timeout"].map(String::from)[..])
+    );
+
+    fleet.write("c/data/go", "");
+    let quorum = fleet.run(&all("\"quorum\""), &[]);
+    assert_eq!((&quorum["status"], &trail(&quorum)[2]), (&json!("succeeded"), &"gate@b skipped".to_owned()));
+    has(&fleet.run(&all("4"), &[])["error"], "needs 4 hosts");
+}

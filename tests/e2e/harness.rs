@@ -289,6 +289,24 @@ impl TestFleet {
         self.wvm(&["status", id, "--wait", "--timeout", "60s", "--json"]).json()
     }
 
+    /// Waits until a run says that it waits for something with this text in it.
+    #[track_caller]
+    pub fn await_waiting(&self, id: &str, text: &str) {
+        wait_for(text, || self.await_status(id, "waiting")["waiting_for"].as_str().unwrap().contains(text));
+    }
+
+    /// Waits until a host has put this many runs out of its memory.
+    pub fn await_parked(&self, name: &str, count: u32) {
+        let journal = rusqlite::Connection::open(self.path(&format!("{name}/state/journal.db"))).unwrap();
+        wait_for("runs to be parked", || {
+            journal.query_row("SELECT count(*) FROM parked", [], |row| row.get(0)) == Ok(count)
+        });
+    }
+
+    pub fn emit(&self, name: &str, kind: &str, data: &Value) {
+        self.wvm(&["emit", kind, "--data", &data.to_string(), "--via", name]).code(0);
+    }
+
     /// The fleet's runs, the latest first.
     pub fn runs(&self) -> Vec<Value> {
         self.wvm(&["runs", "--json", "--limit", "1000"]).code(0).json()["runs"].as_array().unwrap().clone()

@@ -43,6 +43,17 @@ impl Capability {
         self.0.resource.split_first().map_or(("", &[]), |(name, path)| (name, path))
     }
 
+    /// What it does however a host is configured. Only for `exec.run` is that up to the host.
+    pub fn effect(&self) -> Option<Effect> {
+        match self.operation() {
+            "run" => None,
+            "facts" | "metrics" | "read" | "list" | "tail" | "follow" | "status" | "get" | "head" | "check" => {
+                Some(Effect::Read)
+            }
+            _ => Some(Effect::Change),
+        }
+    }
+
     pub fn covers(&self, call: &Self) -> bool {
         self.0.covers(call)
     }

@@ -17,6 +17,8 @@ pub const EXPRESSION_DEPTH: u16 = 32;
 pub const EXPRESSION_NODES: usize = 500;
 pub const STEPS: usize = 2000;
 pub const ATTEMPTS: u32 = 1000;
+pub const LIST_ITEMS: usize = 256;
+pub const PRIORITY: i8 = 100;
 pub const PROBES_AND_RULES: usize = 1000;
 pub const LONGEST_SPAN: Span = Span::days(3660);
 
@@ -38,6 +40,8 @@ pub const ENVELOPE_BYTES: usize = 24 * MIB;
 pub const CLOCK_SKEW: Span = Span::minutes(5);
 /// How often an attempt that may be repeated is started again after the daemon died in it.
 pub const RESUMES: u32 = 3;
+/// How many missed rounds in a row `missed = "all"` makes up for.
+pub const ROUNDS_MADE_UP: u32 = 1000;
 
 // One attempt of a junction.
 pub const MODULE_BYTES: usize = 16 * MIB;
@@ -58,8 +62,11 @@ pub const PROCESSES: usize = 1000;
 
 // A host.
 pub const RUNS_HELD: usize = 10_000;
+pub const RUNS_PARKED: usize = 1_000_000;
 pub const BYTES_HELD: usize = 512 * MIB;
 pub const JUNCTIONS_RUNNING: usize = 128;
+/// Instances beyond those of steps, so that busy steps do not blind the probes.
+pub const JUNCTIONS_SPARE: usize = 32;
 pub const CONNECTIONS: usize = 4096;
 pub const REQUESTS: usize = 2048;
 pub const JOURNAL_QUEUE: usize = 4096;

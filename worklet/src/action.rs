@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_jacket::{Scope, Template, Text, Vocabulary};
-use wvm_types::{Capability, Digest, Object, Problems, Time, is_default, limits, text::clip};
+use wvm_types::{Capability, Digest, Effect, Object, Problems, Time, is_default, limits, text::clip};
 
 /// The junctions that come with wvm.
 pub const STD_MODULE: &str = "std";
@@ -138,6 +138,11 @@ impl Action {
             Some((need_path(&self.path, self.is_call, index), need.outline("x").parse().ok()?))
         };
         self.needs.iter().enumerate().filter_map(outline)
+    }
+
+    /// Whether it has a right that may be a change on some host or other.
+    pub fn may_change(&self) -> bool {
+        self.outlines().any(|(_, need)| need.effect() != Some(Effect::Read))
     }
 
     /// The names of the arguments, if they go straight to an adapter.

@@ -56,6 +56,7 @@ impl Verifier {
                 run.choose_branch(stop.step, run.launched).is_ok_and(|place| record.output == place)
             }
             Some(Errand::Branch) => step.next.places().any(|place| record.output == place),
+            Some(Errand::Join) => !run.route.falls_short(&run.plan),
             Some(Errand::Approval) if !run.is_dry() => step.approval.as_ref().is_some_and(|approval| {
                 matches!(self.tally(run, approval, &entry.signatures), Tally::Approved(_, output) if output == record.output)
             }),

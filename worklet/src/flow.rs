@@ -1,5 +1,7 @@
 //! Where a run goes after a step: its `next` and its `on_failure`, and the checks on the graph that they make.
 
+use std::cmp::Ordering;
+
 use serde_json::Value;
 use wvm_jacket::{Expression, Vocabulary};
 use wvm_types::{
@@ -19,6 +21,11 @@ fn place(id: &Value, ids: &[String]) -> Result<usize, String> {
     found.ok_or_else(|| {
         format!("no step is called `{}`: {}", clip(id, 80), hint(id, ids.iter().map(String::as_str).chain([END])))
     })
+}
+
+pub(crate) fn index_of(id: &str, ids: &[String]) -> Result<usize, String> {
+    let found = ids.iter().position(|known| known == id);
+    found.ok_or_else(|| format!("no step is called `{}`: {}", clip(id, 80), hint(id, ids)))
 }
 
 /// The first choice whose condition holds is taken, and `otherwise` if none does.
@@ -75,8 +82,7 @@ pub enum Rule {
 
 const RULES: [(&str, Rule); 4] =
     [("abort", Rule::Abort), ("stop", Rule::Stop), ("continue", Rule::Continue), ("reassign", Rule::Reassign)];
-const KINDS: [Outcome; 5] =
-    [Outcome::Failed, Outcome::Denied, Outcome::Timeout, Outcome::Unreachable, Outcome::Interrupted];
+const KINDS: [&str; 6] = ["failed", "denied", "timeout", "unreachable", "interrupted", "too_slow"];
 
 impl Rule {
     fn parse(rule: &Value, ids: &[String]) -> Result<Self, String> {
@@ -105,10 +111,13 @@ impl OnFailure {
             Some(Value::Object(table)) if !table.contains_key("goto") => table,
             Some(rule) => return Ok(Self([Rule::parse(rule, ids)?; _])),
         };
-        let (mut parsed, names) = (Self::parse(by_kind.get("default"), ids)?, KINDS.map(|kind| kind.to_string()));
+        let mut parsed = Self::parse(by_kind.get("default"), ids)?;
+        if let Some(rule) = by_kind.get("timeout") {
+            parsed.0[KINDS.len() - 1] = Rule::parse(rule, ids)?;
+        }
         for (kind, rule) in by_kind.iter().filter(|(kind, _)| *kind != "default") {
-            let known = names.iter().map(String::as_str).chain(["default", "goto"]);
-            let index = names
+            let known = KINDS.into_iter().chain(["default", "goto"]);
+            let index = KINDS
                 .iter()
                 .position(|name| name == kind)
                 .ok_or_else(|| format!("unknown key `{}`: {}", clip(kind, 80), hint(kind, known)))?;
@@ -117,11 +126,12 @@ impl OnFailure {
         Ok(parsed)
     }
 
-    pub fn rule(&self, outcome: Outcome) -> Rule {
-        self.0[KINDS.iter().position(|kind| *kind == outcome).unwrap_or(0)]
+    pub fn rule(&self, outcome: Outcome, too_slow: bool) -> Rule {
+        let kind = if too_slow { "too_slow".to_owned() } else { outcome.to_string() };
+        self.0[KINDS.iter().position(|known| *known == kind).unwrap_or(0)]
     }
 
-    pub fn rules(&self) -> impl Iterator<Item = (Outcome, Rule)> {
+    pub fn rules(&self) -> impl Iterator<Item = (&'static str, Rule)> {
         KINDS.into_iter().zip(self.0)
     }
 }
@@ -136,6 +146,30 @@ fn successors(step: &Step, index: usize) -> impl Iterator<Item = usize> {
         .chain(step.guard.as_ref().filter(|guard| !guard.reads(&["host"])).map(|_| index + 1))
 }
 
+/// Notes the steps that a `wake` or a `dismiss` names to no effect.
+fn check_residents(steps: &[Step], index: usize, problems: &mut Problems) {
+    let step = &steps[index];
+    for other in &step.after {
+        let (id, is_resident) = (&steps[*other].id, steps[*other].jacket.drop_off);
+        let why = match other.cmp(&index) {
+            Ordering::Less if !is_resident => format!("step `{id}` is no resident, so it has finished by then"),
+            Ordering::Equal => "a step cannot wait for itself".to_owned(),
+            Ordering::Greater if !step.jacket.drop_off => {
+                format!("step `{id}` comes later: to wait for it, add `drop_off`")
+            }
+            Ordering::Greater if is_resident => format!("step `{id}` is a resident too: put it before this one"),
+            _ => continue,
+        };
+        problems.add(format!("step/{index}/jacket/wake"), why);
+    }
+    for other in step.dismiss.iter().map(|other| &steps[*other]).filter(|other| !other.jacket.drop_off) {
+        problems.add(
+            format!("step/{index}/dismiss"),
+            format!("step `{}` has no `drop_off`, so it leaves no resident", other.id),
+        );
+    }
+}
+
 /// Notes loops without a bound, and steps that nothing leads to.
 pub(crate) fn check(steps: &[Step], problems: &mut Problems) {
     let (mut reached, mut frontier) = (vec![false; steps.len()], vec![0]);
@@ -145,6 +179,7 @@ pub(crate) fn check(steps: &[Step], problems: &mut Problems) {
         }
     }
     for (index, step) in steps.iter().enumerate() {
+        check_residents(steps, index, problems);
         if !reached[index] {
             problems.add(
                 format!("step/{index}/id"),

@@ -3,6 +3,7 @@
 //! Pure: the time, the host's facts and the fleet's members are arguments.
 
 pub mod custody;
+pub mod mail;
 pub mod wire;
 
 mod action;
@@ -10,6 +11,7 @@ mod approval;
 mod charter;
 mod errand;
 mod flow;
+mod join;
 mod manifest;
 mod params;
 mod plan;
@@ -21,6 +23,8 @@ mod run;
 mod target;
 mod trail;
 mod verifier;
+mod watch;
+mod world;
 
 pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE};
 pub use approval::{Approval, Decision};
@@ -34,33 +38,7 @@ pub use report::{Rank, Remainder, Report, Situation, Stage, Status};
 pub use resolution::Resolution;
 pub use run::Run;
 pub use target::Target;
-pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record};
+pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record, Residence};
 pub use verifier::Verifier;
-
-use std::sync::Arc;
-
-use wvm_types::{Identity, Name, Selector, Signer, Time};
-
-/// What a host knows when it takes a decision.
-pub trait World {
-    fn now(&self) -> Time;
-
-    /// This host.
-    fn signer(&self) -> &Signer;
-
-    /// The value of `host` in conditions. Only asked for when one reads it.
-    fn facts(&self) -> serde_json::Value;
-
-    /// The known members that match, this host included, in the order of their names.
-    fn members(&self, selector: &Selector) -> Vec<Candidate>;
-
-    /// Whether a run could be sent to `host` at once. A wrong answer costs time, and never safety.
-    fn is_linked(&self, _host: &Name) -> bool {
-        false
-    }
-}
-
-pub struct Candidate {
-    pub identity: Arc<Identity>,
-    pub alive: bool,
-}
+pub use watch::Watch;
+pub use world::{Candidate, Site, Which, World};

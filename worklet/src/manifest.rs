@@ -1,12 +1,12 @@
 //! `worklet.toml`, as written. A charter carries it as JSON with the defaults left out, so a host
 //! refuses exactly those worklets that use a key it does not know.
 
-use std::num::NonZeroU32;
+use std::{fmt, num::NonZeroU32, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
-use wvm_types::{Name, Object, Portion, Problems, Span, is_default};
+use wvm_types::{Name, Object, Portion, Problems, Several, Span, is_default};
 
 use crate::{ActionSpec, Approval, Params, Rule, flow::OnFailure};
 
@@ -19,7 +19,7 @@ pub struct Manifest {
     #[serde(skip_serializing_if = "is_default")]
     pub description: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    pub expires: Option<Span>,
+    pub expires: Option<Lifetime>,
     #[serde(skip_serializing_if = "is_default")]
     pub undo_grace: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
@@ -29,6 +29,28 @@ pub struct Manifest {
     #[serde(default)]
     pub step: Vec<StepSpec>,
 }
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Lifetime {
+    For(Span),
+    Never,
+}
+
+impl FromStr for Lifetime {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.trim().eq_ignore_ascii_case("never") { Ok(Self::Never) } else { text.parse().map(Self::For) }
+    }
+}
+
+impl fmt::Display for Lifetime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Self::For(span) = self { span.fmt(f) } else { f.write_str("never") }
+    }
+}
+
+wvm_types::serde_as_text!(Lifetime, "a duration with its unit, such as \"15m\", or \"never\"");
 
 /// A lock that the whole run holds, from before its first step until after its undo.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -62,6 +84,10 @@ pub struct StepSpec {
     pub max_failures: Option<Portion>,
     #[serde(skip_serializing_if = "is_default")]
     pub reach: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub join: Option<Value>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub dismiss: Several<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub call: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -99,6 +125,9 @@ impl StepSpec {
                 }
                 _ => {}
             }
+        }
+        if self.join.is_some() && visit != Visit::All {
+            problems.add(format!("{path}/join"), "`join` takes visit = \"all\"");
         }
         if visit != Visit::One && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
             problems.add(

@@ -7,9 +7,10 @@ use wvm_jacket::{Expression, Jacket, Vocabulary};
 use wvm_types::{Name, Object, Portion, Problems, Span, limits, text::clip};
 
 use crate::{
-    Action, Approval, FleetLock, Manifest, Params, Visit,
+    Action, Approval, FleetLock, Manifest, Params, Rule, Visit,
     flow::{self, Next, OnFailure},
-    manifest::StepSpec,
+    join::Join,
+    manifest::{Lifetime, StepSpec},
     target::Target,
 };
 
@@ -37,6 +38,11 @@ pub struct Step {
     pub canary: Option<Portion>,
     pub max_failures: Portion,
     pub reach: Option<Span>,
+    pub join: Join,
+    /// The steps that its `wake` names.
+    pub after: Vec<usize>,
+    /// The steps whose residents are ended before it.
+    pub dismiss: Vec<usize>,
     pub action: Action,
     pub undo: Option<Action>,
     pub on_failure: OnFailure,
@@ -85,7 +91,23 @@ impl Step {
         let means_all = matches!(target, Some(Target::Step(_))) || spec.on.as_ref().is_some_and(Value::is_array);
         let visit = spec.visit.unwrap_or(if means_all { Visit::Each } else { Visit::One });
         spec.check_portions(visit, &on_failure, &path, problems);
+        let join = spec.join.as_ref().and_then(|join| problems.take(at("join"), Join::parse(join))).unwrap_or_default();
+        if !join.needs_all() && spec.max_failures.is_some() {
+            problems.add(at("max_failures"), "this `join` says how many visits must succeed: remove `max_failures`");
+        }
+        if spec.join.is_some() && jacket.drop_off {
+            problems.add(at("join"), "a step that drops a resident off does not wait for it: remove `join`");
+        }
+        if jacket.drop_off && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
+            problems.add(at("on_failure"), "a resident cannot be reassigned: by then the run has gone on");
+        }
+        let mut places = |key: &str, named: &[String]| {
+            named.iter().filter_map(|id| problems.take(at(key), flow::index_of(id, ids))).collect()
+        };
         Some(Self {
+            after: places("jacket/wake", &jacket.wake.steps),
+            dismiss: places("dismiss", &spec.dismiss),
+            join,
             id: spec.id.clone(),
             target: target?,
             batch: spec.batch,
@@ -113,7 +135,7 @@ impl Plan {
         if !(1..=limits::STEPS).contains(&manifest.step.len()) {
             problems.add("step", format!("a worklet has from 1 to {} steps, each under `[[step]]`", limits::STEPS));
         }
-        if manifest.expires == Some(Span::ZERO) {
+        if manifest.expires == Some(Lifetime::For(Span::ZERO)) {
             problems.add("expires", "a worklet that expires at once could never run");
         }
         if let Some(lock) = &manifest.lock {
@@ -137,10 +159,24 @@ impl Plan {
         if steps.len() == ids.len() {
             flow::check(&steps, problems);
         }
+        if manifest.expires == Some(Lifetime::Never) {
+            if manifest.lock.is_some() {
+                problems.add(
+                    "expires",
+                    "a run that holds a fleet-wide lock must expire, or its slot could be lost for good",
+                );
+            } else if steps.len() == ids.len() && !steps.iter().any(|step| step.jacket.is_long_lived()) {
+                problems.add("expires", "\"never\" is for schedules and residents, and there is none: give a duration");
+            }
+        }
         Self {
             manifest: serde_json::value::to_raw_value(&manifest).expect("a manifest has string keys"),
             name: manifest.name,
-            expires: manifest.expires.unwrap_or(DEFAULT_EXPIRY),
+            expires: match manifest.expires {
+                Some(Lifetime::For(span)) => span,
+                Some(Lifetime::Never) => limits::LONGEST_SPAN,
+                None => DEFAULT_EXPIRY,
+            },
             undo_grace: manifest.undo_grace.unwrap_or(DEFAULT_UNDO_GRACE),
             lock: manifest.lock,
             params: manifest.params,

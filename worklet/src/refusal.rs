@@ -25,6 +25,8 @@ pub enum Reason {
     Replayed,
     /// It is of an epoch that an operator has ended.
     Superseded,
+    /// It is a sequel, and this host no longer has what comes before. The whole envelope may still be taken.
+    Abridged,
     Budget,
     Module,
     /// A reason from a later release.

@@ -159,7 +159,7 @@ impl Run {
             cause,
             launched: self.launched,
             expires: self.expires,
-            ended: verdict.and(self.trail.last()).map(|record| record.ended),
+            ended: self.ended(),
             custodian: live.map(|live| live.custodian.clone()),
             step: self.due_step().map(str::to_owned),
             waiting_for: live.and_then(|live| live.waiting_for.clone()),

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time, limits};
 
-use crate::{Calls, Entry, Errand, Rank, Reason, Record, Refusal, Run, Verifier, World};
+use crate::{Entry, Errand, Rank, Reason, Record, Refusal, Run, Verifier, World};
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,25 +31,6 @@ impl Resolution {
 }
 
 pub(crate) const STEP: &str = "(resolved)";
-
-fn record(step: &str, outcome: Outcome, now: Time) -> Record {
-    Record {
-        step: step.to_owned(),
-        host: None,
-        outcome,
-        output: serde_json::Value::Null,
-        error: None,
-        undo: false,
-        errand: None,
-        halt: None,
-        started: now,
-        ended: now,
-        attempts: 0,
-        calls: Calls::default(),
-        logs: Vec::new(),
-        notes: Vec::new(),
-    }
-}
 
 impl Verifier {
     /// The resolution and the operator who signed it, if it lets `host` take this run over at `time`.
@@ -92,14 +73,21 @@ impl Verifier {
             errand: Some(Errand::Resolution),
             output: resolution.output(&operator),
             notes: vec!["work may be repeated: a host that had the run goes on with it until it hears of this".into()],
-            ..record(STEP, Outcome::Ok, now)
+            ..Record::new(STEP, Outcome::Ok, now)
         };
         run.append(taken, (None, vec![signed]), world);
         for stop in if resolution.retry { Vec::new() } else { run.route.stops_on_hosts() } {
             let error = Some(format!("how it ended is unknown, and {operator} gave it up"));
-            let lost = record(run.name_of(&stop), Outcome::Interrupted, now);
+            let given_up = Record::new(run.name_of(&stop), Outcome::Interrupted, now);
             run.append(
-                Record { undo: stop.undoes.is_some(), host: stop.host, errand: stop.errand, error, ..lost },
+                Record {
+                    undo: stop.undoes.is_some(),
+                    host: stop.host,
+                    errand: stop.errand,
+                    error,
+                    lost: stop.errand.is_none(),
+                    ..given_up
+                },
                 (None, Vec::new()),
                 world,
             );

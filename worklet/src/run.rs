@@ -8,9 +8,10 @@ use wvm_types::{Digest, Identity, Name, Outcome, RunId, Signed, Time, limits};
 
 use crate::{
     Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, Visit, World,
-    route::{Route, Stop},
+    mail::{self, Letter},
+    route::{Business, Route, Stop},
     target::{self, Target},
-    wire::Envelope,
+    wire::{self, Envelope, Sequel},
 };
 
 /// Only a [`Verifier`](crate::Verifier) makes one.
@@ -38,9 +39,13 @@ pub struct Run {
     /// The digest of the launch and every entry, and what that was before the entries of the present wave.
     pub(crate) head: Digest,
     pub(crate) fork_point: Digest,
+    /// What the head was before each entry.
+    pub(crate) heads: Vec<Digest>,
     /// The digest of the state that was last signed.
     pub(crate) signed_state: Digest,
     pub(crate) route: Route,
+    /// Whether this copy has stayed behind, to be the resident of the stop that is due.
+    pub(crate) stays: bool,
     pub(crate) envelope: Envelope,
 }
 
@@ -49,8 +54,26 @@ impl Run {
         &self.envelope
     }
 
+    /// The digest of its launch and its first `count` entries.
+    pub fn head_after(&self, count: usize) -> Digest {
+        self.heads.get(count).copied().unwrap_or(self.head)
+    }
+
+    /// What is new to `host` since it last held the run, if that is worth leaving the rest out for.
+    pub fn sequel_for(&self, host: &Name) -> Option<Sequel> {
+        let known = self.witnesses.iter().rposition(|witness| witness == host)?;
+        let trail = self.envelope.trail.get(known..).filter(|new| known >= wire::PAGE && !new.is_empty())?.to_vec();
+        self.is_whole().then(|| Sequel { after: self.head_after(known), trail, state: self.envelope.state.clone() })
+    }
+
     pub fn verdict(&self) -> Option<Status> {
         self.route.verdict()
+    }
+
+    /// When it ended, if it has. A resident's entry may come after later ones.
+    pub fn ended(&self) -> Option<Time> {
+        let last = self.verdict().and(self.trail.last())?;
+        if last.resident.is_none() { Some(last.ended) } else { self.trail.iter().map(|record| record.ended).max() }
     }
 
     /// Orders the lives of a run that has been resolved. It is zero until then.
@@ -63,7 +86,7 @@ impl Run {
     }
 
     pub fn is_undoing(&self) -> bool {
-        self.route.stop().is_some_and(|stop| stop.undoes.is_some())
+        self.route.is_winding_up()
     }
 
     /// The bounds of the template that it was launched from, if it was.
@@ -91,6 +114,33 @@ impl Run {
         self
     }
 
+    pub fn into_resident(self) -> Self {
+        Self { stays: true, ..self }
+    }
+
+    /// The resident that this copy is, if it is one.
+    pub fn resident(&self) -> Option<RunId> {
+        self.due_resident().filter(|_| self.stays)
+    }
+
+    /// The resident that the stop which is due would leave, or goes back to.
+    pub(crate) fn due_resident(&self) -> Option<RunId> {
+        let stop = self.route.stop()?;
+        let epoch = self.route.called().map_or(self.epoch(), |resident| resident.epoch);
+        let place = format!("{}/{epoch}/{}/{}/{}", self.id, stop.step, self.route.pass(&stop), stop.host?);
+        Some(Digest::of(place.as_bytes()).into())
+    }
+
+    /// The topic and key of each letter that would cancel it.
+    pub fn cancellations(&self) -> impl Iterator<Item = (String, String)> {
+        std::iter::once((mail::run(self.id), mail::CANCEL.into()))
+    }
+
+    /// Whether this is the run itself, and not a clone or a resident.
+    pub fn is_whole(&self) -> bool {
+        self.branch().is_none() && !self.stays
+    }
+
     /// The hosts of the present wave whose entries are not back.
     pub fn clones_out(&self) -> &[Name] {
         self.route.clones_out()
@@ -101,9 +151,15 @@ impl Run {
         self.fork_point
     }
 
-    /// The last entry and its host, if a clone made it.
-    pub fn last_clone(&self) -> Option<(&Name, &Signed)> {
-        self.trail.last()?.host.as_ref().zip(self.envelope.trail.last()).filter(|_| self.head != self.fork_point)
+    /// The letter for its [witness](Run::witness), if a clone made its last entry.
+    pub fn homecoming(&self) -> Option<Letter> {
+        let (host, entry) = self.trail.last()?.host.as_ref().zip(self.envelope.trail.last())?;
+        (self.head != self.fork_point).then(|| Letter {
+            topic: mail::run(self.id),
+            key: format!("{}{host}", mail::joins(self.fork_point)),
+            body: wvm_types::to_json(entry),
+            keep_until: self.last_moment(),
+        })
     }
 
     /// The lock that this run took, or may have, if `host` keeps it.
@@ -142,7 +198,13 @@ impl Run {
     /// What a host remembers, so that it runs the current stop once: run, epoch, step and pass.
     pub fn visit_key(&self) -> Option<String> {
         let stop = self.route.stop()?;
-        let direction = if stop.undoes.is_some() { "/undo" } else { "" };
+        let direction = match stop.business {
+            _ if stop.undoes.is_some() => "/undo",
+            Some(_) if self.is_undoing() => "/dismiss",
+            Some(Business::Wake) => "/wake",
+            Some(_) => "/await",
+            None => "",
+        };
         Some(format!("{}/{}/{}/{}{direction}", self.id, self.epoch(), self.name_of(&stop), self.route.pass(&stop)))
     }
 
@@ -197,6 +259,9 @@ impl Run {
         match hosts.len() {
             0 if !self.route.tried().is_empty() => Err("it has failed on every host that it could be given to".into()),
             0 => Err("`on` names no host".into()),
+            count if let Some(enough) = step.join.enough(count).filter(|enough| *enough > count) => {
+                Err(format!("its `join` needs {enough} hosts, and only {count} match"))
+            }
             count if count > limits::VISITS => {
                 Err(format!("{count} hosts match, over the limit of {} visits", limits::VISITS))
             }
@@ -206,7 +271,9 @@ impl Run {
 
     /// Up to `count` hosts that the run will probably visit, the nearest first.
     pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
-        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none()) else { return Vec::new() };
+        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none() && stop.business.is_none()) else {
+            return Vec::new();
+        };
         let later = (stop.step + usize::from(matches!(stop.errand, None | Some(Errand::Join | Errand::Branch)))
             ..self.plan.steps.len())
             .take(count);
@@ -232,6 +299,7 @@ impl Run {
     }
 
     pub(crate) fn chain(&mut self, entry: Entry, signed: Signed, is_clones: bool) {
+        self.heads.push(self.head);
         self.head = Digest::of_parts(&[self.head.as_bytes(), signed.digest().as_bytes()]);
         if !is_clones {
             self.fork_point = self.head;

@@ -45,6 +45,17 @@ pub struct Record {
     pub started: Time,
     pub ended: Time,
     pub attempts: u32,
+    /// How many rounds ended, if the step repeats.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rounds: u32,
+    /// Whether its timeout was that of `too_slow`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub too_slow: bool,
+    /// Whether the visit was given up with no word from its host, which may have changed anything.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lost: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    pub resident: Option<Residence>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub calls: Calls,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -54,10 +65,39 @@ pub struct Record {
 }
 
 impl Record {
-    /// Whether an operator gave this visit up with no word from its host, which may have changed anything.
-    pub(crate) fn is_lost(&self) -> bool {
-        self.outcome == Outcome::Interrupted && self.attempts == 0 && self.errand.is_none()
+    pub(crate) fn new(step: &str, outcome: Outcome, now: Time) -> Self {
+        Self {
+            step: step.to_owned(),
+            host: None,
+            outcome,
+            output: Value::Null,
+            error: None,
+            undo: false,
+            errand: None,
+            halt: None,
+            started: now,
+            ended: now,
+            attempts: 0,
+            rounds: 0,
+            too_slow: false,
+            lost: false,
+            resident: None,
+            calls: Calls::default(),
+            logs: Vec::new(),
+            notes: Vec::new(),
+        }
     }
+}
+
+/// What an entry says of a resident.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Residence {
+    Left,
+    /// It was told that the steps of its `wake` have finished.
+    Woken,
+    /// The entry is the resident's own account.
+    Ended,
 }
 
 /// A stop that runs no junction. A report shows one only if it has something to say.

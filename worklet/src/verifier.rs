@@ -9,23 +9,42 @@ use wvm_types::{Digest, Identity, Kind, Name, Outcome, Selector, Signed, Time, T
 
 use crate::{
     Cause, Charter, Entry, Errand, Launch, Mandate, Plan,
-    Reason::{Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
-    Refusal, Run, Visit, World,
-    route::{Route, Stop},
+    Reason::{Abridged, Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
+    Refusal, Residence, Run, Visit, World,
+    route::{Business, Route, Stop},
     target::Target,
-    wire::Envelope,
+    wire::{self, Envelope, Parcel, Sequel},
 };
 
 const FIRST_STATE: &[u8] = b"{}";
+const DEPARTED_BYTES: usize = 16 * limits::MIB;
 
 pub struct Verifier {
     pub(crate) trust: Arc<Trust>,
     plans: Mutex<LruCache<Digest, Arc<Plan>>>,
+    /// Long runs that have left this host, by their heads, and the size of their envelopes.
+    departed: Mutex<(LruCache<Digest, Run>, usize)>,
 }
 
 impl Verifier {
     pub fn new(trust: Arc<Trust>) -> Self {
-        Self { trust, plans: Mutex::new(LruCache::new(const { NonZeroUsize::new(64).expect("not zero") })) }
+        let plans = Mutex::new(LruCache::new(const { NonZeroUsize::new(64).expect("not zero") }));
+        Self { trust, plans, departed: Mutex::new((LruCache::unbounded(), 0)) }
+    }
+
+    /// Keeps a run that has been handed over, so that only what is new need be verified if it comes back.
+    pub fn remember(&self, run: Run) {
+        if run.envelope.trail.len() < wire::PAGE || !run.is_whole() || run.verdict().is_some() {
+            return;
+        }
+        let (runs, bytes) = &mut *self.departed.lock();
+        *bytes += run.envelope.size();
+        *bytes -= runs.put(run.head, run).map_or(0, |same| same.envelope.size());
+        while *bytes > DEPARTED_BYTES
+            && let Some((_, oldest)) = runs.pop_lru()
+        {
+            *bytes -= oldest.envelope.size();
+        }
     }
 
     /// A charter, its signer and its plan.
@@ -71,11 +90,35 @@ impl Verifier {
 
     /// Verifies all that an envelope says of its past.
     pub fn open(&self, bytes: &[u8]) -> Result<Run, Refusal> {
-        let mut envelope = Envelope::decode(bytes)?;
+        self.open_envelope(Envelope::decode(bytes)?)
+    }
+
+    pub fn open_envelope(&self, mut envelope: Envelope) -> Result<Run, Refusal> {
         let trail = std::mem::take(&mut envelope.trail);
         let (launch, origin) = self.trust.open::<Launch>(&envelope.launch)?;
         let mut run = self.begin(envelope, &launch, &origin)?;
         follow(&mut run, &launch.next)?;
+        self.replay(run, trail)
+    }
+
+    fn open_sequel(&self, Sequel { after, trail, state }: Sequel) -> Result<Run, Refusal> {
+        let mut run = {
+            let (runs, bytes) = &mut *self.departed.lock();
+            let run = runs.pop(&after).ok_or_else(|| Abridged.because("send the whole envelope"))?;
+            *bytes -= run.envelope.size();
+            run
+        };
+        run.envelope.state = state;
+        self.replay(run, trail)
+    }
+
+    fn replay(&self, mut run: Run, trail: Vec<Signed>) -> Result<Run, Refusal> {
+        let most = 4 * limits::VISITS;
+        if run.envelope.trail.len() + trail.len() > most {
+            return Err(TooLarge.because(format!("the trail is over the limit of {} visits", limits::VISITS)));
+        }
+        let size = run.envelope.size() + trail.iter().map(Signed::size).sum::<usize>();
+        limits::check_size("the envelope", size, limits::ENVELOPE_BYTES).map_err(|why| TooLarge.because(why))?;
         trail.into_iter().try_for_each(|signed| self.extend(&mut run, signed))?;
         if Digest::of(&run.envelope.state) != run.signed_state {
             return Err(Forged.because("the state is not the one that was last signed: it was altered"));
@@ -106,8 +149,12 @@ impl Verifier {
     }
 
     /// Verifies an envelope that `sender` asks this host to take now.
-    pub fn admit(&self, bytes: &[u8], sender: &Name, world: &dyn World) -> Result<Run, Refusal> {
-        let (mut run, me) = (self.open(bytes)?, &world.signer().identity.name);
+    pub fn admit(&self, parcel: Parcel, sender: &Name, world: &dyn World) -> Result<Run, Refusal> {
+        let mut run = match parcel {
+            Parcel::Whole(envelope) => self.open_envelope(envelope)?,
+            Parcel::Sequel(sequel) => self.open_sequel(sequel)?,
+        };
+        let me = &world.signer().identity.name;
         if run.clones_out().contains(me) {
             run = run.into_clone(me.clone());
         }
@@ -172,8 +219,10 @@ impl Verifier {
             here: origin.name.clone(),
             head: envelope.launch.digest(),
             fork_point: envelope.launch.digest(),
+            heads: Vec::new(),
             signed_state: Digest::of(FIRST_STATE),
             route: Route::new(&plan),
+            stays: false,
             plan,
             charter,
             envelope,
@@ -217,12 +266,21 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     if record.calls.withheld() && !run.is_dry() {
         return Err(Unauthorized.because(format!("{} left a change out, and this is no dry run", signer.name)));
     }
+    let residence = match stop.business {
+        Some(Business::Wake) => Some(Residence::Woken),
+        Some(_) => Some(Residence::Ended),
+        None => Some(Residence::Left).filter(|_| run.plan.steps[stop.step].jacket.drop_off && stop.undoes.is_none()),
+    };
+    if record.resident.is_some() && (record.resident != residence || stop.host.as_ref() != Some(&signer.name)) {
+        return Err(Unauthorized.because(format!("{} spoke for a resident out of turn", signer.name)));
+    }
     if signer.name == *run.witness() && stop.errand.is_some_and(|errand| errand != Errand::Lock) {
         return verifier.check_errand(run, &stop, entry).map_err(|why| Unauthorized.because(why));
     }
     // The sender may say that a step did not happen, and nothing more.
     let did_not_happen = record.outcome.is_failure()
-        || record.outcome == Outcome::Skipped && (record.halt.is_some() || run.route.withheld);
+        || record.outcome == Outcome::Skipped
+            && (record.halt.is_some() || run.route.withheld || run.route.shortfall(&run.plan) == Some(0));
     if signer.name == *run.witness() && did_not_happen && record.attempts == 0 && !record.calls.changed() {
         return Ok(());
     }
@@ -237,7 +295,7 @@ fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
     }
     let why = match target {
         _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", run.name_of(stop), host.name),
-        Target::Labels(selector) if stop.undoes.is_none() && stop.errand.is_none() && !selector.matches(host) => {
+        Target::Labels(selector) if stop.is_action() && !selector.matches(host) => {
             format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)
         }
         _ => return Ok(()),

@@ -1,16 +1,19 @@
 //! The envelope's bytes: `WVM`, a version byte, then bincode. Nothing else may know of bincode.
 //!
 //! The frame holds only signed documents and the state, each as the bytes that were signed, so the
-//! documents can gain fields without a new version of the frame.
+//! documents can gain fields without a new version of the frame. A [`Sequel`] starts with `WVS`.
 
 use bincode::config::{self, Config};
-use serde::{Deserialize, Serialize};
-use wvm_types::{Blob, Signed, limits};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use wvm_types::{Blob, Digest, Signed, limits};
 
 use crate::{Reason, Refusal};
 
 const MAGIC: &[u8] = b"WVM";
+const SEQUEL_MAGIC: &[u8] = b"WVS";
 const VERSION: u8 = 1;
+/// A trail of this many entries is long enough to be sent and stored in parts.
+pub const PAGE: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Envelope {
@@ -21,39 +24,81 @@ pub struct Envelope {
     pub state: Blob,
 }
 
+/// The later part of an envelope, for a reader that has the earlier.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Sequel {
+    /// The digest of the launch and the entries that are left out.
+    pub after: Digest,
+    pub trail: Vec<Signed>,
+    pub state: Blob,
+}
+
+pub enum Parcel {
+    Whole(Envelope),
+    Sequel(Sequel),
+}
+
 fn format() -> impl Config {
     config::standard().with_limit::<{ 2 * limits::ENVELOPE_BYTES }>()
 }
 
+fn encode(magic: &[u8], value: &impl Serialize, capacity: usize) -> Vec<u8> {
+    let mut bytes = Vec::with_capacity(capacity);
+    bytes.extend(magic.iter().chain([&VERSION]));
+    bincode::serde::encode_into_std_write(value, &mut bytes, format()).expect("a vector takes any write");
+    bytes
+}
+
+fn decode<T: DeserializeOwned>(magic: &[u8], bytes: &[u8]) -> Result<T, Refusal> {
+    limits::check_size("the envelope", bytes.len(), limits::ENVELOPE_BYTES)
+        .map_err(|why| Reason::TooLarge.because(why))?;
+    let body = match bytes.strip_prefix(magic) {
+        Some([VERSION, body @ ..]) => body,
+        Some([version, ..]) => {
+            let why = format!("the envelope is of version {version} and this host reads {VERSION}: upgrade its wvm");
+            return Err(Reason::Version.because(why));
+        }
+        _ => return Err(Reason::Malformed.because("this is not an envelope")),
+    };
+    // The borrowing decoder checks each length against the input before anything is allocated.
+    match bincode::serde::borrow_decode_from_slice::<T, _>(body, format()) {
+        Ok((value, used)) if used == body.len() => Ok(value),
+        Ok((_, used)) => Err(Reason::Malformed.because(format!("{} bytes follow the envelope", body.len() - used))),
+        Err(error) => Err(Reason::Malformed.because(format!("the envelope is truncated or damaged: {error}"))),
+    }
+}
+
+impl Parcel {
+    pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
+        match bytes.starts_with(SEQUEL_MAGIC) {
+            true => decode(SEQUEL_MAGIC, bytes).map(Self::Sequel),
+            false => Envelope::decode(bytes).map(Self::Whole),
+        }
+    }
+
+    /// The same for an envelope and for any sequel of it. The last entry is chained to all that comes before.
+    pub fn fingerprint(&self) -> Digest {
+        let (last, state) = match self {
+            Self::Whole(whole) => (whole.trail.last().unwrap_or(&whole.launch).digest(), &whole.state),
+            Self::Sequel(sequel) => (sequel.trail.last().map_or(sequel.after, Signed::digest), &sequel.state),
+        };
+        Digest::of_parts(&[last.as_bytes(), state])
+    }
+}
+
+impl Sequel {
+    pub fn encode(&self) -> Vec<u8> {
+        encode(SEQUEL_MAGIC, self, self.trail.iter().map(|it| it.size() + 16).sum::<usize>() + self.state.len() + 96)
+    }
+}
+
 impl Envelope {
     pub fn encode(&self) -> Vec<u8> {
-        let mut bytes = Vec::with_capacity(self.size() + 16 * (self.trail.len() + 3));
-        bytes.extend(MAGIC.iter().chain([&VERSION]));
-        bincode::serde::encode_into_std_write(self, &mut bytes, format()).expect("a vector takes any write");
-        bytes
+        encode(MAGIC, self, self.size() + 16 * (self.trail.len() + 3))
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        limits::check_size("the envelope", bytes.len(), limits::ENVELOPE_BYTES)
-            .map_err(|why| Reason::TooLarge.because(why))?;
-        let body = match bytes.strip_prefix(MAGIC) {
-            Some([VERSION, body @ ..]) => body,
-            Some([version, ..]) => {
-                let why =
-                    format!("the envelope is of version {version} and this host reads {VERSION}: upgrade its wvm");
-                return Err(Reason::Version.because(why));
-            }
-            _ => return Err(Reason::Malformed.because("this is not an envelope")),
-        };
-        // The borrowing decoder checks each length against the input before anything is allocated.
-        match bincode::serde::borrow_decode_from_slice::<Self, _>(body, format()) {
-            Ok((envelope, _)) if envelope.trail.len() > 2 * limits::VISITS => {
-                Err(Reason::TooLarge.because(format!("the trail is over the limit of {} visits", limits::VISITS)))
-            }
-            Ok((envelope, used)) if used == body.len() => Ok(envelope),
-            Ok((_, used)) => Err(Reason::Malformed.because(format!("{} bytes follow the envelope", body.len() - used))),
-            Err(error) => Err(Reason::Malformed.because(format!("the envelope is truncated or damaged: {error}"))),
-        }
+        decode(MAGIC, bytes)
     }
 
     pub fn size(&self) -> usize {
@@ -77,6 +122,10 @@ mod tests {
     fn version_one_keeps_its_bytes() {
         assert_eq!(sample().encode(), GOLDEN);
         assert_eq!(Envelope::decode(GOLDEN), Ok(sample()));
+        let (after, Envelope { trail, state, .. }) = (Digest::of(b""), sample());
+        let sequel = Sequel { after, trail, state }.encode();
+        assert_eq!(sequel, format!("WVS\x01\x40{after}\x01\x01e\x01c\x01s\x02{{}}").as_bytes());
+        assert_eq!(Parcel::decode(&sequel).unwrap().fingerprint(), Parcel::Whole(sample()).fingerprint());
     }
 
     #[test]

@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use serde_json::Value;
 use wvm_adapters::{Answer, Prepared, check_needs};
 use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
-use wvm_types::{Capability, Effect, Fault, Outcome, Time};
+use wvm_types::{Capability, Effect, Fault, Outcome, Span, Time};
 use wvm_worklet::{
     CallResult, Calls,
     custody::{Attempt, Failure, Job, Success},
@@ -35,6 +35,10 @@ pub trait Surroundings: Send {
     }
 }
 
+pub fn overran(timeout: Span) -> Failure {
+    Failure::new(Outcome::Timeout, format!("it was still running after {timeout}, its `timeout`"))
+}
+
 /// Runs a job until it ends, its timeout passes or `halt` says why it must stop.
 pub async fn attempt(
     (sandbox, memory_bytes): (&Sandbox, usize),
@@ -59,9 +63,7 @@ pub async fn attempt(
         let input =
             Input { junction: &job.junction, args: &job.args, state: &job.state, context: &job.context, memory_bytes };
         let ending = tokio::time::timeout(job.timeout.duration(), slot.run(module, input, &mut gate, &logs)).await;
-        ending.map_err(|_| {
-            Failure::new(Outcome::Timeout, format!("it was still running after {}, its `timeout`", job.timeout))
-        })
+        ending.map_err(|_| overran(job.timeout))
     };
     let ending = tokio::select! {
         ending = run => ending,
@@ -78,7 +80,7 @@ pub async fn attempt(
         Ending::Succeeded { output, state } => Ok(Success { output, state }),
         // A guest cannot name its own outcome: that follows from what the host saw.
         Ending::Failed { error, output } => {
-            Err(Failure { outcome: gate.last_fault.unwrap_or(Outcome::Failed), error, output })
+            Err(Failure { output, ..Failure::new(gate.last_fault.unwrap_or(Outcome::Failed), error) })
         }
     });
     Attempt { result, calls: gate.calls, logs: logs.take(), unsettled: gate.unsettled }

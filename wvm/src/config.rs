@@ -9,6 +9,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use serde::Deserialize;
 use wvm_adapters::{AdaptersSpec, Grant};
+use wvm_jacket::Calendar;
 use wvm_types::{Labels, Name, Problems, Span, limits};
 
 use crate::files;
@@ -37,6 +38,9 @@ pub struct HostFile {
     pub ingest: Option<Ingest>,
     #[serde(default)]
     pub limits: Limits,
+    /// When steps that may change this host can start.
+    #[serde(default)]
+    pub maintenance: Calendar,
     #[serde(default)]
     pub adapters: AdaptersSpec,
     #[serde(default)]
@@ -67,6 +71,8 @@ pub struct Limits {
     pub module_cache: ByteSize,
     pub compiled_cache: ByteSize,
     pub junction_memory: ByteSize,
+    /// How many steps run at once.
+    pub junctions: usize,
     pub history: Span,
 }
 
@@ -76,6 +82,7 @@ impl Default for Limits {
             module_cache: ByteSize::mib(256),
             compiled_cache: ByteSize::mib(64),
             junction_memory: ByteSize::mib(64),
+            junctions: limits::JUNCTIONS_RUNNING,
             history: Span::days(30),
         }
     }
@@ -112,6 +119,9 @@ impl HostFile {
         }
         if !(ByteSize::mib(2)..=ByteSize::gib(4)).contains(&self.limits.junction_memory) {
             problems.add("limits/junction_memory", "`junction_memory` is from \"2 MiB\" to \"4 GiB\"");
+        }
+        if !(1..=limits::JUNCTIONS_RUNNING).contains(&self.limits.junctions) {
+            problems.add("limits/junctions", format!("`junctions` is from 1 to {}", limits::JUNCTIONS_RUNNING));
         }
         if let Some(ingest) = &mut self.ingest {
             problems.take("ingest", ingest.resolve(base));

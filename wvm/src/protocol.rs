@@ -7,7 +7,7 @@ use serde_json::Value;
 use wvm_fleet::{Enrolment, Member};
 use wvm_gauges::Summary;
 use wvm_types::{Blob, Digest, Document, Event, Kind, Labels, Name, RunId, Selector, Span, Time};
-use wvm_worklet::{Reason, Report};
+use wvm_worklet::{Reason, Report, custody::Past};
 
 /// The role that may invite.
 pub const ADMIN_ROLE: &str = "admin";
@@ -178,4 +178,27 @@ pub struct Emit {
 pub struct Events {
     pub events: Vec<Event>,
     pub unreachable: Vec<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Residents {
+    pub residents: Vec<Resident>,
+    pub unreachable: Vec<Name>,
+    /// The `from` of the next page.
+    pub next: Option<RunId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Resident {
+    pub id: RunId,
+    pub run: RunId,
+    pub worklet: Name,
+    pub step: String,
+    pub host: Name,
+    pub paused: bool,
+    /// Nothing while its junction runs.
+    pub waiting_for: Option<String>,
+    /// How many have ended, and the latest of them.
+    pub rounds: u32,
+    pub last: Option<Past>,
 }

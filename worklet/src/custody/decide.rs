@@ -4,7 +4,7 @@ use serde_json::Value;
 use wvm_types::{Outcome, Signed, Time};
 
 use super::{Custody, Ending, Next, Phase, Work};
-use crate::{Errand, Halt, Verifier, World, approval::Tally, route::Stop};
+use crate::{Errand, Halt, Site, approval::Tally, mail, route::Stop};
 
 impl Custody {
     /// Settles a guard or a `next`, which need nothing but the run.
@@ -16,7 +16,7 @@ impl Custody {
             }
             Some(Errand::Guard) => run.may_enter(stop.step, now).map(|holds| match holds {
                 true => Ending::success(Value::Null),
-                false => Ending { outcome: Outcome::Skipped, ..Ending::success(Value::Null) },
+                false => Ending::skipped(),
             }),
             _ => run.choose_branch(stop.step, now).map(|place| Ending::success(place.into())),
         };
@@ -27,22 +27,23 @@ impl Custody {
         }
     }
 
-    /// Counts the decisions that have come for the approval that is awaited. The next turn acts on them.
-    pub fn count(&mut self, decisions: &[Signed], verifier: &Verifier) {
-        self.tally = self.run.awaited_approval().map(|approval| verifier.tally(&self.run, approval, decisions));
+    fn tally(&self, site: &dyn Site) -> Option<Tally> {
+        let letters = site.letters(&mail::run(self.run.id), &mail::decisions(self.run.point()));
+        let decisions: Vec<Signed> = letters.iter().filter_map(|(_, json)| serde_json::from_slice(json).ok()).collect();
+        Some(site.verifier().tally(&self.run, self.run.awaited_approval()?, &decisions))
     }
 
-    pub(super) fn ask(&mut self, stop: &Stop, since: Time, world: &dyn World) -> Next {
-        let (now, mut work) = (world.now(), Work::since(since));
+    pub(super) fn ask(&mut self, stop: &Stop, since: Time, site: &dyn Site) -> Next {
+        let (now, mut work) = (site.now(), Work::since(since));
         let within = self.run.awaited_approval().and_then(|approval| approval.within);
         let limit = within.map_or(self.run.expires, |within| self.run.expires.min(since + within));
-        let ending = match (self.halt(stop, now), self.tally.take()) {
-            (Some((halt, why)), _) => Ending::not_begun(stop, halt, format!("{why} while waiting for approval")),
+        let ending = match (self.halt(now), self.tally(site)) {
+            (Some((halt, why)), _) => self.not_begun(halt, format!("{why} while waiting for approval")),
             _ if self.run.is_dry() => {
                 work.notes.push("a real run would wait here for approval".into());
                 Ending::success(Value::Null)
             }
-            (_, None) => return Next::Count(now),
+            (_, None) => return self.depart(site),
             (_, Some(Tally::Approved(signatures, output))) => Ending { signatures, ..Ending::success(output) },
             (_, Some(Tally::Denied(signature, why))) => {
                 Ending { signatures: vec![signature], ..Ending::failure(Outcome::Denied, why) }
@@ -52,9 +53,9 @@ impl Custody {
             }
             (_, Some(Tally::Open(needed))) => {
                 (self.phase, self.situation.waiting_for) = (Phase::Asking { since }, Some(needed));
-                return Next::Count(limit);
+                return Next::Wait(self.wait(limit));
             }
         };
-        self.conclude(stop, work, ending, world)
+        self.conclude(stop, work, ending, site)
     }
 }

@@ -3,36 +3,81 @@
 //! A clone is a custody like any other, so promises 1 to 3 hold for each of them.
 
 use serde_json::Value;
-use wvm_types::{Signed, Span, Time, text::join};
+use wvm_types::{Outcome, Span, Time, text::join};
 
 use super::{Custody, Ending, Next, Phase, Work};
-use crate::{Refusal, Verifier, World, route::Stop};
+use crate::{Record, Site, mail, route::Stop};
 
 /// How long a wave may take before the run says whom it waits for.
 const QUIET: Span = Span::seconds(3);
 const NAMED: usize = 8;
 
 impl Custody {
-    /// Takes the entry that a clone has brought back. The next turn commits it.
-    pub fn adopt(&mut self, entry: Signed, verifier: &Verifier) -> Result<(), Refusal> {
-        verifier.extend(&mut self.run, entry).map(|()| self.dirty = true)
-    }
-
-    pub(super) fn join(&mut self, stop: &Stop, (since, forked): (Time, bool), world: &dyn World) -> Next {
-        let out = self.run.route.clones_out();
+    pub(super) fn join(&mut self, stop: &Stop, (since, forked): (Time, bool), site: &dyn Site) -> Next {
+        self.adopt(site);
+        let (run, now) = (&self.run, site.now());
+        let (out, limit) = (run.clones_out(), run.plan.steps[stop.step].join.within.map(|within| since + within));
         if out.is_empty() {
-            let ending = Ending::success(Value::Null);
-            return self.conclude(stop, Work::since(since), ending, world);
+            let ending = match run.route.falls_short(&run.plan) {
+                true => Ending::failure(Outcome::Failed, "too few visits succeeded for its `join`"),
+                false => Ending::success(Value::Null),
+            };
+            return self.conclude(stop, Work::since(since), ending, site);
         }
         if !forked {
             self.phase = Phase::Joining { since, forked: true };
-            return Next::Fork(out.iter().map(|host| self.run.clone().into_clone(host.clone())).collect());
+            return Next::Fork(out.iter().map(|host| run.clone().into_clone(host.clone())).collect());
         }
-        if world.now() < since + QUIET {
-            return Next::Join(Some(since + QUIET));
+        if run.route.shortfall(&run.plan) == Some(0) {
+            return self.go_without(stop, since, Outcome::Skipped, site);
+        }
+        if limit.is_some_and(|limit| now >= limit) {
+            return self.go_without(stop, since, Outcome::Timeout, site);
+        }
+        // With no limit it waits even past its expiry, since a clone may have changed its host.
+        let limit = limit.unwrap_or(now + wvm_types::limits::LONGEST_SPAN);
+        if now < since + QUIET {
+            return Next::Wait(self.wait(limit.min(since + QUIET)));
         }
         let more = if out.len() > NAMED { format!(" and {} more", out.len() - NAMED) } else { String::new() };
         self.situation.waiting_for = Some(format!("{}{more} to finish", join(out.iter().take(NAMED), ", ")));
-        Next::Join(None)
+        Next::Wait(self.wait(limit))
+    }
+
+    /// Takes the entries that clones have brought back. They were verified when they came.
+    fn adopt(&mut self, site: &dyn Site) {
+        let prefix = mail::joins(self.run.fork_point());
+        for (key, entry) in site.letters(&mail::run(self.run.id), &prefix) {
+            if self.run.clones_out().iter().any(|host| host.as_str() == &key[prefix.len()..])
+                && let Ok(entry) = serde_json::from_slice(&entry)
+            {
+                self.dirty |= site.verifier().extend(&mut self.run, entry).is_ok();
+            }
+        }
+    }
+
+    /// Signs for the clones that are still out, and calls them back.
+    fn go_without(&mut self, stop: &Stop, since: Time, outcome: Outcome, site: &dyn Site) -> Next {
+        let (hosts, step) = (self.run.clones_out().to_vec(), &self.run.plan.steps[stop.step]);
+        let why = |text: &str, of: Outcome| (outcome == of).then(|| text.to_owned());
+        let record = Record {
+            started: since,
+            lost: step.action.may_change() && !self.run.is_dry(),
+            error: why("it was not back within the time of its `join`", Outcome::Timeout),
+            notes: why("its `join` had enough without it", Outcome::Skipped).into_iter().collect(),
+            ..Record::new(&step.id, outcome, site.now())
+        };
+        for host in &hosts {
+            self.run.append(Record { host: Some(host.clone()), ..record.clone() }, (None, Vec::new()), site);
+        }
+        self.dirty = true;
+        Next::Recall(hosts)
+    }
+
+    /// Whether this is a clone that its run has gone on without.
+    pub(super) fn is_recalled(&self, site: &dyn Site) -> bool {
+        let run = &self.run;
+        let is_out = run.branch().is_some() && !run.stays && run.route.stop().is_some();
+        is_out && !site.letters(&mail::run(run.id), &mail::recall(run.fork_point(), run.witness())).is_empty()
     }
 }

@@ -4,15 +4,17 @@ use serde_json::Value;
 use wvm_jacket::Lock;
 use wvm_types::{Outcome, Time};
 
-use super::{Custody, Ending, Next};
+use super::{Custody, Ending, Next, Wait, Work};
 
 #[derive(Debug)]
 pub struct LockRequest {
     pub lock: Lock,
     /// For the run's lock: when it lapses if no report frees it. A step's lock lasts while [`Custody::holds_lock`].
     pub lease: Option<Time>,
-    /// When to give up waiting. It may have passed, and then the lock is taken only if it is free.
-    pub until: Time,
+    /// Its place in the line: the earliest goes first.
+    pub rank: Time,
+    /// When to stop waiting. That may be at once, and then the lock is taken only if it is free.
+    pub wait: Wait,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -34,31 +36,29 @@ impl Custody {
         &mut self,
         lock: &Lock,
         lease: Option<Time>,
-        now: Time,
-        limit: Time,
+        (rank, is_too_late): (Time, bool),
+        mut wait: Wait,
     ) -> Result<Option<Next>, Ending> {
-        let until = match self.holding {
+        match self.holding {
             _ if self.run.is_dry() => return Ok(None),
             Holding::Yes => return Ok(None),
-            Holding::No => now,
-            Holding::Queued if now >= limit => {
+            Holding::No => wait.until = Time::default(),
+            Holding::Queued if is_too_late => {
                 return Err(Ending::failure(
                     Outcome::Timeout,
                     format!("the lock `{}` was not free within `wait`", lock.name),
                 ));
             }
-            Holding::Queued => {
-                self.situation.waiting_for = Some(format!("the lock `{}`", lock.name));
-                limit
-            }
-        };
-        Ok(Some(Next::Lock(LockRequest { lock: lock.clone(), lease, until })))
+            Holding::Queued => self.situation.waiting_for = Some(format!("the lock `{}`", lock.name)),
+        }
+        Ok(Some(Next::Lock(LockRequest { lock: lock.clone(), lease, rank, wait })))
     }
 
     /// The run's first stop, at its keeper. That host's signature in the trail is the proof that every other checks.
-    pub(super) fn lease(&mut self, now: Time) -> Result<Next, Ending> {
+    pub(super) fn lease(&mut self, work: &Work) -> Result<Next, Ending> {
         let (plan, lapses) = (self.run.plan.clone(), self.run.last_moment() + wvm_types::limits::CLOCK_SKEW);
-        let waiting = plan.lock.as_ref().map(|it| self.await_lock(&it.lock(), Some(lapses), now, self.run.expires));
+        let (rank, wait) = (plan.steps[0].jacket.rank(work.since), self.wait(self.run.deadline()));
+        let waiting = plan.lock.as_ref().map(|it| self.await_lock(&it.lock(), Some(lapses), (rank, false), wait));
         let granted = Ending::success(Value::Null);
         waiting.transpose()?.flatten().ok_or(granted)
     }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use wvm_types::{Name, Outcome, Selector, Span, Time};
 
 use super::{Custody, Ending, Input, Next, Phase, Work};
-use crate::{Halt, Reason, Stage, World, route::Stop, target::Target};
+use crate::{Halt, Reason, Site, Stage, mail, route::Stop, target::Target};
 
 /// How long a host that labels chose is tried, unless the step says. A named host is awaited until expiry.
 const REACH_A_MATCH: Span = Span::seconds(5);
@@ -12,6 +12,8 @@ const REACH_A_MATCH: Span = Span::seconds(5);
 const REACH_A_STRANGER: Span = Span::seconds(3);
 /// How long a report waits for its origin.
 const REACH_HOME: Span = Span::days(30);
+/// How long it waits for a host that has only asked to hear of it.
+const REACH_AN_ONLOOKER: Span = Span::minutes(60);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -23,9 +25,9 @@ pub struct Travel {
 }
 
 impl Custody {
-    pub(super) fn send(&mut self, stop: &Stop, mut travel: Travel, input: Input, world: &dyn World) -> Next {
-        let Some(host) = stop.host.clone() else { return self.depart(world) };
-        let now = world.now();
+    pub(super) fn send(&mut self, stop: &Stop, mut travel: Travel, input: Input, site: &dyn Site) -> Next {
+        let Some(host) = stop.host.clone() else { return self.depart(site) };
+        let now = site.now();
         let problem = match input {
             Input::Acknowledged => {
                 self.phase = Phase::Released;
@@ -37,8 +39,8 @@ impl Custody {
                 let expired = refusal.reason == Reason::Expired && now >= self.run.deadline();
                 let outcome = if expired { Outcome::Unreachable } else { Outcome::Denied };
                 let ending = Ending::failure(outcome, format!("{host} refused the worklet: {refusal}"));
-                let halt = self.halt(stop, now).map(|(halt, _)| halt);
-                return self.conclude(stop, Work::since(travel.since), Ending { halt, ..ending }, world);
+                let halt = self.halt(now).map(|(halt, _)| halt);
+                return self.conclude(stop, Work::since(travel.since), Ending { halt, ..ending }, site);
             }
             Input::Connected => {
                 self.dirty |= !std::mem::replace(&mut travel.maybe_sent, true);
@@ -50,8 +52,8 @@ impl Custody {
                 why
             }
             Input::NotSent(why) => why,
-            _ => match self.halt(stop, now).filter(|_| !self.in_doubt) {
-                Some(halt) => return self.give_up(stop, &travel, Some(halt), world),
+            _ => match self.halt(now).filter(|_| !self.in_doubt) {
+                Some(halt) => return self.give_up(stop, &travel, Some(halt), site),
                 None => return Next::Connect(host),
             },
         };
@@ -64,10 +66,10 @@ impl Custody {
         if self.in_doubt {
             return Next::Sleep(retry_at(travel.since, now));
         }
-        let limit = self.reach(stop, &host, world).map_or(self.run.deadline(), |reach| travel.since + reach);
-        let halt = self.halt(stop, now);
+        let limit = self.reach(stop, &host, site).map_or(self.run.deadline(), |reach| travel.since + reach);
+        let halt = self.halt(now);
         if now >= limit || halt.is_some() {
-            return self.give_up(stop, &travel, halt, world);
+            return self.give_up(stop, &travel, halt, site);
         }
         self.dirty |= std::mem::take(&mut travel.maybe_sent);
         let again = retry_at(travel.since, now).min(limit).min(self.run.deadline());
@@ -76,11 +78,11 @@ impl Custody {
     }
 
     /// How long to try a host, if not until the deadline.
-    fn reach(&self, stop: &Stop, host: &Name, world: &dyn World) -> Option<Span> {
+    fn reach(&self, stop: &Stop, host: &Name, site: &dyn Site) -> Option<Span> {
         let step = &self.run.plan.steps[stop.step];
-        let is_stranger = || world.members(&Selector::Host(host.clone())).is_empty();
+        let is_stranger = || site.members(&Selector::Host(host.clone())).is_empty();
         match step.target {
-            _ if stop.undoes.is_some() => None,
+            _ if stop.undoes.is_some() || stop.business.is_some() => None,
             _ if stop.errand.is_some() => is_stranger().then_some(REACH_A_STRANGER),
             _ if step.reach.is_some() => step.reach,
             Target::Labels(_) => Some(REACH_A_MATCH),
@@ -88,9 +90,9 @@ impl Custody {
         }
     }
 
-    fn give_up(&mut self, stop: &Stop, travel: &Travel, halt: Option<(Halt, String)>, world: &dyn World) -> Next {
+    fn give_up(&mut self, stop: &Stop, travel: &Travel, halt: Option<(Halt, String)>, site: &dyn Site) -> Next {
         let ending = match (halt, self.situation.waiting_for.take()) {
-            (Some((halt, why)), None) => Ending::not_begun(stop, halt, why),
+            (Some((halt, why)), None) => self.not_begun(halt, why),
             (Some((halt, why)), Some(awaited)) => Ending {
                 halt: Some(halt),
                 ..Ending::failure(Outcome::Unreachable, format!("{why} while waiting for {awaited}"))
@@ -99,12 +101,12 @@ impl Custody {
                 Ending::failure(Outcome::Unreachable, format!("gave up waiting for {}", awaited.unwrap_or_default()))
             }
         };
-        self.conclude(stop, Work::since(travel.since), ending, world)
+        self.conclude(stop, Work::since(travel.since), ending, site)
     }
 
     /// The hosts that must be told that the run, or this clone of it, has ended.
-    pub(super) fn owed(&self, me: &Name) -> Vec<Name> {
-        let run = &self.run;
+    pub(super) fn owed(&self, site: &dyn Site) -> Vec<Name> {
+        let (run, me) = (&self.run, &site.signer().identity.name);
         if run.branch().is_some() {
             return vec![run.witness().clone()];
         }
@@ -112,12 +114,19 @@ impl Custody {
             run.plan.lock.as_ref().map(|lock| &lock.keeper).filter(|keeper| run.lock_kept_by(keeper).is_some());
         // Releasing the run stores its report, which is all that telling this host would do.
         let origin = Some(&run.origin).filter(|origin| *origin != me && Some(*origin) != keeper);
-        keeper.into_iter().chain(origin).cloned().collect()
+        let mut owed: Vec<Name> = keeper.into_iter().chain(origin).cloned().collect();
+        let mut awaiting = if run.is_dry() { Vec::new() } else { site.letters(&mail::awaited(&run.plan.name), "") };
+        awaiting.retain(|(key, _)| owed.iter().all(|host| host.as_str() != key));
+        owed.extend(awaiting.iter().filter_map(|(host, _)| host.parse().ok()));
+        owed
     }
 
     /// Tells each host in turn, so that one that is down does not hold up the other.
-    pub(super) fn report(&mut self, since: Time, mut owed: Vec<Name>, input: &Input, world: &dyn World) -> Next {
-        let failed = matches!(input, Input::NotSent(_) | Input::Unanswered(_)) && world.now() < since + REACH_HOME;
+    pub(super) fn report(&mut self, since: Time, mut owed: Vec<Name>, input: &Input, site: &dyn Site) -> Next {
+        let run = &self.run;
+        let is_vital = |host: &Name| run.branch().is_some() || *host == run.origin || run.lock_kept_by(host).is_some();
+        let patience = if owed.first().is_some_and(is_vital) { REACH_HOME } else { REACH_AN_ONLOOKER };
+        let failed = matches!(input, Input::NotSent(_) | Input::Unanswered(_)) && site.now() < since + patience;
         match input {
             Input::Wake => {}
             _ if failed => owed.rotate_left(1),
@@ -128,7 +137,7 @@ impl Custody {
             return Next::Release;
         };
         self.phase = Phase::Reporting { since, owed };
-        if failed { Next::Sleep(retry_at(since, world.now())) } else { Next::Report(host) }
+        if failed { Next::Sleep(retry_at(since, site.now())) } else { Next::Report(host) }
     }
 }
 

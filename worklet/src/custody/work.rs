@@ -1,32 +1,34 @@
-//! Running a stop on this host, within its jacket (promise 2).
+//! Running a stop on this host: its attempts, and what their results mean (promise 2).
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
-use wvm_types::{Capability, Digest, Effect, Identity, Outcome, Span, Time, limits};
+use serde_json::Value;
+use wvm_types::{Capability, Effect, Outcome, Time, is_default, limits};
 
-use super::{Custody, Ending, Holding, Input, Next, Phase};
-use crate::{Action, CallResult, Calls, World, route::Stop};
+use super::{Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Success, rounds::Round};
+use crate::{CallResult, Calls, Site, Watch, route::Stop};
 
 /// What has happened at this stop so far.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Work {
     pub(super) since: Time,
-    /// The attempts that have ended.
+    /// The attempts that have ended, in all rounds.
     pub(super) attempts: u32,
-    resumes: u32,
-    retry_at: Option<Time>,
     /// The changes that the attempt under way has begun. Found after a restart, they mean it was cut short.
-    marks: Vec<Capability>,
+    pub(super) marks: Vec<Capability>,
     pub(super) calls: Calls,
     pub(super) logs: Vec<String>,
     pub(super) notes: Vec<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) round: Round,
+    /// Whether what this stop leaves behind it has been committed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) forked: bool,
 }
 
 impl Work {
     pub(super) fn since(since: Time) -> Self {
-        let (marks, calls, logs, notes) = Default::default();
-        Self { since, attempts: 0, resumes: 0, retry_at: None, marks, calls, logs, notes }
+        Self { since, ..Self::default() }
     }
 
     /// Turns a failure into a note, because a dry run has left out a change that it may depend on.
@@ -35,67 +37,10 @@ impl Work {
         Ending { outcome: Outcome::Skipped, error: None, ..ending }
     }
 
-    fn note(&mut self, note: String) {
+    pub(super) fn note(&mut self, note: String) {
         if !self.notes.contains(&note) {
             self.notes.push(note);
         }
-    }
-}
-
-/// One attempt of a junction, with all that it may see and do.
-#[derive(Debug)]
-pub struct Job {
-    pub module: Digest,
-    pub junction: String,
-    pub args: Value,
-    pub state: Value,
-    /// What the junction is told about the run.
-    pub context: Value,
-    pub needs: Vec<Capability>,
-    pub dry_run: bool,
-    /// What the step's undo would need. A dry run checks that it is granted.
-    pub undo_needs: Vec<Capability>,
-    /// Counted from the start of the junction.
-    pub timeout: Span,
-    /// When it must be halted, however late it started.
-    pub deadline: Time,
-    /// Whether a cancellation halts it.
-    pub cancellable: bool,
-}
-
-impl Job {
-    /// The `context` of the contract.
-    pub fn context(run: &impl Serialize, step: &str, attempt: u32, host: &Identity, dry_run: bool) -> Value {
-        json!({"run": run, "step": step, "attempt": attempt, "host": host.name, "labels": host.labels, "dry_run": dry_run})
-    }
-}
-
-#[derive(Debug)]
-pub struct Attempt {
-    pub result: Result<Success, Failure>,
-    pub calls: Calls,
-    pub logs: Vec<String>,
-    /// Whether it began a change whose end is unknown.
-    pub unsettled: bool,
-}
-
-#[derive(Debug)]
-pub struct Success {
-    pub output: Value,
-    /// Nothing if it left the state alone.
-    pub state: Option<Value>,
-}
-
-#[derive(Debug)]
-pub struct Failure {
-    pub outcome: Outcome,
-    pub error: String,
-    pub output: Value,
-}
-
-impl Failure {
-    pub fn new(outcome: Outcome, error: impl ToString) -> Self {
-        Self { outcome, error: error.to_string(), output: Value::Null }
     }
 }
 
@@ -108,7 +53,7 @@ impl Custody {
         new
     }
 
-    pub(super) fn work(&mut self, stop: &Stop, mut work: Work, input: Input, world: &dyn World) -> Next {
+    pub(super) fn work(&mut self, stop: &Stop, mut work: Work, input: Input, site: &dyn Site) -> Next {
         if let Input::Locked(locked) = input {
             self.holding = if locked { Holding::Yes } else { Holding::Queued };
         }
@@ -116,12 +61,18 @@ impl Custody {
             Input::Claimed(false) => {
                 Err(Ending::failure(Outcome::Denied, "this host has had this step of the run before"))
             }
-            Input::Ended(attempt) => self.judge(stop, &mut work, attempt, world),
-            _ => self.resume(stop, &mut work, world).and_then(|()| self.enter(stop, &mut work, world)),
+            _ if let Some(business) = stop.business => return self.call_on(stop, business, work, site),
+            Input::Ended(attempt) => self
+                .judge(stop, &mut work, attempt, site)
+                .or_else(|ending| self.end_round(stop, &mut work, ending, site)),
+            _ => match self.resume(stop, &mut work, site) {
+                Ok(()) => self.enter(stop, &mut work, site),
+                Err(ending) => self.end_round(stop, &mut work, ending, site),
+            },
         };
         match flow {
             Ok(next) => {
-                self.phase = Phase::Working(work);
+                self.phase = Phase::Working(Box::new(work));
                 next
             }
             Err(ending) => {
@@ -136,7 +87,8 @@ impl Custody {
                     _ => false,
                 };
                 let ending = if withheld && may_follow { work.excuse(ending) } else { ending };
-                self.conclude(stop, work, ending, world)
+                let state = ending.state.or(work.round.state.take());
+                self.conclude(stop, work, Ending { state, ..ending }, site)
             }
         }
     }
@@ -146,125 +98,117 @@ impl Custody {
     }
 
     /// Deals with an attempt that the daemon died in.
-    fn resume(&mut self, stop: &Stop, work: &mut Work, world: &dyn World) -> Result<(), Ending> {
+    fn resume(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Result<(), Ending> {
         if work.marks.is_empty() {
             return Ok(());
         }
         for change in work.marks.drain(..) {
             work.calls.record(change, Some(Effect::Change), CallResult::Unfinished);
         }
-        (work.attempts, work.resumes, self.dirty) = (work.attempts + 1, work.resumes + 1, true);
+        let resumes = work.round.attempts.resumes + 1;
+        (work.attempts, work.round.attempts.resumes, self.dirty) = (work.attempts.saturating_add(1), resumes, true);
         let why = match self.may_repeat(stop) {
-            true if work.resumes <= limits::RESUMES => {
+            true if resumes <= limits::RESUMES => {
                 work.note("the daemon stopped during a change, and the attempt was made again".into());
                 return Ok(());
             }
-            true => format!("the daemon stopped during a change {} times", work.resumes),
+            true => format!("the daemon stopped during a change {resumes} times"),
             false => {
                 "the daemon stopped during a change. It was not repeated, since the step is not `idempotent`".into()
             }
         };
-        let halt = self.halt(stop, world.now()).map(|(halt, _)| halt);
+        let halt = self.halt(site.now()).map(|(halt, _)| halt);
         Err(Ending { halt, ..Ending::failure(Outcome::Interrupted, why) })
     }
 
     /// Starts an attempt if the jacket allows one now.
-    fn enter(&mut self, stop: &Stop, work: &mut Work, world: &dyn World) -> Result<Next, Ending> {
-        let (now, deadline) = (world.now(), self.run.deadline());
-        if let Some((halt, why)) = self.halt(stop, now) {
-            let why = self
-                .situation
-                .waiting_for
-                .iter()
-                .fold(why, |why, awaited| format!("{why} while waiting for {awaited}"));
-            let ending = Ending::not_begun(stop, halt, why);
-            return Err(if work.attempts == 0 { ending } else { Ending { outcome: Outcome::Failed, ..ending } });
+    fn enter(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Result<Next, Ending> {
+        let (now, plan) = (site.now(), self.run.plan.clone());
+        let step = &plan.steps[stop.step];
+        let while_waiting = |why: String| match &self.situation.waiting_for {
+            Some(awaited) => format!("{why} while waiting for {awaited}"),
+            None => why,
+        };
+        // A resident that has been left must be in the trail, or the run would never go back to end it.
+        if let Some((halt, why)) = self.halt(now).filter(|_| !work.forked) {
+            let ending = self.not_begun(halt, while_waiting(why));
+            return Err(match work.round.so_far() {
+                _ if work.attempts == 0 => ending,
+                so_far if work.round.attempts.began.is_none() => {
+                    Ending { error: ending.error, halt: ending.halt, ..so_far }
+                }
+                _ => Ending { outcome: Outcome::Failed, ..ending },
+            });
         }
         if stop.errand.is_some() {
-            return self.lease(now);
+            return self.lease(work);
         }
-        if let Some(due) = work.retry_at.filter(|due| now < *due) {
-            self.situation.waiting_for.get_or_insert_with(|| format!("attempt {}", work.attempts + 1));
-            return Ok(Next::Sleep(due.min(deadline)));
-        }
-        let plan = self.run.plan.clone();
-        let step = &plan.steps[stop.step];
-        let failed = |why: String| Ending::failure(Outcome::Failed, why);
-        if let Some(guard) =
-            step.guard.as_ref().filter(|guard| guard.reads(&["host"]) && work.attempts == 0 && stop.undoes.is_none())
-            && !guard.holds(&self.run.scope(now, &world.facts())).map_err(|why| failed(format!("if {why}")))?
-        {
-            return Err(Ending { outcome: Outcome::Skipped, ..Ending::success(Value::Null) });
-        }
-        if let Some(when) = step.jacket.when.as_ref().filter(|_| work.attempts == 0 && stop.undoes.is_none()) {
-            let host = if when.reads(&["host"]) { world.facts() } else { Value::Null };
-            if self.run.route.withheld && (when.reads(&["steps"]) || when.reads(&["state"])) {
-                work.note(format!("when `{when}` was not evaluated, since a change was not made"));
-            } else if !when.holds(&self.run.scope(now, &host)).map_err(failed)? {
-                let again = step.jacket.recheck_at(work.since, now, deadline).ok_or_else(|| {
-                    let waited = step.jacket.wait.unwrap_or_default();
-                    Ending::failure(Outcome::Timeout, format!("when `{when}` was still false after {waited}"))
-                })?;
-                (self.situation.waiting_for, self.holding) = (Some(format!("`{when}` to be true")), Holding::No);
-                return Ok(Next::Sleep(again.min(deadline)));
+        if stop.is_action() {
+            if let Some(next) = self.drop_off(stop, work, site)? {
+                return Ok(next);
+            }
+            if let Some(ending) = self.too_slow(stop, work, now) {
+                return Err(Ending { error: ending.error.map(while_waiting), ..ending });
+            }
+            if let Some(wait) = self.admit(stop, work, site)? {
+                return Ok(Next::Wait(wait));
             }
         }
+        if let Some(due) = work.round.attempts.retry_at.filter(|due| now < *due) {
+            self.situation.waiting_for.get_or_insert_with(|| format!("attempt {}", work.attempts + 1));
+            return Ok(Next::Wait(self.wait_at(stop, work, due, site)));
+        }
         if let Some(lock) = &step.jacket.lock {
-            let patience = step.jacket.wait.filter(|_| work.attempts == 0 && stop.undoes.is_none());
-            let limit = patience.map_or(deadline, |wait| deadline.min(work.since + wait));
-            if let Some(next) = self.await_lock(lock, None, now, limit)? {
+            let (since, patience) = (work.round.ready.unwrap_or(work.since), self.patience(stop, work));
+            let wait = self.wait_at(stop, work, patience, site);
+            if let Some(next) = self.await_lock(lock, None, (step.jacket.rank(since), now >= patience), wait)? {
                 return Ok(next);
             }
         }
         self.situation.waiting_for = None;
+        work.round.attempts.began.get_or_insert(now);
         let action = step.undo.as_ref().filter(|_| stop.undoes.is_some()).unwrap_or(&step.action);
-        self.job(stop, action, work.attempts + 1, world).map(|job| Next::Run(Box::new(job))).map_err(failed)
+        let job = self.job(stop, action, work, site).map_err(|why| Ending::failure(Outcome::Failed, why))?;
+        Ok(Next::Run(Box::new((job, self.sentry(stop, work, site)))))
     }
 
-    fn job(&self, stop: &Stop, action: &Action, attempt: u32, world: &dyn World) -> Result<Job, String> {
-        let (run, me) = (&self.run, &world.signer().identity);
-        let step = &run.plan.steps[stop.step];
-        let host = if action.reads("host") { world.facts() } else { Value::Null };
-        let output = stop.undoes.map_or(&Value::Null, |place| &run.trail[place].output);
-        let needs = action.needs(&run.params)?;
-        Ok(Job {
-            module: *run.charter.modules.get(action.junction.module).ok_or("the charter lacks the module")?,
-            junction: action.junction.name.clone(),
-            args: action.arguments(&run.scope(world.now(), &host).with("output", output), &needs)?,
-            state: run.state.clone(),
-            context: Job::context(&run.id, &step.id, attempt, me, run.is_dry()),
-            needs,
-            dry_run: run.is_dry(),
-            undo_needs: step.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(&run.params))?,
-            timeout: step.jacket.timeout,
-            deadline: run.deadline(),
-            cancellable: stop.undoes.is_none(),
-        })
-    }
-
-    /// Decides what an attempt's result means: the end of the stop, or another attempt.
-    fn judge(&mut self, stop: &Stop, work: &mut Work, attempt: Attempt, world: &dyn World) -> Result<Next, Ending> {
-        let now = world.now();
+    /// Decides what an attempt's result means: the end of the round, or another attempt.
+    fn judge(&mut self, stop: &Stop, work: &mut Work, attempt: Attempt, site: &dyn Site) -> Result<Next, Ending> {
+        let now = site.now();
         work.marks.clear();
-        work.attempts += 1;
+        work.attempts = work.attempts.saturating_add(1);
+        work.round.attempts.ended += 1;
         work.logs = attempt.logs;
         let timed_out = matches!(attempt.result, Err(Failure { outcome: Outcome::Timeout, .. }));
         let unsettled = (attempt.unsettled || timed_out && attempt.calls.changed()) && !self.may_repeat(stop);
         work.calls.merge(attempt.calls);
         let withheld = self.run.route.withheld || work.calls.withheld();
-        let failure = match attempt.result.and_then(|success| self.ensure(stop, work, success, withheld, world)) {
-            Ok(Success { output, state }) => {
-                return Err(Ending { state, ..Ending::success(output) });
-            }
+        let failure = match attempt.result.and_then(|success| self.ensure(stop, work, success, withheld, site)) {
+            Ok(Success { output, state }) => return Err(Ending { state, ..Ending::success(output) }),
             Err(failure) => failure,
         };
 
         let jacket = &self.run.plan.steps[stop.step].jacket;
         let mut ending = Ending { output: failure.output, ..Ending::failure(failure.outcome, &failure.error) };
-        if let Some((halt, why)) = self.halt(stop, now) {
+        if let Some((halt, why)) = self.halt(now) {
             return Err(Ending { halt: Some(halt), error: Some(format!("{why}: {}", failure.error)), ..ending });
         }
-        let counted = work.attempts - work.resumes;
+        if failure.is_halt {
+            let why = self.dismissed(site).unwrap_or_else(|| self.exit_note(stop));
+            work.round.is_last = true;
+            if unsettled {
+                return Err(Ending::failure(
+                    Outcome::Interrupted,
+                    format!("it was halted during a change, since {why}"),
+                ));
+            }
+            work.note(format!("the junction was halted, since {why}"));
+            return Err(Ending::success(work.round.so_far().output));
+        }
+        if let Some(too_slow) = self.too_slow(stop, work, now) {
+            return Err(too_slow);
+        }
+        let counted = work.round.attempts.ended;
         let Some(due) = jacket.retry_at(counted, failure.outcome, now).filter(|_| !withheld) else {
             return Err(ending);
         };
@@ -272,10 +216,10 @@ impl Custody {
             ending.error = Some(format!("{}. It was not retried, since the step is not `idempotent`", failure.error));
             return Err(ending);
         }
-        (work.retry_at, self.dirty) = (Some(due), true);
+        (work.round.attempts.retry_at, self.dirty) = (Some(due), true);
         self.situation.waiting_for =
             Some(format!("attempt {} of {}, after: {}", counted + 1, jacket.retry.attempts, failure.error));
-        Ok(Next::Sleep(due.min(self.run.deadline())))
+        Ok(Next::Sleep(now))
     }
 
     fn ensure(
@@ -284,7 +228,7 @@ impl Custody {
         work: &mut Work,
         success: Success,
         withheld: bool,
-        world: &dyn World,
+        site: &dyn Site,
     ) -> Result<Success, Failure> {
         let jacket = &self.run.plan.steps[stop.step].jacket;
         let Some(ensure) = jacket.ensure.as_ref().filter(|_| stop.undoes.is_none()) else { return Ok(success) };
@@ -292,15 +236,13 @@ impl Custody {
             work.note(format!("ensure `{ensure}` was not evaluated, since a change was not made"));
             return Ok(success);
         }
-        let host = if ensure.reads(&["host"]) { world.facts() } else { Value::Null };
-        let state = success.state.as_ref().unwrap_or(&self.run.state);
-        let error = match ensure
-            .holds(&self.run.scope(world.now(), &host).with("state", state).with("output", &success.output))
-        {
+        let scope = self.scope(work, site).with("output", &success.output);
+        let scope = success.state.iter().fold(scope, |scope, state: &Value| scope.with("state", state));
+        let error = match Watch::new(ensure, &scope, self.events_since(stop, work)).holds(site) {
             Ok(true) => return Ok(success),
             Ok(false) => format!("ensure `{ensure}` is false"),
             Err(why) => format!("ensure {why}"),
         };
-        Err(Failure { outcome: Outcome::Failed, error, output: success.output })
+        Err(Failure { output: success.output, ..Failure::new(Outcome::Failed, error) })
     }
 }

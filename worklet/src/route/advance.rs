@@ -1,10 +1,10 @@
 //! How each entry of the trail moves a run on.
 
-use serde_json::json;
+use serde_json::{Value, json};
 use wvm_types::{Name, Outcome, limits};
 
-use super::{Change, Cursor, Route, Stop, Visiting, Wave};
-use crate::{Errand, Halt, Plan, Record, Rule, Step, Visit};
+use super::{Change, Cursor, Resident, Route, Stop, Then, Visiting, Wave};
+use crate::{Errand, Halt, Plan, Record, Residence, Rule, Step, Visit};
 
 impl Visiting {
     fn send_wave(&mut self, step: &Step) {
@@ -14,19 +14,25 @@ impl Visiting {
         self.wave = Some(Wave { out, is_canary: canary.is_some() });
     }
 
+    pub(super) fn shortfall(&self, step: &Step) -> Option<usize> {
+        Some(step.join.enough(self.total)?.saturating_sub(self.successes))
+    }
+
     /// Counts a visit, and gives the rule to follow if the step has failed with it.
     fn count(&mut self, step: &Step, record: &Record) -> Option<Rule> {
-        let rule = Some(step.on_failure.rule(record.outcome))
+        self.successes += usize::from(record.outcome == Outcome::Ok && record.errand.is_none());
+        let rule = Some(step.on_failure.rule(record.outcome, record.too_slow))
             .filter(|rule| record.outcome.is_failure() && *rule != Rule::Continue)?;
         self.failures += 1;
         let is_canary = self.wave.as_ref().is_some_and(|wave| wave.is_canary);
         // Promise 2: a change whose end is unknown is not made again elsewhere.
-        let is_unsettled = record.is_lost()
-            || record.calls.unsettled()
-            || record.outcome == Outcome::Timeout && record.calls.changed();
+        let is_unsettled =
+            record.lost || record.calls.unsettled() || record.outcome == Outcome::Timeout && record.calls.changed();
         let may_move = record.host.is_some() && (!is_unsettled || step.jacket.idempotent);
         let rule = if rule == Rule::Reassign && !may_move { Rule::Abort } else { rule };
-        (is_canary || self.failures > step.max_failures.of(self.total)).then_some(rule)
+        let spare = step.join.enough(self.total).map(|enough| self.total.saturating_sub(enough));
+        let allowed = spare.unwrap_or(step.max_failures.of(self.total));
+        (is_canary || record.errand.is_some() || self.failures > allowed).then_some(rule)
     }
 }
 
@@ -43,7 +49,7 @@ impl Route {
     /// Moves past a stop that was due, which ended as `record` says. That is at `place` in the trail.
     pub fn advance(&mut self, plan: &Plan, place: usize, record: &Record) {
         if record.errand == Some(Errand::Resolution) {
-            return self.begin_epoch(plan, place, record);
+            return self.begin_epoch(place, record);
         }
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
@@ -58,12 +64,16 @@ impl Route {
                 self.undo_before(plan, change)
             }
             Cursor::Errand { step, errand } => self.pass_errand(plan, (step, errand), place, record),
+            Cursor::Calling { resident, then, .. } => self.pass_resident(plan, (resident, then), place, record),
             Cursor::Visiting(visiting) => self.visit(plan, visiting, place, record),
         };
     }
 
     /// Comes to a step, or to the end of the route.
     pub(super) fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
+        if let Some(calling) = self.call_on_resident(plan, Then::Enter(index)) {
+            return calling;
+        }
         let Some(step) = plan.steps.get(index) else { return Cursor::Finished };
         self.passes[index] += 1;
         match step.max_passes.is_some() || step.guard.as_ref().is_some_and(|guard| !guard.reads(&["host"])) {
@@ -80,6 +90,7 @@ impl Route {
     }
 
     fn leave(&mut self, plan: &Plan, step: usize) -> Cursor {
+        self.residents.iter_mut().for_each(|resident| resident.hear_of(step));
         let next = &plan.steps[step].next;
         if next.choices.is_empty() {
             self.enter(plan, next.otherwise)
@@ -91,9 +102,9 @@ impl Route {
     fn pass_errand(&mut self, plan: &Plan, (index, errand): (usize, Errand), place: usize, record: &Record) -> Cursor {
         let step = &plan.steps[index];
         if record.outcome != Outcome::Ok && errand != Errand::Branch {
-            self.remember(step, index, place, record);
+            self.remember(step, (index, place), record, None);
         }
-        let rule = step.on_failure.rule(record.outcome);
+        let rule = step.on_failure.rule(record.outcome, false);
         match (errand, record.outcome) {
             _ if record.halt.is_some() => self.end(plan, (index, Vec::new()), (place, record.halt), Rule::Abort),
             (Errand::Guard, Outcome::Ok) => Self::past_guard(plan, index),
@@ -123,7 +134,10 @@ impl Route {
             self.ending.get_or_insert((place, record.halt));
         }
         if record.errand.is_none() {
-            self.remember(step, index, place, record);
+            self.remember(step, (index, place), record, None);
+            if let (Some(Residence::Left), Some(host)) = (record.resident, &record.host) {
+                self.leave_resident(step, index, host.clone());
+            }
             // Whatever a clone says, the run goes on only from the join.
             if let Some(wave) = &mut visiting.wave {
                 wave.out.retain(|host| Some(host) != record.host.as_ref());
@@ -139,7 +153,7 @@ impl Route {
                 Cursor::Visiting(Visiting { step: index, tried: visiting.tried, ..Visiting::default() })
             }
             (_, Some((place, rule))) => self.end(plan, (index, visiting.hosts.into()), (place, None), rule),
-            _ if visiting.hosts.is_empty() => self.leave(plan, index),
+            _ if visiting.hosts.is_empty() || visiting.shortfall(step) == Some(0) => self.leave(plan, index),
             _ => {
                 if step.visit == Visit::All {
                     visiting.send_wave(step);
@@ -150,7 +164,7 @@ impl Route {
     }
 
     /// Follows the rule of a step that has failed, with these hosts unvisited.
-    fn end(
+    pub(super) fn end(
         &mut self,
         plan: &Plan,
         (step, hosts): (usize, Vec<Name>),
@@ -161,10 +175,25 @@ impl Route {
             return self.enter(plan, handler);
         }
         (self.ending, self.abandoned) = (Some(ending), Some((step + 1, hosts)));
-        if rule == Rule::Stop { Cursor::Finished } else { self.undo_before(plan, self.changes.len()) }
+        self.wind_up(plan, rule)
     }
 
-    fn remember(&mut self, step: &Step, index: usize, place: usize, record: &Record) {
+    pub(super) fn wind_up(&self, plan: &Plan, rule: Rule) -> Cursor {
+        match self.call_on_resident(plan, Then::End(rule)) {
+            Some(calling) => calling,
+            None if rule == Rule::Stop => Cursor::Finished,
+            None => self.undo_before(plan, self.changes.len()),
+        }
+    }
+
+    /// Notes the result of a visit, or of the `resident` that one left.
+    pub(super) fn remember(
+        &mut self,
+        step: &Step,
+        (index, place): (usize, usize),
+        record: &Record,
+        resident: Option<&Resident>,
+    ) {
         let result = &mut self.steps[&record.step];
         result["outcome"] = json!(record.outcome);
         result["error"] = json!(record.error);
@@ -177,33 +206,29 @@ impl Route {
         let visited = self.visited.entry(index).or_default();
         let is_passed_over =
             record.outcome == Outcome::Unreachable || record.outcome == Outcome::Skipped && record.attempts == 0;
-        if !is_passed_over && (self.passes[index] == 1 || !visited.contains(host)) {
+        if !is_passed_over && resident.is_none() && (self.passes[index] == 1 || !visited.contains(host)) {
             visited.push(host.clone());
         }
-        if record.calls.changed() || record.is_lost() || record.outcome == Outcome::Ok {
+        let pass = resident.map_or(self.passes[index], |resident| resident.pass);
+        if record.calls.changed() || record.lost || record.outcome == Outcome::Ok {
             // This visit speaks for one that was lost and then tried again.
-            let pass = self.passes[index];
             self.changes.retain(|it| !(it.is_lost && (it.step, it.pass, &it.host) == (index, pass, host)));
         }
-        if record.calls.changed() || record.is_lost() {
-            self.note_change(step, (index, place), host.clone(), record.is_lost());
+        let is_lost = record.lost || resident.is_some() && record.resident.is_none() && step.action.may_change();
+        if record.calls.changed() || is_lost {
+            let input = resident.map_or(&self.steps[&step.id]["input"], |resident| &resident.input).clone();
+            self.changes.push(Change { place, step: index, pass, input, host: host.clone(), is_lost, undo: None });
         }
-    }
-
-    fn note_change(&mut self, step: &Step, (index, place): (usize, usize), host: Name, is_lost: bool) {
-        let (pass, input) = (self.passes[index], self.steps[&step.id]["input"].clone());
-        self.changes.push(Change { place, step: index, pass, input, host, is_lost, undo: None });
     }
 
     /// Whatever was due may have been done in the epoch before, until a later entry says how it stands.
-    fn begin_epoch(&mut self, plan: &Plan, place: usize, record: &Record) {
+    fn begin_epoch(&mut self, place: usize, record: &Record) {
         self.epoch = record.output["epoch"].as_i64().unwrap_or_default();
-        for Stop { step, host, .. } in
-            self.stops_on_hosts().into_iter().filter(|it| it.errand.is_none() && it.undoes.is_none())
-        {
+        for stop in self.stops_on_hosts().into_iter().filter(|it| it.errand.is_none() && it.undoes.is_none()) {
+            let (pass, Stop { step, host, .. }) = (self.pass(&stop), stop);
             let is_noted = |it: &Change| it.is_lost && it.step == step && Some(&it.host) == host.as_ref();
             if let Some(host) = host.clone().filter(|_| !self.changes.iter().any(is_noted)) {
-                self.note_change(&plan.steps[step], (step, place), host, true);
+                self.changes.push(Change { place, step, pass, input: Value::Null, host, is_lost: true, undo: None });
             }
         }
     }

@@ -1,13 +1,17 @@
 //! Where a run stands. It is never carried: every host derives it by replaying the signed trail.
 
 mod advance;
+mod residents;
 
 use std::collections::{HashMap, VecDeque};
 
 use serde_json::{Value, json};
 use wvm_types::{Name, Outcome};
 
+use self::residents::Then;
 use crate::{Errand, Halt, Plan, Rule, Status};
+
+pub(crate) use residents::{Business, Resident};
 
 /// The next thing to do.
 #[derive(Clone, Debug, PartialEq)]
@@ -19,6 +23,15 @@ pub(crate) struct Stop {
     pub undoes: Option<usize>,
     /// What it is for, if not for its step's action.
     pub errand: Option<Errand>,
+    /// What it is to do with the resident that its step left there.
+    pub business: Option<Business>,
+}
+
+impl Stop {
+    /// Whether it is for what its step does, and not for anything before or after that.
+    pub fn is_action(&self) -> bool {
+        self.undoes.is_none() && self.errand.is_none() && self.business.is_none()
+    }
 }
 
 /// A visit that changed its host.
@@ -46,6 +59,12 @@ enum Cursor {
         errand: Errand,
     },
     Visiting(Visiting),
+    /// Going back to a resident.
+    Calling {
+        resident: usize,
+        business: Business,
+        then: Then,
+    },
     Undoing {
         change: usize,
     },
@@ -59,6 +78,7 @@ struct Visiting {
     /// Those that it has not set out for.
     hosts: VecDeque<Name>,
     total: usize,
+    successes: usize,
     failures: usize,
     wave: Option<Wave>,
     /// The place of the entry that failed the step, and what is to be done once its wave is back.
@@ -88,6 +108,8 @@ pub(crate) struct Route {
     pub passes: Vec<u32>,
     pub visited: HashMap<usize, Vec<Name>>,
     pub changes: Vec<Change>,
+    /// Those whose ends are not in the trail yet.
+    pub residents: Vec<Resident>,
     /// The place of the entry that ended the way forward, and its halt if it had one.
     pub ending: Option<(usize, Option<Halt>)>,
     /// How many steps had been begun then, and the hosts which the last of them had yet to visit.
@@ -106,6 +128,7 @@ impl Route {
             steps: json!({}),
             visited: HashMap::new(),
             changes: Vec::new(),
+            residents: Vec::new(),
             ending: None,
             abandoned: None,
             withheld: false,
@@ -118,13 +141,23 @@ impl Route {
     }
 
     pub fn stop(&self) -> Option<Stop> {
-        let stop = |step: usize, host: Option<&Name>, errand| Stop { step, host: host.cloned(), undoes: None, errand };
+        let stop = |step: usize, host: Option<&Name>, errand| Stop {
+            step,
+            host: host.cloned(),
+            undoes: None,
+            errand,
+            business: None,
+        };
         match (&self.cursor, &self.branch) {
             (_, Some(branch)) => self.stop_of_clone(branch),
             (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(Errand::Lock))),
             (Cursor::Errand { step, errand }, _) => Some(stop(*step, None, Some(*errand))),
             (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => Some(stop(*step, None, Some(Errand::Join))),
             (Cursor::Visiting(Visiting { step, hosts, .. }), _) => Some(stop(*step, hosts.front(), None)),
+            (Cursor::Calling { resident, business, .. }, _) => {
+                let Resident { step, host, .. } = &self.residents[*resident];
+                Some(Stop { business: Some(*business), ..stop(*step, Some(host), None) })
+            }
             (Cursor::Undoing { change }, _) => {
                 let Change { place, step, host, .. } = &self.changes[*change];
                 Some(Stop { undoes: Some(*place), ..stop(*step, Some(host), None) })
@@ -141,6 +174,7 @@ impl Route {
             host: Some(host.clone()),
             undoes: None,
             errand: None,
+            business: None,
         })
     }
 
@@ -178,7 +212,31 @@ impl Route {
 
     /// Which pass of its step a stop belongs to.
     pub fn pass(&self, stop: &Stop) -> u32 {
-        if let Cursor::Undoing { change } = self.cursor { self.changes[change].pass } else { self.passes[stop.step] }
+        match self.cursor {
+            Cursor::Undoing { change } => self.changes[change].pass,
+            Cursor::Calling { resident, .. } => self.residents[resident].pass,
+            _ => self.passes[stop.step],
+        }
+    }
+
+    /// Whether the way forward has ended, and all that is left is to end residents and undo changes.
+    pub fn is_winding_up(&self) -> bool {
+        matches!(self.cursor, Cursor::Undoing { .. } | Cursor::Calling { then: Then::End(_), .. })
+    }
+
+    /// How many more visits of the current step must succeed, if its `join` does not wait for all.
+    pub fn shortfall(&self, plan: &Plan) -> Option<usize> {
+        if let Cursor::Visiting(visiting) = &self.cursor {
+            visiting.shortfall(&plan.steps[visiting.step])
+        } else {
+            None
+        }
+    }
+
+    /// Whether the current step has had its last wave, and too few visits have succeeded although too few have failed.
+    pub fn falls_short(&self, plan: &Plan) -> bool {
+        let is_spent = matches!(&self.cursor, Cursor::Visiting(it) if it.hosts.is_empty() && it.failed.is_none());
+        is_spent && self.ending.is_none() && !self.withheld && self.shortfall(plan).is_some_and(|lacking| lacking > 0)
     }
 
     /// The stops that are due on some host: that of each clone that is out, or else the run's own.

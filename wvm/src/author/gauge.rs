@@ -41,7 +41,7 @@ impl GaugeFiles {
             let gauge = Gauge::compile(&spec, &mut problems);
             junctions::check(gauge.probes.iter().map(|probe| &probe.action), &mut problems);
             for (path, need) in gauge.probes.iter().flat_map(|probe| probe.action.outlines()) {
-                if catalogue::check(need.as_pattern()).is_ok() && catalogue::always_changes(&need) {
+                if catalogue::check(need.as_pattern()).is_ok() && need.effect() == Some(wvm_types::Effect::Change) {
                     problems
                         .add(path, format!("`{need}` is a change, and a probe may only read: make it in a worklet"));
                 }

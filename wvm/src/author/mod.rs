@@ -6,6 +6,7 @@ mod junctions;
 mod rehearsal;
 mod scaffold;
 mod script;
+mod stage;
 mod worklet;
 
 pub use build::{BUILT_FILE, build, is_fresh};

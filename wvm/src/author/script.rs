@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_adapters::catalogue;
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Effect, Labels, Name, Object, Problems, text::clip};
+use wvm_types::{Capability, Effect, Labels, Name, Object, Problems, Span, Time, text::clip};
 use wvm_worklet::{Report, Status};
 
 use super::{Own, Worklet, rehearsal::rehearse};
@@ -33,6 +33,10 @@ pub struct Script {
     pub facts: Object,
     #[serde(default)]
     pub answer: Vec<Answer>,
+    /// The time of the launch, if not the present.
+    pub start: Option<Time>,
+    #[serde(default)]
+    pub event: Vec<Cue>,
     /// What people say to each step that waits for them. Nobody answers one that is not here.
     #[serde(default)]
     pub approval: BTreeMap<String, Reply>,
@@ -51,6 +55,19 @@ pub struct Answer {
     pub gives: Option<Value>,
     pub fails: Option<String>,
     pub denies: Option<String>,
+}
+
+/// An event that arises `after` the launch, on one host or on all.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Cue {
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(default)]
+    pub data: Value,
+    pub host: Option<Name>,
+    #[serde(default)]
+    pub after: Span,
 }
 
 #[derive(Default, Deserialize)]
@@ -90,6 +107,12 @@ impl Script {
         }
         let mut named: Vec<(String, &Name)> = self.origin.iter().map(|host| ("origin".into(), host)).collect();
         named.extend(self.down.iter().map(|host| ("down".into(), host)));
+        named.extend(
+            self.event
+                .iter()
+                .enumerate()
+                .filter_map(|(index, it)| Some((format!("event/{index}/host"), it.host.as_ref()?))),
+        );
         for (index, answer) in self.answer.iter().enumerate() {
             problems.take(format!("answer/{index}/call"), catalogue::check(answer.call.as_pattern()));
             named.extend(answer.host.iter().map(|host| (format!("answer/{index}/host"), host)));

@@ -9,6 +9,7 @@ mod follow;
 mod gauges;
 mod plan;
 mod render;
+mod residents;
 mod runs;
 mod verify;
 
@@ -93,6 +94,8 @@ enum Command {
     Deny(decide::Deny),
     /// Take over a run that is in doubt, or whose host is gone for good
     Resolve(decide::Resolve),
+    /// List the junctions that runs have left on hosts; or pause, resume, wake or cancel one
+    Residents(residents::List),
     /// Check a saved report against its signatures, offline
     Verify(verify::Verify),
     /// Sign a gauge and spread it to the fleet
@@ -188,6 +191,7 @@ impl Command {
             Self::Approve(it) => it.main().await,
             Self::Deny(it) => it.main().await,
             Self::Resolve(it) => it.main().await,
+            Self::Residents(it) => it.main().await,
             Self::Verify(it) => it.main(),
             Self::Apply(it) => it.main().await,
             Self::Gauges(it) => it.main().await,

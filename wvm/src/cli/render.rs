@@ -6,7 +6,7 @@ use wvm_types::{
     Outcome,
     text::{clip, join, printable},
 };
-use wvm_worklet::{CallResult, Errand, Record, Report, Status};
+use wvm_worklet::{CallResult, Errand, Record, Report, Residence, Status};
 
 use super::paint::{self, bold, caution, dim, verdict};
 
@@ -59,7 +59,15 @@ pub fn record(record: &Record) {
     };
     let step = if record.undo { format!("undo {}", record.step) } else { record.step.clone() };
     let host = if record.errand == Some(Errand::Approval) { "(approval)" } else { host };
-    let attempts = if record.attempts > 1 { format!(", {} attempts", record.attempts) } else { String::new() };
+    let count = |count: u32, above: u32, of: &str| (count > above).then(|| format!(", {count} {of}"));
+    let resident = record.resident.map(|residence| match residence {
+        Residence::Left => ", left a resident".to_owned(),
+        Residence::Woken => ", woke its resident".to_owned(),
+        Residence::Ended => ", as a resident".to_owned(),
+    });
+    let attempts =
+        [resident, count(record.rounds, 1, "rounds"), count(record.attempts, record.rounds.max(1), "attempts")];
+    let attempts: String = attempts.into_iter().flatten().collect();
     let took = dim(format_args!("{}{attempts}", paint::span(record.ended.since(record.started))));
     println!(
         "  {} {step:<14} {host:<14} {} {took}",

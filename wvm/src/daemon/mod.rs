@@ -6,6 +6,7 @@ mod listener;
 mod modules;
 mod node;
 mod peers;
+mod post;
 mod runs;
 mod settings;
 mod upkeep;
@@ -20,10 +21,10 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tracing::{error, info, warn};
-use wvm_fleet::{Links, Member, Membership, Swim, SwimInput, files::private_dir};
+use wvm_fleet::{Links, Member, Membership, Swim, SwimInput, clock, files::private_dir};
 use wvm_registry::Registry;
 use wvm_sandbox::Sandbox;
-use wvm_worklet::Verifier;
+use wvm_worklet::{Verifier, mail::MAINTENANCE};
 
 use self::{
     gauges::Gauges,
@@ -126,6 +127,11 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         _std: registry.pin(*STD_DIGEST),
         board: Arc::default(),
         locks: Default::default(),
+        turnstile: Default::default(),
+        bell: Default::default(),
+        lot: Default::default(),
+        asked: Default::default(),
+        started: clock::now(),
         forewarned: Default::default(),
         stopping: Default::default(),
         changing: Default::default(),
@@ -141,9 +147,13 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     node.recover()?;
     // Only now, when all that is needed has been pinned.
     set_budgets(&node);
+    node.stir(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
+    tokio::spawn(node.clone().tend_lot());
+    tokio::spawn(node.clone().tend_watches());
     tokio::spawn(inbox.serve(node.clone()));
     tokio::spawn(node.clone().keep_gauges_current());
     tokio::spawn(upkeep::store_members(node.clone()));
+    tokio::spawn(upkeep::keep_asking(node.clone()));
     tokio::spawn(upkeep::forget_the_old(node.clone()));
     tokio::spawn(listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())));
     if let Some(listener) = ingest_listener {
@@ -173,5 +183,7 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     *node.settings.write() = Arc::new(new);
     ensure!(node.swim.send(renewal).await.is_ok(), "membership has stopped");
     set_budgets(node);
+    node.turnstile.nudge();
+    node.stir(MAINTENANCE).await?;
     node.gauges.reconcile().await
 }

@@ -1,6 +1,9 @@
 //! The parts of a running host, shared by all its tasks.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
 
 use parking_lot::RwLock;
 use serde_json::Value;
@@ -10,16 +13,17 @@ use tracing::error;
 use wvm_fleet::{Links, Membership, SwimInput, clock};
 use wvm_registry::{Pin, Registry};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Name, Selector, Signer, Time, Trust};
-use wvm_worklet::{Candidate, Verifier, World};
+use wvm_types::{Capability, Name, Selector, Signer, Time, Trust};
+use wvm_worklet::{Candidate, Site, Verifier, Which, World};
 
 use super::{
     gauges::Gauges,
     modules::Forewarned,
-    runs::{Board, Locks},
+    post::Bell,
+    runs::{Asked, Board, Locks, Lot, Turnstile},
     settings::Settings,
 };
-use crate::journal::Journal;
+use crate::journal::{Journal, events, mail};
 
 pub struct Node {
     pub name: Name,
@@ -35,6 +39,11 @@ pub struct Node {
     pub swim: mpsc::Sender<SwimInput>,
     pub board: Arc<Board>,
     pub locks: Locks,
+    pub turnstile: Turnstile,
+    pub bell: Bell,
+    pub lot: Lot,
+    pub asked: Asked,
+    pub started: Time,
     pub gauges: Gauges,
     pub forewarned: Forewarned,
     /// Once this is cancelled, no attempt begins a first change.
@@ -73,7 +82,7 @@ impl Node {
     }
 
     pub fn world_at(&self, now: Time) -> View<'_> {
-        View { node: self, settings: self.settings(), now }
+        View { node: self, settings: self.settings(), now, facts: OnceLock::new() }
     }
 }
 
@@ -81,6 +90,7 @@ pub struct View<'a> {
     node: &'a Node,
     settings: Arc<Settings>,
     now: Time,
+    facts: OnceLock<Value>,
 }
 
 impl World for View<'_> {
@@ -92,16 +102,42 @@ impl World for View<'_> {
         &self.settings.credentials.signer
     }
 
-    fn is_linked(&self, host: &Name) -> bool {
-        self.node.members.get(host).is_some_and(|member| self.node.links.is_live(&member))
-    }
-
     fn facts(&self) -> Value {
-        self.settings.adapters.host_variable()
+        self.facts.get_or_init(|| self.settings.adapters.host_variable()).clone()
     }
 
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
         let members = self.node.members.matching(selector).into_iter();
         members.map(|member| Candidate { identity: member.identity, alive: member.alive }).collect()
+    }
+}
+
+impl Site for View<'_> {
+    fn verifier(&self) -> &Verifier {
+        &self.node.verifier
+    }
+
+    fn started(&self) -> Time {
+        self.node.started
+    }
+
+    fn is_linked(&self, host: &Name) -> bool {
+        self.node.members.get(host).is_some_and(|member| self.node.links.is_live(&member))
+    }
+
+    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        let letters = self.node.journal.look(|db| mail::read(db, topic, prefix));
+        letters.inspect_err(|why| error!("{why:#}")).unwrap_or_default()
+    }
+
+    fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {
+        self.node.journal.look(|db| events::one(db, kind, since, which)).inspect_err(|why| error!("{why:#}")).ok()?
+    }
+
+    fn opening(&self, needs: &[Capability]) -> Option<Time> {
+        match needs.iter().any(|need| self.settings.adapters.may_change(need)) {
+            true => self.settings.maintenance.opening(self.now),
+            false => Some(self.now),
+        }
     }
 }

@@ -1,9 +1,9 @@
 //! Requests to other hosts, by name.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt as _, stream};
+use futures_util::{StreamExt as _, future::join_all, stream};
 use http::Method;
 use serde::de::DeserializeOwned;
 use wvm_fleet::{Link, LinkError, Member, Reply};
@@ -17,6 +17,8 @@ pub const QUESTION: Duration = Duration::from_secs(3);
 /// How long a request may take that moves a module or ends in a commit.
 pub const TRANSFER: Duration = Duration::from_secs(60);
 const AT_ONCE: usize = 64;
+const TELL_AGAIN: Duration = Duration::from_secs(3);
+const KEEP_TELLING: Duration = Duration::from_secs(3600);
 
 impl Node {
     fn member(&self, host: &Name) -> Result<Member, LinkError> {
@@ -75,6 +77,28 @@ impl Node {
         let mut answers: Vec<_> = answers.buffer_unordered(AT_ONCE).collect().await;
         answers.sort_by(|a, b| a.0.cmp(&b.0));
         answers
+    }
+
+    /// Tells every other member, and gives those that are cut off. For a while it goes on telling them.
+    pub async fn tell_all(self: Arc<Self>, path: &'static str, body: Bytes) -> Vec<Name> {
+        let answers = self.ask_all(path, Some(body.clone()), QUESTION).await;
+        let unreachable: Vec<Name> =
+            answers.into_iter().filter(|(_, answer)| answer.is_err()).map(|(host, _)| host).collect();
+        let mut untold = unreachable.clone();
+        tokio::spawn(tokio::time::timeout(KEEP_TELLING, async move {
+            while !untold.is_empty() {
+                tokio::time::sleep(TELL_AGAIN).await;
+                let answers =
+                    join_all(untold.iter().map(|host| self.ask(host, path, Some(body.clone()), QUESTION))).await;
+                untold = untold
+                    .into_iter()
+                    .zip(answers)
+                    .filter(|(_, answer)| answer.is_err())
+                    .map(|(host, _)| host)
+                    .collect();
+            }
+        }));
+        unreachable
     }
 
     /// What each other member has at `path`, and the members that did not say.

@@ -7,6 +7,7 @@ use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 use wvm_adapters::Adapters;
 use wvm_fleet::{Authority, Credentials, Enrolment, clock, tls};
+use wvm_jacket::Calendar;
 use wvm_types::{Digest, Kind, Labels, Span, text::join};
 
 use crate::config::{HostFile, Limits};
@@ -24,6 +25,7 @@ pub struct Settings {
     pub adapters: Adapters,
     pub peers: Vec<String>,
     pub limits: Limits,
+    pub maintenance: Calendar,
     pub ingest_token: Option<Digest>,
 }
 
@@ -90,6 +92,7 @@ impl Settings {
             ingest_token: file.ingest.map(|ingest| Digest::of(ingest.token.as_bytes())),
             peers,
             limits: file.limits,
+            maintenance: file.maintenance,
             fixed,
             credentials,
             authority,

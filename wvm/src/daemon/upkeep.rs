@@ -1,4 +1,4 @@
-//! Slow chores: storing the members, and forgetting what is old.
+//! Slow chores: storing the members, asking again for the ends of worklets, and forgetting what is old.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -7,9 +7,10 @@ use tracing::error;
 use wvm_fleet::clock;
 
 use super::Node;
-use crate::journal::{members, once, runs};
+use crate::journal::{mail, members, once, runs};
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
+const ASK_EVERY: Duration = Duration::from_secs(300);
 const FORGET_EVERY: Duration = Duration::from_secs(600);
 /// Few enough rows for one commit not to hold up a run.
 const FORGET_AT_ONCE: u32 = 500;
@@ -31,6 +32,13 @@ pub async fn store_members(node: Arc<Node>) {
     }
 }
 
+pub async fn keep_asking(node: Arc<Node>) {
+    loop {
+        node.await_endings_again().await.unwrap_or_else(|why| error!("{why:#}"));
+        tokio::time::sleep(ASK_EVERY).await;
+    }
+}
+
 pub async fn forget_the_old(node: Arc<Node>) {
     loop {
         match forget_some(&node).await {
@@ -46,7 +54,9 @@ async fn forget_some(node: &Node) -> Result<usize> {
     let (now, history) = (clock::now(), node.settings().limits.history);
     node.journal
         .write(move |db| {
-            Ok(runs::forget(db, now - history, now, FORGET_AT_ONCE)? + once::forget(db, now, FORGET_AT_ONCE)?)
+            Ok(runs::forget(db, now - history, now, FORGET_AT_ONCE)?
+                + once::forget(db, now, FORGET_AT_ONCE)?
+                + mail::forget(db, now, FORGET_AT_ONCE)?)
         })
         .await
 }

@@ -1,10 +1,14 @@
 //! The host's one SQLite file. A single writer commits whatever is queued with one sync.
 
+pub mod custody;
 pub mod events;
 pub mod gauges;
 pub mod leases;
+pub mod mail;
 pub mod members;
 pub mod once;
+pub mod pages;
+pub mod parked;
 pub mod runs;
 
 use std::{
@@ -110,7 +114,7 @@ impl Journal {
 
 fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     let db = Connection::open_with_flags(path, flags)?;
-    db.set_prepared_statement_cache_capacity(48);
+    db.set_prepared_statement_cache_capacity(64);
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY")?;
     Ok(db)
 }

@@ -8,12 +8,6 @@ pub fn answer(db: &Connection, key: &str) -> Result<Option<Vec<u8>>> {
     Ok(db.prepare_cached("SELECT answer FROM once WHERE key = ?")?.query_row([key], |row| row.get(0)).optional()?)
 }
 
-/// The answers of all keys that start with `prefix`.
-pub fn answers_under(db: &Connection, prefix: &str) -> Result<Vec<Vec<u8>>> {
-    let mut select = db.prepare_cached("SELECT answer FROM once WHERE key >= ?1 AND key < ?1 || char(127)")?;
-    select.query_and_then([prefix], |row| Ok(row.get(0)?))?.collect()
-}
-
 /// Records the answer for `key`. If it has one already, that stands and is returned.
 pub fn settle(db: &Connection, key: &str, new: &[u8], keep_until: Time) -> Result<Option<Vec<u8>>> {
     let mut insert = db.prepare_cached("INSERT OR IGNORE INTO once VALUES (?, ?, ?)")?;

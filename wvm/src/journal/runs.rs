@@ -1,20 +1,22 @@
-//! The runs in this host's custody, and the latest that it knows of each run it has seen.
+//! The latest that this host knows of each run it has seen.
 
 use anyhow::Result;
-use bytes::Bytes;
 use rusqlite::{Connection, OptionalExtension as _, params};
 use serde::{Deserialize, Serialize};
 use wvm_types::{Name, Rate, RunId, Time};
-use wvm_worklet::{Rank, Run, Situation, custody::Phase};
+use wvm_worklet::{Rank, Run, Situation, wire::Envelope};
 
-use super::parse;
+use super::{
+    pages::{self, Paged},
+    parse,
+};
 
 /// A run at one moment.
 #[derive(Clone)]
 pub struct News {
     pub heading: Heading,
     pub situation: Situation,
-    pub envelope: Bytes,
+    pub envelope: Paged,
 }
 
 /// What a list of runs needs to know of each.
@@ -36,7 +38,7 @@ impl Heading {
 
 impl News {
     pub fn of(run: &Run, situation: &Situation) -> Self {
-        let over = run.verdict().and(run.trail.last()).map_or(run.last_moment(), |last| last.ended);
+        let over = run.ended().unwrap_or(run.last_moment());
         let heading = Heading {
             id: run.id,
             name: run.plan.name.clone(),
@@ -44,74 +46,12 @@ impl News {
             rank: run.rank(situation),
             over,
         };
-        Self { heading, situation: situation.clone(), envelope: run.envelope().encode().into() }
+        Self { heading, situation: situation.clone(), envelope: Paged::of(run) }
     }
-}
-
-/// One stay of a run on this host.
-pub struct Stay {
-    pub leg: u32,
-    /// A clone is not the run, so it makes no news of it.
-    pub branch: Option<Name>,
-    pub phase: Phase,
-    pub news: News,
-}
-
-impl Stay {
-    fn key(&self) -> (String, u32, &str) {
-        (self.news.heading.id.to_string(), self.leg, self.branch.as_ref().map_or("", Name::as_str))
-    }
-}
-
-pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
-    let ((id, leg, branch), phase) = (stay.key(), serde_json::to_string(&stay.phase)?);
-    db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?)")?.execute(params![
-        id,
-        leg,
-        branch,
-        phase,
-        &stay.news.envelope[..]
-    ])?;
-    if stay.branch.is_none() {
-        // Only a report that is stored ranks as final, since nothing replaces that.
-        list(
-            db,
-            &Heading {
-                rank: Rank(stay.news.heading.rank.0 - i64::from(stay.news.heading.is_final())),
-                ..stay.news.heading.clone()
-            },
-        )?;
-    }
-    Ok(())
-}
-
-pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
-    db.prepare_cached("DELETE FROM custody WHERE run = ? AND leg = ? AND branch = ?")?.execute(stay.key())?;
-    if stay.branch.is_none() {
-        record(db, &stay.news)?;
-    }
-    Ok(())
-}
-
-/// A stay as it was stored.
-pub struct Stored {
-    pub leg: u32,
-    pub branch: Option<Name>,
-    pub phase: String,
-    pub envelope: Vec<u8>,
-}
-
-pub fn held(db: &Connection) -> Result<Vec<Stored>> {
-    let mut all = db.prepare("SELECT leg, nullif(branch, ''), phase, envelope FROM custody")?;
-    let rows = all.query_and_then([], |row| {
-        let branch = row.get_ref(1)?.as_str_or_null()?.map(parse).transpose()?;
-        Ok(Stored { leg: row.get(0)?, branch, phase: row.get(2)?, envelope: row.get(3)? })
-    })?;
-    rows.collect()
 }
 
 /// Whether this is as late as anything known of the run.
-fn list(db: &Connection, it: &Heading) -> Result<bool> {
+pub(super) fn list(db: &Connection, it: &Heading) -> Result<bool> {
     let mut upsert = db.prepare_cached(
         "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET rank = excluded.rank, over = excluded.over
          WHERE excluded.rank > rank OR excluded.rank = rank AND NOT ?6",
@@ -131,17 +71,24 @@ pub fn record(db: &Connection, news: &News) -> Result<bool> {
     let is_latest = list(db, &news.heading)?;
     if is_latest {
         let (id, situation) = (news.heading.id.to_string(), serde_json::to_string(&news.situation)?);
-        db.prepare_cached("REPLACE INTO news VALUES (?, ?, ?)")?.execute(params![id, situation, &news.envelope[..]])?;
+        db.prepare_cached("REPLACE INTO news VALUES (?, ?, ?)")?.execute(params![
+            id,
+            situation,
+            news.envelope.store(db, news.heading.id)?
+        ])?;
     }
     Ok(is_latest)
 }
 
-pub fn news(db: &Connection, id: RunId) -> Result<Option<(Situation, Bytes)>> {
+pub fn news(db: &Connection, id: RunId) -> Result<Option<(Situation, Envelope)>> {
     let mut select = db.prepare_cached("SELECT situation, envelope FROM news WHERE run = ?")?;
     let row = select
         .query_row([id.to_string()], |row| Ok((row.get::<_, String>(0)?, row.get::<_, Vec<u8>>(1)?)))
         .optional()?;
-    row.map(|(situation, envelope)| Ok((serde_json::from_str(&situation)?, envelope.into()))).transpose()
+    row.map(|(situation, envelope)| {
+        Ok((serde_json::from_str(&situation)?, pages::load(db, &id.to_string(), &envelope)?))
+    })
+    .transpose()
 }
 
 pub fn is_in_flight(db: &Connection, id: RunId, now: Time) -> Result<bool> {
@@ -212,8 +159,11 @@ pub fn count_launch(db: &Connection, it: &Launch, now: Time) -> Result<Option<(&
 /// Forgets up to `count` runs that were over before `before`, and says how many.
 pub fn forget(db: &Connection, before: Time, now: Time, count: u32) -> Result<usize> {
     db.execute("DELETE FROM launches WHERE keep_until < ?", [now.as_millis()])?;
-    let old = "SELECT id FROM runs WHERE launched < ?1 AND over < ?1 AND id NOT IN (SELECT run FROM custody)
+    let old = "SELECT id FROM runs WHERE launched < ?1 AND over < ?1
+               AND NOT EXISTS (SELECT 1 FROM custody WHERE stay > id AND stay < id || '0')
                ORDER BY launched, id LIMIT ?2";
-    db.execute(&format!("DELETE FROM news WHERE run IN ({old})"), params![before.as_millis(), count])?;
+    for table in ["news", "pages"] {
+        db.execute(&format!("DELETE FROM {table} WHERE run IN ({old})"), params![before.as_millis(), count])?;
+    }
     Ok(db.execute(&format!("DELETE FROM runs WHERE id IN ({old})"), params![before.as_millis(), count])?)
 }

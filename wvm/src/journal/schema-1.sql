@@ -2,15 +2,52 @@
 -- Times are milliseconds since 1970.
 
 -- The runs that this host must move on. A run that comes back before its last hand-over was
--- acknowledged has two rows, told apart by the length of its trail on arrival. `branch` is the host
--- that a clone is for, and empty for the run itself.
+-- acknowledged has two rows, told apart by `leg`, the length of its trail on arrival. `branch` is the
+-- host that a clone is for. `stay` is the run's id and those three, with `/` between.
 CREATE TABLE custody (
+    stay TEXT PRIMARY KEY,
     run TEXT NOT NULL,
     leg INTEGER NOT NULL,
-    branch TEXT NOT NULL,
+    branch TEXT,
+    resident TEXT,
+    step TEXT,
+    waiting_for TEXT,
     phase TEXT NOT NULL,
-    envelope BLOB NOT NULL,
-    PRIMARY KEY (run, leg, branch)
+    envelope BLOB NOT NULL
+) STRICT;
+CREATE INDEX custody_by_resident ON custody (resident) WHERE resident IS NOT NULL;
+
+-- The stays that are in no task's hands until `wake`, or until one of their topics is stirred.
+CREATE TABLE parked (
+    stay TEXT PRIMARY KEY,
+    wake INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;
+CREATE INDEX parked_by_wake ON parked (wake);
+
+CREATE TABLE waits (
+    topic TEXT NOT NULL,
+    stay TEXT NOT NULL,
+    PRIMARY KEY (topic, stay)
+) STRICT, WITHOUT ROWID;
+CREATE INDEX waits_by_stay ON waits (stay);
+
+-- Letters for runs. The worklet crate's `mail` lists the topics and keys.
+CREATE TABLE mail (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    topic TEXT NOT NULL,
+    key TEXT NOT NULL,
+    keep_until INTEGER NOT NULL,
+    body BLOB NOT NULL,
+    UNIQUE (topic, key)
+) STRICT;
+
+-- The earlier parts of long trails. An `envelope` that is a sequel follows the page of its `after`,
+-- and so does a page, back to the first, which has the charter.
+CREATE TABLE pages (
+    run TEXT NOT NULL,
+    head TEXT NOT NULL,
+    page BLOB NOT NULL,
+    PRIMARY KEY (run, head)
 ) STRICT;
 
 -- Every run that this host knows of. `rank` orders what different hosts know of one.
@@ -31,7 +68,7 @@ CREATE TABLE news (
 ) STRICT;
 
 -- Things that may happen only once, with the answer that was given: a delivery, a launch, a
--- visit, the use of an invitation, a cancellation, a clone's return, a decision, an epoch.
+-- visit, the use of an invitation.
 CREATE TABLE once (
     key TEXT PRIMARY KEY,
     answer BLOB NOT NULL,
@@ -83,5 +120,8 @@ CREATE TABLE events (
     position INTEGER PRIMARY KEY,
     identity TEXT NOT NULL UNIQUE,
     type TEXT NOT NULL,
+    arrived INTEGER NOT NULL,
     json TEXT NOT NULL
 ) STRICT;
+CREATE INDEX events_by_type ON events (type);
+CREATE INDEX events_by_arrival ON events (arrived);

@@ -30,7 +30,10 @@ use super::{
     gauges::{GAUGES_PATH, SYNC_PATH},
     listener::Caller,
     modules::PREFETCH_PATH,
-    runs::{CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH, JOINS_PATH, NEWS_PATH, RUNS_PATH},
+    runs::{
+        AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH, JOINS_PATH, NEWS_PATH, RECALLS_PATH,
+        RESIDENTS_PATH, RUNS_PATH,
+    },
 };
 
 pub use ingest::ingest_router;
@@ -45,6 +48,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route("/v1/runs/{id}", get(runs::status))
         .route("/v1/resolutions", post(runs::resolve))
         .route("/v1/decisions", post(runs::decide))
+        .route("/v1/residents", get(runs::residents).post(runs::order))
         .route("/v1/cancellations", post(runs::cancel_everywhere))
         .route("/v1/modules/{digest}", put(fleet::put_module))
         .route("/v1/hosts", get(fleet::hosts))
@@ -57,6 +61,9 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(EPOCHS_PATH, post(runs::hear_epoch))
         .route(JOINS_PATH, post(runs::take_back))
         .route(NEWS_PATH, post(runs::hear))
+        .route(RECALLS_PATH, post(runs::recall))
+        .route(AWAITED_PATH, post(runs::note_awaited))
+        .route(RESIDENTS_PATH, get(runs::residents_here).post(runs::order_here))
         .route(CANCEL_PATH, post(runs::cancel_here))
         .route(RUNS_PATH, get(runs::headings))
         .route(&format!("{RUNS_PATH}/{{id}}"), get(runs::known))

@@ -12,10 +12,10 @@ use super::{Caller, Error, Result, Shared, query, read, read_json, whole};
 use crate::{
     daemon::{
         Node,
-        runs::{PageQuery, frame},
+        runs::{PageQuery, ResidentQuery, frame},
     },
     journal::runs::Heading,
-    protocol::{Ordered, Runs},
+    protocol::{Ordered, Resident, Residents, Runs},
 };
 
 const LONGEST_WAIT: Span = Span::minutes(5);
@@ -94,8 +94,34 @@ pub async fn hear(node: Shared, body: Body) -> Result<Json<Option<Signed>>> {
 }
 
 pub async fn take_back(node: Shared, body: Body) -> Result<()> {
-    let envelope = read(body, "the clone", limits::ENVELOPE_BYTES).await?;
-    whole(async move { node.take_back(&envelope).await }).await
+    let clone = node.verifier.open(&read(body, "the clone", limits::ENVELOPE_BYTES).await?)?;
+    whole(async move { node.take_back(&clone).await }).await
+}
+
+pub async fn recall(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let recall = read_json(body, "the recall", limits::KIB).await?;
+    whole(async move { node.recall(recall, &caller.identity.name).await }).await
+}
+
+pub async fn note_awaited(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    Ok(node.note_awaited(&read_json(body, "the name", limits::KIB).await?, &caller.identity.name).await?)
+}
+
+pub async fn residents(node: Shared, uri: Uri) -> Result<Json<Residents>> {
+    Ok(Json(node.residents(&query(&uri)?, uri.query().unwrap_or_default()).await?))
+}
+
+pub async fn residents_here(node: Shared, uri: Uri) -> Result<Json<Vec<Resident>>> {
+    Ok(Json(node.residents_here(&query::<ResidentQuery>(&uri)?).await?))
+}
+
+pub async fn order(node: Shared, body: Body) -> Result<Json<Resident>> {
+    whole(node.0.order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
+}
+
+pub async fn order_here(node: Shared, body: Body) -> Result<Json<Option<Resident>>> {
+    let signed = read_json(body, "the order", limits::DECISION_BYTES).await?;
+    whole(async move { node.order_here(&signed).await }).await.map(Json)
 }
 
 pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {

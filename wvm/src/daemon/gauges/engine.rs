@@ -14,7 +14,7 @@ use tracing::{error, info, warn};
 use wvm_fleet::clock;
 use wvm_gauges::{Dispatcher, Memory, Nature, Origin, Rule};
 use wvm_types::{Event, Name, RunId, Span, Time, text::printable};
-use wvm_worklet::Cause;
+use wvm_worklet::{Cause, mail};
 
 use super::{
     Deployed,
@@ -26,6 +26,7 @@ use crate::{
     journal::{
         events,
         gauges::{self, StateRow},
+        mail::stir,
         runs,
     },
     protocol::GaugeOnHost,
@@ -154,12 +155,16 @@ impl Engine {
         if events.is_empty() && rows.is_empty() {
             return Ok(());
         }
+        let topics: HashSet<String> = events.iter().map(|event| mail::event(&event.kind)).collect();
+        let (stirred, now) = (topics.clone(), clock::now());
         let write = self.node.journal.write(move |db| {
-            events::add(db, &events)?;
+            events::add(db, &events, now)?;
+            stirred.iter().try_for_each(|topic| stir(db, topic, now))?;
             gauges::save_state(db, &rows)?;
             commits.iter().map(|commit| commit.apply(db)).collect::<Result<Vec<bool>>>()
         });
         let taken = write.await?;
+        topics.iter().for_each(|topic| self.node.ring(topic));
         self.pending.runs.drain(..).zip(taken).filter(|(_, taken)| *taken).for_each(|(run, _)| run.start());
         Ok(())
     }

@@ -135,8 +135,6 @@ impl Sampler<'_> {
             dry_run: false,
             undo_needs: Vec::new(),
             timeout: self.probe.timeout,
-            deadline: expires,
-            cancellable: false,
         })
     }
 

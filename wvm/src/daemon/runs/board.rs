@@ -3,11 +3,13 @@
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, watch};
-use tokio_util::sync::CancellationToken;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
+
 use wvm_types::{RunId, limits};
 
 use crate::journal::runs::News;
+
+const SHARE: usize = limits::BYTES_HELD / limits::RUNS_HELD;
 
 pub struct Board {
     entries: Mutex<HashMap<RunId, Arc<Entry>>>,
@@ -17,10 +19,8 @@ pub struct Board {
 #[derive(Default)]
 pub struct Entry {
     pub news: watch::Sender<Option<Arc<News>>>,
-    pub cancelled: CancellationToken,
+
     epoch: watch::Sender<i64>,
-    /// A clone's entry or an operator's decision has been stored.
-    pub mail: Notify,
 }
 
 /// Keeps a run on the board.
@@ -43,8 +43,12 @@ impl Board {
 
     /// Room for one more run in custody. Each counts as at least its share, which bounds their number too.
     pub fn room(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        let bytes = bytes.max(limits::BYTES_HELD / limits::RUNS_HELD).try_into().ok()?;
+        let bytes = bytes.max(SHARE).try_into().ok()?;
         self.room.clone().try_acquire_many_owned(bytes).ok()
+    }
+
+    pub async fn has_room_for(&self, runs: u32) {
+        drop(self.room.acquire_many(runs * SHARE as u32).await);
     }
 }
 
@@ -63,7 +67,7 @@ impl Entry {
     }
 
     /// Shows news, unless later news is shown.
-    pub fn post(&self, news: News) {
+    pub fn show(&self, news: News) {
         self.news.send_if_modified(|shown| {
             let is_news = shown.as_ref().is_none_or(|shown| {
                 news.heading.rank > shown.heading.rank

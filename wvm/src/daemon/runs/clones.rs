@@ -1,91 +1,75 @@
-//! Sends a run's clones out, and gathers the entries that they bring back.
+//! Sends a run's clones out, keeps the entries that they bring back, and calls back those that are not needed.
 
-use std::{pin::pin, sync::Arc};
+use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::future::join_all;
 use rusqlite::Connection;
-use tracing::error;
+use serde::{Deserialize, Serialize};
 use wvm_fleet::clock;
-use wvm_types::{Name, Time, to_json};
+use wvm_types::{Digest, Name, RunId, to_json};
 use wvm_worklet::{
     Reason, Run,
-    custody::{Custody, Input},
+    custody::Input,
+    mail::{self, Letter},
 };
 
 use super::{Held, NotTaken, held::REMEMBER};
-use crate::{daemon::Node, journal::once};
+use crate::daemon::{Node, peers::QUESTION};
 
 pub const JOINS_PATH: &str = "/peer/v1/joins";
+pub const RECALLS_PATH: &str = "/peer/v1/recalls";
 
-/// Where the entry of one host in the run's present wave is kept.
-fn key(run: &Run, host: &Name) -> String {
-    format!("join/{}/{host}", run.fork_point())
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub struct Recall {
+    run: RunId,
+    wave: Digest,
 }
 
 impl Held {
-    /// The clones and the fact that they were made share one commit, so a crash neither loses nor repeats them.
+    /// The copies and the fact that they were made share one commit, so a crash neither loses nor repeats them.
     pub(super) async fn fork(&self, runs: Vec<Run>) {
-        let world = self.node.certified_world().await;
-        // The run has been acknowledged, so its clones are taken even past the limit.
-        let hold = |run: Run| {
-            let (leg, room) = (run.trail.len() as u32, self.node.board.room(run.envelope().size()));
-            Self::new(&self.node, Custody::take(run, &world), leg, room)
-        };
-        let clones: Vec<Self> = runs.into_iter().map(hold).collect();
+        self.node.certified_world().await;
+        // The run has been acknowledged, so what it leaves here cannot be refused.
+        let copies: Vec<Self> = runs.into_iter().map(|run| Self::take_regardless(&self.node, run)).collect();
         let commits: Arc<Vec<_>> =
-            Arc::new(clones.iter().map(Self::first_commit).chain([self.to_commit(None)]).collect());
+            Arc::new(copies.iter().map(Self::first_commit).chain([self.to_commit(None)]).collect());
         let write = || {
             let commits = commits.clone();
             self.node
                 .journal
                 .write(move |db: &Connection| commits.iter().map(|it| it.apply(db)).collect::<Result<Vec<bool>>>())
         };
-        for (clone, claimed) in clones.into_iter().zip(self.insist(write).await) {
-            clone.start_with(if claimed { Input::Wake } else { Input::Claimed(false) });
+        for (copy, claimed) in copies.into_iter().zip(self.insist(write).await) {
+            copy.start_with(if claimed { Input::Wake } else { Input::Claimed(false) });
         }
     }
 
-    /// Waits until at least one more entry is back, or until `wake`.
-    pub(super) async fn gather(&mut self, wake: Option<Time>) {
-        let seat = self.node.board.seat(self.run().id);
-        loop {
-            let mut mail = pin!(seat.mail.notified());
-            mail.as_mut().enable();
-            match self.adopt_all() {
-                Ok(true) => return,
-                Ok(false) => {}
-                Err(why) => error!(run = %self.run().id, "{why:#}"),
-            }
-            tokio::select! {
-                () = mail => {}
-                () = clock::sleep_until(wake.unwrap_or_default()), if wake.is_some() => return,
-            }
-        }
-    }
-
-    fn adopt_all(&mut self) -> Result<bool> {
-        let keys: Vec<String> = self.run().clones_out().iter().map(|host| key(self.run(), host)).collect();
-        let mut adopted = false;
-        for key in keys {
-            if let Some(entry) = self.node.journal.look(|db| once::answer(db, &key))? {
-                self.custody.adopt(serde_json::from_slice(&entry)?, &self.node.verifier)?;
-                adopted = true;
-            }
-        }
-        Ok(adopted)
+    /// The trail says already that these visits are lost, so a host that misses this only does needless work.
+    pub(super) async fn recall(&self, mut hosts: Vec<Name>) {
+        let (node, recall) = (self.node.clone(), Recall { run: self.run().id, wave: self.run().fork_point() });
+        self.insist(|| node.recall(recall, &node.name)).await;
+        hosts.retain(|host| *host != node.name);
+        tokio::spawn(async move {
+            join_all(hosts.iter().map(|host| node.ask(host, RECALLS_PATH, Some(to_json(&recall).into()), QUESTION)))
+                .await
+        });
     }
 }
 
 impl Node {
+    pub async fn recall(&self, Recall { run, wave }: Recall, sender: &Name) -> Result<()> {
+        let (topic, key) = (mail::run(run), mail::recall(wave, sender));
+        self.post(Letter { topic, key, body: Vec::new(), keep_until: clock::now() + REMEMBER }).await.map(drop)
+    }
+
     /// Keeps the entry at the end of a clone's envelope, for the run that waits for it here.
-    pub async fn take_back(&self, envelope: &[u8]) -> Result<(), NotTaken> {
-        let clone = self.verifier.open(envelope)?;
-        let (host, entry) = (clone.last_clone().filter(|_| *clone.witness() == self.name))
+    pub async fn take_back(&self, clone: &Run) -> Result<(), NotTaken> {
+        let letter = (clone.homecoming().filter(|_| *clone.witness() == self.name))
             .ok_or_else(|| Reason::Unauthorized.because("this is not a clone that left this host"))?;
-        let (key, entry, keep_until) =
-            (key(&clone, host), to_json(entry), clone.last_moment().max(clock::now()) + REMEMBER);
-        self.journal.write(move |db| once::settle(db, &key, &entry, keep_until)).await?;
-        self.board.seat(clone.id).mail.notify_waiters();
-        Ok(())
+        Ok(self
+            .post(Letter { keep_until: letter.keep_until.max(clock::now()) + REMEMBER, ..letter })
+            .await
+            .map(drop)?)
     }
 }

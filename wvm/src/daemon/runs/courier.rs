@@ -1,6 +1,6 @@
 //! What hosts send each other about a run: its envelope, and news for its origin.
 
-use std::time::Duration;
+use std::{convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -29,7 +29,7 @@ const NEWS_RETRY: Duration = Duration::from_secs(3);
 
 /// News on the wire: the situation as a line of JSON, then the envelope.
 pub fn frame(news: &News) -> Bytes {
-    [&to_json(&news.situation), &b"\n"[..], &news.envelope].concat().into()
+    [&to_json(&news.situation), &b"\n"[..], &news.envelope.whole().encode()].concat().into()
 }
 
 /// What an answer says about whether the receiver has committed what was sent.
@@ -50,9 +50,17 @@ fn outcome(reply: Result<Reply, LinkError>) -> Input {
 }
 
 impl Held {
-    pub(super) async fn deliver(&self, link: Option<Link>) -> Input {
+    pub(super) async fn deliver(&self, host: &Name, link: Option<Link>) -> Input {
         let Some(link) = link else { return Input::NotSent("there is no connection".into()) };
-        outcome(link.request(Method::POST, ENVELOPES_PATH, self.run().envelope().encode().into(), TRANSFER).await)
+        let send =
+            async |bytes: Vec<u8>| outcome(link.request(Method::POST, ENVELOPES_PATH, bytes.into(), TRANSFER).await);
+        if let Some(sequel) = self.run().sequel_for(host) {
+            match send(sequel.encode()).await {
+                Input::Refused(refusal) if refusal.reason == Reason::Abridged => {}
+                answer => return answer,
+            }
+        }
+        send(self.run().envelope().encode()).await
     }
 
     /// Tells a host that the run, or this clone of it, has ended.
@@ -60,12 +68,14 @@ impl Held {
         let (node, news, is_clone) = (&self.node, self.news(), self.run().branch().is_some());
         let heard = match (*host == node.name, is_clone) {
             (false, true) => {
-                return outcome(node.request(host, Method::POST, JOINS_PATH, news.envelope, TRANSFER).await);
+                return outcome(
+                    node.request(host, Method::POST, JOINS_PATH, news.envelope.whole().encode().into(), TRANSFER).await,
+                );
             }
             (false, false) => {
                 return outcome(node.request(host, Method::POST, NEWS_PATH, frame(&news), TRANSFER).await);
             }
-            (true, true) => node.take_back(&news.envelope).await,
+            (true, true) => node.take_back(self.run()).await,
             (true, false) => node.hear(self.run(), &news.situation).await.map(drop),
         };
         match heard {
@@ -78,7 +88,7 @@ impl Held {
 
 impl Node {
     /// Sends a run's progress home for as long as this is polled. The answer may be that it was cancelled.
-    pub(super) async fn keep_informed(&self, origin: &Name, id: RunId) {
+    pub(super) async fn keep_informed(&self, origin: &Name, id: RunId) -> Infallible {
         let seat = self.board.seat(id);
         let mut latest = seat.news.subscribe();
         loop {
@@ -113,12 +123,13 @@ impl Node {
         Ok((self.verifier.open(parts.next().unwrap_or_default())?, situation))
     }
 
-    /// Keeps news of a run that began here or has a lock from here, and gives its cancellation if it has one.
+    /// Keeps news of a run that began here, has a lock from here or is awaited here, and gives its cancellation if it has one.
     pub async fn hear(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>, NotTaken> {
         self.check_epoch(run).await?;
+        let is_awaited = self.announce_ending(run, situation).await?;
         match run.lock_kept_by(&self.name).filter(|_| run.verdict().is_some()) {
             Some(lock) => self.end_lease(lock, run.id).await?,
-            None if run.origin == self.name => {}
+            None if run.origin == self.name || is_awaited => {}
             None => {
                 return Err(Reason::Unauthorized.because(format!("the run began on {}, not here", run.origin)).into());
             }
@@ -128,7 +139,7 @@ impl Node {
         if !self.journal.write(move |db| runs::record(db, &kept)).await? {
             return Ok(self.cancellation(run.id)?);
         }
-        self.board.seat(run.id).post(news);
+        self.board.seat(run.id).show(news);
         if let Some(verdict) = run.verdict() {
             info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
             return Ok(None);

@@ -2,47 +2,17 @@
 
 use std::sync::Arc;
 
-use tracing::{error, info};
-use wvm_fleet::clock;
-use wvm_types::{Digest, Signed, Time, to_json};
-use wvm_worklet::{Decision, Reason, Refusal, Run};
-
-use super::{Held, NotTaken};
-use crate::{
-    daemon::{Node, peers::QUESTION},
-    journal::once,
+use tracing::info;
+use wvm_types::{Signed, to_json};
+use wvm_worklet::{
+    Decision, Reason, Refusal, Run,
+    mail::{self, Letter},
 };
 
+use super::NotTaken;
+use crate::daemon::{Node, peers::QUESTION};
+
 pub const DECISIONS_PATH: &str = "/peer/v1/decisions";
-
-fn prefix(point: Digest) -> String {
-    format!("decision/{point}/")
-}
-
-impl Held {
-    /// Counts the decisions once another has come, the run is cancelled, or it is `until`.
-    pub(super) async fn count(&mut self, until: Time, cancelled: bool) {
-        let seat = self.node.board.seat(self.run().id);
-        let mut mail = std::pin::pin!(seat.mail.notified());
-        mail.as_mut().enable();
-        if self.decisions().len() == self.counted {
-            tokio::select! {
-                () = mail => {}
-                () = clock::sleep_until(until) => {}
-                () = seat.cancelled.cancelled(), if !cancelled => {}
-            }
-        }
-        let decisions = self.decisions();
-        self.counted = decisions.len();
-        self.custody.count(&decisions, &self.node.verifier);
-    }
-
-    fn decisions(&self) -> Vec<Signed> {
-        let stored = self.node.journal.look(|db| once::answers_under(db, &prefix(self.run().point())));
-        let stored = stored.inspect_err(|why| error!(run = %self.run().id, "{why:#}")).unwrap_or_default();
-        stored.iter().filter_map(|json| serde_json::from_slice(json).ok()).collect()
-    }
-}
 
 impl Node {
     /// Returns once the run's custodian has committed the decision. With `relay`, that may be another host.
@@ -59,8 +29,8 @@ impl Node {
             let relayed = self.ask(custodian, DECISIONS_PATH, Some(to_json(&signed).into()), QUESTION).await;
             return relayed.map(drop).map_err(|why| NotTaken::Busy(format!("{custodian} has the run: {why}")));
         }
-        let (key, keep_until) = (format!("{}{}", prefix(decision.point), signer.name), run.last_moment());
-        let earlier = self.journal.write(move |db| once::settle(db, &key, &to_json(&signed), keep_until)).await?;
+        let (topic, key) = (mail::run(id), format!("{}{}", mail::decisions(decision.point), signer.name));
+        let earlier = self.post(Letter { topic, key, body: to_json(&signed), keep_until: run.last_moment() }).await?;
         let earlier = earlier.and_then(|json| self.verifier.decision(run, &serde_json::from_slice(&json).ok()?).ok());
         if earlier.is_some_and(|(earlier, _)| (earlier.approve, earlier.input) != (decision.approve, decision.input)) {
             return Err(Reason::Replayed
@@ -68,7 +38,7 @@ impl Node {
                 .into());
         }
         info!(run = %id, by = %signer.name, "{}", if decision.approve { "approved" } else { "denied" });
-        self.board.seat(id).mail.notify_waiters();
+
         Ok(())
     }
 }

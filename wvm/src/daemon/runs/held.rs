@@ -7,15 +7,16 @@ use rusqlite::Connection;
 use tokio::sync::OwnedSemaphorePermit;
 use tracing::error;
 use wvm_registry::Pin;
-use wvm_types::{Span, Time, limits};
+use wvm_types::{RunId, Span, Time, limits};
 use wvm_worklet::{Run, custody::Custody};
 
 use super::board::Seat;
 use crate::{
     daemon::Node,
     journal::{
+        custody::{self, Stay},
         once,
-        runs::{self, News, Stay},
+        runs::News,
     },
 };
 
@@ -27,11 +28,10 @@ pub struct Held {
     pub(super) node: Arc<Node>,
     pub(super) custody: Custody,
     pub(super) seat: Seat,
-    /// How many decisions were there when they were last counted.
-    pub(super) counted: usize,
+
     leg: u32,
     _pins: Vec<Pin>,
-    _room: Option<OwnedSemaphorePermit>,
+    room: Option<OwnedSemaphorePermit>,
 }
 
 /// One commit of a run in custody.
@@ -50,36 +50,33 @@ impl Commit {
         {
             return Ok(false);
         }
-        runs::hold(db, &self.stay).map(|()| true)
+        custody::hold(db, &self.stay).map(|()| true)
     }
 }
 
 impl Held {
     /// Makes room for a run. It is not this host's until [`Held::first_commit`] has been applied.
     pub fn take(node: &Arc<Node>, run: Run) -> Result<Self, String> {
-        let room = node.board.room(run.envelope().size()).ok_or_else(|| {
-            format!(
-                "{} holds its limit of {} runs or {}",
-                node.name,
-                limits::RUNS_HELD,
-                limits::size(limits::BYTES_HELD)
-            )
-        })?;
-        let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
-        Ok(Self::new(node, Custody::take(run, &node.world()), leg, Some(room)))
+        let held = Self::take_regardless(node, run);
+        let limit = match held.room {
+            None => format!("{} runs or {}", limits::RUNS_HELD, limits::size(limits::BYTES_HELD)),
+            Some(_) if node.lot.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
+            Some(_) => return Ok(held),
+        };
+        Err(format!("{} holds its limit of {limit}", node.name))
     }
 
-    pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32, room: Option<OwnedSemaphorePermit>) -> Self {
-        let pins = custody.run().charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
-        Self {
-            node: node.clone(),
-            seat: node.board.seat(custody.run().id),
-            custody,
-            counted: 0,
-            leg,
-            _pins: pins,
-            _room: room,
-        }
+    /// The same, even past the limits.
+    pub(super) fn take_regardless(node: &Arc<Node>, run: Run) -> Self {
+        let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
+        Self::new(node, Custody::take(run, &node.world()), leg)
+    }
+
+    pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32) -> Self {
+        let run = custody.run();
+        let pins = run.charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
+        let (seat, room) = (node.board.seat(run.id), node.board.room(run.envelope().size()));
+        Self { node: node.clone(), seat, custody, leg, _pins: pins, room }
     }
 
     pub fn run(&self) -> &Run {
@@ -94,20 +91,26 @@ impl Held {
         News::of(self.run(), self.custody.situation())
     }
 
-    pub(super) fn post(&self, news: News) {
-        if self.run().branch().is_none() {
-            self.seat.post(news);
+    pub(super) fn show(&self, news: News) {
+        if self.run().is_whole() {
+            self.seat.show(news);
+        }
+    }
+
+    pub(super) fn stay(&self) -> Stay {
+        let run = self.run();
+        Stay {
+            leg: self.leg,
+            branch: run.branch().cloned(),
+            resident: run.resident(),
+            step: run.due_step().map(str::to_owned),
+            phase: self.custody.phase().clone(),
+            news: self.news(),
         }
     }
 
     pub(super) fn to_commit(&self, claim: Option<String>) -> Commit {
-        let stay = Stay {
-            leg: self.leg,
-            branch: self.run().branch().cloned(),
-            phase: self.custody.phase().clone(),
-            news: self.news(),
-        };
-        Commit { stay, claim, keep_until: self.run().last_moment() + REMEMBER }
+        Commit { stay: self.stay(), claim, keep_until: self.run().last_moment() + REMEMBER }
     }
 
     pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {
@@ -115,7 +118,7 @@ impl Held {
         let news = commit.stay.news.clone();
         let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
         if applied {
-            self.post(news);
+            self.show(news);
         }
         Ok(applied)
     }
@@ -125,29 +128,33 @@ impl Held {
         self.insist(|| self.try_commit(claim.clone())).await
     }
 
-    pub(super) async fn release(&self) {
-        let stay = Arc::new(self.to_commit(None).stay);
+    pub(super) async fn release(self) {
+        let (stay, id) = (Arc::new(self.stay()), self.run().id);
         let change = || {
             let stay = stay.clone();
-            move |db: &Connection| runs::release(db, &stay)
+            move |db: &Connection| custody::release(db, &stay)
         };
         if stay.news.heading.is_final() && self.run().origin == self.node.name {
             self.insist(|| self.node.journal.write(change())).await;
-            self.post(stay.news.clone());
-        } else {
-            // If this is lost in a crash, the run is sent again and acknowledged again.
-            self.post(stay.news.clone());
-            self.insist(|| self.node.journal.write_unhurried(change())).await;
+            return self.show(stay.news.clone());
         }
+        self.show(stay.news.clone());
+        self.node.verifier.remember(self.custody.into_run());
+        // If this is lost in a crash, the run is sent again and acknowledged again.
+        insist(id, || self.node.journal.write_unhurried(change())).await;
     }
 
     pub(super) async fn insist<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
-        loop {
-            match write().await {
-                Ok(value) => return value,
-                Err(why) => error!(run = %self.run().id, "{why:#}"),
-            }
-            tokio::time::sleep(RETRY_COMMIT).await;
+        insist(self.run().id, write).await
+    }
+}
+
+async fn insist<T, F: Future<Output = Result<T>>>(run: RunId, write: impl Fn() -> F) -> T {
+    loop {
+        match write().await {
+            Ok(value) => return value,
+            Err(why) => error!(%run, "{why:#}"),
         }
+        tokio::time::sleep(RETRY_COMMIT).await;
     }
 }

@@ -1,14 +1,14 @@
-//! How a run comes into custody: by a launch, by a delivery, or from the journal after a restart (promise 1).
+//! How a run comes into custody: by a launch or by a delivery (promise 1).
 
 use std::sync::Arc;
 
 use anyhow::Result;
 use rusqlite::Connection;
-use tracing::{error, warn};
+use tracing::warn;
 use wvm_fleet::clock;
 use wvm_registry::Error as ModuleError;
 use wvm_types::{Digest, Name, RunId, Signed, Span, Time, text::printable, to_json};
-use wvm_worklet::{Reason, Refusal, Run, Situation, Stage, custody::Custody};
+use wvm_worklet::{Reason, Refusal, Run, Situation, Stage, wire::Parcel};
 
 use super::held::{Commit, Held};
 use crate::{
@@ -18,6 +18,9 @@ use crate::{
 
 /// How long a refusal stands, in case an earlier copy of the envelope is still on its way.
 const REMEMBER_REFUSAL: Span = Span::days(1);
+
+/// How many of the latest hops are asked for a module before the origin is.
+const HOPS_ASKED: usize = 16;
 
 #[derive(Debug, thiserror::Error)]
 pub enum NotTaken {
@@ -66,11 +69,17 @@ impl Node {
 
     /// Takes an envelope from `sender`. The same delivery always gets the same answer.
     pub async fn receive(self: Arc<Self>, envelope: &[u8], sender: &Name) -> Result<(), NotTaken> {
-        let key = format!("delivery/{}", Digest::of_parts(&[sender.as_str().as_bytes(), envelope]));
+        let refuse = |refusal: Refusal| {
+            warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
+            NotTaken::from(refusal)
+        };
+        let parcel = Parcel::decode(envelope).map_err(refuse)?;
+        let key = format!("delivery/{sender}/{}", parcel.fingerprint());
         let answer = match self.journal.look(|db| once::answer(db, &key))? {
             Some(earlier) => serde_json::from_slice(&earlier).map_err(anyhow::Error::from)?,
-            None => match self.admit(envelope, sender).await {
+            None => match self.admit(parcel, sender).await {
                 Ok(held) => self.accept(held, key).await?,
+                Err(NotTaken::Refused(it)) if it.reason == Reason::Abridged => return Err(it.into()),
                 // These depend on the bytes alone, so there is nothing to remember.
                 Err(NotTaken::Refused(it))
                     if matches!(it.reason, Reason::Malformed | Reason::TooLarge | Reason::Forged) =>
@@ -84,19 +93,16 @@ impl Node {
                 Err(other) => return Err(other),
             },
         };
-        answer.map_or(Ok(()), |refusal| {
-            warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
-            Err(refusal.into())
-        })
+        answer.map_or(Ok(()), |refusal| Err(refuse(refusal)))
     }
 
-    async fn admit(self: &Arc<Self>, envelope: &[u8], sender: &Name) -> Result<Held, NotTaken> {
-        let run = self.verifier.admit(envelope, sender, &self.world())?;
+    async fn admit(self: &Arc<Self>, parcel: Parcel, sender: &Name) -> Result<Held, NotTaken> {
+        let run = self.verifier.admit(parcel, sender, &self.world())?;
         self.gauges.check_template(&run)?;
         self.check_epoch(&run).await?;
         let held = Held::take(self, run).map_err(NotTaken::Busy)?;
         // Once this host acknowledges, it may be the only one left that has them.
-        let hops: Vec<Name> = held.run().hops().cloned().collect();
+        let hops: Vec<Name> = held.run().hops().take(HOPS_ASKED).chain([&held.run().origin]).cloned().collect();
         for digest in held.run().charter.modules.values().filter(|digest| !self.is_ready(digest)) {
             self.module_bytes(*digest, &hops).await.map_err(|error| match error {
                 ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),
@@ -130,22 +136,6 @@ impl Node {
             held.start();
         }
         Ok(answer)
-    }
-
-    /// Resumes every run that was in custody when the daemon stopped.
-    pub fn recover(self: &Arc<Self>) -> Result<()> {
-        self.restore_leases()?;
-        for runs::Stored { leg, branch, phase, envelope } in self.journal.look(runs::held)? {
-            let open = || {
-                let run = branch.into_iter().fold(self.verifier.open(&envelope)?, Run::into_clone);
-                anyhow::Ok(Custody::recover(run, serde_json::from_str(&phase)?, &self.world()))
-            };
-            match open() {
-                Ok(custody) => Held::new(self, custody, leg, self.board.room(envelope.len())).start(),
-                Err(why) => error!("a run in the journal cannot be resumed, and is left there: {why:#}"),
-            }
-        }
-        Ok(())
     }
 }
 

@@ -1,14 +1,15 @@
-//! The locks of this host: those of its steps, and those that it keeps for the fleet. Waiters are served in order.
+//! The locks of this host: those of its steps, and those that it keeps for the fleet. Waiters are served by rank.
 
 use std::{collections::HashMap, sync::Arc};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+
 use wvm_fleet::clock;
 use wvm_jacket::Lock;
 use wvm_types::{Name, RunId, Time};
 
+use super::line::Line;
 use crate::{
     daemon::Node,
     journal::leases::{self, Lease},
@@ -24,8 +25,7 @@ pub struct Locks(Mutex<HashMap<Key, Arc<State>>>);
 struct State {
     /// Each with the number of slots that it believes in, and when its lease lapses.
     holders: Mutex<HashMap<RunId, (u32, Option<Time>)>>,
-    line: tokio::sync::Mutex<()>,
-    freed: Notify,
+    line: Line,
 }
 
 /// A step's lock, until this is dropped.
@@ -47,40 +47,34 @@ impl Locks {
     }
 
     /// Waits for a slot. A run that has one already keeps it.
-    pub(super) async fn acquire(&self, lock: &Lock, run: RunId, lease: Option<Time>) {
+    pub(super) async fn acquire(&self, lock: &Lock, (run, rank): (RunId, Time), lease: Option<Time>) {
         let state = self.state((lease.is_some(), lock.name.clone()));
         if state.holders.lock().contains_key(&run) {
             return;
         }
-        let _first_in_line = state.line.lock().await;
-        loop {
-            let lapse = {
-                let (mut holders, now) = (state.holders.lock(), clock::now());
-                holders.retain(|_, (_, lease)| lease.is_none_or(|lapses| now < lapses));
-                // Worklets may disagree on the number of slots, and then the strictest of them counts.
-                if holders
-                    .values()
-                    .map(|(slots, _)| slots)
-                    .chain([&lock.slots])
-                    .all(|slots| holders.len() < *slots as usize)
-                {
-                    holders.insert(run, (lock.slots, lease));
-                    return;
-                }
-                holders.values().filter_map(|(_, lease)| *lease).min()
-            };
-            tokio::select! {
-                () = state.freed.notified() => {}
-                () = clock::sleep_until(lapse.unwrap_or_default()), if lapse.is_some() => {}
+        let take = || {
+            let (mut holders, now) = (state.holders.lock(), clock::now());
+            holders.retain(|_, (_, lease)| lease.is_none_or(|lapses| now < lapses));
+            // Worklets may disagree on the number of slots, and then the strictest of them counts.
+            if holders
+                .values()
+                .map(|(slots, _)| slots)
+                .chain([&lock.slots])
+                .any(|slots| holders.len() >= *slots as usize)
+            {
+                return Err(holders.values().filter_map(|(_, lease)| *lease).min());
             }
-        }
+            holders.insert(run, (lock.slots, lease));
+            Ok(())
+        };
+        state.line.wait(rank, take).await;
     }
 
     fn release(&self, key: &Key, run: RunId) {
         let mut all = self.0.lock();
         let Some(state) = all.get(key) else { return };
         state.holders.lock().remove(&run);
-        state.freed.notify_one();
+        state.line.nudge();
         if Arc::strong_count(state) == 1 && state.holders.lock().is_empty() {
             all.remove(key);
         }

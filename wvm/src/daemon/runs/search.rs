@@ -7,7 +7,7 @@ use futures_util::{StreamExt as _, stream};
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use wvm_types::{Name, RunId, limits};
-use wvm_worklet::{Rank, Report, Run, Situation};
+use wvm_worklet::{Rank, Report, Run, Situation, wire::Envelope};
 
 use crate::{
     daemon::{Node, peers::QUESTION},
@@ -72,14 +72,15 @@ impl Node {
     /// The same, although an operator may have ended its epoch.
     fn latest(&self, id: RunId) -> Result<Option<Found>> {
         let shown = self.board.seat(id).latest();
-        let open =
-            |situation: Situation, envelope: &[u8]| anyhow::Ok(Found { run: self.verifier.open(envelope)?, situation });
-        if let Some(news) = shown.as_ref().filter(|news| news.heading.is_final()) {
-            return open(news.situation.clone(), &news.envelope).map(Some);
+        let open = |(situation, envelope): (Situation, Envelope)| {
+            anyhow::Ok(Found { run: self.verifier.open_envelope(envelope)?, situation })
+        };
+        let is_final = shown.as_ref().is_some_and(|news| news.heading.is_final());
+        let shown = shown.map(|news| open((news.situation.clone(), news.envelope.whole().clone()))).transpose()?;
+        if is_final {
+            return Ok(shown);
         }
-        let stored =
-            self.journal.look(|db| runs::news(db, id))?.map(|(situation, envelope)| open(situation, &envelope));
-        Ok(later(stored.transpose()?, shown.map(|news| open(news.situation.clone(), &news.envelope)).transpose()?))
+        Ok(later(self.journal.look(|db| runs::news(db, id))?.map(open).transpose()?, shown))
     }
 
     fn read_found(&self, id: RunId, framed: Result<bytes::Bytes, String>) -> Option<Found> {

@@ -1,0 +1,126 @@
+//! What custody asks of the sandbox, and what comes back.
+
+use serde::Serialize;
+use serde_json::{Value, json};
+use wvm_types::{Capability, Digest, Identity, Outcome, Span, Time};
+
+use super::{Custody, Wait, Work};
+use crate::{Action, Calls, Site, Watch, route::Stop};
+
+/// One attempt of a junction, with all that it may see and do.
+#[derive(Debug)]
+pub struct Job {
+    pub module: Digest,
+    pub junction: String,
+    pub args: Value,
+    pub state: Value,
+    /// What the junction is told about the run.
+    pub context: Value,
+    pub needs: Vec<Capability>,
+    pub dry_run: bool,
+    /// What the step's undo would need. A dry run checks that it is granted.
+    pub undo_needs: Vec<Capability>,
+    /// Counted from the start of the junction.
+    pub timeout: Span,
+}
+
+impl Job {
+    /// The `context` of the contract.
+    pub fn context(run: &impl Serialize, step: &str, attempt: u32, host: &Identity, dry_run: bool) -> Value {
+        json!({"run": run, "step": step, "attempt": attempt, "host": host.name, "labels": host.labels, "dry_run": dry_run})
+    }
+}
+
+#[derive(Debug)]
+pub struct Attempt {
+    pub result: Result<Success, Failure>,
+    pub calls: Calls,
+    pub logs: Vec<String>,
+    /// Whether it began a change whose end is unknown.
+    pub unsettled: bool,
+}
+
+#[derive(Debug)]
+pub struct Success {
+    pub output: Value,
+    /// Nothing if it left the state alone.
+    pub state: Option<Value>,
+}
+
+#[derive(Debug)]
+pub struct Failure {
+    pub outcome: Outcome,
+    pub error: String,
+    pub output: Value,
+    /// Whether it was halted on purpose: by a cancellation, a dismissal or its `until`.
+    pub is_halt: bool,
+}
+
+impl Failure {
+    pub fn new(outcome: Outcome, error: impl ToString) -> Self {
+        Self { outcome, error: error.to_string(), output: Value::Null, is_halt: false }
+    }
+}
+
+/// Watches over a running junction, and says when it must be halted.
+#[derive(Debug)]
+pub struct Sentry {
+    /// When to ask [`Sentry::check`].
+    pub wait: Wait,
+    /// Its place in the host's queue: the earliest goes first.
+    pub rank: Time,
+    /// The topics and keys of the letters that halt it.
+    letters: Vec<(String, String)>,
+    exit: Option<Watch>,
+}
+
+impl Sentry {
+    pub fn check(&self, site: &dyn Site) -> Option<Failure> {
+        let halted = |outcome: Outcome| Failure::new(outcome, "the junction was halted");
+        if site.now() >= self.wait.until {
+            return Some(halted(Outcome::Timeout));
+        }
+        if self.letters.iter().any(|(topic, key)| !site.letters(topic, key).is_empty()) {
+            return Some(Failure { is_halt: true, ..halted(Outcome::Interrupted) });
+        }
+        match self.exit.as_ref()?.holds(site) {
+            Ok(holds) => holds.then(|| Failure { is_halt: true, ..halted(Outcome::Interrupted) }),
+            Err(why) => Some(Failure::new(Outcome::Failed, format!("until {why}"))),
+        }
+    }
+}
+
+impl Custody {
+    pub(super) fn sentry(&self, stop: &Stop, work: &Work, site: &dyn Site) -> Sentry {
+        let mut letters = Vec::new();
+        if !self.run.is_undoing() {
+            letters.extend(self.run.cancellations());
+            letters.extend(self.run.resident().map(super::resident::dismissal));
+        }
+        Sentry {
+            wait: self.wait_at(stop, work, self.run.deadline(), site),
+            rank: self.run.plan.steps[stop.step].jacket.rank(site.now()),
+            exit: self.exit(stop, work, site),
+            letters,
+        }
+    }
+
+    pub(super) fn job(&self, stop: &Stop, action: &Action, work: &Work, site: &dyn Site) -> Result<Job, String> {
+        let (run, me) = (&self.run, &site.signer().identity);
+        let step = &run.plan.steps[stop.step];
+        let host = if action.reads("host") { site.facts() } else { Value::Null };
+        let output = stop.undoes.map_or(&Value::Null, |place| &run.trail[place].output);
+        let needs = action.needs(&run.params)?;
+        Ok(Job {
+            module: *run.charter.modules.get(action.junction.module).ok_or("the charter lacks the module")?,
+            junction: action.junction.name.clone(),
+            args: action.arguments(&self.scope(work, site).with("host", &host).with("output", output), &needs)?,
+            state: work.round.state.as_ref().unwrap_or(&run.state).clone(),
+            context: Job::context(&run.id, &step.id, work.attempts + 1, me, run.is_dry()),
+            needs,
+            dry_run: run.is_dry(),
+            undo_needs: step.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(&run.params))?,
+            timeout: step.jacket.timeout,
+        })
+    }
+}

@@ -1,0 +1,52 @@
+//! What a host knows when it takes a decision.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+use wvm_types::{Capability, Identity, Name, Selector, Signer, Time};
+
+use crate::Verifier;
+
+pub trait World {
+    fn now(&self) -> Time;
+
+    /// This host.
+    fn signer(&self) -> &Signer;
+
+    /// The value of `host` in conditions. Only asked for when one reads it.
+    fn facts(&self) -> Value;
+
+    /// The known members that match, this host included, in the order of their names.
+    fn members(&self, selector: &Selector) -> Vec<Candidate>;
+}
+
+pub struct Candidate {
+    pub identity: Arc<Identity>,
+    pub alive: bool,
+}
+
+/// What else a host must know to hold a run.
+pub trait Site: World {
+    fn verifier(&self) -> &Verifier;
+
+    /// When the daemon started.
+    fn started(&self) -> Time;
+
+    /// Whether a run could be sent to `host` at once. A wrong answer costs time, and never safety.
+    fn is_linked(&self, host: &Name) -> bool;
+
+    /// The keys and bodies of a topic's [letters](crate::mail) whose keys start with `prefix`, in the order of the keys.
+    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)>;
+
+    /// One of the events of a type that have come to this host since a time, with its position among all events.
+    fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)>;
+
+    /// The first moment from now on at which this host lets a junction with these rights start, if there is one.
+    fn opening(&self, needs: &[Capability]) -> Option<Time>;
+}
+
+#[derive(Clone, Copy)]
+pub enum Which {
+    Latest,
+    FirstAfter(i64),
+}

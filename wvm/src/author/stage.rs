@@ -1,0 +1,235 @@
+//! The fleet of a rehearsal: made-up hosts, scripted adapters and events, and a clock that jumps.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use anyhow::{Context as _, Result};
+use futures_util::FutureExt as _;
+use serde_json::{Value, json};
+use tokio::sync::oneshot;
+use wvm_adapters::Prepared;
+use wvm_fleet::{Authority, Enrolment, clock, new_key};
+use wvm_sandbox::Sandbox;
+use wvm_types::{Capability, Effect, Event, Fault, Name, Outcome, Selector, Signer, Span, Time};
+use wvm_worklet::{
+    Candidate, Site, Verifier, Which, World,
+    custody::{Attempt, Failure, Job, Sentry},
+    mail::Letter,
+};
+
+use super::{
+    Worklet,
+    script::{Script, mismatch},
+};
+use crate::{
+    attempt::{Surroundings, attempt, overran},
+    config::Limits,
+};
+
+pub struct Stage<'a> {
+    pub script: &'a Script,
+    pub here: Name,
+    pub now: Time,
+    start: Time,
+    authority: Authority,
+    verifier: Verifier,
+    hosts: BTreeMap<Name, Signer>,
+    letters: BTreeMap<(Name, String), BTreeMap<String, Vec<u8>>>,
+    /// In the order of their times. Those of the script are here before their time.
+    events: Vec<Event>,
+    emitted: Vec<Value>,
+    uses: Vec<u32>,
+    surprises: Vec<String>,
+    under_way: Option<UnderWay>,
+}
+
+/// What ends an attempt that sleeps.
+struct UnderWay {
+    sentry: Sentry,
+    began: Time,
+    timeout: Span,
+    halt: oneshot::Sender<Failure>,
+}
+
+impl<'a> Stage<'a> {
+    pub fn new(script: &'a Script) -> Result<Self> {
+        let start = script.start.unwrap_or_else(clock::now);
+        let up = script.hosts.keys().find(|host| !script.down.contains(host));
+        let authority = Authority::new(start)?;
+        let mut stage = Self {
+            script,
+            here: script.origin.as_ref().or(up).context("every host is down")?.clone(),
+            now: start,
+            start,
+            verifier: Verifier::new(authority.trust().clone()),
+            authority,
+            hosts: BTreeMap::new(),
+            letters: BTreeMap::new(),
+            events: Vec::new(),
+            emitted: Vec::new(),
+            uses: vec![0; script.answer.len()],
+            surprises: Vec::new(),
+            under_way: None,
+        };
+        for (name, labels) in &script.hosts {
+            stage.hosts.insert(name.clone(), stage.enrol(&Enrolment::host(name.clone(), labels.clone()))?);
+            for cue in script.event.iter().filter(|cue| cue.host.as_ref().is_none_or(|host| host == name)) {
+                stage.raise(&cue.kind, cue.data.clone(), name.clone(), start + cue.after);
+            }
+        }
+        Ok(stage)
+    }
+
+    pub fn enrol(&self, who: &Enrolment) -> Result<Signer> {
+        Ok(self.authority.enrol(who, new_key(), self.start)?.signer)
+    }
+
+    pub fn is_up(&self, host: &Name) -> bool {
+        self.hosts.contains_key(host) && !self.script.down.contains(host)
+    }
+
+    /// Says whether the letter is new.
+    pub fn post(&mut self, host: &Name, Letter { topic, key, body, .. }: Letter) -> bool {
+        let letters = self.letters.entry((host.clone(), topic)).or_default();
+        !letters.contains_key(&key) && letters.insert(key, body).is_none()
+    }
+
+    fn raise(&mut self, kind: &str, data: Value, host: Name, time: Time) {
+        let event = Event::new(kind, "/test".into(), self.events.len().to_string(), time, host, data);
+        self.events.insert(self.events.partition_point(|earlier| earlier.time <= time), event);
+    }
+
+    /// When the next event arises.
+    pub fn next_event(&self) -> Option<Time> {
+        self.events.iter().map(|event| event.time).find(|time| *time > self.now)
+    }
+
+    pub async fn run(&mut self, (job, sentry): (Job, Sentry), worklet: &Worklet, sandbox: &Sandbox) -> Attempt {
+        let (halt, halted) = oneshot::channel();
+        self.under_way = Some(UnderWay { sentry, began: self.now, timeout: job.timeout, halt });
+        let halt = halted.map(|why| why.unwrap_or_else(|why| Failure::new(Outcome::Failed, why)));
+        let bytes = async { worklet.uploads.get(&job.module).cloned().ok_or("the module is missing".into()) };
+        let memory = Limits::default().junction_memory.as_u64() as usize;
+        attempt((sandbox, memory), sandbox.load(job.module, bytes), &job, self, halt).await
+    }
+
+    /// The events that junctions emitted, and what went against the script.
+    pub fn finish(mut self) -> (Vec<Value>, Vec<String>) {
+        let answers = self.script.answer.iter().zip(&self.uses).enumerate();
+        let unused = answers.filter(|(_, (it, uses))| **uses < it.times.unwrap_or(1));
+        self.surprises.extend(
+            unused.map(|(index, (it, uses))| format!("answer {} (`{}`) was used {uses} times", index + 1, it.call)),
+        );
+        (self.emitted, self.surprises)
+    }
+}
+
+impl World for Stage<'_> {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn signer(&self) -> &Signer {
+        &self.hosts[&self.here]
+    }
+
+    fn facts(&self) -> Value {
+        let mut facts =
+            json!({"load1": 0.0, "load5": 0.0, "load15": 0.0, "memory_used_percent": 0.0, "cpus": 1, "roots": {}});
+        self.script.facts.iter().for_each(|(name, value)| facts[name] = value.clone());
+        (facts["name"], facts["labels"]) = (json!(self.here), json!(self.signer().identity.labels));
+        facts
+    }
+
+    fn members(&self, selector: &Selector) -> Vec<Candidate> {
+        let matching =
+            self.hosts.values().map(|host| host.identity.clone()).filter(|identity| selector.matches(identity));
+        matching.map(|identity| Candidate { alive: !self.script.down.contains(&identity.name), identity }).collect()
+    }
+}
+
+impl Site for Stage<'_> {
+    fn verifier(&self) -> &Verifier {
+        &self.verifier
+    }
+
+    fn started(&self) -> Time {
+        Time::default()
+    }
+
+    fn is_linked(&self, _: &Name) -> bool {
+        false
+    }
+
+    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        let letters = self.letters.get(&(self.here.clone(), topic.to_owned())).into_iter().flatten();
+        letters.filter(|(key, _)| key.starts_with(prefix)).map(|(key, body)| (key.clone(), body.clone())).collect()
+    }
+
+    fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {
+        let mut events = (1..).zip(&self.events).filter(|(_, event)| {
+            event.kind == kind && event.host == self.here && (since..=self.now).contains(&event.time)
+        });
+        let found = match which {
+            Which::Latest => events.last(),
+            Which::FirstAfter(last) => events.find(|(position, _)| *position > last),
+        };
+        found.map(|(position, event)| (position, event.to_value()))
+    }
+
+    fn opening(&self, _: &[Capability]) -> Option<Time> {
+        Some(self.now)
+    }
+}
+
+impl Surroundings for Stage<'_> {
+    fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        let found = self.script.answer.iter().zip(&mut self.uses).find(|(answer, uses)| {
+            answer.call.covers(call)
+                && answer.times.is_none_or(|times| **uses < times)
+                && answer.host.as_ref().is_none_or(|host| *host == self.here)
+                && answer.with.as_ref().is_none_or(|with| mismatch("", with, &args).is_none())
+        });
+        let Some((answer, uses)) = found else {
+            let why = format!("no [[answer]] fits `{call}` on {} with {args}", self.here);
+            self.surprises.extend((!self.surprises.contains(&why)).then(|| why.clone()));
+            return Err(Fault::Failed(why));
+        };
+        *uses += 1;
+        if let Some(why) = &answer.denies {
+            return Err(Fault::Denied(why.clone()));
+        }
+        let effect = answer.effect.or(call.effect()).unwrap_or(Effect::Change);
+        let given = answer.gives.clone().unwrap_or(json!({"ok": true}));
+        let result = answer.fails.clone().map_or(Ok(given.into()), |why| Err(Fault::Failed(why)));
+        Ok(Prepared { effect, rehearsal: Value::Null, stoppable: true, perform: std::future::ready(result).boxed() })
+    }
+
+    async fn mark(&mut self, _: &Capability) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        self.emitted.push(json!({"type": kind, "data": data}));
+        self.raise(kind, data, self.here.clone(), self.now);
+        Ok(())
+    }
+
+    async fn sleep(&mut self, duration: Duration) {
+        let Some(it) = self.under_way.take() else { return };
+        let (end, limit) =
+            (self.now + Span::millis(duration.as_millis().try_into().unwrap_or(u32::MAX)), it.began + it.timeout);
+        while self.now < end {
+            self.now =
+                self.next_event().into_iter().chain([limit, it.sentry.wait.until]).fold(end, Time::min).max(self.now);
+            if let Some(why) = it.sentry.check(self).or_else(|| (self.now >= limit).then(|| overran(it.timeout))) {
+                drop(it.halt.send(why));
+                return std::future::pending().await;
+            }
+        }
+        self.under_way = Some(it);
+    }
+
+    fn now(&self) -> Time {
+        self.now
+    }
+}

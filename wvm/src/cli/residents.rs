@@ -1,0 +1,93 @@
+//! `wvm residents`: the junctions that runs have left on hosts.
+
+use anstream::println;
+use anyhow::Result;
+use clap::{Args, Subcommand};
+use wvm_fleet::clock;
+use wvm_types::{
+    RunId, limits,
+    text::{clip, printable},
+};
+use wvm_worklet::custody::{Order, Verb};
+
+use super::{Exit, Remote, paint};
+use crate::{
+    operator::Uploads,
+    protocol::{Resident, Residents},
+};
+
+#[derive(Args)]
+#[command(args_conflicts_with_subcommands = true)]
+pub struct List {
+    #[command(subcommand)]
+    order: Option<Command>,
+    /// Only those of this run
+    #[arg(long, value_name = "ID")]
+    run: Option<RunId>,
+    /// Start at this resident, for the next page
+    #[arg(long, value_name = "ID")]
+    from: Option<RunId>,
+    /// How many to list
+    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=limits::PAGE as i64))]
+    limit: u16,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Start no more rounds until it is resumed; one that is under way goes on
+    Pause { id: RunId },
+    /// Let a paused resident go on
+    Resume { id: RunId },
+    /// Start a round now, without waiting for its time or its event
+    Wake { id: RunId },
+    /// End it, halting its junction; its run goes on
+    Cancel { id: RunId },
+}
+
+impl List {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let (operator, output) = (self.remote.operator().await?, self.remote.output);
+        let (resident, verb, done) = match self.order {
+            Some(Command::Pause { id }) => (id, Verb::Pause, "Paused"),
+            Some(Command::Resume { id }) => (id, Verb::Resume, "Resumed"),
+            Some(Command::Wake { id }) => (id, Verb::Wake, "Woke"),
+            Some(Command::Cancel { id }) => (id, Verb::Cancel, "Cancelled"),
+            None => {
+                let filters = [("run", self.run), ("from", self.from)];
+                let filters: String =
+                    filters.iter().filter_map(|(key, id)| Some(format!("&{key}={}", (*id)?))).collect();
+                return output
+                    .show(&operator.get(&format!("/v1/residents?limit={}{filters}", self.limit)).await?, list);
+            }
+        };
+        let order = operator.signer().sign(&Order { resident, verb, at: clock::now() });
+        output.show(&operator.post("/v1/residents", &order, &Uploads::new()).await?, |it: &Resident| {
+            println!("{done} step {} of {} on {}", it.step, it.worklet, it.host);
+        })
+    }
+}
+
+fn list(page: &Residents) {
+    let row = |it: &Resident| {
+        let state = match &it.waiting_for {
+            _ if it.paused => "paused".to_owned(),
+            Some(awaited) => format!("waiting for {}", printable(&clip(awaited, 200))),
+            None => "running".to_owned(),
+        };
+        let last = it.last.as_ref().map_or("-".to_owned(), |last| last.outcome.to_string());
+        [
+            it.id.to_string(),
+            it.worklet.to_string(),
+            it.step.clone(),
+            it.host.to_string(),
+            it.rounds.to_string(),
+            last,
+            state,
+        ]
+    };
+    paint::table(["RESIDENT", "WORKLET", "STEP", "HOST", "ROUNDS", "LAST", "STATE"], page.residents.iter().map(row));
+    page.next.iter().for_each(|next| println!("There are more: add --from {next}"));
+    paint::warn_unreachable(&page.unreachable);
+}

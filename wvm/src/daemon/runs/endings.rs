@@ -1,0 +1,67 @@
+//! `wake = { worklet }`: a host asks every other to tell it when a run of that worklet ends there.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use serde_json::json;
+use wvm_fleet::clock;
+use wvm_jacket::ENDED;
+use wvm_types::{Event, Name, Span, Time, to_json};
+use wvm_worklet::{
+    Run, Site as _, Situation,
+    mail::{self, Letter},
+};
+
+use crate::{
+    daemon::Node,
+    journal::{self, parked},
+};
+
+pub const AWAITED_PATH: &str = "/peer/v1/awaited";
+const ASKING_LASTS: Span = Span::minutes(60);
+const ASK_AGAIN: Span = Span::minutes(5);
+
+/// When the fleet was last asked about each worklet.
+#[derive(Default)]
+pub struct Asked(Mutex<HashMap<Name, Time>>);
+
+impl Node {
+    /// Asks about each worklet whose end one of these topics waits for.
+    pub(super) async fn await_endings(self: &Arc<Self>, topics: &[String]) -> Result<()> {
+        let names = topics.iter().filter_map(|it| it.strip_prefix(mail::EVENT)?.strip_prefix(ENDED)?.parse().ok());
+        for worklet in names.collect::<Vec<Name>>() {
+            let now = clock::now();
+            self.asked.0.lock().retain(|_, asked| now < *asked + ASK_AGAIN);
+            if !self.asked.0.lock().contains_key(&worklet) {
+                self.note_awaited(&worklet, &self.name).await?;
+                self.clone().tell_all(AWAITED_PATH, to_json(&worklet).into()).await;
+                self.asked.0.lock().insert(worklet, now);
+            }
+        }
+        Ok(())
+    }
+
+    pub async fn await_endings_again(self: &Arc<Self>) -> Result<()> {
+        self.await_endings(&self.journal.look(|db| parked::topics(db, &mail::event(ENDED), "", usize::MAX))?).await
+    }
+
+    pub async fn note_awaited(&self, worklet: &Name, by: &Name) -> Result<()> {
+        let keep_until = clock::now() + ASKING_LASTS;
+        let letter = Letter { topic: mail::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
+        self.journal.write(move |db| journal::mail::replace(db, &letter)).await
+    }
+
+    /// Raises the event of a run's end if this host has asked for that, and says whether it did.
+    pub(super) async fn announce_ending(&self, run: &Run, situation: &Situation) -> Result<bool> {
+        let asking = || self.world().letters(&mail::awaited(&run.plan.name), self.name.as_str());
+        if run.verdict().is_none() || run.is_dry() || asking().iter().all(|(host, _)| host != self.name.as_str()) {
+            return Ok(false);
+        }
+        let report = run.report(situation);
+        let data = json!({"run": run.id, "status": report.status, "error": report.error});
+        let (kind, source) = (format!("{ENDED}{}", run.plan.name), format!("/runs/{}", run.id));
+        let event = Event::new(&kind, source, run.epoch().to_string(), clock::now(), self.name.clone(), data);
+        self.gauges.ingest(vec![event]).await.map(|()| true)
+    }
+}

@@ -1,0 +1,94 @@
+//! Lists the fleet's residents, and gets an operator's order to the host that has one.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Deserialize;
+use tracing::info;
+use wvm_fleet::clock;
+use wvm_types::{RunId, Signed, limits, text::join, to_json};
+use wvm_worklet::{Reason, Refusal, custody::Order};
+
+use super::NotTaken;
+use crate::{
+    daemon::{Node, peers::QUESTION},
+    journal::custody,
+    protocol::{Resident, Residents},
+};
+
+pub const RESIDENTS_PATH: &str = "/peer/v1/residents";
+const DEFAULT_PAGE: usize = 100;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ResidentQuery {
+    run: Option<RunId>,
+    from: Option<RunId>,
+    limit: Option<usize>,
+}
+
+impl ResidentQuery {
+    fn count(&self) -> usize {
+        self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE)
+    }
+}
+
+impl Node {
+    fn describe(&self, stored: custody::Resident) -> Resident {
+        let custody::Resident { id, run, worklet, step, waiting_for, phase, .. } = stored;
+        let ((rounds, last), (paused, _)) = (phase.rounds(), Order::standing(id, &self.world()));
+        Resident { id, run, worklet, step, host: self.name.clone(), paused, waiting_for, rounds, last: last.cloned() }
+    }
+
+    /// This host's part of a page, and one more to show whether there is another.
+    pub async fn residents_here(&self, query: &ResidentQuery) -> Result<Vec<Resident>> {
+        let (run, from, count) = (query.run, query.from, query.count() + 1);
+        let stored = self.journal.scan(move |db| custody::residents(db, run, from, count)).await?;
+        let mut residents: Vec<Resident> = stored.into_iter().map(|stored| self.describe(stored)).collect();
+        for last in residents.iter_mut().filter_map(|resident| resident.last.as_mut()) {
+            if to_json(&last.output).len() > limits::PAGE_BYTES / limits::PAGE / 2 {
+                last.output = "(too large to list)".into();
+            }
+        }
+        Ok(residents)
+    }
+
+    pub async fn residents(&self, query: &ResidentQuery, query_text: &str) -> Result<Residents> {
+        let (others, unreachable) = self.gather::<Vec<Resident>>(&format!("{RESIDENTS_PATH}?{query_text}")).await;
+        let mut residents = self.residents_here(query).await?;
+        residents.extend(others.into_iter().flat_map(|(_, theirs)| theirs));
+        residents.sort_by_key(|resident| resident.id);
+        let next = residents.get(query.count()).map(|resident| resident.id);
+        residents.truncate(query.count());
+        Ok(Residents { residents, unreachable, next })
+    }
+
+    /// Commits an order, if its resident is on this host.
+    pub async fn order_here(&self, signed: &Signed) -> Result<Option<Resident>, NotTaken> {
+        let (order, signer) = self.trust.open::<Order>(signed).map_err(Refusal::from)?;
+        signer.valid_at(clock::now()).map_err(Refusal::from)?;
+        let first = self.journal.look(|db| custody::residents(db, None, Some(order.resident), 1))?.pop();
+        let Some(stored) = first.filter(|stored| stored.id == order.resident) else { return Ok(None) };
+        self.post(order.letter(&signer.name, stored.last_moment)).await?;
+        info!(resident = %order.resident, by = %signer.name, "order: {:?}", order.verb);
+        Ok(Some(self.describe(stored)))
+    }
+
+    pub async fn order(self: Arc<Self>, signed: Signed) -> Result<Resident, NotTaken> {
+        if let Some(resident) = self.order_here(&signed).await? {
+            return Ok(resident);
+        }
+        let mut silent = Vec::new();
+        for (host, answer) in self.ask_all(RESIDENTS_PATH, Some(to_json(&signed).into()), QUESTION).await {
+            match answer.ok().and_then(|body| serde_json::from_slice(&body).ok()) {
+                Some(Some(resident)) => return Ok(resident),
+                Some(None) => {}
+                None => silent.push(host),
+            }
+        }
+        Err(match &silent[..] {
+            [] => Reason::Unauthorized.because("no host has that resident: `wvm residents` lists them").into(),
+            _ => NotTaken::Busy(format!("no host that answers has that resident, and {} did not", join(silent, ", "))),
+        })
+    }
+}

@@ -1,0 +1,81 @@
+//! One attempt of a step: its turn in the host's queue, its adapters, and the sentry that may halt it.
+
+use serde_json::Value;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use wvm_adapters::Prepared;
+use wvm_types::{Capability, Fault, Name, Outcome};
+use wvm_worklet::custody::{Attempt, Failure, Job, Sentry};
+
+use super::Held;
+use crate::attempt::{Surroundings, attempt};
+
+/// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
+pub(super) type Changing = Option<TaskTrackerToken>;
+
+impl Held {
+    pub(super) async fn work(
+        &mut self,
+        (job, sentry): &(Job, Sentry),
+        mut heard: u64,
+        changing: &mut Changing,
+    ) -> Attempt {
+        let node = self.node.clone();
+        let hops: Vec<Name> = self.run().hops().take(8).chain([&self.run().origin]).cloned().collect();
+        let halt = async {
+            loop {
+                node.listen(&sentry.wait, heard).await;
+                heard = node.bell.rings();
+                if let Some(failure) = sentry.check(&node.world()) {
+                    return failure;
+                }
+            }
+        };
+        let mut admission = None;
+        let module = async {
+            let module = node.module(job.module, &hops).await;
+            admission = Some(node.turnstile.enter(sentry.rank, || node.settings().limits.junctions).await);
+            module
+        };
+        let mut step = Step { held: self, changing };
+        let mut ended = attempt(node.sandbox(), module, job, &mut step, halt).await;
+        drop(admission);
+        if job.dry_run && ended.result.is_ok() && ended.calls.withheld() {
+            let permits = |need| node.settings().adapters.permits(&step.held.run().signer, need);
+            if let Err(why) = job.undo_needs.iter().try_for_each(permits) {
+                ended.result = Err(Failure::new(Outcome::Denied, format!("its undo would be denied: {why}")));
+            }
+        }
+        // It may have failed only because the daemon is stopping. Unmarked, it simply runs again after the restart.
+        if step.changing.is_none() && node.stopping.is_cancelled() { std::future::pending().await } else { ended }
+    }
+}
+
+struct Step<'a> {
+    held: &'a mut Held,
+    changing: &'a mut Changing,
+}
+
+impl Surroundings for Step<'_> {
+    fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        self.held.node.settings().adapters.prepare(&self.held.run().signer, call, args)
+    }
+
+    async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
+        if self.changing.is_none() {
+            let token = self.held.node.changing.token();
+            if self.held.node.stopping.is_cancelled() {
+                drop(token);
+                return std::future::pending().await;
+            }
+            *self.changing = Some(token);
+        }
+        if self.held.custody.mark(change) {
+            self.held.commit(None).await;
+        }
+        Ok(())
+    }
+
+    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        self.held.node.emit(kind, format!("/runs/{}", self.held.run().id), data).await
+    }
+}

@@ -1,0 +1,125 @@
+//! The runs, clones and residents in this host's custody.
+
+use anyhow::Result;
+use rusqlite::{Connection, params};
+use wvm_types::{Name, RunId, Time};
+use wvm_worklet::{Rank, custody::Phase, wire::Envelope};
+
+use super::{
+    pages, parse,
+    runs::{self, Heading, News},
+};
+
+/// One stay of a run on this host.
+pub struct Stay {
+    pub leg: u32,
+    pub branch: Option<Name>,
+    pub resident: Option<RunId>,
+    pub step: Option<String>,
+    pub phase: Phase,
+    pub news: News,
+}
+
+impl Stay {
+    pub fn key(&self) -> String {
+        let (branch, resident) =
+            (self.branch.as_ref().map_or("", Name::as_str), self.resident.map(|id| id.to_string()));
+        format!("{}/{}/{branch}/{}", self.news.heading.id, self.leg, resident.unwrap_or_default())
+    }
+
+    /// A clone or a resident is not the run, so it makes no news of it.
+    pub fn whole(&self) -> Option<&News> {
+        Some(&self.news).filter(|_| self.branch.is_none() && self.resident.is_none())
+    }
+}
+
+pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
+    let News { heading, situation, envelope } = &stay.news;
+    db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
+        stay.key(),
+        heading.id.to_string(),
+        stay.leg,
+        stay.branch.as_ref().map(Name::as_str),
+        stay.resident.map(|id| id.to_string()),
+        stay.step,
+        situation.waiting_for,
+        serde_json::to_string(&stay.phase)?,
+        envelope.store(db, heading.id)?,
+    ])?;
+    if stay.whole().is_some() {
+        // Only a report that is stored ranks as final, since nothing replaces that.
+        runs::list(db, &Heading { rank: Rank(heading.rank.0 - i64::from(heading.is_final())), ..heading.clone() })?;
+    }
+    Ok(())
+}
+
+pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
+    db.prepare_cached("DELETE FROM custody WHERE stay = ?")?.execute([stay.key()])?;
+    stay.whole().into_iter().try_for_each(|news| runs::record(db, news).map(drop))
+}
+
+/// A stay as it was stored.
+pub struct Stored {
+    pub leg: u32,
+    pub branch: Option<Name>,
+    pub is_resident: bool,
+    pub waiting_for: Option<String>,
+    pub phase: Phase,
+    pub envelope: Envelope,
+}
+
+/// The stays that are not parked.
+pub fn active(db: &Connection) -> Result<Vec<String>> {
+    let mut select = db.prepare("SELECT stay FROM custody WHERE stay NOT IN (SELECT stay FROM parked)")?;
+    select.query_and_then([], |row| Ok(row.get(0)?))?.collect()
+}
+
+pub fn load(db: &Connection, stay: &str) -> Result<Stored> {
+    let mut select = db.prepare_cached(
+        "SELECT leg, branch, resident IS NOT NULL, waiting_for, phase, run, envelope FROM custody WHERE stay = ?",
+    )?;
+    select.query_row([stay], |row| {
+        let read = || {
+            Ok(Stored {
+                leg: row.get(0)?,
+                branch: row.get_ref(1)?.as_str_or_null()?.map(parse).transpose()?,
+                is_resident: row.get(2)?,
+                waiting_for: row.get(3)?,
+                phase: serde_json::from_str(row.get_ref(4)?.as_str()?)?,
+                envelope: pages::load(db, row.get_ref(5)?.as_str()?, row.get_ref(6)?.as_blob()?)?,
+            })
+        };
+        Ok(read())
+    })?
+}
+
+pub struct Resident {
+    pub id: RunId,
+    pub run: RunId,
+    pub worklet: Name,
+    pub step: String,
+    pub waiting_for: Option<String>,
+    pub phase: Phase,
+    pub last_moment: Time,
+}
+
+/// Up to `count` residents by their ids, starting at `from`.
+pub fn residents(db: &Connection, run: Option<RunId>, from: Option<RunId>, count: usize) -> Result<Vec<Resident>> {
+    let mut select = db.prepare_cached(
+        "SELECT resident, run, name, step, waiting_for, phase, over FROM custody JOIN runs ON id = run
+         WHERE resident >= ?1 AND (?2 IS NULL OR run = ?2) ORDER BY resident LIMIT ?3",
+    )?;
+    let (run, from) = (run.map(|id| id.to_string()), from.map(|id| id.to_string()).unwrap_or_default());
+    let rows = select.query_and_then(params![from, run, count as i64], |row| {
+        Ok(Resident {
+            id: parse(row.get_ref(0)?.as_str()?)?,
+            run: parse(row.get_ref(1)?.as_str()?)?,
+            worklet: parse(row.get_ref(2)?.as_str()?)?,
+            step: row.get(3)?,
+            waiting_for: row.get(4)?,
+            phase: serde_json::from_str(row.get_ref(5)?.as_str()?)?,
+            last_moment: Time::from_millis(row.get(6)?),
+        })
+    })?;
+    rows.collect()
+}

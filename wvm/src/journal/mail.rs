@@ -1,0 +1,52 @@
+//! Letters for runs. A letter and the waking of the parked runs that wait for it share a commit.
+
+use anyhow::Result;
+use rusqlite::{Connection, params};
+use wvm_types::Time;
+use wvm_worklet::mail::Letter;
+
+use super::parked;
+
+/// The keys and bodies of a topic's letters whose keys start with `prefix`.
+pub fn read(db: &Connection, topic: &str, prefix: &str) -> Result<Vec<(String, Vec<u8>)>> {
+    let mut select = db.prepare_cached(
+        "SELECT key, body FROM mail WHERE topic = ?1 AND key >= ?2 AND key < ?2 || char(127) ORDER BY key",
+    )?;
+    select.query_and_then([topic, prefix], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+}
+
+/// Keeps a letter. If there is one of that topic and key already, that stands and its body is returned.
+pub fn post(db: &Connection, letter: &Letter) -> Result<Option<Vec<u8>>> {
+    let earlier = read(db, &letter.topic, &letter.key)?.into_iter().find(|(key, _)| *key == letter.key);
+    if earlier.is_none() {
+        replace(db, letter)?;
+    }
+    Ok(earlier.map(|(_, body)| body))
+}
+
+pub fn replace(db: &Connection, Letter { topic, key, body, keep_until }: &Letter) -> Result<()> {
+    let mut insert = db.prepare_cached("REPLACE INTO mail (topic, key, keep_until, body) VALUES (?, ?, ?, ?)")?;
+    insert.execute(params![topic, key, keep_until.as_millis(), body])?;
+    parked::wake(db, topic)
+}
+
+/// Wakes whoever waits on a topic, or is about to. The empty letter is for a run that is being parked just now.
+pub fn stir(db: &Connection, topic: &str, now: Time) -> Result<()> {
+    let keep_until = now + wvm_types::Span::minutes(60);
+    replace(db, &Letter { topic: topic.into(), key: String::new(), body: Vec::new(), keep_until })
+}
+
+/// Every later letter has a greater position than this.
+pub fn position(db: &Connection) -> Result<i64> {
+    Ok(db.prepare_cached("SELECT coalesce(max(position), 0) FROM mail")?.query_row([], |row| row.get(0))?)
+}
+
+pub fn has_after(db: &Connection, topic: &str, position: i64) -> Result<bool> {
+    Ok(db.prepare_cached("SELECT 1 FROM mail WHERE topic = ? AND position > ?")?.exists(params![topic, position])?)
+}
+
+/// Forgets up to `count` whose time has passed, and says how many.
+pub fn forget(db: &Connection, now: Time, count: u32) -> Result<usize> {
+    let sql = "DELETE FROM mail WHERE position IN (SELECT position FROM mail WHERE keep_until < ? LIMIT ?)";
+    Ok(db.execute(sql, params![now.as_millis(), count])?)
+}
