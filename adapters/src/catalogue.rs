@@ -9,7 +9,7 @@ enum Resource {
     Path,
 }
 
-const ADAPTERS: [(&str, Resource, &[&str]); 7] = [
+const ADAPTERS: [(&str, Resource, &[&str]); 9] = [
     ("host", Resource::None, &["facts", "metrics"]),
     ("files", Resource::Path, &["read", "list", "tail", "follow", "write", "append", "remove"]),
     ("exec", Resource::Name, &["run"]),
@@ -17,6 +17,9 @@ const ADAPTERS: [(&str, Resource, &[&str]); 7] = [
     ("process", Resource::Name, &["list", "signal"]),
     ("http", Resource::Name, &["get", "head", "post", "put", "patch", "delete"]),
     ("tcp", Resource::Name, &["check", "request"]),
+    // These two act on runs and not on the host, so the daemon serves them.
+    ("route", Resource::None, &["edit"]),
+    ("runs", Resource::Name, &["list", "edit"]),
 ];
 
 /// Refuses a capability, or a pattern of them, that no host could serve.
@@ -49,6 +52,9 @@ pub fn check_argument(call: &Capability, name: &str) -> Result<(), String> {
         ("process", "signal") => &["signal"],
         ("http", _) => &["path", "query", "headers", "body", "json", "timeout"],
         ("tcp", _) => &["send", "until", "timeout"],
+        ("route", _) => &["insert", "remove", "replace", "redirect", "before", "with", "on"],
+        ("runs", "list") => &["before"],
+        ("runs", "edit") => &["run", "edits"],
         _ => &[],
     };
     if known.contains(&name) {

@@ -57,7 +57,7 @@ impl From<Value> for Answer {
 }
 
 impl Prepared {
-    fn new<A: Into<Answer>>(
+    pub fn new<A: Into<Answer>>(
         effect: Effect,
         rehearsal: Value,
         perform: impl Future<Output = Result<A, Fault>> + Send + 'static,
@@ -149,11 +149,12 @@ impl Adapters {
         } else {
             self.configured.get(call.adapter())
         };
-        adapter.ok_or_else(|| failed("this host has no such adapter"))?.prepare(call, args)
+        adapter.ok_or_else(|| failed(format!("`{call}` is for the steps of a worklet")))?.prepare(call, args)
     }
 
     /// Whether `signer` could make a call with some arguments or other.
     pub fn permits(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
+        catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
         grants::check(&self.grants, &self.me.name, signer, call)?;
         let (name, known) = (call.resource().0, self.configured.get(call.adapter()).map(Adapter::resources));
         match known.filter(|known| known.iter().all(|it| it.as_str() != name)) {
@@ -188,7 +189,7 @@ fn resource<'a, T>(known: &'a BTreeMap<Name, T>, call: &Capability, table: &str)
     })
 }
 
-fn arguments<T: DeserializeOwned>(call: &Capability, args: Value) -> Result<T, Fault> {
+pub fn arguments<T: DeserializeOwned>(call: &Capability, args: Value) -> Result<T, Fault> {
     serde_json::from_value(args).map_err(|why| failed(format!("the arguments of `{call}` are wrong: {why}")))
 }
 

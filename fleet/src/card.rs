@@ -11,6 +11,8 @@ use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Trust, TrustErro
 struct Card {
     address: String,
     generation: i64,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    interest: Vec<Name>,
 }
 
 impl Document for Card {
@@ -23,6 +25,8 @@ pub struct Member {
     pub identity: Arc<Identity>,
     pub address: String,
     pub alive: bool,
+    /// The worklets that it wants to see.
+    pub interest: Arc<[Name]>,
     pub card: Signed,
     pub(crate) generation: Generation,
 }
@@ -37,18 +41,19 @@ pub(crate) struct Generation {
 
 impl Member {
     /// A new card, later than the one of generation `after` unless that has a later certificate.
-    pub(crate) fn sign(signer: &Signer, address: String, after: Generation) -> Self {
+    pub(crate) fn sign(signer: &Signer, address: String, interest: Arc<[Name]>, after: Generation) -> Self {
         let certified = signer.identity.not_before.as_millis();
         let least = if after.certified == certified { after.count.saturating_add(1) } else { 0 };
         let generation = Generation { certified, count: crate::clock::now().as_millis().max(least) };
-        let card = signer.sign(&Card { address: address.clone(), generation: generation.count });
-        Self { identity: signer.identity.clone(), address, alive: true, card, generation }
+        let card =
+            signer.sign(&Card { address: address.clone(), generation: generation.count, interest: interest.to_vec() });
+        Self { identity: signer.identity.clone(), address, alive: true, interest, card, generation }
     }
 
     pub fn open(card: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
-        let (Card { address, generation }, identity) = trust.open(&card)?;
+        let (Card { address, generation, interest }, identity) = trust.open(&card)?;
         let generation = Generation { certified: identity.not_before.as_millis(), count: generation };
-        Ok(Self { identity, address, alive, card, generation })
+        Ok(Self { identity, address, alive, interest: interest.into(), card, generation })
     }
 
     pub(crate) fn id(&self) -> Id {

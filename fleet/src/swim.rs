@@ -18,7 +18,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tracing::{debug, info};
-use wvm_types::{Signed, Signer, Trust, limits};
+use wvm_types::{Name, Signed, Signer, Trust, limits};
 
 use crate::{
     Links, Member, Membership,
@@ -38,8 +38,8 @@ pub enum SwimInput {
     Packet(Bytes),
     /// The cards that another host holds, each with whether it is alive.
     Cards(Vec<(Signed, bool)>),
-    /// This host's identity and seeds, after a reload.
-    Renew(Box<Signer>, Vec<String>),
+    /// This host's identity, seeds and interest, after a reload.
+    Renew(Box<Signer>, Vec<String>, Arc<[Name]>),
 }
 
 pub struct Swim {
@@ -69,12 +69,12 @@ impl Swim {
     /// Announces this host at `address` and keeps `table` current. `table` may hold members from before a restart.
     pub fn start(
         (signer, trust): (Signer, Arc<Trust>),
-        (address, seeds): (String, Vec<String>),
+        (address, seeds, interest): (String, Vec<String>, Arc<[Name]>),
         table: Arc<Membership>,
         links: Arc<Links>,
     ) -> mpsc::Sender<SwimInput> {
         let before = table.get(&signer.identity.name).map(|me| me.generation).unwrap_or_default();
-        let me = Member::sign(&signer, address, before);
+        let me = Member::sign(&signer, address, interest, before);
         table.update(me.clone());
         let (inbox, inputs) = mpsc::channel(QUEUE);
         let mut swim = Self {
@@ -122,9 +122,10 @@ impl Swim {
         match input {
             SwimInput::Packet(packet) => report(self.foca.handle_data(&packet, &mut self.runtime)),
             SwimInput::Cards(cards) => self.learn(cards),
-            SwimInput::Renew(signer, seeds) => {
-                let changed = signer.identity.certificate != self.signer.identity.certificate;
-                (self.signer, self.seeds) = (*signer, seeds);
+            SwimInput::Renew(signer, seeds, interest) => {
+                let changed =
+                    signer.identity.certificate != self.signer.identity.certificate || interest != self.me.interest;
+                (self.signer, self.seeds, self.me.interest) = (*signer, seeds, interest);
                 if changed {
                     self.renew(self.me.generation);
                 }
@@ -158,7 +159,7 @@ impl Swim {
     }
 
     fn renew(&mut self, after: Generation) {
-        self.me = Member::sign(&self.signer, self.me.address.clone(), after);
+        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.interest.clone(), after);
         self.table.update(self.me.clone());
         report(self.foca.change_identity(self.me.id(), &mut self.runtime));
     }

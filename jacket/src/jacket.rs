@@ -166,6 +166,22 @@ impl JacketSpec {
         jacket
     }
 
+    /// The keys that are set and mean something only around a junction.
+    pub fn keys_for_a_junction(&self) -> impl Iterator<Item = &'static str> {
+        let keys = [
+            ("timeout", self.timeout.is_some()),
+            ("retry", self.retry.is_some()),
+            ("idempotent", self.idempotent),
+            ("until", self.until.is_some()),
+            ("every", self.every.is_some()),
+            ("cron", self.cron.is_some()),
+            ("repeat", self.repeat.is_some()),
+            ("too_slow", self.too_slow.is_some()),
+            ("drop_off", self.drop_off),
+        ];
+        keys.into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| key)
+    }
+
     fn schedule(&self, known: &Vocabulary, path: &str, problems: &mut Problems) -> Schedule {
         let zone = self.timezone.clone().unwrap_or_default();
         let read_at = |at: &Value| {

@@ -124,7 +124,11 @@ impl Template {
 
     /// Whether it reads this variable.
     pub fn reads(&self, variable: &str) -> bool {
-        self.any(&|expression| expression.reads(&[variable]))
+        self.reads_path(&[variable])
+    }
+
+    pub fn reads_path(&self, prefix: &[&str]) -> bool {
+        self.any(&|expression| expression.reads(prefix))
     }
 
     /// Whether it reads no variable but these.

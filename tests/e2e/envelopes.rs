@@ -66,6 +66,7 @@ impl Member {
     /// An envelope that this member signs, whatever the charter says.
     fn seal(&self, charter: Signed, cause: Option<Cause>) -> Envelope {
         let launch = Launch {
+            parent: None,
             charter: charter.digest(),
             at: self.now,
             cause,

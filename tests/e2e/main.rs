@@ -5,6 +5,7 @@
 mod adapters;
 mod approvals;
 mod authoring;
+mod children;
 mod clones;
 mod crashes;
 mod demo;
@@ -18,6 +19,7 @@ mod jackets;
 mod junctions;
 mod locks;
 mod modules;
+mod rerouting;
 mod residents;
 mod resolving;
 mod routes;

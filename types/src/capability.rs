@@ -47,6 +47,8 @@ impl Capability {
     pub fn effect(&self) -> Option<Effect> {
         match self.operation() {
             "run" => None,
+            // A run that edits its own route changes no host.
+            "edit" if self.adapter() == "route" => Some(Effect::Read),
             "facts" | "metrics" | "read" | "list" | "tail" | "follow" | "status" | "get" | "head" | "check" => {
                 Some(Effect::Read)
             }

@@ -32,6 +32,18 @@ pub const OUTPUT_BYTES: usize = MIB;
 pub const JSON_DEPTH: usize = 48;
 pub const ERROR_BYTES: usize = 2 * KIB;
 pub const VISITS: usize = 4096;
+/// The most that a charter's `max_edits` can be, and how many refused ones a trail records.
+pub const EDITS: usize = 256;
+pub const EDITS_REFUSED: usize = 16;
+/// Those that a host keeps for one run.
+pub const AMENDMENTS: usize = EDITS + EDITS_REFUSED;
+pub const CHILDREN: usize = 64;
+pub const GENERATIONS: usize = 4;
+/// The manifests of a worklet's children, and of theirs.
+pub const BUNDLED: usize = 256;
+/// The hosts that are asked for their load.
+pub const SURVEYED: usize = 16;
+pub const INTERESTS: usize = 16;
 /// The hosts that a step visits at once. More than this go in batches.
 pub const CLONES: usize = 256;
 /// A run that grows past this stops and undoes. The rest of the envelope is room for that.

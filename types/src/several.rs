@@ -19,6 +19,12 @@ impl<T> Default for Several<T> {
     }
 }
 
+impl<T> From<Vec<T>> for Several<T> {
+    fn from(items: Vec<T>) -> Self {
+        Self(items)
+    }
+}
+
 impl<T> Deref for Several<T> {
     type Target = [T];
 

@@ -83,7 +83,10 @@ impl ActionSpec {
             (Some(_), None) => Ok(Junction { module: STD_MODULE, name: caller.to_owned() }),
             (None, Some(run)) => Junction::parse(run).map_err(|why| ("run", why)),
             (Some(_), Some(_)) => Err(("run", "give `call` or `run`, not both".into())),
-            (None, None) => Err(("id", "say what to do, with `call` (one adapter call) or `run` (a junction)".into())),
+            (None, None) => Err((
+                "id",
+                "say what to do, with `call` (one adapter call), `run` (a junction) or `worklet` (a child)".into(),
+            )),
         };
         let junction = junction.map_err(|(key, why)| problems.add(format!("{path}/{key}"), why)).ok();
         let mut needs = Vec::new();

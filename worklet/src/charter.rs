@@ -65,6 +65,8 @@ pub struct Launch {
     pub at: Time,
     #[serde(skip_serializing_if = "is_default")]
     pub cause: Option<Cause>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub parent: Option<Descent>,
     /// The certificates of the hosts that parameters name, so that `within` can be checked anywhere.
     #[serde(default, skip_serializing_if = "is_default")]
     pub certificates: Vec<Blob>,
@@ -83,5 +85,15 @@ impl Document for Launch {
 pub struct Cause {
     pub key: String,
     pub event: Event,
+    pub params: Object,
+}
+
+/// What makes a launch that of a child.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Descent {
+    /// The parent's, with the step due.
+    pub envelope: Blob,
+    pub child: String,
     pub params: Object,
 }

@@ -14,6 +14,9 @@ use crate::Step;
 /// Stands for the end of the route, where a step's id could.
 pub(crate) const END: &str = "end";
 
+/// Stands for the step that a spare one was inserted before.
+pub(crate) const RESUME: usize = usize::MAX;
+
 /// A step by its index. One past the last is the end of the route.
 fn place(id: &Value, ids: &[String]) -> Result<usize, String> {
     let id = id.as_str().ok_or("name a step by its id, or write \"end\"")?;
@@ -38,13 +41,13 @@ pub struct Next {
 impl Next {
     pub(crate) fn parse(
         next: Option<&Value>,
-        index: usize,
+        below: usize,
         ids: &[String],
         known: &Vocabulary,
     ) -> Result<Self, String> {
-        let mut parsed = Self { choices: Vec::new(), otherwise: index + 1 };
+        let mut parsed = Self { choices: Vec::new(), otherwise: below };
         let Some(Value::Array(choices)) = next else {
-            parsed.otherwise = next.map_or(Ok(index + 1), |id| place(id, ids))?;
+            parsed.otherwise = next.map_or(Ok(below), |id| place(id, ids))?;
             return Ok(parsed);
         };
         for (position, choice) in choices.iter().enumerate() {
@@ -136,14 +139,14 @@ impl OnFailure {
     }
 }
 
-/// Where a run can be after the step at `index`.
-fn successors(step: &Step, index: usize) -> impl Iterator<Item = usize> {
+/// Where a run can be after a step.
+fn successors(step: &Step) -> impl Iterator<Item = usize> {
     let handlers =
         step.on_failure.rules().filter_map(|(_, rule)| if let Rule::Goto(place) = rule { Some(place) } else { None });
     step.next
         .places()
         .chain(handlers)
-        .chain(step.guard.as_ref().filter(|guard| !guard.reads(&["host"])).map(|_| index + 1))
+        .chain(step.guard.as_ref().filter(|guard| !guard.reads(&["host"])).map(|_| step.below))
 }
 
 /// Notes the steps that a `wake` or a `dismiss` names to no effect.
@@ -171,15 +174,23 @@ fn check_residents(steps: &[Step], index: usize, problems: &mut Problems) {
 }
 
 /// Notes loops without a bound, and steps that nothing leads to.
-pub(crate) fn check(steps: &[Step], problems: &mut Problems) {
+pub(crate) fn check(steps: &[Step], main: usize, problems: &mut Problems) {
     let (mut reached, mut frontier) = (vec![false; steps.len()], vec![0]);
     while let Some(index) = frontier.pop() {
         if reached.get_mut(index).is_some_and(|reached| !std::mem::replace(reached, true)) {
-            frontier.extend(successors(&steps[index], index));
+            frontier.extend(successors(&steps[index]));
         }
     }
-    for (index, step) in steps.iter().enumerate() {
+    for (index, step) in steps[..main].iter().enumerate() {
         check_residents(steps, index, problems);
+        if let Some(spare) =
+            successors(step).chain(step.after.iter().copied()).find(|place| (main..steps.len()).contains(place))
+        {
+            problems.add(
+                format!("step/{index}/id"),
+                format!("step `{}` leads to `{}`, which is spare: only an edit can", step.id, steps[spare].id),
+            );
+        }
         if !reached[index] {
             problems.add(
                 format!("step/{index}/id"),
@@ -187,8 +198,7 @@ pub(crate) fn check(steps: &[Step], problems: &mut Problems) {
             );
         }
         // Every loop has an edge that goes back, so bounding the ends of those bounds them all.
-        if let Some(back) = successors(step, index).find(|place| *place <= index && steps[*place].max_passes.is_none())
-        {
+        if let Some(back) = successors(step).find(|place| *place <= index && steps[*place].max_passes.is_none()) {
             problems.add(
                 format!("step/{back}/id"),
                 format!("step `{}` leads back to `{}`: bound that with `max_passes`", step.id, steps[back].id),

@@ -2,13 +2,14 @@
 //!
 //! | Topic | Keys |
 //! | --- | --- |
-//! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER` |
+//! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH` |
 //! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end` |
 //! | [`awaited`] | Each host that is to be told when a run of that worklet ends |
 
 use wvm_types::{Digest, Name, RunId, Time};
 
 pub const CANCEL: &str = "cancel";
+pub const AMENDMENTS: &str = "amendment/";
 pub const EPOCHS: &str = "epoch/";
 /// Stirred when a host's file is read again.
 pub const MAINTENANCE: &str = "maintenance";
@@ -52,4 +53,8 @@ pub fn joins(wave: Digest) -> String {
 /// A clone heeds only the host that it left.
 pub fn recall(wave: Digest, sender: &Name) -> String {
     format!("recall/{wave}/{sender}/")
+}
+
+pub(crate) fn child(id: RunId) -> String {
+    format!("child/{id}/")
 }

@@ -1,14 +1,14 @@
 //! `worklet.toml`, as written. A charter carries it as JSON with the defaults left out, so a host
 //! refuses exactly those worklets that use a key it does not know.
 
-use std::{fmt, num::NonZeroU32, str::FromStr};
+use std::{collections::BTreeMap, fmt, num::NonZeroU32, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
 use wvm_types::{Name, Object, Portion, Problems, Several, Span, is_default};
 
-use crate::{ActionSpec, Approval, Params, Rule, flow::OnFailure};
+use crate::{ActionSpec, Approval, Params, Rerouting, Rule, child::ChildSpec, flow::OnFailure};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +28,29 @@ pub struct Manifest {
     pub params: Params,
     #[serde(default)]
     pub step: Vec<StepSpec>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reroute: Rerouting,
+    /// The steps that only an edit leads to.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spare: Vec<StepSpec>,
+    /// The children's manifests, by their paths. Whoever reads the file fills this in.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub bundled: BTreeMap<String, Manifest>,
+}
+
+impl Manifest {
+    /// The path of each child, and where that stands in this file.
+    pub fn children(&self) -> Vec<(String, String)> {
+        let steps = [("step", &self.step), ("spare", &self.spare)].into_iter();
+        let steps = steps.flat_map(|(key, steps)| {
+            steps.iter().enumerate().map(move |(index, step)| (format!("{key}/{index}"), step))
+        });
+        steps
+            .flat_map(|(path, step)| {
+                step.child_specs().map(move |(place, it)| (it.worklet, format!("{path}{place}/worklet")))
+            })
+            .collect()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -85,6 +108,8 @@ pub struct StepSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub reach: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
+    pub prefer: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
     pub join: Option<Value>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub dismiss: Several<String>,
@@ -92,6 +117,10 @@ pub struct StepSpec {
     pub call: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub run: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub worklet: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub children: Vec<ChildSpec>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub needs: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -125,6 +154,9 @@ impl StepSpec {
                 }
                 _ => {}
             }
+        }
+        if self.prefer.is_some() && visit != Visit::One {
+            problems.add(format!("{path}/prefer"), "`prefer` takes visit = \"one\": otherwise no host is left out");
         }
         if self.join.is_some() && visit != Visit::All {
             problems.add(format!("{path}/join"), "`join` takes visit = \"all\"");

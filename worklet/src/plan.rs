@@ -1,19 +1,21 @@
 //! A manifest, checked and compiled.
 
-use std::{collections::HashSet, num::NonZeroU32, sync::Arc};
-
-use serde_json::{Value, value::RawValue};
-use wvm_jacket::{Expression, Jacket, Vocabulary};
-use wvm_types::{Name, Object, Portion, Problems, Span, limits, text::clip};
-
-use crate::{
-    Action, Approval, FleetLock, Manifest, Params, Rule, Visit,
-    flow::{self, Next, OnFailure},
-    join::Join,
-    manifest::{Lifetime, StepSpec},
-    target::Target,
+use std::{
+    borrow::Cow,
+    collections::{BTreeMap, BTreeSet, HashSet},
+    sync::Arc,
 };
 
+use serde_json::{Value, value::RawValue};
+use wvm_jacket::Vocabulary;
+use wvm_types::{Name, Object, Problems, Span, limits, text::clip};
+
+use crate::{
+    Action, FleetLock, Manifest, Params, Rerouting, STD_MODULE, Step, flow, manifest::Lifetime, step::Setting,
+};
+
+/// How long a host that has only asked to see the worklet is tried, unless the step says.
+const REACH_THE_INTERESTED: Span = Span::seconds(5);
 const DEFAULT_EXPIRY: Span = Span::minutes(60);
 const DEFAULT_UNDO_GRACE: Span = Span::minutes(60);
 
@@ -24,107 +26,12 @@ pub struct Plan {
     pub undo_grace: Span,
     pub lock: Option<FleetLock>,
     pub params: Params,
+    /// The first `main` of them are the route, and the rest are spare. Their number stands for the end of the route.
     pub steps: Vec<Step>,
+    pub main: usize,
+    pub reroute: Rerouting,
     /// The manifest as a charter carries it.
     pub manifest: Box<RawValue>,
-}
-
-#[derive(Debug)]
-pub struct Step {
-    pub id: String,
-    pub target: Target,
-    pub visit: Visit,
-    pub batch: Option<Portion>,
-    pub canary: Option<Portion>,
-    pub max_failures: Portion,
-    pub reach: Option<Span>,
-    pub join: Join,
-    /// The steps that its `wake` names.
-    pub after: Vec<usize>,
-    /// The steps whose residents are ended before it.
-    pub dismiss: Vec<usize>,
-    pub action: Action,
-    pub undo: Option<Action>,
-    pub on_failure: OnFailure,
-    pub guard: Option<Expression>,
-    pub next: Next,
-    pub max_passes: Option<NonZeroU32>,
-    pub approval: Option<Approval>,
-    pub jacket: Jacket,
-}
-
-impl Step {
-    /// The step at `index` of `ids`, which may read the results of the first `readable` of them.
-    fn compile(
-        spec: &StepSpec,
-        (index, ids, readable): (usize, &Arc<[String]>, usize),
-        fixed: &Vocabulary,
-        problems: &mut Problems,
-    ) -> Option<Self> {
-        let path = format!("step/{index}");
-        let at = |key: &str| format!("{path}/{key}");
-        let anywhere = fixed.clone().with(&["state", "event", "now"]).with_first("steps", ids, readable);
-        let mut known = anywhere.clone().with(&["host"]);
-        let guard = spec.guard.as_ref().map(|guard| problems.take(at("if"), Expression::parse(guard, &known)));
-        if let Some(approval) = &spec.approval {
-            approval.input.check_declarations(&at("approval/input"), problems);
-            if approval.quorum() > limits::QUORUM {
-                problems.add(at("approval/quorum"), format!("a quorum is at most {}", limits::QUORUM));
-            }
-            if approval.input.has_within() {
-                problems.add(
-                    at("approval/input"),
-                    "`within` bounds only the worklet's parameters: use `one_of` or `pattern`",
-                );
-            }
-            known = known.with_fields("input", approval.input.names());
-        }
-        let undoing = known.clone().with(&["output"]).with_first("steps", ids, ids.len());
-        let after = anywhere.with(&["output"]).with_first("steps", ids, readable.max(index + 1));
-        let target = problems.take(at("on"), Target::parse(spec.on.as_ref(), &ids[..index], &known));
-        let action = spec.action().compile("call", (fixed, &known), &path, problems);
-        let undo = spec.undo.as_ref().and_then(|undo| undo.compile("call", (fixed, &undoing), &at("undo"), problems));
-        let jacket = spec.jacket.compile(&known, &at("jacket"), problems);
-        let next = problems.take(at("next"), Next::parse(spec.next.as_ref(), index, ids, &after));
-        let on_failure = problems.take(at("on_failure"), OnFailure::parse(spec.on_failure.as_ref(), ids))?;
-        // Whoever lists hosts, or goes back to those that a step visited, means them all.
-        let means_all = matches!(target, Some(Target::Step(_))) || spec.on.as_ref().is_some_and(Value::is_array);
-        let visit = spec.visit.unwrap_or(if means_all { Visit::Each } else { Visit::One });
-        spec.check_portions(visit, &on_failure, &path, problems);
-        let join = spec.join.as_ref().and_then(|join| problems.take(at("join"), Join::parse(join))).unwrap_or_default();
-        if !join.needs_all() && spec.max_failures.is_some() {
-            problems.add(at("max_failures"), "this `join` says how many visits must succeed: remove `max_failures`");
-        }
-        if spec.join.is_some() && jacket.drop_off {
-            problems.add(at("join"), "a step that drops a resident off does not wait for it: remove `join`");
-        }
-        if jacket.drop_off && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
-            problems.add(at("on_failure"), "a resident cannot be reassigned: by then the run has gone on");
-        }
-        let mut places = |key: &str, named: &[String]| {
-            named.iter().filter_map(|id| problems.take(at(key), flow::index_of(id, ids))).collect()
-        };
-        Some(Self {
-            after: places("jacket/wake", &jacket.wake.steps),
-            dismiss: places("dismiss", &spec.dismiss),
-            join,
-            id: spec.id.clone(),
-            target: target?,
-            batch: spec.batch,
-            canary: spec.canary,
-            max_failures: spec.max_failures.unwrap_or(Portion::Count(0)),
-            reach: spec.reach,
-            action: action?,
-            guard: guard.map_or(Some(None), |parsed| parsed.map(Some))?,
-            next: next?,
-            max_passes: spec.max_passes,
-            approval: spec.approval.clone(),
-            visit,
-            undo,
-            on_failure,
-            jacket,
-        })
-    }
 }
 
 impl Plan {
@@ -132,7 +39,7 @@ impl Plan {
     pub fn compile(manifest: Manifest, problems: &mut Problems) -> Self {
         problems.check_version(manifest.version);
         manifest.params.check_declarations("params", problems);
-        if !(1..=limits::STEPS).contains(&manifest.step.len()) {
+        if manifest.step.is_empty() || manifest.step.len() + manifest.spare.len() > limits::STEPS {
             problems.add("step", format!("a worklet has from 1 to {} steps, each under `[[step]]`", limits::STEPS));
         }
         if manifest.expires == Some(Lifetime::For(Span::ZERO)) {
@@ -141,23 +48,36 @@ impl Plan {
         if let Some(lock) = &manifest.lock {
             problems.take("lock/keeper", Name::of_host(lock.keeper.as_str()));
         }
-        let ids: Arc<[String]> = manifest.step.iter().map(|step| step.id.clone()).collect();
-        let fixed = Vocabulary::default().with_fields("params", manifest.params.names());
+        let specs = || manifest.step.iter().chain(&manifest.spare);
+        let (ids, main): (Arc<[String]>, _) = (specs().map(|step| step.id.clone()).collect(), manifest.step.len());
+        manifest.reroute.check(ids.split_at(main), problems);
+        let bundled = manifest
+            .bundled
+            .iter()
+            .map(|(path, child)| (path.clone(), Arc::new(Self::compile(child.clone(), problems))));
+        let setting = Setting {
+            bundled: bundled.collect::<BTreeMap<_, _>>(),
+            fixed: Vocabulary::default().with_fields("params", manifest.params.names()),
+            is_tangled: !manifest.spare.is_empty() || specs().any(|step| step.max_passes.is_some()),
+            ids: ids.clone(),
+            main,
+        };
         let (mut steps, mut seen) = (Vec::new(), HashSet::new());
-        // In a loop, a step may come after those that stand below it.
-        let loops = manifest.step.iter().any(|step| step.max_passes.is_some());
-        for (index, spec) in manifest.step.iter().take(limits::STEPS).enumerate() {
-            problems.take(format!("step/{index}/id"), check_identifier(&spec.id));
-            if !seen.insert(&spec.id) {
-                problems.add(
-                    format!("step/{index}/id"),
-                    format!("an earlier step is also called `{}`: rename one", spec.id),
-                );
+        for (index, spec) in specs().take(limits::STEPS).enumerate() {
+            let (path, mut spec) = (format!("{}/id", setting.path(index)), Cow::Borrowed(spec));
+            problems.take(&path, check_identifier(&spec.id));
+            if !seen.insert(&ids[index]) {
+                problems.add(path, format!("an earlier step is also called `{}`: rename one", spec.id));
             }
-            steps.extend(Step::compile(spec, (index, &ids, if loops { ids.len() } else { index }), &fixed, problems));
+            // A host that only asked to look must not be able to fail the run, unless the step says so.
+            if manifest.reroute.interest.as_ref() == Some(&spec.id) {
+                spec.to_mut().on_failure.get_or_insert("continue".into());
+                spec.to_mut().reach.get_or_insert(REACH_THE_INTERESTED);
+            }
+            steps.extend(Step::compile(&spec, index, &setting, problems));
         }
         if steps.len() == ids.len() {
-            flow::check(&steps, problems);
+            flow::check(&steps, main, problems);
         }
         if manifest.expires == Some(Lifetime::Never) {
             if manifest.lock.is_some() {
@@ -165,7 +85,9 @@ impl Plan {
                     "expires",
                     "a run that holds a fleet-wide lock must expire, or its slot could be lost for good",
                 );
-            } else if steps.len() == ids.len() && !steps.iter().any(|step| step.jacket.is_long_lived()) {
+            } else if steps.len() == ids.len()
+                && !steps.iter().any(|step| step.jacket.is_long_lived() || step.action.is_none())
+            {
                 problems.add("expires", "\"never\" is for schedules and residents, and there is none: give a duration");
             }
         }
@@ -180,6 +102,8 @@ impl Plan {
             undo_grace: manifest.undo_grace.unwrap_or(DEFAULT_UNDO_GRACE),
             lock: manifest.lock,
             params: manifest.params,
+            reroute: manifest.reroute,
+            main,
             steps,
         }
     }
@@ -191,14 +115,35 @@ impl Plan {
     }
 
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
-        self.steps.iter().flat_map(|step| std::iter::once(&step.action).chain(&step.undo))
+        self.steps.iter().flat_map(|step| step.action.iter().chain(&step.undo))
+    }
+
+    /// The keys of the modules that it and its children use. Those of a child start with its path and `#`.
+    pub fn modules(&self) -> BTreeSet<String> {
+        let children = self.steps.iter().flat_map(|step| &step.children);
+        let children: BTreeMap<_, _> = children.map(|child| (&child.path, &child.plan)).collect();
+        let theirs = children
+            .into_iter()
+            .flat_map(|(path, plan)| plan.modules().into_iter().map(move |key| Self::module_key(path, &key)));
+        self.actions().map(|action| action.junction.module.to_owned()).chain(theirs).collect()
+    }
+
+    /// What a parent's charter calls the module that its child at `path` calls `key`.
+    pub fn module_key(path: &str, key: &str) -> String {
+        if key == STD_MODULE || path.is_empty() { key.to_owned() } else { format!("{path}#{key}") }
+    }
+
+    /// Whether this parameter decides a right of one of its steps or children.
+    pub fn rights_depend_on(&self, param: &str) -> bool {
+        self.actions().any(|action| action.rights_depend_on(param))
+            || self.steps.iter().flat_map(|step| &step.children).any(|child| child.rights_depend_on(param))
     }
 
     /// The parameters of one run: checked, typed, and fit to fill every capability that they stand in.
     pub fn bind(&self, given: &Object) -> Result<Object, String> {
         let params = self.params.bind(given, &[])?;
         let value = Value::Object(params.clone());
-        self.actions().try_for_each(|action| action.needs(&value).map(drop))?;
+        self.steps.iter().try_for_each(|step| step.needs(&value).and(step.undo_needs(&value)).map(drop))?;
         Ok(params)
     }
 }

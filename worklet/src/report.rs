@@ -6,7 +6,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
 
-use crate::{Errand, Record, Run};
+use crate::{Errand, Record, Run, route::Change};
+
+const UNKNOWN: &str = "its host never said what it did, so look there";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -64,6 +66,7 @@ pub struct Report {
     pub resolved: usize,
     pub signer: Name,
     pub origin: Name,
+    pub parent: Option<RunId>,
     pub cause: Option<Trigger>,
     pub launched: Time,
     pub expires: Time,
@@ -97,6 +100,13 @@ pub struct Remainder {
     pub host: Name,
     pub changes: Vec<Capability>,
     pub why: String,
+}
+
+impl Remainder {
+    /// As the parent of this worklet reports it.
+    pub(crate) fn within(self, child: &Name) -> Self {
+        Self { step: format!("{child}/{}", self.step), ..self }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -156,6 +166,7 @@ impl Run {
             resolved: self.trail.iter().filter(|record| record.errand == Some(Errand::Resolution)).count(),
             signer: self.signer.name.clone(),
             origin: self.origin.clone(),
+            parent: self.parent(),
             cause,
             launched: self.launched,
             expires: self.expires,
@@ -173,40 +184,41 @@ impl Run {
     }
 
     fn remainders(&self, verdict: Status) -> Vec<Remainder> {
-        let standing =
-            self.route.changes.iter().filter(|change| {
-                change.is_lost || verdict != Status::Succeeded && change.undo != Some(Outcome::Undone)
-            });
-        let remainder = standing.map(|change| {
-            let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
-            let why = match (change.undo, &step.undo) {
-                _ if change.is_lost => "its host never said what it did, so look there".to_owned(),
-                (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
-                (None, None) => "it has no `undo`".to_owned(),
-                (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
-            };
-            let mut changes: Vec<_> =
-                record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();
-            changes.extend(step.action.needs(&self.params).into_iter().flatten().filter(|_| change.is_lost));
-            changes.dedup();
-            Remainder { step: step.id.clone(), host: change.host.clone(), changes, why }
-        });
-        remainder.collect()
+        self.standing_changes().filter(|left| verdict != Status::Succeeded || left.why == UNKNOWN).collect()
+    }
+
+    /// What it and its children have changed, or may have, and have not undone.
+    pub(crate) fn standing_changes(&self) -> impl Iterator<Item = Remainder> {
+        self.route.changes.iter().flat_map(|change| match self.plan.steps[change.step].action {
+            None if !change.is_lost => self.trail[change.account].remains.clone(),
+            _ => {
+                Vec::from_iter((change.is_lost || change.undo != Some(Outcome::Undone)).then(|| self.remainder(change)))
+            }
+        })
+    }
+
+    fn remainder(&self, change: &Change) -> Remainder {
+        let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
+        let why = match (change.undo, &step.undo) {
+            _ if change.is_lost => UNKNOWN.to_owned(),
+            (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
+            (None, None) => "it has no `undo`".to_owned(),
+            (None, Some(_)) if self.route.ending.is_none() => "its parent did not undo it".to_owned(),
+            (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
+        };
+        let mut changes: Vec<_> = record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();
+        changes.extend(step.needs(&self.params).into_iter().flatten().filter(|_| change.is_lost));
+        changes.dedup();
+        Remainder { step: step.id.clone(), host: change.host.clone(), changes, why }
     }
 
     fn not_run(&self) -> Vec<NotRun> {
-        let Some((begun, hosts)) = &self.route.abandoned else { return Vec::new() };
-        let (begun, later) = self.plan.steps.split_at(*begun);
-        let rest = begun
-            .last()
-            .filter(|_| !hosts.is_empty())
-            .map(|step| NotRun { step: step.id.clone(), hosts: hosts.clone() });
-        let later = later
-            .iter()
-            .zip(&self.route.passes[begun.len()..])
-            .filter(|(_, passes)| **passes == 0)
-            .map(|(step, _)| step)
-            .map(|step| NotRun { step: step.id.clone(), hosts: Vec::new() });
-        rest.into_iter().chain(later).collect()
+        let (Some((begun, hosts)), route) = (&self.route.abandoned, &self.route) else { return Vec::new() };
+        let not_run =
+            |index: usize, hosts: &[Name]| NotRun { step: self.plan.steps[index].id.clone(), hosts: hosts.to_vec() };
+        let rest = begun.checked_sub(1).filter(|_| !hosts.is_empty()).map(|index| not_run(index, hosts));
+        let later = if *begun > self.plan.main { route.edits.resume } else { *begun }..self.plan.main;
+        let later = later.filter(|index| route.passes[*index] == 0 && !route.edits.removed.contains(index));
+        rest.into_iter().chain(later.map(|index| not_run(index, &[]))).collect()
     }
 }

@@ -1,16 +1,15 @@
 //! A verified run: its charter, its trail so far, and where it goes next.
 
-use std::{borrow::Cow, sync::Arc};
+use std::sync::Arc;
 
 use serde_json::Value;
 use wvm_jacket::Scope;
-use wvm_types::{Digest, Identity, Name, Outcome, RunId, Signed, Time, limits};
+use wvm_types::{Digest, Identity, Name, Outcome, RunId, Signed, Time};
 
 use crate::{
-    Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, Visit, World,
+    Ancestor, Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, World,
     mail::{self, Letter},
     route::{Business, Route, Stop},
-    target::{self, Target},
     wire::{self, Envelope, Sequel},
 };
 
@@ -25,7 +24,13 @@ pub struct Run {
     pub origin: Name,
     pub launched: Time,
     pub expires: Time,
+    pub(crate) last_moment: Time,
+    /// A child has its parent's.
     pub cause: Option<Cause>,
+    /// The first run, and so on down to its parent.
+    pub ancestors: Vec<Ancestor>,
+    /// Where in the charter a child's manifest is bundled.
+    pub(crate) bundle: String,
     pub params: Value,
     pub state: Value,
     pub trail: Vec<Record>,
@@ -114,6 +119,11 @@ impl Run {
         self
     }
 
+    /// The clone that is for this host, if the present wave has one, and else the run itself.
+    pub(crate) fn seen_by(self, host: &Name) -> Self {
+        if self.clones_out().contains(host) { self.into_clone(host.clone()) } else { self }
+    }
+
     pub fn into_resident(self) -> Self {
         Self { stays: true, ..self }
     }
@@ -127,13 +137,29 @@ impl Run {
     pub(crate) fn due_resident(&self) -> Option<RunId> {
         let stop = self.route.stop()?;
         let epoch = self.route.called().map_or(self.epoch(), |resident| resident.epoch);
-        let place = format!("{}/{epoch}/{}/{}/{}", self.id, stop.step, self.route.pass(&stop), stop.host?);
-        Some(Digest::of(place.as_bytes()).into())
+        Some(self.offspring_id(&stop, epoch, "(resident)"))
+    }
+
+    /// The id of what a stop leaves or launches. No host can choose it, so none can make two of one.
+    pub(crate) fn offspring_id(&self, stop: &Stop, epoch: i64, which: &str) -> RunId {
+        let host = stop.host.as_ref().map_or("", Name::as_str);
+        Digest::of(format!("{}/{epoch}/{}/{}/{host}/{which}", self.id, stop.step, self.route.pass(stop)).as_bytes())
+            .into()
+    }
+
+    pub fn parent(&self) -> Option<RunId> {
+        self.ancestors.last().map(|parent| parent.id)
+    }
+
+    /// The run that the charter itself launched: this one, unless it is a child.
+    pub fn root(&self) -> Ancestor {
+        let own = || Ancestor { id: self.id, origin: self.origin.clone(), launched: self.launched };
+        self.ancestors.first().cloned().unwrap_or_else(own)
     }
 
     /// The topic and key of each letter that would cancel it.
     pub fn cancellations(&self) -> impl Iterator<Item = (String, String)> {
-        std::iter::once((mail::run(self.id), mail::CANCEL.into()))
+        self.ancestors.iter().map(|it| it.id).chain([self.id]).map(|id| (mail::run(id), mail::CANCEL.into()))
     }
 
     /// Whether this is the run itself, and not a clone or a resident.
@@ -151,15 +177,17 @@ impl Run {
         self.fork_point
     }
 
-    /// The letter for its [witness](Run::witness), if a clone made its last entry.
-    pub fn homecoming(&self) -> Option<Letter> {
-        let (host, entry) = self.trail.last()?.host.as_ref().zip(self.envelope.trail.last())?;
-        (self.head != self.fork_point).then(|| Letter {
-            topic: mail::run(self.id),
-            key: format!("{}{host}", mail::joins(self.fork_point)),
-            body: wvm_types::to_json(entry),
-            keep_until: self.last_moment(),
-        })
+    /// The letter that the end of a clone or a child makes, and the host where a run waits for that.
+    pub fn homecoming(&self) -> Option<(&Name, Letter)> {
+        let letter = |run, key, body| Letter { topic: mail::run(run), key, body, keep_until: self.last_moment };
+        if self.head != self.fork_point {
+            let (host, entry) = self.trail.last()?.host.as_ref().zip(self.envelope.trail.last())?;
+            let key = format!("{}{host}", mail::joins(self.fork_point));
+            return Some((&self.witness, letter(self.id, key, wvm_types::to_json(entry))));
+        }
+        let (parent, key) =
+            (self.verdict().and(self.parent())?, format!("{}{:020}", mail::child(self.id), self.epoch()));
+        Some((&self.origin, letter(parent, key, self.envelope.encode())))
     }
 
     /// The lock that this run took, or may have, if `host` keeps it.
@@ -172,7 +200,8 @@ impl Run {
     /// The entries that a report shows.
     pub fn visits(&self) -> impl Iterator<Item = &Record> {
         self.trail.iter().filter(|record| {
-            matches!(record.errand, None | Some(Errand::Approval | Errand::Resolution)) || record.outcome != Outcome::Ok
+            matches!(record.errand, None | Some(Errand::Approval | Errand::Resolution | Errand::Reroute))
+                || record.outcome != Outcome::Ok
         })
     }
 
@@ -187,7 +216,7 @@ impl Run {
 
     /// After this moment no host takes it, even to undo.
     pub fn last_moment(&self) -> Time {
-        self.expires + self.plan.undo_grace
+        self.last_moment
     }
 
     /// When the current stop must have ended.
@@ -212,73 +241,6 @@ impl Run {
         let scope = Scope::at(now).with("params", &self.params).with("event", &self.event);
         let input = self.route.input(&self.plan);
         scope.with("input", input).with("state", &self.state).with("steps", &self.route.steps).with("host", host)
-    }
-
-    /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
-    pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
-        Some(match &self.plan.steps[step].target {
-            Target::Here => std::slice::from_ref(&self.here).into(),
-            Target::Origin => std::slice::from_ref(&self.origin).into(),
-            Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
-            Target::Names(names) if names.reads_only(&["params", "event"]) && names.is_repeatable() => {
-                target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
-            }
-            Target::Names(_) | Target::Labels(_) => return None,
-        })
-    }
-
-    /// The hosts that a step would visit if it left now, or why there are none.
-    pub(crate) fn choose(&self, index: usize, world: &dyn World) -> Result<Vec<Name>, String> {
-        let step = &self.plan.steps[index];
-        let mut hosts = match &step.target {
-            Target::Labels(selector) => {
-                let mut members = world.members(selector);
-                members.retain(|member| !self.route.tried().contains(&member.identity.name));
-                if members.is_empty() && self.route.tried().is_empty() {
-                    return Err(format!("no host matches `{selector}`: `wvm hosts` lists the labels"));
-                }
-                let may_pass_over = step.visit == Visit::One && members.iter().any(|member| member.alive);
-                let members = members.iter().filter(|member| member.alive || !may_pass_over);
-                members.map(|member| member.identity.name.clone()).collect()
-            }
-            Target::Names(names) => {
-                let host = if names.reads("host") { world.facts() } else { Value::Null };
-                target::names(names, &self.scope(world.now(), &host))?
-            }
-            _ => self.settled_hosts(index).unwrap_or_default().into_owned(),
-        };
-        hosts.retain(|host| !self.route.tried().contains(host));
-        if step.visit == Visit::One {
-            // Spreads runs over the matches, and is the same wherever it is computed, so prefetch can foresee it.
-            let launched = self.launched.as_millis().to_le_bytes();
-            let rank = |host: &Name| {
-                Digest::of_parts(&[&self.envelope.charter.signature, &launched, host.as_str().as_bytes()])
-            };
-            hosts = hosts.into_iter().min_by_key(rank).into_iter().collect();
-        }
-        match hosts.len() {
-            0 if !self.route.tried().is_empty() => Err("it has failed on every host that it could be given to".into()),
-            0 => Err("`on` names no host".into()),
-            count if let Some(enough) = step.join.enough(count).filter(|enough| *enough > count) => {
-                Err(format!("its `join` needs {enough} hosts, and only {count} match"))
-            }
-            count if count > limits::VISITS => {
-                Err(format!("{count} hosts match, over the limit of {} visits", limits::VISITS))
-            }
-            _ => Ok(hosts),
-        }
-    }
-
-    /// Up to `count` hosts that the run will probably visit, the nearest first.
-    pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
-        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none() && stop.business.is_none()) else {
-            return Vec::new();
-        };
-        let later = (stop.step + usize::from(matches!(stop.errand, None | Some(Errand::Join | Errand::Branch)))
-            ..self.plan.steps.len())
-            .take(count);
-        let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());
-        self.route.pending().cloned().chain(later).take(count).collect()
     }
 
     /// Moves past a stop, which `signer` says ended as in `record`. [`Run::chain`] then adds the entry itself.

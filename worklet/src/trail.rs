@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, Signed, Time, is_default, limits};
+use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, RunId, Signed, Time, is_default, limits};
+
+use crate::{Edit, Remainder};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -15,7 +17,7 @@ pub struct Entry {
     /// The hosts chosen for the next step, if this entry ends one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next: Vec<Name>,
-    /// The operators' decisions that settled an approval, or an operator's resolution.
+    /// The operators' decisions that settled an approval, an operator's resolution, or an outsider's amendment.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signatures: Vec<Signed>,
 }
@@ -57,6 +59,13 @@ pub struct Record {
     #[serde(skip_serializing_if = "is_default")]
     pub resident: Option<Residence>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub edits: Vec<Edit>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub children: Vec<RunId>,
+    /// What those children have changed and not undone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub remains: Vec<Remainder>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub calls: Calls,
     #[serde(default, skip_serializing_if = "is_default")]
     pub logs: Vec<String>,
@@ -65,6 +74,10 @@ pub struct Record {
 }
 
 impl Record {
+    pub(crate) fn changed(&self) -> bool {
+        self.calls.changed() || !self.remains.is_empty()
+    }
+
     pub(crate) fn new(step: &str, outcome: Outcome, now: Time) -> Self {
         Self {
             step: step.to_owned(),
@@ -82,6 +95,9 @@ impl Record {
             too_slow: false,
             lost: false,
             resident: None,
+            edits: Vec::new(),
+            children: Vec::new(),
+            remains: Vec::new(),
             calls: Calls::default(),
             logs: Vec::new(),
             notes: Vec::new(),
@@ -115,6 +131,12 @@ pub enum Errand {
     Join,
     /// Taking the run over on an operator's word, which begins a new epoch.
     Resolution,
+    /// Asking the hosts that match for their load, which is the output.
+    Survey,
+    /// An outsider's edits or their refusal, or the edits that hosts' interest calls for.
+    Reroute,
+    /// Turning a child that has succeeded to its undo, which begins a new epoch.
+    Revocation,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

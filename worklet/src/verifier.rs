@@ -4,19 +4,17 @@ use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
 
 use lru::LruCache;
 use parking_lot::Mutex;
-use serde_json::{Value, json};
-use wvm_types::{Digest, Identity, Kind, Name, Outcome, Selector, Signed, Time, Trust, limits, text::join};
+use wvm_types::{Digest, Identity, Name, Outcome, Signed, Time, Trust, limits, text::join};
 
 use crate::{
-    Cause, Charter, Entry, Errand, Launch, Mandate, Plan,
+    Charter, Editor, Entry, Errand, Launch, Plan,
     Reason::{Abridged, Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
     Refusal, Residence, Run, Visit, World,
-    route::{Business, Route, Stop},
+    route::{Business, Stop},
     target::Target,
     wire::{self, Envelope, Parcel, Sequel},
 };
 
-const FIRST_STATE: &[u8] = b"{}";
 const DEPARTED_BYTES: usize = 16 * limits::MIB;
 
 pub struct Verifier {
@@ -63,29 +61,10 @@ impl Verifier {
                 plan
             }
         };
-        if let Some(action) = plan.actions().find(|action| !charter.modules.contains_key(action.junction.module)) {
-            return Err(Malformed.because(format!("the charter has no digest for `{}`", action.junction)));
+        if let Some(module) = plan.modules().iter().find(|module| !charter.modules.contains_key(*module)) {
+            return Err(Malformed.because(format!("the charter has no digest for the module `{module}`")));
         }
         Ok((charter, signer, plan))
-    }
-
-    /// Starts a run on this host.
-    pub fn launch(&self, charter: Signed, cause: Option<Cause>, world: &dyn World) -> Result<Run, Refusal> {
-        let (terms, _, plan) = self.charter(&charter)?;
-        let mut params = terms.params;
-        params.extend(cause.iter().flat_map(|cause| cause.params.clone()));
-        let named = plan.params.bounded_hosts(&params).flat_map(|(_, host, _)| world.members(&Selector::Host(host)));
-        let certificates = named.map(|host| host.identity.certificate.clone()).collect();
-        let mut launch = Launch { charter: charter.digest(), at: world.now(), cause, certificates, next: Vec::new() };
-        // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
-        let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: FIRST_STATE.into() };
-        let mut run = self.begin(draft, &launch, &world.signer().identity)?;
-        launch.next = run.choose_next(world);
-        run.envelope.launch = world.signer().sign(&launch);
-        run.id = run.charter.mandate.run_id(&run.envelope.launch);
-        (run.head, run.fork_point) = (run.envelope.launch.digest(), run.envelope.launch.digest());
-        check_dates(&run, world.now())?;
-        Ok(run)
     }
 
     /// Verifies all that an envelope says of its past.
@@ -150,14 +129,11 @@ impl Verifier {
 
     /// Verifies an envelope that `sender` asks this host to take now.
     pub fn admit(&self, parcel: Parcel, sender: &Name, world: &dyn World) -> Result<Run, Refusal> {
-        let mut run = match parcel {
+        let run = match parcel {
             Parcel::Whole(envelope) => self.open_envelope(envelope)?,
             Parcel::Sequel(sequel) => self.open_sequel(sequel)?,
         };
-        let me = &world.signer().identity.name;
-        if run.clones_out().contains(me) {
-            run = run.into_clone(me.clone());
-        }
+        let run = run.seen_by(&world.signer().identity.name);
         if run.witness() != sender {
             return Err(Unauthorized.because(format!("{sender} sent it, but only {} may pass it on", run.witness())));
         }
@@ -165,68 +141,6 @@ impl Verifier {
         check_host(&run, &stop, &world.signer().identity)?;
         check_dates(&run, world.now())?;
         Ok(run)
-    }
-
-    /// The run as it stood at its launch, if that was within the charter.
-    fn begin(&self, envelope: Envelope, launch: &Launch, origin: &Identity) -> Result<Run, Refusal> {
-        let (charter, signer, plan) = self.charter(&envelope.charter)?;
-        if launch.charter != envelope.charter.digest() {
-            return Err(Forged.because("the launch belongs to another charter"));
-        }
-        check_clock(&signer.to_string(), charter.issued, &origin.name, launch.at)?;
-        signer.valid_at(launch.at)?;
-        origin.valid_at(launch.at)?;
-        let mut given = charter.params.clone();
-        let start = match (&charter.mandate, &launch.cause) {
-            (Mandate::Once { origin: named, .. }, None) if *named == origin.name => charter.issued,
-            (Mandate::Template(bounds), Some(cause)) if bounds.launchers.matches(origin) => {
-                if launch.at > bounds.until {
-                    let why = format!("gauge {} was signed until {}: apply it again", bounds.gauge, bounds.until);
-                    return Err(Expired.because(why));
-                }
-                if let Some(name) = cause.params.keys().find(|name| !bounds.open.contains(name)) {
-                    return Err(Unauthorized.because(format!("the template does not let a launcher set `{name}`")));
-                }
-                given.extend(cause.params.clone());
-                launch.at
-            }
-            _ => return Err(Unauthorized.because(format!("the charter does not let {} launch it", origin.name))),
-        };
-        let params = plan.bind(&given).map_err(|why| Unauthorized.because(why))?;
-        for (param, host, within) in plan.params.bounded_hosts(&params) {
-            let mut certified = launch.certificates.iter().filter_map(|der| self.trust.identify(der).ok());
-            let why = match certified.find(|it| it.is(Kind::Host) && it.name == host && it.valid_at(launch.at).is_ok())
-            {
-                Some(identity) if within.matches(&identity) => continue,
-                Some(_) => format!("parameter `{param}`: {host} is not within `{within}`"),
-                None => format!("parameter `{param}`: the fleet has no host called {host}"),
-            };
-            return Err(Unauthorized.because(why));
-        }
-        Ok(Run {
-            id: charter.mandate.run_id(&envelope.launch),
-            expires: (start + plan.expires).min(signer.not_after),
-            signer,
-            origin: origin.name.clone(),
-            launched: launch.at,
-            event: launch.cause.as_ref().map_or(Value::Null, |cause| cause.event.to_value()),
-            cause: launch.cause.clone(),
-            params: params.into(),
-            state: json!({}),
-            trail: Vec::new(),
-            witnesses: vec![origin.name.clone()],
-            witness: origin.name.clone(),
-            here: origin.name.clone(),
-            head: envelope.launch.digest(),
-            fork_point: envelope.launch.digest(),
-            heads: Vec::new(),
-            signed_state: Digest::of(FIRST_STATE),
-            route: Route::new(&plan),
-            stays: false,
-            plan,
-            charter,
-            envelope,
-        })
     }
 }
 
@@ -249,8 +163,21 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
 
 fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
     let record = &entry.record;
-    if record.errand == Some(Errand::Resolution) {
-        return verifier.check_resolution(run, entry, &signer.name);
+    let refuse = |why: String| Unauthorized.because(format!("{} edited the route: {why}", signer.name));
+    match (record.errand, run.route.stop()) {
+        (Some(Errand::Resolution), _) => return verifier.check_resolution(run, entry, &signer.name),
+        (Some(Errand::Revocation), _) => return run.check_revocation(entry, &signer.name),
+        (Some(Errand::Reroute), Some(stop)) if run.route.is_editable() && record.halt.is_none() => {
+            if signer.name != *run.witness() {
+                check_host(run, &stop, signer)?;
+            }
+            return verifier.check_rerouting(run, entry).map_err(refuse);
+        }
+        _ if record.edits.is_empty() => {}
+        (None, Some(stop)) if stop.is_action() && run.clones_out().is_empty() && record.outcome == Outcome::Ok => {
+            run.plan.check_edits(Editor::Junction, &record.edits, run.route.edits.made).map_err(refuse)?;
+        }
+        _ => return Err(refuse("only a junction that succeeds may, and not in a clone".into())),
     }
     let due = |stop: &Stop| {
         run.name_of(stop) == record.step
@@ -281,21 +208,29 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     let did_not_happen = record.outcome.is_failure()
         || record.outcome == Outcome::Skipped
             && (record.halt.is_some() || run.route.withheld || run.route.shortfall(&run.plan) == Some(0));
-    if signer.name == *run.witness() && did_not_happen && record.attempts == 0 && !record.calls.changed() {
+    if signer.name == *run.witness() && did_not_happen && record.attempts == 0 && !record.changed() {
         return Ok(());
     }
     check_host(run, &stop, signer)
 }
 
-fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
+pub(crate) fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
     let step = &run.plan.steps[stop.step];
-    let mut target = &step.target;
-    while let Target::Step(earlier) = target {
-        target = &run.plan.steps[*earlier].target;
+    let (mut index, edits) = (stop.step, &run.route.edits);
+    while let Target::Step(earlier) = run.plan.steps[index].target
+        && edits.hosts_of(index).is_none()
+    {
+        index = earlier;
     }
-    let why = match target {
+    let is_given = edits.hosts_of(index).is_some();
+    let why = match &run.plan.steps[index].target {
         _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", run.name_of(stop), host.name),
-        Target::Labels(selector) if stop.is_action() && !selector.matches(host) => {
+        _ if !stop.is_action() => return Ok(()),
+        _ if is_given && !run.plan.reroute.reaches(host) => format!(
+            "an edit sent step `{}` to {}, which is not among the `hosts` of the charter's [reroute]",
+            step.id, host.name
+        ),
+        Target::Labels(selector) if !is_given && !selector.matches(host) => {
             format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)
         }
         _ => return Ok(()),
@@ -303,7 +238,7 @@ fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), Refusal> {
     Err(Unauthorized.because(why))
 }
 
-fn check_dates(run: &Run, now: Time) -> Result<(), Refusal> {
+pub(crate) fn check_dates(run: &Run, now: Time) -> Result<(), Refusal> {
     check_clock(run.origin.as_str(), run.launched, "this host", now)?;
     check_clock(
         run.witness().as_str(),
@@ -317,7 +252,7 @@ fn check_dates(run: &Run, now: Time) -> Result<(), Refusal> {
     Ok(())
 }
 
-fn check_clock(there: &str, then: Time, here: impl std::fmt::Display, now: Time) -> Result<(), Refusal> {
+pub(crate) fn check_clock(there: &str, then: Time, here: impl std::fmt::Display, now: Time) -> Result<(), Refusal> {
     if then > now + limits::CLOCK_SKEW {
         let limit = limits::CLOCK_SKEW;
         return Err(Clock.because(format!(

@@ -23,6 +23,8 @@ pub trait World {
 pub struct Candidate {
     pub identity: Arc<Identity>,
     pub alive: bool,
+    /// The worklets that it wants to see.
+    pub interest: Arc<[Name]>,
 }
 
 /// What else a host must know to hold a run.

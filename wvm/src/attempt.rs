@@ -5,12 +5,12 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use serde_json::Value;
-use wvm_adapters::{Answer, Prepared, check_needs};
+use serde_json::{Value, json};
+use wvm_adapters::{Answer, Prepared, arguments, check_needs};
 use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
-use wvm_types::{Capability, Effect, Fault, Outcome, Span, Time};
+use wvm_types::{Capability, Effect, Fault, Outcome, Span, Time, limits};
 use wvm_worklet::{
-    CallResult, Calls,
+    CallResult, Calls, Edit,
     custody::{Attempt, Failure, Job, Success},
 };
 
@@ -18,6 +18,9 @@ use wvm_worklet::{
 const SETTLE: Duration = Duration::from_secs(60);
 
 pub trait Surroundings: Send {
+    /// Whether the junction is a step on a route, which it may ask to edit.
+    const HAS_ROUTE: bool = true;
+
     /// Checks a call that the step asked for.
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault>;
 
@@ -51,6 +54,7 @@ pub async fn attempt(
         job,
         surroundings,
         calls: Calls::default(),
+        edits: Vec::new(),
         under_way: None,
         unstoppable: None,
         unsettled: false,
@@ -83,13 +87,14 @@ pub async fn attempt(
             Err(Failure { output, ..Failure::new(gate.last_fault.unwrap_or(Outcome::Failed), error) })
         }
     });
-    Attempt { result, calls: gate.calls, logs: logs.take(), unsettled: gate.unsettled }
+    Attempt { result, calls: gate.calls, logs: logs.take(), edits: gate.edits, unsettled: gate.unsettled }
 }
 
 struct Gate<'a, S> {
     job: &'a Job,
     surroundings: &'a mut S,
     calls: Calls,
+    edits: Vec<Edit>,
     under_way: Option<(Capability, Effect)>,
     /// The change under way, if dropping it would not stop it.
     unstoppable: Option<BoxFuture<'static, Result<Answer, Fault>>>,
@@ -105,6 +110,14 @@ impl<S: Surroundings> Gate<'_, S> {
 
     async fn perform(&mut self, call: &Capability, args: Value) -> Result<Answer, Fault> {
         check_needs(&self.job.needs, call)?;
+        if S::HAS_ROUTE && (call.adapter(), call.operation()) == ("route", "edit") {
+            if self.edits.len() >= limits::EDITS {
+                return Err(Fault::Failed(format!("a run takes at most {} edits", limits::EDITS)));
+            }
+            limits::check_json("the edit", &args, limits::DECISION_BYTES).map_err(Fault::Failed)?;
+            self.edits.push(arguments(call, args)?);
+            return Ok(json!({"ok": true}).into());
+        }
         let Prepared { effect, rehearsal, stoppable, perform } = self.surroundings.prepare(call, args)?;
         if effect == Effect::Change && self.job.dry_run {
             self.record(call.clone(), Some(effect), CallResult::Withheld);

@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use wvm_adapters::{AdaptersSpec, Grant};
 use wvm_jacket::Calendar;
-use wvm_types::{Labels, Name, Problems, Span, limits};
+use wvm_types::{Labels, Name, Problems, Several, Span, limits};
 
 use crate::files;
 
@@ -31,6 +31,9 @@ pub struct HostFile {
     peers: Vec<String>,
     /// Those of the certificate, if left out.
     pub labels: Option<Labels>,
+    /// The worklets that this host wants to see.
+    #[serde(default)]
+    pub interest: Several<Name>,
     #[serde(default = "default_state_dir")]
     pub state_dir: PathBuf,
     /// The key of the fleet's CA, on a host that enrols others.
@@ -116,6 +119,9 @@ impl HostFile {
         }
         if self.labels.as_ref().is_some_and(|labels| labels.len() > limits::LABELS) {
             problems.add("labels", format!("a host has at most {} labels", limits::LABELS));
+        }
+        if self.interest.len() > limits::INTERESTS {
+            problems.add("interest", format!("a host has an interest in at most {} worklets", limits::INTERESTS));
         }
         if !(ByteSize::mib(2)..=ByteSize::gib(4)).contains(&self.limits.junction_memory) {
             problems.add("limits/junction_memory", "`junction_memory` is from \"2 MiB\" to \"4 GiB\"");

@@ -44,9 +44,29 @@ pub struct Ordered {
     pub unreachable: Vec<Name>,
 }
 
+/// The answer to an amendment.
 #[derive(Serialize, Deserialize)]
-pub struct Runs {
-    pub runs: Vec<Report>,
+pub struct Amended {
+    pub run: RunId,
+    pub outcome: Fate,
+    /// Why it was refused.
+    pub error: Option<String>,
+    /// Hosts that could not be told.
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Fate {
+    Made,
+    Refused,
+    /// The hosts have it, and the run has not come to a point at which it can be edited.
+    Pending,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Runs<T = Report> {
+    pub runs: Vec<T>,
     /// Hosts that did not answer, and may know of more.
     pub unreachable: Vec<Name>,
     pub next: Option<Cursor>,
@@ -86,13 +106,14 @@ pub struct Host {
     pub address: String,
     pub alive: bool,
     pub labels: Labels,
+    pub interest: Vec<Name>,
     pub certificate_expires: Time,
 }
 
 impl From<Member> for Host {
-    fn from(Member { identity, address, alive, .. }: Member) -> Self {
+    fn from(Member { identity, address, alive, interest, .. }: Member) -> Self {
         let (name, labels) = (identity.name.clone(), identity.labels.clone());
-        Self { name, address, alive, labels, certificate_expires: identity.not_after }
+        Self { name, address, alive, labels, interest: interest.to_vec(), certificate_expires: identity.not_after }
     }
 }
 

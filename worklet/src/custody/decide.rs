@@ -1,9 +1,9 @@
-//! The errands around a step that whichever host has the run sees to: its guard, its approval and its `next`.
+//! The errands around a step that whichever host has the run sees to: its guard, its approval, its survey and its `next`.
 
 use serde_json::Value;
-use wvm_types::{Outcome, Signed, Time};
+use wvm_types::{Outcome, Signed, Time, limits};
 
-use super::{Custody, Ending, Next, Phase, Work};
+use super::{Custody, Ending, Input, Next, Phase, Work};
 use crate::{Errand, Halt, Site, approval::Tally, mail, route::Stop};
 
 impl Custody {
@@ -25,6 +25,15 @@ impl Custody {
             Err(why) if run.route.withheld => work.excuse(Ending::failure(Outcome::Failed, why)),
             Err(why) => Ending::failure(Outcome::Failed, why),
         }
+    }
+
+    pub(super) fn survey(&mut self, stop: &Stop, since: Time, input: Input, site: &dyn Site) -> Next {
+        let Input::Surveyed(loads) = input else {
+            let hosts = self.run.candidates(stop.step, site).unwrap_or_default();
+            return Next::Survey(hosts.into_iter().take(limits::SURVEYED).collect());
+        };
+        let loads = loads.into_iter().map(|(host, load)| (host.to_string(), load.into())).collect();
+        self.conclude(stop, Work::since(since), Ending::success(Value::Object(loads)), site)
     }
 
     fn tally(&self, site: &dyn Site) -> Option<Tally> {

@@ -79,6 +79,9 @@ impl Custody {
             rounds: round.ended,
             too_slow: ending.too_slow,
             resident: ending.resident,
+            edits: work.edits,
+            children: work.children,
+            remains: work.remains,
             calls: work.calls,
             logs: work.logs,
             notes,
@@ -102,10 +105,11 @@ impl Custody {
         let too_large = run.envelope.size() + share * growth > limits::TRAIL_BYTES;
         let is_last = run.plan.steps[stop.step].next.places().all(|place| place == run.plan.steps.len())
             && run.route.pending().count() <= 1
+            && record.edits.is_empty()
             && record.outcome == Outcome::Ok;
         if too_large || !is_undoing && stop.business.is_none() && !is_last && run.trail.len() + share >= limits::VISITS
         {
-            (record.output, state, record.logs) = (Value::Null, None, Vec::new());
+            (record.output, state, record.logs, record.edits) = (Value::Null, None, Vec::new(), Vec::new());
             if record.undo {
                 record.calls = Calls::default();
             } else if !is_undoing {

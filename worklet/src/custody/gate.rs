@@ -103,7 +103,9 @@ impl Custody {
         let own =
             own.ok_or_else(|| Ending::failure(Outcome::Timeout, "its `window` and `blackout` leave no time to come"))?;
         // The host's file may change, so a host that has no opening is waited for too.
-        let (whose, opening) = match site.opening(&step.action.needs(&self.run.params).map_err(failed)?) {
+        let (whose, opening) = match site
+            .opening(&step.action.as_ref().map_or(Ok(Vec::new()), |it| it.needs(&self.run.params)).map_err(failed)?)
+        {
             _ if own > now => ("its", Some(own)),
             Some(opening) if opening <= now => {
                 work.round.ready.get_or_insert(now);

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use wvm_types::{Capability, Digest, Identity, Outcome, Span, Time};
 
 use super::{Custody, Wait, Work};
-use crate::{Action, Calls, Site, Watch, route::Stop};
+use crate::{Action, Calls, Edit, Plan, Site, Watch, route::Stop};
 
 /// One attempt of a junction, with all that it may see and do.
 #[derive(Debug)]
@@ -36,6 +36,8 @@ pub struct Attempt {
     pub result: Result<Success, Failure>,
     pub calls: Calls,
     pub logs: Vec<String>,
+    /// What it asked to have made of the route, if it succeeds.
+    pub edits: Vec<Edit>,
     /// Whether it began a change whose end is unknown.
     pub unsettled: bool,
 }
@@ -112,14 +114,18 @@ impl Custody {
         let output = stop.undoes.map_or(&Value::Null, |place| &run.trail[place].output);
         let needs = action.needs(&run.params)?;
         Ok(Job {
-            module: *run.charter.modules.get(action.junction.module).ok_or("the charter lacks the module")?,
+            module: *run
+                .charter
+                .modules
+                .get(&Plan::module_key(&run.bundle, action.junction.module))
+                .ok_or("the charter lacks the module")?,
             junction: action.junction.name.clone(),
             args: action.arguments(&self.scope(work, site).with("host", &host).with("output", output), &needs)?,
             state: work.round.state.as_ref().unwrap_or(&run.state).clone(),
             context: Job::context(&run.id, &step.id, work.attempts + 1, me, run.is_dry()),
             needs,
             dry_run: run.is_dry(),
-            undo_needs: step.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(&run.params))?,
+            undo_needs: step.undo_needs(&run.params)?,
             timeout: step.jacket.timeout,
         })
     }

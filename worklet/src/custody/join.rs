@@ -15,6 +15,12 @@ const NAMED: usize = 8;
 impl Custody {
     pub(super) fn join(&mut self, stop: &Stop, (since, forked): (Time, bool), site: &dyn Site) -> Next {
         self.adopt(site);
+        if self.run.clones_out().is_empty() || !forked {
+            // An edit moves the point that clones are chained to, so none is made while they are out.
+            if self.amend(forked, site).0 {
+                return self.depart(site);
+            }
+        }
         let (run, now) = (&self.run, site.now());
         let (out, limit) = (run.clones_out(), run.plan.steps[stop.step].join.within.map(|within| since + within));
         if out.is_empty() {
@@ -62,7 +68,7 @@ impl Custody {
         let why = |text: &str, of: Outcome| (outcome == of).then(|| text.to_owned());
         let record = Record {
             started: since,
-            lost: step.action.may_change() && !self.run.is_dry(),
+            lost: step.may_change() && !self.run.is_dry(),
             error: why("it was not back within the time of its `join`", Outcome::Timeout),
             notes: why("its `join` had enough without it", Outcome::Skipped).into_iter().collect(),
             ..Record::new(&step.id, outcome, site.now())

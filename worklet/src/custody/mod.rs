@@ -3,6 +3,8 @@
 //! The driver calls [`Custody::handle`], commits if told to, performs [`Next`] and feeds the result
 //! back. A crash at any point resumes from the last commit with [`Custody::recover`].
 
+mod amend;
+mod children;
 mod decide;
 mod ending;
 mod gate;
@@ -35,7 +37,7 @@ pub enum Phase {
     Working(Box<Work>),
     /// It is on another, which has not acknowledged the run.
     Sending(Travel),
-    /// It waits here for people to decide.
+    /// It waits here for people to decide, or for hosts to say their load.
     Asking {
         since: Time,
     },
@@ -61,6 +63,8 @@ pub enum Input {
     /// The answer to [`Next::Lock`].
     Locked(bool),
     Ended(Attempt),
+    /// The answer to [`Next::Survey`], from the hosts that gave one.
+    Surveyed(Vec<(Name, f64)>),
     Connected,
     /// The envelope certainly was not taken: there was no connection, or the receiver said "not now".
     NotSent(String),
@@ -82,6 +86,8 @@ pub enum Next {
     Run(Box<(Job, Sentry)>),
     /// Take each of these, and commit them in one transaction with this custody.
     Fork(Vec<Run>),
+    /// Ask these hosts for their load. One may be this host.
+    Survey(Vec<Name>),
     /// Commit this letter.
     Post(Letter),
     /// Post the [recall](mail::recall) of the present wave here, and if they answer on these hosts.
@@ -124,6 +130,8 @@ pub struct Custody {
     /// Whether a delivery of the current envelope may have arrived.
     in_doubt: bool,
     holding: Holding,
+    /// The key of a visit that was claimed here, and that an edit put off before it began.
+    given_back: Option<String>,
     dirty: bool,
 }
 
@@ -153,7 +161,16 @@ impl Custody {
         };
         let custodian = site.signer().identity.name.clone();
         let situation = Situation { stage, custodian, in_doubt: false, waiting_for: None };
-        Self { run, phase, situation, cancelled: false, in_doubt: false, holding: Holding::No, dirty: false }
+        Self {
+            run,
+            phase,
+            situation,
+            cancelled: false,
+            in_doubt: false,
+            holding: Holding::No,
+            given_back: None,
+            dirty: false,
+        }
     }
 
     pub fn run(&self) -> &Run {
@@ -177,20 +194,31 @@ impl Custody {
         self.run.visit_key().filter(|_| matches!(self.phase, Phase::Working(_)) && !self.run.stays)
     }
 
+    /// A visit key to forget in the next commit, before any claim in it.
+    pub fn given_back(&self) -> Option<&String> {
+        self.given_back.as_ref()
+    }
+
     /// A wait until this time, or until a letter comes for the run.
     pub fn wait(&self, until: Time) -> Wait {
         let topics = self.run.cancellations().map(|(topic, _)| topic).chain(self.run.resident().map(mail::resident));
         Wait { until, topics: topics.collect(), watches: Vec::new() }
     }
 
-    pub fn handle(&mut self, input: Input, site: &dyn Site) -> Turn {
+    pub fn handle(&mut self, mut input: Input, site: &dyn Site) -> Turn {
         let before = self.situation.clone();
         self.cancelled =
             self.cancelled || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
+        self.given_back = None;
+        let is_diverted = self.amend_on(&mut input, site);
         let next = match (self.run.route.stop(), self.phase.clone()) {
+            _ if is_diverted => self.depart(site),
             _ if self.has_bequeathed(site) || self.is_recalled(site) => Next::Release,
             (Some(stop), Phase::Working(work)) => self.work(&stop, *work, input, site),
             (Some(stop), Phase::Sending(travel)) => self.send(&stop, travel, input, site),
+            (Some(stop), Phase::Asking { since }) if stop.errand == Some(Errand::Survey) => {
+                self.survey(&stop, since, input, site)
+            }
             (Some(stop), Phase::Asking { since }) => self.ask(&stop, since, site),
             (Some(stop), Phase::Joining { since, forked }) => self.join(&stop, (since, forked), site),
             (None, Phase::Reporting { since, owed }) => self.report(since, owed, &input, site),
@@ -219,6 +247,7 @@ impl Custody {
         (self.dirty, self.in_doubt, self.holding) = (true, false, Holding::No);
         self.situation = Situation { stage: Stage::Leaving, custodian: me.clone(), in_doubt: false, waiting_for: None };
         loop {
+            self.amend(false, site);
             match self.run.route.stop() {
                 None => return self.report(now, self.owed(site), &Input::Wake, site),
                 Some(Stop { errand: Some(Errand::Join), .. }) => {
@@ -226,7 +255,7 @@ impl Custody {
                     self.situation.stage = Stage::Arrived;
                     return Next::Sleep(now);
                 }
-                Some(Stop { errand: Some(Errand::Approval), .. }) => {
+                Some(Stop { errand: Some(Errand::Approval | Errand::Survey), .. }) => {
                     (self.phase, self.situation.stage) = (Phase::Asking { since: now }, Stage::Arrived);
                     return Next::Sleep(now);
                 }

@@ -85,7 +85,7 @@ impl Custody {
             _ if stop.undoes.is_some() || stop.business.is_some() => None,
             _ if stop.errand.is_some() => is_stranger().then_some(REACH_A_STRANGER),
             _ if step.reach.is_some() => step.reach,
-            Target::Labels(_) => Some(REACH_A_MATCH),
+            Target::Labels(_) if self.run.route.edits.hosts_of(stop.step).is_none() => Some(REACH_A_MATCH),
             _ => is_stranger().then_some(REACH_A_STRANGER),
         }
     }
@@ -112,8 +112,9 @@ impl Custody {
         }
         let keeper =
             run.plan.lock.as_ref().map(|lock| &lock.keeper).filter(|keeper| run.lock_kept_by(keeper).is_some());
-        // Releasing the run stores its report, which is all that telling this host would do.
-        let origin = Some(&run.origin).filter(|origin| *origin != me && Some(*origin) != keeper);
+        // Releasing the run stores its report, which is all that telling this host would do unless a parent waits.
+        let origin =
+            Some(&run.origin).filter(|origin| (*origin != me || run.parent().is_some()) && Some(*origin) != keeper);
         let mut owed: Vec<Name> = keeper.into_iter().chain(origin).cloned().collect();
         let mut awaiting = if run.is_dry() { Vec::new() } else { site.letters(&mail::awaited(&run.plan.name), "") };
         awaiting.retain(|(key, _)| owed.iter().all(|host| host.as_str() != key));

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Capability, Effect, Outcome, Time, is_default, limits};
+use wvm_types::{Capability, Effect, Outcome, RunId, Time, is_default, limits, text::join};
 
 use super::{Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Success, rounds::Round};
-use crate::{CallResult, Calls, Site, Watch, route::Stop};
+use crate::{CallResult, Calls, Edit, Editor, Remainder, Site, Watch, route::Stop};
 
 /// What has happened at this stop so far.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -24,11 +24,22 @@ pub struct Work {
     /// Whether what this stop leaves behind it has been committed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) forked: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) edits: Vec<Edit>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) children: Vec<RunId>,
+    #[serde(skip)]
+    pub(super) remains: Vec<Remainder>,
 }
 
 impl Work {
     pub(super) fn since(since: Time) -> Self {
         Self { since, ..Self::default() }
+    }
+
+    /// Whether anything may have come of it.
+    pub(super) fn is_begun(&self) -> bool {
+        self.attempts > 0 || self.forked || !self.marks.is_empty()
     }
 
     /// Turns a failure into a note, because a dry run has left out a change that it may depend on.
@@ -77,18 +88,35 @@ impl Custody {
             }
             Err(ending) => {
                 let withheld = self.run.route.withheld || work.calls.withheld();
-                let action = &self.run.plan.steps[stop.step].action;
+                let ending = self.check_own_edits(stop, &mut work, ending, site);
+                let step = &self.run.plan.steps[stop.step];
                 let may_follow = match (ending.outcome, work.calls.iter().any(|call| call.effect.is_none())) {
                     (Outcome::Failed, false) => true,
                     // A call that was refused unmade is at fault itself, unless its arguments were made up.
                     (Outcome::Failed | Outcome::Denied, true) => {
-                        ["steps", "state", "input"].iter().any(|it| action.reads(it))
+                        ["steps", "state", "input"].iter().any(|it| step.reads(it))
                     }
                     _ => false,
                 };
                 let ending = if withheld && may_follow { work.excuse(ending) } else { ending };
                 let state = ending.state.or(work.round.state.take());
                 self.conclude(stop, work, Ending { state, ..ending }, site)
+            }
+        }
+    }
+
+    /// Fails a visit whose junction edited the route beyond the charter. Only the edits of one that succeeds count.
+    fn check_own_edits(&self, stop: &Stop, work: &mut Work, ending: Ending, site: &dyn Site) -> Ending {
+        let (run, edits) = (&self.run, std::mem::take(&mut work.edits));
+        let checked = match run.is_whole() && stop.is_action() {
+            _ if edits.is_empty() || ending.outcome != Outcome::Ok => return ending,
+            true => run.plan.check_edits(Editor::Junction, &edits, run.route.edits.made),
+            false => Err("a clone, a resident or an undo cannot edit the route".into()),
+        };
+        match checked.and_then(|()| self.check_course(&edits, true, site)) {
+            Ok(()) => (ending, work.edits = edits).0,
+            Err(why) => {
+                Ending::failure(Outcome::Denied, format!("its edit ({}) was refused: {why}", join(edits, "; ")))
             }
         }
     }
@@ -143,7 +171,7 @@ impl Custody {
         if stop.errand.is_some() {
             return self.lease(work);
         }
-        if stop.is_action() {
+        if stop.is_action() && (!work.forked || step.action.is_some()) {
             if let Some(next) = self.drop_off(stop, work, site)? {
                 return Ok(next);
             }
@@ -167,7 +195,9 @@ impl Custody {
         }
         self.situation.waiting_for = None;
         work.round.attempts.began.get_or_insert(now);
-        let action = step.undo.as_ref().filter(|_| stop.undoes.is_some()).unwrap_or(&step.action);
+        let Some(action) = step.undo.as_ref().filter(|_| stop.undoes.is_some()).or(step.action.as_ref()) else {
+            return self.tend_children(stop, work, site);
+        };
         let job = self.job(stop, action, work, site).map_err(|why| Ending::failure(Outcome::Failed, why))?;
         Ok(Next::Run(Box::new((job, self.sentry(stop, work, site)))))
     }
@@ -184,7 +214,10 @@ impl Custody {
         work.calls.merge(attempt.calls);
         let withheld = self.run.route.withheld || work.calls.withheld();
         let failure = match attempt.result.and_then(|success| self.ensure(stop, work, success, withheld, site)) {
-            Ok(Success { output, state }) => return Err(Ending { state, ..Ending::success(output) }),
+            Ok(Success { output, state }) => {
+                work.edits.extend(attempt.edits.into_iter().take((limits::EDITS + 1).saturating_sub(work.edits.len())));
+                return Err(Ending { state, ..Ending::success(output) });
+            }
             Err(failure) => failure,
         };
 
@@ -222,7 +255,7 @@ impl Custody {
         Ok(Next::Sleep(now))
     }
 
-    fn ensure(
+    pub(super) fn ensure(
         &self,
         stop: &Stop,
         work: &mut Work,

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use wvm_types::{Name, Outcome, limits};
 
 use super::{Change, Cursor, Resident, Route, Stop, Then, Visiting, Wave};
-use crate::{Errand, Halt, Plan, Record, Residence, Rule, Step, Visit};
+use crate::{Errand, Halt, Plan, Record, Residence, Rule, Step, Visit, choice::Preference, flow};
 
 impl Visiting {
     fn send_wave(&mut self, step: &Step) {
@@ -48,9 +48,17 @@ impl Route {
 
     /// Moves past a stop that was due, which ended as `record` says. That is at `place` in the trail.
     pub fn advance(&mut self, plan: &Plan, place: usize, record: &Record) {
-        if record.errand == Some(Errand::Resolution) {
-            return self.begin_epoch(place, record);
+        match record.errand {
+            Some(Errand::Resolution) => return self.begin_epoch(place, record),
+            Some(Errand::Reroute) => return self.reroute(plan, record),
+            Some(Errand::Revocation) => {
+                (self.epoch, self.ending) = (self.epoch + 1, Some((place, Some(Halt::Cancelled))));
+                return self.cursor = self.wind_up(plan, Rule::Abort);
+            }
+            _ => {}
         }
+        self.edits.made += record.edits.len();
+        self.edits.apply(plan, &record.edits);
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
             Cursor::Finished => Cursor::Finished,
@@ -61,6 +69,9 @@ impl Route {
             }
             Cursor::Undoing { change } => {
                 self.changes[change].undo = Some(record.outcome);
+                if !record.children.is_empty() {
+                    self.changes[change].account = place;
+                }
                 self.undo_before(plan, change)
             }
             Cursor::Errand { step, errand } => self.pass_errand(plan, (step, errand), place, record),
@@ -71,10 +82,20 @@ impl Route {
 
     /// Comes to a step, or to the end of the route.
     pub(super) fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
-        if let Some(calling) = self.call_on_resident(plan, Then::Enter(index)) {
-            return calling;
-        }
-        let Some(step) = plan.steps.get(index) else { return Cursor::Finished };
+        self.come_to(plan, if index == flow::RESUME { self.edits.resume } else { index }, false)
+    }
+
+    pub(super) fn come_to(&mut self, plan: &Plan, index: usize, is_reentry: bool) -> Cursor {
+        let index = match (self.edits.take_detour(index, is_reentry), plan.steps.get(index)) {
+            (Some(spare), _) => spare,
+            _ if let Some(calling) = self.call_on_resident(plan, Then::Enter(index)) => return calling,
+            (_, Some(step)) if self.edits.removed.contains(&index) => {
+                return self.enter(plan, step.next.otherwise.max(step.below));
+            }
+            (_, Some(_)) => index,
+            (_, None) => return Cursor::Finished,
+        };
+        let step = &plan.steps[index];
         self.passes[index] += 1;
         match step.max_passes.is_some() || step.guard.as_ref().is_some_and(|guard| !guard.reads(&["host"])) {
             true => Cursor::Errand { step: index, errand: Errand::Guard },
@@ -85,7 +106,14 @@ impl Route {
     fn past_guard(plan: &Plan, step: usize) -> Cursor {
         match plan.steps[step].approval {
             Some(_) => Cursor::Errand { step, errand: Errand::Approval },
-            None => Cursor::Visiting(Visiting { step, ..Visiting::default() }),
+            None => Self::past_approval(plan, step),
+        }
+    }
+
+    fn past_approval(plan: &Plan, step: usize) -> Cursor {
+        match plan.steps[step].prefer {
+            Preference::LeastLoaded => Cursor::Errand { step, errand: Errand::Survey },
+            _ => Cursor::Visiting(Visiting { step, ..Visiting::default() }),
         }
     }
 
@@ -108,17 +136,23 @@ impl Route {
         match (errand, record.outcome) {
             _ if record.halt.is_some() => self.end(plan, (index, Vec::new()), (place, record.halt), Rule::Abort),
             (Errand::Guard, Outcome::Ok) => Self::past_guard(plan, index),
-            (Errand::Guard, Outcome::Skipped) => self.enter(plan, index + 1),
+            (Errand::Guard, Outcome::Skipped) => self.enter(plan, step.below),
             (Errand::Approval, Outcome::Ok) => {
                 self.steps[&step.id]["input"] = record.output["input"].clone();
                 // A dry run has asked nobody, so what depends on the answers cannot be evaluated.
                 self.withheld |=
                     record.output.is_null() && step.approval.as_ref().is_some_and(|it| it.input.names().count() > 0);
+                Self::past_approval(plan, index)
+            }
+            (Errand::Survey, Outcome::Ok | Outcome::Skipped) => {
+                self.loads = record.output.clone();
                 Cursor::Visiting(Visiting { step: index, ..Visiting::default() })
             }
-            (_, Outcome::Ok) => self.enter(plan, record.output.as_u64().map_or(usize::MAX, |place| place as usize)),
+            (_, Outcome::Ok) => {
+                self.enter(plan, record.output.as_u64().map_or(plan.steps.len(), |place| place as usize))
+            }
             // Only a dry run gets here. It goes straight on, since going back could lead it round for ever.
-            (_, Outcome::Skipped) => self.enter(plan, step.next.otherwise.max(index + 1)),
+            (_, Outcome::Skipped) => self.enter(plan, step.next.otherwise.max(step.below)),
             _ if rule == Rule::Continue => self.enter(plan, step.next.otherwise),
             _ => self.end(plan, (index, Vec::new()), (place, None), rule),
         }
@@ -126,6 +160,7 @@ impl Route {
 
     fn visit(&mut self, plan: &Plan, mut visiting: Visiting, place: usize, record: &Record) -> Cursor {
         let (index, step) = (visiting.step, &plan.steps[visiting.step]);
+        visiting.is_begun = true;
         let failure = visiting.count(step, record).map(|rule| (place, rule));
         // In a wave the gravest rule counts, in whatever order its clones come back.
         let gravity = |(_, rule): &(usize, Rule)| [Rule::Abort, Rule::Stop].iter().position(|it| it == rule);
@@ -150,7 +185,7 @@ impl Route {
             (_, Some((_, Rule::Reassign))) => {
                 self.visited.entry(index).or_default().retain(|host| Some(host) != record.host.as_ref());
                 visiting.tried.extend(record.host.clone());
-                Cursor::Visiting(Visiting { step: index, tried: visiting.tried, ..Visiting::default() })
+                Cursor::Visiting(Visiting { step: index, tried: visiting.tried, is_begun: true, ..Visiting::default() })
             }
             (_, Some((place, rule))) => self.end(plan, (index, visiting.hosts.into()), (place, None), rule),
             _ if visiting.hosts.is_empty() || visiting.shortfall(step) == Some(0) => self.leave(plan, index),
@@ -210,14 +245,23 @@ impl Route {
             visited.push(host.clone());
         }
         let pass = resident.map_or(self.passes[index], |resident| resident.pass);
-        if record.calls.changed() || record.lost || record.outcome == Outcome::Ok {
+        if record.changed() || record.lost || record.outcome == Outcome::Ok {
             // This visit speaks for one that was lost and then tried again.
             self.changes.retain(|it| !(it.is_lost && (it.step, it.pass, &it.host) == (index, pass, host)));
         }
-        let is_lost = record.lost || resident.is_some() && record.resident.is_none() && step.action.may_change();
-        if record.calls.changed() || is_lost {
+        let is_lost = record.lost || resident.is_some() && record.resident.is_none() && step.may_change();
+        if record.changed() || is_lost {
             let input = resident.map_or(&self.steps[&step.id]["input"], |resident| &resident.input).clone();
-            self.changes.push(Change { place, step: index, pass, input, host: host.clone(), is_lost, undo: None });
+            self.changes.push(Change {
+                place,
+                step: index,
+                pass,
+                input,
+                host: host.clone(),
+                is_lost,
+                undo: None,
+                account: place,
+            });
         }
     }
 
@@ -228,14 +272,24 @@ impl Route {
             let (pass, Stop { step, host, .. }) = (self.pass(&stop), stop);
             let is_noted = |it: &Change| it.is_lost && it.step == step && Some(&it.host) == host.as_ref();
             if let Some(host) = host.clone().filter(|_| !self.changes.iter().any(is_noted)) {
-                self.changes.push(Change { place, step, pass, input: Value::Null, host, is_lost: true, undo: None });
+                self.changes.push(Change {
+                    place,
+                    step,
+                    pass,
+                    input: Value::Null,
+                    host,
+                    is_lost: true,
+                    undo: None,
+                    account: place,
+                });
             }
         }
     }
 
     fn undo_before(&self, plan: &Plan, change: usize) -> Cursor {
-        let earlier =
-            self.changes[..change].iter().rposition(|change| !change.is_lost && plan.steps[change.step].undo.is_some());
+        let earlier = self.changes[..change]
+            .iter()
+            .rposition(|change| !change.is_lost && plan.steps[change.step].can_be_undone());
         earlier.map_or(Cursor::Finished, |change| Cursor::Undoing { change })
     }
 }

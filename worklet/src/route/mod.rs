@@ -1,6 +1,7 @@
 //! Where a run stands. It is never carried: every host derives it by replaying the signed trail.
 
 mod advance;
+mod edits;
 mod residents;
 
 use std::collections::{HashMap, VecDeque};
@@ -8,7 +9,7 @@ use std::collections::{HashMap, VecDeque};
 use serde_json::{Value, json};
 use wvm_types::{Name, Outcome};
 
-use self::residents::Then;
+use self::{edits::Edits, residents::Then};
 use crate::{Errand, Halt, Plan, Rule, Status};
 
 pub(crate) use residents::{Business, Resident};
@@ -46,6 +47,8 @@ pub(crate) struct Change {
     pub is_lost: bool,
     /// The outcome of its undo, once that has ended.
     pub undo: Option<Outcome>,
+    /// The place of the latest entry that says what its children have left changed.
+    pub account: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -77,6 +80,7 @@ struct Visiting {
     step: usize,
     /// Those that it has not set out for.
     hosts: VecDeque<Name>,
+    is_begun: bool,
     total: usize,
     successes: usize,
     failures: usize,
@@ -110,6 +114,9 @@ pub(crate) struct Route {
     pub changes: Vec<Change>,
     /// Those whose ends are not in the trail yet.
     pub residents: Vec<Resident>,
+    pub edits: Edits,
+    /// What the latest survey found, by host.
+    pub loads: Value,
     /// The place of the entry that ended the way forward, and its halt if it had one.
     pub ending: Option<(usize, Option<Halt>)>,
     /// How many steps had been begun then, and the hosts which the last of them had yet to visit.
@@ -129,6 +136,8 @@ impl Route {
             visited: HashMap::new(),
             changes: Vec::new(),
             residents: Vec::new(),
+            edits: Edits::default(),
+            loads: Value::Null,
             ending: None,
             abandoned: None,
             withheld: false,

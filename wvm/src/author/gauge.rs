@@ -76,9 +76,8 @@ impl GaugeFiles {
     pub fn warnings(&self) -> Vec<String> {
         let of_rule = |rule: &Rule| {
             let plan = &self.worklets[&rule.dispatch].plan;
-            let risky = open(rule)
-                .into_iter()
-                .filter(|name| plan.params.is_unbounded(name) && plan.actions().any(|it| it.rights_depend_on(name)));
+            let risky =
+                open(rule).into_iter().filter(|name| plan.params.is_unbounded(name) && plan.rights_depend_on(name));
             let warn = |name| {
                 format!(
                     "rule {} fills `{name}` from the event, and that names a capability: bound it with `one_of` or `pattern`",

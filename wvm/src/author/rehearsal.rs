@@ -90,6 +90,9 @@ impl Troupe<'_> {
                 (Input::Wake, until = Some(if new > 0 { due } else { self.end_of(&wait) })).0
             }
             Next::Claim(_) => Input::Claimed(true),
+            Next::Survey(hosts) => {
+                Input::Surveyed(hosts.into_iter().filter(|it| self.stage.is_up(it)).map(|it| (it, 0.0)).collect())
+            }
             Next::Lock(_) => Input::Locked(true),
             Next::Run(job) => Input::Ended(self.stage.run(*job, self.worklet, self.sandbox).await),
             Next::Fork(copies) => (Input::Wake, copies.into_iter().for_each(|copy| self.take(copy))).0,
@@ -110,7 +113,7 @@ impl Troupe<'_> {
                 }
             }
             Next::Report(other) => {
-                if let Some(letter) = run.homecoming() {
+                if let Some((_, letter)) = run.homecoming().filter(|(home, _)| **home == other) {
                     self.post(&other, letter);
                 }
                 Input::Acknowledged

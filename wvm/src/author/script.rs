@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_adapters::catalogue;
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Effect, Labels, Name, Object, Problems, Span, Time, text::clip};
+use wvm_types::{Capability, Effect, Labels, Name, Object, Problems, Several, Span, Time, text::clip};
 use wvm_worklet::{Report, Status};
 
 use super::{Own, Worklet, rehearsal::rehearse};
@@ -28,6 +28,9 @@ pub struct Script {
     pub origin: Option<Name>,
     #[serde(default)]
     pub down: Vec<Name>,
+    /// The worklets that each host wants to see.
+    #[serde(default)]
+    pub interest: BTreeMap<Name, Several<Name>>,
     /// The value of `host` in conditions, besides the name and the labels.
     #[serde(default)]
     pub facts: Object,
@@ -107,6 +110,7 @@ impl Script {
         }
         let mut named: Vec<(String, &Name)> = self.origin.iter().map(|host| ("origin".into(), host)).collect();
         named.extend(self.down.iter().map(|host| ("down".into(), host)));
+        named.extend(self.interest.keys().map(|host| (format!("interest/{host}"), host)));
         named.extend(
             self.event
                 .iter()

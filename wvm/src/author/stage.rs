@@ -143,7 +143,18 @@ impl World for Stage<'_> {
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
         let matching =
             self.hosts.values().map(|host| host.identity.clone()).filter(|identity| selector.matches(identity));
-        matching.map(|identity| Candidate { alive: !self.script.down.contains(&identity.name), identity }).collect()
+        matching
+            .map(|identity| Candidate {
+                interest: self
+                    .script
+                    .interest
+                    .get(&identity.name)
+                    .map(|names| names.to_vec().into())
+                    .unwrap_or_default(),
+                alive: !self.script.down.contains(&identity.name),
+                identity,
+            })
+            .collect()
     }
 }
 

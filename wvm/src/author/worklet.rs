@@ -1,11 +1,15 @@
 //! A worklet as its author has it: a checked manifest and its modules.
 
-use std::path::{Path, PathBuf};
+use std::{
+    collections::btree_map::Entry,
+    path::{Path, PathBuf},
+};
 
 use anyhow::{Result, ensure};
+use serde::de::IgnoredAny;
 use wvm_fleet::clock;
-use wvm_types::{Name, Object, Problems, RunId, Time};
-use wvm_worklet::{Charter, Mandate, Modules, Plan};
+use wvm_types::{Name, Object, Problems, RunId, Time, limits};
+use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan};
 
 use super::junctions::{self, Own};
 use crate::{files, operator::Uploads};
@@ -22,25 +26,51 @@ pub struct Worklet {
 impl Worklet {
     /// `path` is a manifest, or the folder of one.
     pub fn load(path: &Path, own: Own) -> Result<Self> {
+        Ok(Self::load_within(path, own, (1, &mut 0))?.0)
+    }
+
+    /// `files` counts those of the whole family. The manifest comes with its children bundled.
+    fn load_within(path: &Path, own: Own, (generation, files): (usize, &mut usize)) -> Result<(Self, Manifest)> {
         let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
-        let source = files::source(&file)?;
+        let (source, dir) = (files::source(&file)?, files::folder_of(&file));
         let is_gauge =
             source.load(|table: toml::Table| Ok(table.contains_key("rule") || table.contains_key("probe")))?;
         ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
-        let plan = source.load(|manifest| {
+        let mut manifest = source.load(|manifest: Manifest| {
             let mut problems = Problems::default();
-            let plan = Plan::compile(manifest, &mut problems);
+            if !manifest.bundled.is_empty() {
+                problems.add("bundled", "`bundled` is filled in from the children's own files: remove it");
+            }
+            for (child, place) in manifest.children() {
+                problems.take(place, check_child(&dir.join(child), generation, *files));
+            }
+            problems.finish(manifest)
+        })?;
+        let (mut modules, mut uploads) = (Modules::new(), Uploads::new());
+        for (path, _) in manifest.children() {
+            if let Entry::Vacant(place) = manifest.bundled.entry(path) {
+                *files += 1;
+                let (child, bundle) = Self::load_within(&dir.join(place.key()), own, (generation + 1, files))?;
+                modules.extend(child.modules.iter().map(|(key, digest)| (Plan::module_key(place.key(), key), *digest)));
+                uploads.extend(child.uploads);
+                place.insert(bundle);
+            }
+        }
+        let plan = source.load(|_: IgnoredAny| {
+            let mut problems = Problems::default();
+            let plan = Plan::compile(manifest.clone(), &mut problems);
             junctions::check(plan.actions(), &mut problems);
             problems.finish(plan)
         })?;
-        let (modules, uploads) =
-            junctions::modules(&Vec::from_iter(plan.actions()), (&source, files::folder_of(&file)), own)?;
-        Ok(Self { file, plan, modules, uploads })
+        let its_own = junctions::modules(&Vec::from_iter(plan.actions()), (&source, dir), own)?;
+        modules.extend(its_own.0);
+        uploads.extend(its_own.1);
+        Ok((Self { file, plan, modules, uploads }, manifest))
     }
 
     /// Whether a module is left out, because it has yet to be built.
     pub fn lacks_a_module(&self) -> bool {
-        self.plan.actions().any(|action| !self.modules.contains_key(action.junction.module))
+        self.plan.modules().iter().any(|key| !self.modules.contains_key(key))
     }
 
     pub fn charter(&self, params: Object, issued: Time, mandate: Mandate) -> Charter {
@@ -50,5 +80,19 @@ impl Worklet {
     /// The charter of one run.
     pub fn charter_for(&self, params: Object, id: RunId, origin: Name, dry_run: bool) -> Charter {
         self.charter(params, clock::now(), Mandate::Once { id, origin, dry_run })
+    }
+}
+
+fn check_child(path: &Path, generation: usize, files: usize) -> Result<(), String> {
+    match path.exists() {
+        false => Err(format!("there is no {}: give a worklet's folder or file, relative to this file", path.display())),
+        _ if generation >= limits::GENERATIONS => Err(format!(
+            "children go at most {} generations deep, so a worklet cannot be its own child",
+            limits::GENERATIONS
+        )),
+        _ if files >= limits::BUNDLED => {
+            Err(format!("a worklet and its children use at most {} others", limits::BUNDLED))
+        }
+        _ => Ok(()),
     }
 }

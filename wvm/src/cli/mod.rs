@@ -9,6 +9,7 @@ mod follow;
 mod gauges;
 mod plan;
 mod render;
+mod reroute;
 mod residents;
 mod runs;
 mod verify;
@@ -92,6 +93,8 @@ enum Command {
     Approve(decide::Approve),
     /// Refuse a step that waits for a person
     Deny(decide::Deny),
+    /// Change the steps ahead of a run, as far as its charter allows
+    Reroute(reroute::Reroute),
     /// Take over a run that is in doubt, or whose host is gone for good
     Resolve(decide::Resolve),
     /// List the junctions that runs have left on hosts; or pause, resume, wake or cancel one
@@ -190,6 +193,7 @@ impl Command {
             Self::Plan(it) => it.main().await,
             Self::Approve(it) => it.main().await,
             Self::Deny(it) => it.main().await,
+            Self::Reroute(it) => it.main().await,
             Self::Resolve(it) => it.main().await,
             Self::Residents(it) => it.main().await,
             Self::Verify(it) => it.main(),

@@ -35,6 +35,9 @@ struct Planned<'a> {
     needs: Vec<Capability>,
     undo_needs: Vec<Capability>,
     approval: Option<&'a Name>,
+    children: Vec<&'a Name>,
+    /// Whether only an edit leads to it.
+    spare: bool,
 }
 
 impl Plan {
@@ -42,13 +45,13 @@ impl Plan {
         let (worklet, params) = self.launch.load(Own::Skip, &self.remote)?;
         let (steps, params) = (&worklet.plan.steps, Value::from(params));
         if self.mermaid {
-            println!("{}", mermaid(steps, &params));
+            println!("{}", mermaid(steps, worklet.plan.main, &params));
             return Ok(Exit::Succeeded);
         }
         let members = self.remote.operator().await?.hosts().await?.hosts;
         let mut planned = Vec::new();
         for step in steps {
-            planned.push(plan(step, steps, &planned, (&params, &members)).map_err(anyhow::Error::msg)?);
+            planned.push(plan(step, &worklet.plan, &planned, (&params, &members)).map_err(anyhow::Error::msg)?);
         }
         let whole = json!({"name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned});
         self.remote.output.show(&whole, |_| {
@@ -65,7 +68,7 @@ impl Plan {
 
 fn plan<'a>(
     step: &'a Step,
-    steps: &[Step],
+    route: &wvm_worklet::Plan,
     earlier: &[Planned<'_>],
     (params, members): (&Value, &[Host]),
 ) -> Result<Planned<'a>, String> {
@@ -73,19 +76,21 @@ fn plan<'a>(
         Target::Labels(selector) => {
             Some(members.iter().filter(|it| selector.fits(&it.name, &it.labels)).map(|it| it.name.clone()).collect())
         }
-        Target::Step(index) => {
-            earlier[*index].hosts.clone().filter(|hosts| earlier[*index].visit != Visit::One || hosts.len() < 2)
-        }
+        Target::Step(index) => earlier
+            .get(*index)
+            .and_then(|it| it.hosts.clone().filter(|hosts| it.visit != Visit::One || hosts.len() < 2)),
         target => target.named(params).transpose()?,
     };
     Ok(Planned {
         id: &step.id,
-        on: describe(step, steps, params),
+        on: describe(step, &route.steps, params),
         visit: step.visit,
         hosts,
-        needs: step.action.needs(params)?,
-        undo_needs: step.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(params))?,
+        needs: step.needs(params)?,
+        undo_needs: step.undo_needs(params)?,
         approval: step.approval.as_ref().map(|approval| &approval.role),
+        children: step.children.iter().map(|child| &child.plan.name).collect(),
+        spare: earlier.len() >= route.main,
     })
 }
 
@@ -102,7 +107,7 @@ fn describe(step: &Step, steps: &[Step], params: &Value) -> String {
 }
 
 fn print(step: &Planned<'_>, members: &[Host]) {
-    println!("\n{}  on {}", paint::bold(step.id), step.on);
+    println!("\n{}{}  on {}", paint::bold(step.id), if step.spare { " (spare)" } else { "" }, step.on);
     let line =
         |label: &str, text: String| println!("  {}{}", paint::dim(format_args!("{label:<12}")), printable(&text));
     let host = |name: &Name| match members.iter().find(|it| it.name == *name) {
@@ -116,6 +121,7 @@ fn print(step: &Planned<'_>, members: &[Host]) {
         (Some(hosts @ [_, _, ..]), Visit::One) => line("one of", join(hosts.iter().map(host), ", ")),
         (Some(hosts), _) => line("hosts", join(hosts.iter().map(host), ", ")),
     }
+    step.children.iter().for_each(|name| line("child", name.to_string()));
     step.approval.iter().for_each(|role| line("approval by", format!("the role {role}")));
     for (label, needs) in [("needs", &step.needs), ("undo needs", &step.undo_needs)] {
         if !needs.is_empty() {
@@ -130,18 +136,23 @@ fn label(text: &str) -> String {
     text.chars().map(|c| if is_plain(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
 }
 
-fn mermaid(steps: &[Step], params: &Value) -> String {
+fn mermaid(steps: &[Step], main: usize, params: &Value) -> String {
     let mut lines = vec!["flowchart TD".to_owned(), format!("s{}([\"end\"])", steps.len())];
     for (index, step) in steps.iter().enumerate() {
         let approval = step.approval.as_ref().map(|it| format!("<br>approved by {}", it.role)).unwrap_or_default();
-        lines.push(format!("s{index}[\"{}<br>on {}{approval}\"]", step.id, label(&describe(step, steps, params))));
-        let mut edge =
-            |arrow: &str, text: String, to: usize| lines.push(format!("s{index} {arrow}|\"{}\"| s{to}", label(&text)));
+        let children: String = step.children.iter().map(|child| format!("<br>child {}", child.plan.name)).collect();
+        let (on, spare) = (label(&describe(step, steps, params)), if index < main { "" } else { " (spare)" });
+        lines.push(format!("s{index}[\"{}{spare}<br>on {on}{approval}{children}\"]", step.id));
+        // A spare step leads back to wherever it was inserted, which no arrow can show.
+        let mut edge = |arrow: &str, text: String, to: usize| {
+            let text = if text.is_empty() { text } else { format!("|\"{}\"|", label(&text)) };
+            lines.extend((to <= steps.len()).then(|| format!("s{index} {arrow}{text} s{to}")));
+        };
         step.next.choices.iter().for_each(|(condition, to)| edge("-->", condition.to_string(), *to));
         step.guard
             .iter()
             .filter(|guard| !guard.reads(&["host"]))
-            .for_each(|guard| edge("-.->", format!("unless {guard}"), index + 1));
+            .for_each(|guard| edge("-.->", format!("unless {guard}"), step.below));
         let mut handlers = std::collections::BTreeMap::<usize, Vec<_>>::new();
         for (kind, rule) in step.on_failure.rules() {
             if let Rule::Goto(to) = rule {
@@ -149,7 +160,7 @@ fn mermaid(steps: &[Step], params: &Value) -> String {
             }
         }
         handlers.into_iter().for_each(|(to, kinds)| edge("-.->", join(kinds, ", "), to));
-        lines.push(format!("s{index} --> s{}", step.next.otherwise));
+        edge("-->", String::new(), step.next.otherwise);
     }
     lines.join("\n    ")
 }

@@ -20,6 +20,7 @@ pub fn heading(run: &Report) {
         run.id,
         dim(format_args!("from {}, signed by {}", run.origin, run.signer))
     );
+    run.parent.iter().for_each(|parent| println!("  {}", dim(format_args!("a child of run {parent}"))));
     if let Some(cause) = &run.cause {
         let seen =
             cause.event.data["error"].as_str().map(|error| format!(": {}", clip(error, 200))).unwrap_or_default();
@@ -82,6 +83,10 @@ pub fn record(record: &Record) {
             _ => {}
         }
     }
+    let editor = record.output["by"].as_str().filter(|_| record.errand == Some(Errand::Reroute));
+    record.edits.iter().for_each(|edit| detail("edit: ", &edit.to_string()));
+    editor.iter().for_each(|editor| detail("by: ", editor));
+    record.children.iter().for_each(|child| detail("child: ", &format!("run {child}")));
     record.error.iter().for_each(|error| detail("error: ", error));
     record.notes.iter().for_each(|note| detail("note: ", note));
     if !record.logs.is_empty() {
@@ -98,6 +103,7 @@ pub fn record(record: &Record) {
     };
     let output = match &record.output {
         Value::Null => String::new(),
+        _ if editor.is_some() || !record.children.is_empty() => String::new(),
         Value::Object(fields) => {
             let is_answer = record.calls.iter().count() == 1;
             join(
@@ -125,9 +131,10 @@ pub fn waiting(run: &Report) {
 
 /// Says so if a run succeeded although some visits failed.
 pub fn passed_over(run: &Report) -> Option<String> {
-    let failed = run.trail.iter().filter(|record| record.outcome.is_failure()).count();
+    let visits = || run.trail.iter().filter(|record| record.errand != Some(Errand::Reroute));
+    let failed = visits().filter(|record| record.outcome.is_failure()).count();
     (run.status == Status::Succeeded && failed > 0)
-        .then(|| format!("{failed} of its {} visits failed", run.trail.len()))
+        .then(|| format!("{failed} of its {} visits failed", visits().count()))
 }
 
 pub fn ending(run: &Report) {

@@ -181,6 +181,9 @@ pub struct List {
     /// Only the runs of this worklet
     #[arg(long)]
     name: Option<Name>,
+    /// Only the runs that have not ended
+    #[arg(long)]
+    unfinished: bool,
     /// The most to show
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=limits::PAGE as i64))]
     limit: u16,
@@ -193,7 +196,7 @@ pub struct List {
 
 impl List {
     pub(super) async fn main(self) -> Result<Exit> {
-        let mut path = format!("/v1/runs?limit={}", self.limit);
+        let mut path = format!("/v1/runs?limit={}&unfinished={}", self.limit, self.unfinished);
         path.extend(self.name.map(|name| format!("&name={name}")));
         path.extend(self.before.map(|before| format!("&before={before}")));
         self.remote.output.show(&self.remote.operator().await?.get::<Runs>(&path).await?, |page| {

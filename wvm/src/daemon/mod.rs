@@ -114,7 +114,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     info!(host = %name, %listen, "serving as {address}");
     let swim = Swim::start(
         (credentials.signer, trust.clone()),
-        (address.clone(), settings.peers.clone()),
+        (address.clone(), settings.peers.clone(), settings.interest.clone()),
         table.clone(),
         links.clone(),
     );
@@ -179,7 +179,7 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     if new.credentials.signer.identity.certificate != old.credentials.signer.identity.certificate {
         node.links.renew(&new.credentials)?;
     }
-    let renewal = SwimInput::Renew(Box::new(new.credentials.signer.clone()), new.peers.clone());
+    let renewal = SwimInput::Renew(Box::new(new.credentials.signer.clone()), new.peers.clone(), new.interest.clone());
     *node.settings.write() = Arc::new(new);
     ensure!(node.swim.send(renewal).await.is_ok(), "membership has stopped");
     set_budgets(node);

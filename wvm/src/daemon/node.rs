@@ -108,7 +108,9 @@ impl World for View<'_> {
 
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
         let members = self.node.members.matching(selector).into_iter();
-        members.map(|member| Candidate { identity: member.identity, alive: member.alive }).collect()
+        members
+            .map(|member| Candidate { identity: member.identity, alive: member.alive, interest: member.interest })
+            .collect()
     }
 }
 

@@ -1,6 +1,6 @@
 //! All that a reload can change, made from the host's file and its identity.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use tokio_rustls::TlsAcceptor;
@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use wvm_adapters::Adapters;
 use wvm_fleet::{Authority, Credentials, Enrolment, clock, tls};
 use wvm_jacket::Calendar;
-use wvm_types::{Digest, Kind, Labels, Span, text::join};
+use wvm_types::{Digest, Kind, Labels, Name, Span, text::join};
 
 use crate::config::{HostFile, Limits};
 
@@ -24,6 +24,7 @@ pub struct Settings {
     pub authority: Option<Authority>,
     pub adapters: Adapters,
     pub peers: Vec<String>,
+    pub interest: Arc<[Name]>,
     pub limits: Limits,
     pub maintenance: Calendar,
     pub ingest_token: Option<Digest>,
@@ -91,6 +92,7 @@ impl Settings {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| Digest::of(ingest.token.as_bytes())),
             peers,
+            interest: file.interest.to_vec().into(),
             limits: file.limits,
             maintenance: file.maintenance,
             fixed,

@@ -14,6 +14,10 @@ pub fn settle(db: &Connection, key: &str, new: &[u8], keep_until: Time) -> Resul
     if insert.execute(params![key, new, keep_until.as_millis()])? == 1 { Ok(None) } else { answer(db, key) }
 }
 
+pub fn remove(db: &Connection, key: &str) -> Result<()> {
+    Ok(db.prepare_cached("DELETE FROM once WHERE key = ?")?.execute([key]).map(drop)?)
+}
+
 /// Forgets up to `count` whose time has passed, and says how many.
 pub fn forget(db: &Connection, now: Time, count: u32) -> Result<usize> {
     let sql = "DELETE FROM once WHERE key IN (SELECT key FROM once WHERE keep_until < ? LIMIT ?)";

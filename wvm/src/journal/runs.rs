@@ -97,11 +97,18 @@ pub fn is_in_flight(db: &Connection, id: RunId, now: Time) -> Result<bool> {
 }
 
 /// The latest launched first, from just before the run at `before`.
-pub fn page(db: &Connection, name: Option<&Name>, before: Option<(Time, RunId)>, count: usize) -> Result<Vec<Heading>> {
-    let mut select = db.prepare_cached(
-        "SELECT id, name, launched, rank, over FROM runs WHERE (launched, id) < (?1, ?2) AND (?3 IS NULL OR name = ?3)
+pub fn page(
+    db: &Connection,
+    (name, only_held): (Option<&Name>, bool),
+    before: Option<(Time, RunId)>,
+    count: usize,
+) -> Result<Vec<Heading>> {
+    let held =
+        if only_held { "id IN (SELECT run FROM custody WHERE branch IS NULL AND resident IS NULL) AND" } else { "" };
+    let mut select = db.prepare_cached(&format!(
+        "SELECT id, name, launched, rank, over FROM runs WHERE {held} (launched, id) < (?1, ?2) AND (?3 IS NULL OR name = ?3)
          ORDER BY launched DESC, id DESC LIMIT ?4",
-    )?;
+    ))?;
     let (time, id) = before.map_or((i64::MAX, String::new()), |(time, id)| (time.as_millis(), id.to_string()));
     let rows = select.query_and_then(params![time, id, name.map(Name::as_str), count as i64], |row| {
         Ok(Heading {

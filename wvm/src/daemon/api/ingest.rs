@@ -8,23 +8,29 @@ use axum::{
     extract::Request,
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse as _, Response},
-    routing::post,
+    routing::{get, post},
 };
-use http::{HeaderMap, StatusCode, header};
+use http::{HeaderMap, StatusCode, Uri, header};
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tracing::warn;
 use wvm_fleet::clock;
 use wvm_gauges::ingest;
 use wvm_types::{Digest, Event, limits};
+use wvm_worklet::Glimpse;
 
-use super::{Error, Result, Shared, no_route, read, shed};
-use crate::daemon::Node;
+use super::{Error, Result, Shared, no_route, query, read, read_json, runs, shed};
+use crate::{
+    daemon::Node,
+    protocol::{Amended, Runs},
+};
 
 pub fn ingest_router(node: Arc<Node>) -> Router {
     Router::new()
         .route("/v1/alerts", post(alerts).put(alerts))
         .route("/v1/events", post(events))
+        .route("/v1/runs", get(glimpses))
+        .route("/v1/edits", post(edit))
         .fallback(no_route)
         .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::INGEST_REQUESTS)), shed))
         .layer(from_fn_with_state(node.clone(), check_token))
@@ -55,6 +61,15 @@ async fn events(node: Shared, headers: HeaderMap, body: Body) -> Result<Json<Val
     let headers: Vec<_> =
         headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))).collect();
     store(&node, ingest::cloud_events(&headers, &body, &node.name, clock::now())).await
+}
+
+async fn glimpses(node: Shared, uri: Uri) -> Result<Json<Runs<Glimpse>>> {
+    Ok(Json(node.glimpses(query(&uri)?, None).await?))
+}
+
+async fn edit(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> {
+    let signed = node.vouch(read_json(body, "the edits", limits::DECISION_BYTES / 2).await?, None);
+    runs::spread(node, &uri, signed).await
 }
 
 async fn store(node: &Node, events: Result<Vec<Event>, String>) -> Result<Json<Value>> {

@@ -31,8 +31,8 @@ use super::{
     listener::Caller,
     modules::PREFETCH_PATH,
     runs::{
-        AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH, JOINS_PATH, NEWS_PATH, RECALLS_PATH,
-        RESIDENTS_PATH, RUNS_PATH,
+        AMENDMENTS_PATH, AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH, JOINS_PATH, LOAD_PATH,
+        NEWS_PATH, RECALLS_PATH, RESIDENTS_PATH, RUNS_PATH,
     },
 };
 
@@ -47,6 +47,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route("/v1/runs", post(runs::launch).get(runs::list))
         .route("/v1/runs/{id}", get(runs::status))
         .route("/v1/resolutions", post(runs::resolve))
+        .route("/v1/amendments", post(runs::amend))
         .route("/v1/decisions", post(runs::decide))
         .route("/v1/residents", get(runs::residents).post(runs::order))
         .route("/v1/cancellations", post(runs::cancel_everywhere))
@@ -58,6 +59,8 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
     let hosts = Router::new()
         .route(ENVELOPES_PATH, post(runs::deliver))
         .route(DECISIONS_PATH, post(runs::decide))
+        .route(AMENDMENTS_PATH, post(runs::note_amendment))
+        .route(LOAD_PATH, get(async |node: Shared| axum::Json(node.load())))
         .route(EPOCHS_PATH, post(runs::hear_epoch))
         .route(JOINS_PATH, post(runs::take_back))
         .route(NEWS_PATH, post(runs::hear))

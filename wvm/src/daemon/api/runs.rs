@@ -15,7 +15,7 @@ use crate::{
         runs::{PageQuery, ResidentQuery, frame},
     },
     journal::runs::Heading,
-    protocol::{Ordered, Resident, Residents, Runs},
+    protocol::{Amended, Ordered, Resident, Residents, Runs},
 };
 
 const LONGEST_WAIT: Span = Span::minutes(5);
@@ -52,7 +52,7 @@ pub async fn status(node: Shared, Path(id): Path<String>, uri: Uri) -> Result<Js
 }
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
-    Ok(Json(node.page(&query(&uri)?, uri.query().unwrap_or_default()).await?))
+    Ok(Json(node.page(&query(&uri)?, |found| Some(found.report(false))).await?))
 }
 
 pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Ordered>> {
@@ -63,6 +63,26 @@ pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Ordered>
 pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
     let signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
     whole(async move { node.cancel(signed).await.map(drop) }).await
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Patience {
+    wait: Option<Span>,
+}
+
+pub async fn amend(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> {
+    spread(node, &uri, read_json(body, "the amendment", limits::DECISION_BYTES).await?).await
+}
+
+pub async fn spread(node: Shared, uri: &Uri, amendment: Signed) -> Result<Json<Amended>> {
+    let wait = query::<Patience>(uri)?.wait.map(|wait| wait.min(LONGEST_WAIT).duration());
+    whole(node.0.amend(amendment, None, wait)).await.map(Json)
+}
+
+pub async fn note_amendment(node: Shared, body: Body) -> Result<()> {
+    let signed = read_json(body, "the amendment", limits::DECISION_BYTES).await?;
+    whole(async move { node.note_amendment(&signed).await }).await
 }
 
 pub async fn resolve(node: Shared, body: Body) -> Result<Json<Ordered>> {

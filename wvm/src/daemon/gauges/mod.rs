@@ -45,7 +45,9 @@ impl Gauges {
     pub fn check_template(&self, run: &Run) -> Result<(), Refusal> {
         let Some(bounds) = run.bounds().filter(|_| !run.is_undoing()) else { return Ok(()) };
         let replaced = self.deployed.read().get(&bounds.gauge).map(|it| it.deployment.issued);
-        match replaced.filter(|issued| *issued > run.charter.issued && run.launched > *issued + limits::CLOCK_SKEW) {
+        match replaced
+            .filter(|issued| *issued > run.charter.issued && run.root().launched > *issued + limits::CLOCK_SKEW)
+        {
             Some(issued) => {
                 Err(Reason::Unauthorized.because(format!("gauge {} was replaced or removed at {issued}", bounds.gauge)))
             }

@@ -158,6 +158,8 @@ impl Sampler<'_> {
 }
 
 impl Surroundings for Sampler<'_> {
+    const HAS_ROUTE: bool = false;
+
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         self.node.settings().adapters.prepare(&self.deployed.signer, call, args).and_then(|prepared| {
             match prepared.effect {

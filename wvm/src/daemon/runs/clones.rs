@@ -65,11 +65,14 @@ impl Node {
 
     /// Keeps the entry at the end of a clone's envelope, for the run that waits for it here.
     pub async fn take_back(&self, clone: &Run) -> Result<(), NotTaken> {
-        let letter = (clone.homecoming().filter(|_| *clone.witness() == self.name))
-            .ok_or_else(|| Reason::Unauthorized.because("this is not a clone that left this host"))?;
-        Ok(self
-            .post(Letter { keep_until: letter.keep_until.max(clock::now()) + REMEMBER, ..letter })
-            .await
-            .map(drop)?)
+        let homecoming = clone.homecoming().filter(|(host, _)| **host == self.name && clone.verdict().is_none());
+        let (_, letter) =
+            homecoming.ok_or_else(|| Reason::Unauthorized.because("this is not a clone that left this host"))?;
+        Ok(self.welcome(letter).await?)
+    }
+
+    /// Posts the [homecoming](Run::homecoming) of a clone or a child.
+    pub(super) async fn welcome(&self, letter: Letter) -> Result<()> {
+        self.post(Letter { keep_until: letter.keep_until.max(clock::now()) + REMEMBER, ..letter }).await.map(drop)
     }
 }

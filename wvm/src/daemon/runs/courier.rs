@@ -136,14 +136,18 @@ impl Node {
         }
         let news = News::of(run, situation);
         let kept = news.clone();
-        if !self.journal.write(move |db| runs::record(db, &kept)).await? {
-            return Ok(self.cancellation(run.id)?);
+        if self.journal.write(move |db| runs::record(db, &kept)).await? {
+            self.board.seat(run.id).show(news);
+            run.verdict()
+                .iter()
+                .for_each(|verdict| info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}"));
         }
-        self.board.seat(run.id).show(news);
-        if let Some(verdict) = run.verdict() {
-            info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
-            return Ok(None);
+        if run.verdict().is_none() {
+            return Ok(self.cancellation(run)?);
         }
-        Ok(self.cancellation(run.id)?)
+        if let Some((_, letter)) = run.homecoming().filter(|(host, _)| run.parent().is_some() && **host == self.name) {
+            self.welcome(letter).await?;
+        }
+        Ok(None)
     }
 }

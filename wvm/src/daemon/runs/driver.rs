@@ -94,6 +94,7 @@ impl Held {
                 Next::Sleep(until) => self.sleep(until, heard).await,
                 Next::Lock(request) => Input::Locked(self.lock(request, heard, &mut lock).await),
                 Next::Fork(runs) => (Input::Wake, Box::pin(self.fork(runs)).await).0,
+                Next::Survey(hosts) => Input::Surveyed(Box::pin(node.survey(hosts)).await),
                 Next::Post(letter) => (Input::Wake, self.insist(|| node.post(letter.clone())).await).0,
                 Next::Recall(hosts) => (Input::Wake, Box::pin(self.recall(hosts)).await).0,
                 Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),

@@ -39,12 +39,15 @@ pub struct Commit {
     stay: Stay,
     /// The visit that this begins, which must be new to this host.
     claim: Option<String>,
+    /// One that an edit has put off, so that it may come again.
+    given_back: Option<String>,
     pub(super) keep_until: Time,
 }
 
 impl Commit {
     /// Does nothing, and gives false, if the visit has been made before.
     pub fn apply(&self, db: &Connection) -> Result<bool> {
+        self.given_back.iter().try_for_each(|visit| once::remove(db, &format!("visit/{visit}")))?;
         if let Some(visit) = &self.claim
             && once::settle(db, &format!("visit/{visit}"), b"", self.keep_until)?.is_some()
         {
@@ -110,7 +113,8 @@ impl Held {
     }
 
     pub(super) fn to_commit(&self, claim: Option<String>) -> Commit {
-        Commit { stay: self.stay(), claim, keep_until: self.run().last_moment() + REMEMBER }
+        let (given_back, keep_until) = (self.custody.given_back().cloned(), self.run().last_moment() + REMEMBER);
+        Commit { stay: self.stay(), claim, given_back, keep_until }
     }
 
     pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {

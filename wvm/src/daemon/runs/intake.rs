@@ -158,11 +158,12 @@ fn judge(db: &Connection, commit: &Commit, launch: Option<&runs::Launch>) -> Res
 
 fn template_launch(run: &Run) -> Option<runs::Launch> {
     let (bounds, cause) = run.bounds().zip(run.cause.as_ref()).filter(|_| !run.is_undoing())?;
+    let root = run.root();
     Some(runs::Launch {
         rule: format!("{}/{}", bounds.gauge, bounds.rule),
-        launcher_and_key: format!("{}/{}", run.origin, cause.key),
-        run: run.id,
-        at: run.launched,
+        launcher_and_key: format!("{}/{}", root.origin, cause.key),
+        run: root.id,
+        at: root.launched,
         budget: bounds.budget,
         breaker: bounds.breaker,
         keep_until: run.last_moment() + bounds.budget.per.max(bounds.breaker.per),

@@ -77,6 +77,10 @@ impl Turnstile {
         self.line.wait(rank, enter).await
     }
 
+    pub(super) fn inside(&self) -> usize {
+        *self.inside.lock()
+    }
+
     /// For when the bound has changed.
     pub fn nudge(&self) {
         self.line.nudge();

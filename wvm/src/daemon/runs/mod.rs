@@ -1,5 +1,6 @@
 //! Runs on this host: taking them, moving them on, and knowing where they are.
 
+mod amendments;
 mod board;
 mod clones;
 mod courier;
@@ -9,6 +10,7 @@ mod endings;
 mod held;
 mod intake;
 mod line;
+mod load;
 mod locks;
 mod lot;
 mod orders;
@@ -16,6 +18,7 @@ mod residents;
 mod search;
 mod step;
 
+pub use amendments::AMENDMENTS_PATH;
 pub use board::Board;
 pub use clones::{JOINS_PATH, RECALLS_PATH};
 pub use courier::{ENVELOPES_PATH, NEWS_PATH, frame};
@@ -24,6 +27,7 @@ pub use endings::{AWAITED_PATH, Asked};
 pub use held::Held;
 pub use intake::NotTaken;
 pub use line::Turnstile;
+pub use load::LOAD_PATH;
 pub use locks::Locks;
 pub use lot::Lot;
 pub use orders::{CANCEL_PATH, EPOCHS_PATH};

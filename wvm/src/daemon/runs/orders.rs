@@ -54,9 +54,14 @@ impl Node {
         Ok(Ordered { run, unreachable: self.tell_all(CANCEL_PATH, body).await })
     }
 
-    pub(super) fn cancellation(&self, id: RunId) -> Result<Option<Signed>> {
-        let stored = self.journal.look(|db| journal::mail::read(db, &mail::run(id), mail::CANCEL))?.pop();
-        Ok(stored.map(|(_, json)| serde_json::from_slice(&json)).transpose()?)
+    /// That of the run, or of one that it descends from.
+    pub(super) fn cancellation(&self, run: &Run) -> Result<Option<Signed>> {
+        for (topic, key) in run.cancellations() {
+            if let Some((_, json)) = self.journal.look(|db| journal::mail::read(db, &topic, &key))?.pop() {
+                return Ok(serde_json::from_slice(&json)?);
+            }
+        }
+        Ok(None)
     }
 
     /// Takes a run over from the latest that any host knows of it.

@@ -7,7 +7,7 @@ use futures_util::{StreamExt as _, stream};
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use wvm_types::{Name, RunId, limits};
-use wvm_worklet::{Rank, Report, Run, Situation, wire::Envelope};
+use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
 use crate::{
     daemon::{Node, peers::QUESTION},
@@ -33,6 +33,11 @@ impl Found {
         self.run.rank(&self.situation)
     }
 
+    /// Whether it is a child that its parent may since have sent back to undo.
+    fn is_revocable(&self) -> bool {
+        self.run.parent().is_some() && self.run.verdict() == Some(Status::Succeeded)
+    }
+
     pub fn news(&self) -> News {
         News::of(&self.run, &self.situation)
     }
@@ -54,9 +59,18 @@ pub struct PageQuery {
     pub name: Option<Name>,
     pub before: Option<Cursor>,
     pub limit: Option<usize>,
+    /// Only those that have not ended.
+    #[serde(default)]
+    pub unfinished: bool,
 }
 
 impl PageQuery {
+    fn text(&self) -> String {
+        let name = self.name.iter().map(|name| format!("&name={name}"));
+        let given: String = name.chain(self.before.map(|before| format!("&before={before}"))).collect();
+        format!("limit={}&unfinished={}{given}", self.count(), self.unfinished)
+    }
+
     fn count(&self) -> usize {
         self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE)
     }
@@ -99,6 +113,9 @@ impl Node {
     pub async fn find(&self, id: RunId) -> Result<Option<Found>> {
         let mut best = self.known(id)?;
         for _ in 0..FOLLOW {
+            if let Some(origin) = best.as_ref().filter(|it| it.is_revocable()).map(|it| it.run.origin.clone()) {
+                best = later(best, self.known_to(&origin, id).await);
+            }
             let Some(found) = &best else { break };
             if found.run.verdict().is_some() {
                 return Ok(best);
@@ -140,7 +157,7 @@ impl Node {
                     }
                 }
             }
-            if !found.as_ref().is_some_and(is_awaited) {
+            if !found.as_ref().is_some_and(|it| is_awaited(it) && !it.is_revocable()) {
                 found = later(found, self.find(id).await?);
             }
             match &found {
@@ -158,11 +175,13 @@ impl Node {
     pub async fn headings(&self, query: &PageQuery) -> Result<Vec<Heading>> {
         let (name, before, count) =
             (query.name.clone(), query.before.map(|Cursor(time, id)| (time, id)), query.count() + 1);
-        self.journal.scan(move |db| runs::page(db, name.as_ref(), before, count)).await
+        let only_held = query.unfinished;
+        self.journal.scan(move |db| runs::page(db, (name.as_ref(), only_held), before, count)).await
     }
 
     /// A page of the whole fleet's runs, each from the host that knows the most of it.
-    pub async fn page(&self, query: &PageQuery, query_text: &str) -> Result<Runs> {
+    pub async fn page<T>(&self, query: &PageQuery, show: impl Fn(&Found) -> Option<T>) -> Result<Runs<T>> {
+        let query_text = query.text();
         let (others, mut unreachable) = self.gather::<Vec<Heading>>(&format!("{RUNS_PATH}?{query_text}")).await;
         let mut best = BTreeMap::<RunId, (Heading, Name)>::new();
         for (host, headings) in [(self.name.clone(), self.headings(query).await?)].into_iter().chain(others) {
@@ -188,7 +207,7 @@ impl Node {
             match found {
                 Some(found) => {
                     bytes += found.run.envelope().size();
-                    runs.push(found.report(false));
+                    runs.extend(show(&found).filter(|_| !query.unfinished || found.run.verdict().is_none()));
                 }
                 None if !unreachable.contains(&host) => unreachable.push(host),
                 None => {}

@@ -57,7 +57,10 @@ struct Step<'a> {
 
 impl Surroundings for Step<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        self.held.node.settings().adapters.prepare(&self.held.run().signer, call, args)
+        match call.adapter() {
+            "runs" => self.held.node.clone().prepare_runs(self.held.run(), call, args),
+            _ => self.held.node.settings().adapters.prepare(&self.held.run().signer, call, args),
+        }
     }
 
     async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {

@@ -1,0 +1,129 @@
+//! Which hosts a step goes to.
+
+use std::{borrow::Cow, cmp::Reverse};
+
+use serde::Deserialize as _;
+use serde_json::Value;
+use wvm_types::{Digest, Name, Selector, Several, limits};
+
+use crate::{
+    Errand, Run, Visit, World,
+    target::{self, Target},
+};
+
+/// A step's `prefer`.
+#[derive(Debug, Default, PartialEq)]
+pub(crate) enum Preference {
+    #[default]
+    Any,
+    LeastLoaded,
+    /// Sharing these labels with the host that chooses, the first of them above all.
+    Near(Vec<Name>),
+}
+
+impl Preference {
+    pub fn parse(prefer: Option<&Value>) -> Result<Self, String> {
+        match prefer {
+            None => Ok(Self::Any),
+            Some(word) if word == "least-loaded" => Ok(Self::LeastLoaded),
+            Some(Value::Object(table)) if let (1, Some(keys)) = (table.len(), table.get("near")) => {
+                Several::deserialize(keys).map(|keys| Self::Near(keys.to_vec())).map_err(|why| why.to_string())
+            }
+            _ => Err("write \"least-loaded\", or the labels to share, as in { near = [\"rack\", \"zone\"] }".into()),
+        }
+    }
+}
+
+impl Run {
+    /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
+    pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
+        Some(match &self.plan.steps[step].target {
+            _ if let Some(given) = self.route.edits.hosts_of(step) => given.into(),
+            Target::Here => std::slice::from_ref(&self.here).into(),
+            Target::Origin => std::slice::from_ref(&self.origin).into(),
+            Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
+            Target::Names(names) if names.reads_only(&["params", "event"]) && names.is_repeatable() => {
+                target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
+            }
+            Target::Names(_) | Target::Labels(_) => return None,
+        })
+    }
+
+    /// The hosts that match a step. For a visit to one of them, in an order that spreads runs over them.
+    pub(crate) fn candidates(&self, index: usize, world: &dyn World) -> Result<Vec<Name>, String> {
+        let step = &self.plan.steps[index];
+        let mut hosts = match &step.target {
+            _ if let Some(given) = self.route.edits.hosts_of(index) => given.to_vec(),
+            Target::Labels(selector) => {
+                let mut members = world.members(selector);
+                members.retain(|member| !self.route.tried().contains(&member.identity.name));
+                if members.is_empty() && self.route.tried().is_empty() {
+                    return Err(format!("no host matches `{selector}`: `wvm hosts` lists the labels"));
+                }
+                let may_pass_over = step.visit == Visit::One && members.iter().any(|member| member.alive);
+                let members = members.iter().filter(|member| member.alive || !may_pass_over);
+                members.map(|member| member.identity.name.clone()).collect()
+            }
+            Target::Names(names) => {
+                let host = if names.reads("host") { world.facts() } else { Value::Null };
+                target::names(names, &self.scope(world.now(), &host))?
+            }
+            _ => self.settled_hosts(index).unwrap_or_default().into_owned(),
+        };
+        hosts.retain(|host| !self.route.tried().contains(host));
+        if step.visit == Visit::One {
+            // It is the same wherever it is computed, so prefetch can foresee it.
+            let launched = self.launched.as_millis().to_le_bytes();
+            hosts.sort_by_cached_key(|host| {
+                Digest::of_parts(&[&self.envelope.charter.signature, &launched, host.as_str().as_bytes()])
+            });
+        }
+        Ok(hosts)
+    }
+
+    /// The hosts that a step would visit if it left now, or why there are none.
+    pub(crate) fn choose(&self, index: usize, world: &dyn World) -> Result<Vec<Name>, String> {
+        let (step, mut hosts) = (&self.plan.steps[index], self.candidates(index, world)?);
+        let load = |host: &Name| self.route.loads[host.as_str()].as_f64().unwrap_or(f64::INFINITY);
+        match &step.prefer {
+            Preference::Any => {}
+            Preference::LeastLoaded => hosts.sort_by(|a, b| load(a).total_cmp(&load(b))),
+            Preference::Near(keys) => hosts.sort_by_cached_key(|host| {
+                let (mine, member) =
+                    (&world.signer().identity.labels, world.members(&Selector::Host(host.clone())).pop());
+                let shares = |key: &Name| {
+                    member
+                        .as_ref()
+                        .is_some_and(|it| mine.contains_key(key) && it.identity.labels.get(key) == mine.get(key))
+                };
+                Reverse(keys.iter().map(shares).collect::<Vec<bool>>())
+            }),
+        }
+        if step.visit == Visit::One {
+            hosts.truncate(1);
+        }
+        match hosts.len() {
+            0 if !self.route.tried().is_empty() => Err("it has failed on every host that it could be given to".into()),
+            0 => Err("`on` names no host".into()),
+            count if let Some(enough) = step.join.enough(count).filter(|enough| *enough > count) => {
+                Err(format!("its `join` needs {enough} hosts, and only {count} match"))
+            }
+            count if count > limits::VISITS => {
+                Err(format!("{count} hosts match, over the limit of {} visits", limits::VISITS))
+            }
+            _ => Ok(hosts),
+        }
+    }
+
+    /// Up to `count` hosts that the run will probably visit, the nearest first.
+    pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
+        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none() && stop.business.is_none()) else {
+            return Vec::new();
+        };
+        let later = (stop.step + usize::from(matches!(stop.errand, None | Some(Errand::Join | Errand::Branch)))
+            ..self.plan.main)
+            .take(count);
+        let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());
+        self.route.pending().cloned().chain(later).take(count).collect()
+    }
+}

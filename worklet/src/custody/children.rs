@@ -1,0 +1,92 @@
+//! A step's children: the host launches them, waits for their ends, and sends them back to undo if the parent does.
+
+use serde_json::{Value, json};
+use wvm_types::{Outcome, RunId, limits, text::join};
+
+use super::{Custody, Ending, Failure, Next, Success, Work};
+use crate::{CallResult, Run, Site, Status, mail, route::Stop};
+
+fn failed(why: impl ToString) -> Ending {
+    Ending::failure(Outcome::Failed, why)
+}
+
+impl Custody {
+    pub(super) fn tend_children(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Result<Next, Ending> {
+        let (run, step) = (&self.run, &self.run.plan.steps[stop.step]);
+        let is_first = !std::mem::replace(&mut work.forked, true);
+        if is_first && stop.undoes.is_none() {
+            let host = if step.reads("host") { site.facts() } else { Value::Null };
+            let scope = self.scope(work, site).with("host", &host);
+            let launch = |child: &crate::Child| {
+                let launched = site.verifier().launch_child(run, child, child.params(&scope).map_err(failed)?, site);
+                launched.map_err(|why| failed(format!("{} cannot be launched: {why}", child.plan.name)))
+            };
+            let children = step.children.iter().map(launch).collect::<Result<Vec<Run>, Ending>>()?;
+            work.children = children.iter().map(|child| child.id).collect();
+            return Ok(Next::Fork(children));
+        }
+        let ids = stop.undoes.map_or(&work.children, |place| &run.trail[place].children).clone();
+        // The letter of its latest epoch.
+        let letter = |id: &RunId| site.letters(&mail::run(run.id), &mail::child(*id)).pop();
+        let (letters, mut out): (Vec<_>, Vec<RunId>) = (ids.iter().filter_map(letter).collect(), ids.clone());
+        out.retain(|id| letters.iter().all(|(key, _)| !key.starts_with(&mail::child(*id))));
+        if !out.is_empty() && stop.undoes.is_none() {
+            return Ok(self.await_children(&out, "end", site));
+        }
+        let open = |(_, envelope): &(String, Vec<u8>)| site.verifier().open(envelope).map_err(failed);
+        let children = letters.iter().map(open).collect::<Result<Vec<Run>, Ending>>()?;
+        let standing =
+            children.iter().filter(|child| stop.undoes.is_some() && child.verdict() == Some(Status::Succeeded));
+        let standing: Vec<&Run> = standing.collect();
+        match standing[..] {
+            [] if out.is_empty() => Err(self.end_with(stop, work, &children, site)),
+            [] => Err(failed(format!("this host no longer has the report of child {}", join(out, ", ")))),
+            _ if is_first => Ok(Next::Fork(standing.into_iter().map(|child| child.clone().revoke(site)).collect())),
+            _ => Ok(self.await_children(&standing.iter().map(|child| child.id).collect::<Vec<_>>(), "be undone", site)),
+        }
+    }
+
+    /// It waits even past its expiry, since a child may have changed hosts, and ends by itself then.
+    fn await_children(&mut self, out: &[RunId], to: &str, site: &dyn Site) -> Next {
+        let more = if out.len() > 1 { format!(" and {} more", out.len() - 1) } else { String::new() };
+        self.situation.waiting_for = Some(format!("child run {}{more} to {to}", out[0]));
+        Next::Wait(self.wait(site.now() + limits::LONGEST_SPAN))
+    }
+
+    fn end_with(&self, stop: &Stop, work: &mut Work, children: &[Run], site: &dyn Site) -> Ending {
+        let (step, mut output, mut error) = (&self.run.plan.steps[stop.step], json!({}), None);
+        (work.attempts, work.children) = (1, children.iter().map(|child| child.id).collect());
+        for (spec, child) in step.children.iter().zip(children) {
+            let report = child.report(&self.situation);
+            let is_wrong = if stop.undoes.is_some() {
+                report.status == Status::UndoFailed
+            } else {
+                report.status != Status::Succeeded
+            };
+            if is_wrong {
+                let why = report.error.as_deref().unwrap_or_default();
+                error.get_or_insert(format!("child {} ({}) ended as {}: {why}", report.name, report.id, report.status));
+            }
+            for call in child.trail.iter().flat_map(|it| it.calls.iter()).filter(|it| it.result == CallResult::Withheld)
+            {
+                work.calls.record(call.capability.clone(), call.effect, call.result);
+            }
+            work.remains.extend(child.standing_changes().map(|left| left.within(&report.name)));
+            let last = report.trail.iter().rfind(|it| it.errand.is_none() && !it.undo).map(|it| &it.output);
+            let summary = json!({"id": report.id, "status": report.status, "state": report.state, "output": last});
+            *if spec.id.is_empty() { &mut output } else { &mut output[&spec.id] } = summary;
+        }
+        let withheld = self.run.route.withheld || work.calls.withheld();
+        let ended = match (error, limits::check_json("what the children gave", &output, limits::OUTPUT_BYTES)) {
+            (error, Err(why)) => Err(Failure::new(Outcome::Failed, error.unwrap_or(why))),
+            (Some(error), _) => Err(Failure { output, ..Failure::new(Outcome::Failed, error) }),
+            (None, _) => self.ensure(stop, work, Success { output, state: None }, withheld, site),
+        };
+        match ended {
+            Ok(success) => Ending::success(success.output),
+            Err(Failure { error, output, .. }) => {
+                Ending { output, halt: self.halt(site.now()).map(|(halt, _)| halt), ..failed(error) }
+            }
+        }
+    }
+}

@@ -1,0 +1,232 @@
+//! How a run begins: under an operator's charter, from a rule's template, or as a child of another.
+
+use std::sync::Arc;
+
+use serde_json::{Value, json};
+use wvm_types::{Digest, Identity, Kind, Name, Object, Outcome, RunId, Selector, Signed, Time, limits};
+
+use crate::{
+    Cause, Charter, Child, Descent, Entry, Errand, Halt, Launch, Mandate, Plan,
+    Reason::{Expired, Forged, TooLarge, Unauthorized},
+    Record, Refusal, Run, Status, Verifier, World,
+    route::Route,
+    verifier::{check_clock, check_dates, check_host},
+    wire::Envelope,
+};
+
+const FIRST_STATE: &[u8] = b"{}";
+
+/// A run that another descends from.
+#[derive(Clone)]
+pub struct Ancestor {
+    pub id: RunId,
+    pub origin: Name,
+    pub launched: Time,
+}
+
+/// What the charter allows a launch.
+struct Terms {
+    id: RunId,
+    plan: Arc<Plan>,
+    given: Object,
+    expires: Time,
+    last_moment: Time,
+    cause: Option<Cause>,
+    ancestors: Vec<Ancestor>,
+    bundle: String,
+}
+
+impl Verifier {
+    /// Starts a run on this host.
+    pub fn launch(&self, charter: Signed, cause: Option<Cause>, world: &dyn World) -> Result<Run, Refusal> {
+        let (terms, _, plan) = self.charter(&charter)?;
+        let mut params = terms.params;
+        params.extend(cause.iter().flat_map(|cause| cause.params.clone()));
+        self.start(charter, (cause, None), (&plan, &params), world)
+    }
+
+    /// Starts a child of the step that is due on this host.
+    pub(crate) fn launch_child(
+        &self,
+        parent: &Run,
+        child: &Child,
+        params: Object,
+        world: &dyn World,
+    ) -> Result<Run, Refusal> {
+        limits::check_size("its parent's envelope", parent.envelope.size(), limits::TRAIL_BYTES / 2)
+            .map_err(|why| TooLarge.because(why))?;
+        let bound = child.plan.bind(&params).map_err(|why| Unauthorized.because(why))?;
+        let descent = Descent { envelope: parent.envelope.encode().into(), child: child.id.clone(), params };
+        self.start(parent.envelope.charter.clone(), (None, Some(descent)), (&child.plan, &bound), world)
+    }
+
+    fn start(
+        &self,
+        charter: Signed,
+        (cause, parent): (Option<Cause>, Option<Descent>),
+        (plan, params): (&Plan, &Object),
+        world: &dyn World,
+    ) -> Result<Run, Refusal> {
+        let named = plan.params.bounded_hosts(params).flat_map(|(_, host, _)| world.members(&Selector::Host(host)));
+        let certificates = named.map(|host| host.identity.certificate.clone()).collect();
+        let mut launch =
+            Launch { charter: charter.digest(), at: world.now(), cause, parent, certificates, next: Vec::new() };
+        // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
+        let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: FIRST_STATE.into() };
+        let mut run = self.begin(draft, &launch, &world.signer().identity)?;
+        launch.next = run.choose_next(world);
+        run.envelope.launch = world.signer().sign(&launch);
+        if launch.parent.is_none() {
+            run.id = run.charter.mandate.run_id(&run.envelope.launch);
+        }
+        (run.head, run.fork_point) = (run.envelope.launch.digest(), run.envelope.launch.digest());
+        check_dates(&run, world.now())?;
+        Ok(run)
+    }
+
+    /// The run as it stood at its launch, if that was within the charter.
+    pub(crate) fn begin(&self, envelope: Envelope, launch: &Launch, origin: &Identity) -> Result<Run, Refusal> {
+        let (charter, signer, plan) = self.charter(&envelope.charter)?;
+        if launch.charter != envelope.charter.digest() {
+            return Err(Forged.because("the launch belongs to another charter"));
+        }
+        check_clock(&signer.to_string(), charter.issued, &origin.name, launch.at)?;
+        signer.valid_at(launch.at)?;
+        origin.valid_at(launch.at)?;
+        let Terms { id, plan, given, expires, last_moment, cause, ancestors, bundle } = match &launch.parent {
+            Some(descent) => self.terms_of_child(descent, launch, origin)?,
+            None => terms((&charter, &signer), plan, (launch, &envelope.launch), origin)?,
+        };
+        let params = plan.bind(&given).map_err(|why| Unauthorized.because(why))?;
+        for (param, host, within) in plan.params.bounded_hosts(&params) {
+            let mut certified = launch.certificates.iter().filter_map(|der| self.trust.identify(der).ok());
+            let why = match certified.find(|it| it.is(Kind::Host) && it.name == host && it.valid_at(launch.at).is_ok())
+            {
+                Some(identity) if within.matches(&identity) => continue,
+                Some(_) => format!("parameter `{param}`: {host} is not within `{within}`"),
+                None => format!("parameter `{param}`: the fleet has no host called {host}"),
+            };
+            return Err(Unauthorized.because(why));
+        }
+        Ok(Run {
+            id,
+            expires,
+            last_moment,
+            signer,
+            origin: origin.name.clone(),
+            launched: launch.at,
+            event: cause.as_ref().map_or(Value::Null, |cause| cause.event.to_value()),
+            cause,
+            ancestors,
+            bundle,
+            params: params.into(),
+            state: json!({}),
+            trail: Vec::new(),
+            witnesses: vec![origin.name.clone()],
+            witness: origin.name.clone(),
+            here: origin.name.clone(),
+            head: envelope.launch.digest(),
+            fork_point: envelope.launch.digest(),
+            heads: Vec::new(),
+            signed_state: Digest::of(FIRST_STATE),
+            route: Route::new(&plan),
+            stays: false,
+            plan,
+            charter,
+            envelope,
+        })
+    }
+
+    /// The parent's trail proves that it had come to this step on this host, through all its guards and approvals.
+    fn terms_of_child(&self, descent: &Descent, launch: &Launch, origin: &Identity) -> Result<Terms, Refusal> {
+        let parent = self.open(&descent.envelope)?.seen_by(&origin.name);
+        let stop =
+            parent.route.stop().filter(|stop| stop.is_action() && parent.envelope.charter.digest() == launch.charter);
+        let found = stop.as_ref().and_then(|stop| {
+            Some((stop, parent.plan.steps[stop.step].children.iter().find(|it| it.id == descent.child)?))
+        });
+        let (stop, child) = found.ok_or_else(|| Unauthorized.because("its parent has no such child due"))?;
+        check_host(&parent, stop, origin)?;
+        let is_kept = |(key, value): (String, Result<Value, String>)| {
+            value.is_ok_and(|value| descent.params.get(&key) == Some(&value))
+        };
+        if !descent.params.keys().all(|key| child.takes(key)) || !child.fixed(&parent.params).all(is_kept) {
+            return Err(
+                Unauthorized.because(format!("{} gave the child other parameters than the charter does", origin.name))
+            );
+        }
+        let ancestor = Ancestor { id: parent.id, origin: parent.origin.clone(), launched: parent.launched };
+        Ok(Terms {
+            id: parent.offspring_id(stop, parent.epoch(), &child.id),
+            plan: child.plan.clone(),
+            given: descent.params.clone(),
+            expires: parent.expires.min(launch.at + child.plan.expires),
+            last_moment: parent.last_moment(),
+            cause: parent.cause.clone(),
+            ancestors: parent.ancestors.iter().cloned().chain([ancestor]).collect(),
+            bundle: if parent.bundle.is_empty() {
+                child.path.clone()
+            } else {
+                format!("{}#{}", parent.bundle, child.path)
+            },
+        })
+    }
+}
+
+fn terms(
+    (charter, signer): (&Charter, &Identity),
+    plan: Arc<Plan>,
+    (launch, signed): (&Launch, &Signed),
+    origin: &Identity,
+) -> Result<Terms, Refusal> {
+    let mut given = charter.params.clone();
+    let start = match (&charter.mandate, &launch.cause) {
+        (Mandate::Once { origin: named, .. }, None) if *named == origin.name => charter.issued,
+        (Mandate::Template(bounds), Some(cause)) if bounds.launchers.matches(origin) => {
+            if launch.at > bounds.until {
+                let why = format!("gauge {} was signed until {}: apply it again", bounds.gauge, bounds.until);
+                return Err(Expired.because(why));
+            }
+            if let Some(name) = cause.params.keys().find(|name| !bounds.open.contains(name)) {
+                return Err(Unauthorized.because(format!("the template does not let a launcher set `{name}`")));
+            }
+            given.extend(cause.params.clone());
+            launch.at
+        }
+        _ => return Err(Unauthorized.because(format!("the charter does not let {} launch it", origin.name))),
+    };
+    let expires = (start + plan.expires).min(signer.not_after);
+    Ok(Terms {
+        id: charter.mandate.run_id(signed),
+        last_moment: expires + plan.undo_grace,
+        cause: launch.cause.clone(),
+        ancestors: Vec::new(),
+        bundle: String::new(),
+        plan,
+        given,
+        expires,
+    })
+}
+
+impl Run {
+    /// Sends a child that has succeeded back over its changes, in a new epoch.
+    pub(crate) fn revoke(mut self, world: &dyn World) -> Self {
+        let record = Record {
+            host: Some(self.origin.clone()),
+            errand: Some(Errand::Revocation),
+            halt: Some(Halt::Cancelled),
+            error: Some("its parent is being undone".into()),
+            ..Record::new("(parent)", Outcome::Skipped, world.now())
+        };
+        self.append(record, (None, Vec::new()), world);
+        self
+    }
+
+    /// The host that launched a child could have failed its step, so its word is enough.
+    pub(crate) fn check_revocation(&self, entry: &Entry, host: &Name) -> Result<(), Refusal> {
+        let may = self.parent().is_some() && *host == self.origin && self.verdict() == Some(Status::Succeeded);
+        (may && entry.state == self.signed_state)
+            .then_some(())
+            .ok_or_else(|| Unauthorized.because(format!("{host} may not undo this run")))
+    }
+}

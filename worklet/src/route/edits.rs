@@ -1,0 +1,121 @@
+//! What edits have made of the steps ahead.
+
+use std::collections::{HashMap, HashSet};
+
+use wvm_types::{Name, Outcome, Signed};
+
+use super::{Cursor, Route, Then};
+use crate::{Edit, Errand, Plan, Record, reroute::Alteration};
+
+/// A spare step, with the hosts that its edit named.
+#[derive(Clone, Debug)]
+struct Detour {
+    before: Option<usize>,
+    spare: usize,
+    hosts: Vec<Name>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Edits {
+    detours: Vec<Detour>,
+    pub removed: HashSet<usize>,
+    /// For a spare step, those of its present pass.
+    hosts: HashMap<usize, Vec<Name>>,
+
+    /// The step that comes after the spare which is under way.
+    pub resume: usize,
+    pub made: usize,
+    pub refused: usize,
+    pub interested: HashSet<Name>,
+    /// The digests of the amendments that the trail has.
+    seen: HashSet<String>,
+}
+
+impl Edits {
+    pub fn has_seen(&self, amendment: &Signed) -> bool {
+        self.seen.contains(&amendment.digest().to_string())
+    }
+
+    /// The hosts that an edit gave a step in place of its `on`.
+    pub fn hosts_of(&self, step: usize) -> Option<&[Name]> {
+        self.hosts.get(&step).map(Vec::as_slice).filter(|hosts| !hosts.is_empty())
+    }
+
+    pub(super) fn apply(&mut self, plan: &Plan, edits: &[Edit]) {
+        for (edit, Alteration { place, spare, removes }) in
+            edits.iter().filter_map(|it| Some((it, it.locate(plan).ok()?)))
+        {
+            let mut distinct = HashSet::new();
+            let hosts: Vec<Name> = edit.on.iter().filter(|host| distinct.insert(*host)).cloned().collect();
+
+            self.removed.extend(place.filter(|_| removes));
+            match (spare, place) {
+                (Some(spare), before) => self.detours.push(Detour { before, spare, hosts }),
+                (None, Some(step)) => drop(self.hosts.insert(step, hosts)),
+                (None, None) => {}
+            }
+        }
+    }
+
+    /// The spare step that must come before `index`, if any. It is then under way.
+    pub(super) fn take_detour(&mut self, index: usize, is_reentry: bool) -> Option<usize> {
+        let due = self.detours.iter().position(|it| it.before.map_or(!is_reentry, |before| before == index))?;
+        let Detour { spare, hosts, .. } = self.detours.remove(due);
+        self.resume = index;
+        self.hosts.insert(spare, hosts);
+        Some(spare)
+    }
+}
+
+impl Route {
+    /// The step of the manifest that is due, if nothing of it is in the trail but its guard and its approval.
+    pub fn unbegun(&self, plan: &Plan) -> Option<usize> {
+        match &self.cursor {
+            Cursor::Errand { step, errand: Errand::Guard | Errand::Approval | Errand::Survey } => Some(*step),
+            Cursor::Visiting(visiting) if !visiting.is_begun => Some(visiting.step),
+            _ => None,
+        }
+        .filter(|step| *step < plan.main)
+    }
+
+    /// Whether an edit can be recorded now.
+    pub fn is_editable(&self) -> bool {
+        !self.is_winding_up()
+            && !matches!(self.cursor, Cursor::Locking { .. } | Cursor::Finished)
+            && self.ending.is_none()
+    }
+
+    /// Whether the run may yet come to this place, other than by the stop that is due.
+    pub fn lies_ahead(&self, plan: &Plan, place: usize) -> bool {
+        match (&self.cursor, self.stop()) {
+            _ if plan.steps.iter().any(|step| step.max_passes.is_some()) => true,
+            (Cursor::Calling { then: Then::Enter(next), .. }, _) => place >= *next,
+            (_, Some(stop)) if stop.step >= plan.main => place >= self.edits.resume,
+            (_, stop) => stop.is_some_and(|stop| place > stop.step),
+        }
+    }
+
+    /// Whether these edits act on the step that is due, which the run then comes to afresh.
+    pub fn is_diverted_by(&self, plan: &Plan, edits: &[Edit]) -> bool {
+        let due = self.unbegun(plan);
+        due.is_some() && edits.iter().any(|edit| edit.locate(plan).is_ok_and(|it| it.place == due))
+    }
+
+    /// Moves past the entry of an outsider's edits, or of hosts' interest.
+    pub(super) fn reroute(&mut self, plan: &Plan, record: &Record) {
+        let amendment = record.output["amendment"].as_str();
+        self.edits.seen.extend(amendment.map(str::to_owned));
+        if record.outcome != Outcome::Ok {
+            return self.edits.refused += 1;
+        }
+        match amendment {
+            Some(_) => self.edits.made += record.edits.len(),
+            None => self.edits.interested.extend(record.edits.iter().flat_map(|edit| edit.on.to_vec())),
+        }
+        self.edits.apply(plan, &record.edits);
+        if let Some(step) = self.unbegun(plan).filter(|_| self.is_diverted_by(plan, &record.edits)) {
+            self.passes[step] -= 1;
+            self.cursor = self.come_to(plan, step, true);
+        }
+    }
+}

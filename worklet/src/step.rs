@@ -1,0 +1,178 @@
+//! One step of a manifest, checked and compiled.
+
+use std::{cmp::Ordering, collections::BTreeMap, num::NonZeroU32, sync::Arc};
+
+use serde_json::Value;
+use wvm_jacket::{Expression, Jacket, Vocabulary};
+use wvm_types::{Capability, Portion, Problems, Span, limits};
+
+use crate::{
+    Action, Approval, Child, Plan, Rule, Visit,
+    choice::Preference,
+    flow::{self, Next, OnFailure},
+    join::Join,
+    manifest::StepSpec,
+    target::Target,
+};
+
+/// What the steps of one manifest have in common.
+pub(crate) struct Setting {
+    /// The steps, and then the spares.
+    pub ids: Arc<[String]>,
+    pub main: usize,
+    /// Whether a step may come after those that stand below it.
+    pub is_tangled: bool,
+    pub fixed: Vocabulary,
+    pub bundled: BTreeMap<String, Arc<Plan>>,
+}
+
+impl Setting {
+    pub fn path(&self, index: usize) -> String {
+        index.checked_sub(self.main).map_or(format!("step/{index}"), |index| format!("spare/{index}"))
+    }
+}
+
+#[derive(Debug)]
+pub struct Step {
+    pub id: String,
+    pub target: Target,
+    pub visit: Visit,
+    pub batch: Option<Portion>,
+    pub canary: Option<Portion>,
+    pub max_failures: Portion,
+    pub reach: Option<Span>,
+    pub join: Join,
+    /// The steps that its `wake` names.
+    pub after: Vec<usize>,
+    /// The steps whose residents are ended before it.
+    pub dismiss: Vec<usize>,
+    /// Nothing if it has children.
+    pub action: Option<Action>,
+    pub children: Vec<Child>,
+    pub(crate) prefer: Preference,
+    /// Where the run goes on if the step is skipped.
+    pub below: usize,
+    pub undo: Option<Action>,
+    pub on_failure: OnFailure,
+    pub guard: Option<Expression>,
+    pub next: Next,
+    pub max_passes: Option<NonZeroU32>,
+    pub approval: Option<Approval>,
+    pub jacket: Jacket,
+}
+
+impl Step {
+    pub(crate) fn compile(spec: &StepSpec, index: usize, setting: &Setting, problems: &mut Problems) -> Option<Self> {
+        let (Setting { ids, fixed, main, .. }, path) = (setting, setting.path(index));
+        let readable = if setting.is_tangled { ids.len() } else { index };
+        let below = match (index + 1).cmp(main) {
+            Ordering::Less => index + 1,
+            Ordering::Equal => ids.len(),
+            Ordering::Greater => flow::RESUME,
+        };
+        let at = |key: &str| format!("{path}/{key}");
+        let anywhere = fixed.clone().with(&["state", "event", "now"]).with_first("steps", ids, readable);
+        let mut known = anywhere.clone().with(&["host"]);
+        let guard = spec.guard.as_ref().map(|guard| problems.take(at("if"), Expression::parse(guard, &known)));
+        if let Some(approval) = &spec.approval {
+            approval.input.check_declarations(&at("approval/input"), problems);
+            if approval.quorum() > limits::QUORUM {
+                problems.add(at("approval/quorum"), format!("a quorum is at most {}", limits::QUORUM));
+            }
+            if approval.input.has_within() {
+                problems.add(
+                    at("approval/input"),
+                    "`within` bounds only the worklet's parameters: use `one_of` or `pattern`",
+                );
+            }
+            known = known.with_fields("input", approval.input.names());
+        }
+        let undoing = known.clone().with(&["output"]).with_first("steps", ids, ids.len());
+        let after = anywhere.with(&["output"]).with_first("steps", ids, readable.max(index + 1));
+        let target = problems.take(at("on"), Target::parse(spec.on.as_ref(), &ids[..index], &known));
+        let (action, children) = match spec.child_specs().next() {
+            Some(_) => (Some(None), spec.compile_children((&setting.bundled, &known), &path, problems)),
+            None => (spec.action().compile("call", (fixed, &known), &path, problems).map(Some), Vec::new()),
+        };
+        let prefer = problems.take(at("prefer"), Preference::parse(spec.prefer.as_ref())).unwrap_or_default();
+        let undo = spec.undo.as_ref().and_then(|undo| undo.compile("call", (fixed, &undoing), &at("undo"), problems));
+        let jacket = spec.jacket.compile(&known, &at("jacket"), problems);
+        let next = problems.take(at("next"), Next::parse(spec.next.as_ref(), below, ids, &after));
+        let on_failure = problems.take(at("on_failure"), OnFailure::parse(spec.on_failure.as_ref(), ids))?;
+        // Whoever lists hosts, or goes back to those that a step visited, means them all.
+        let means_all = matches!(target, Some(Target::Step(_))) || spec.on.as_ref().is_some_and(Value::is_array);
+        let visit = spec.visit.unwrap_or(if means_all { Visit::Each } else { Visit::One });
+        spec.check_portions(visit, &on_failure, &path, problems);
+        let join = spec.join.as_ref().and_then(|join| problems.take(at("join"), Join::parse(join))).unwrap_or_default();
+        if !join.needs_all() && spec.max_failures.is_some() {
+            problems.add(at("max_failures"), "this `join` says how many visits must succeed: remove `max_failures`");
+        }
+        if spec.join.is_some() && jacket.drop_off {
+            problems.add(at("join"), "a step that drops a resident off does not wait for it: remove `join`");
+        }
+        if jacket.drop_off && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
+            problems.add(at("on_failure"), "a resident cannot be reassigned: by then the run has gone on");
+        }
+        let is_wired = spec.next.is_some()
+            || spec.max_passes.is_some()
+            || !spec.dismiss.is_empty()
+            || !jacket.wake.steps.is_empty();
+        if below == flow::RESUME && (is_wired || on_failure.rules().any(|(_, rule)| matches!(rule, Rule::Goto(_)))) {
+            problems.add(at("id"), "a spare step has no place of its own, so it takes no `next`, `goto`, `max_passes`, `dismiss` or `wake.step`");
+        }
+        let mut places = |key: &str, named: &[String]| {
+            named.iter().filter_map(|id| problems.take(at(key), flow::index_of(id, ids))).collect()
+        };
+        Some(Self {
+            after: places("jacket/wake", &jacket.wake.steps),
+            dismiss: places("dismiss", &spec.dismiss),
+            join,
+            id: spec.id.clone(),
+            target: target?,
+            batch: spec.batch,
+            canary: spec.canary,
+            max_failures: spec.max_failures.unwrap_or(Portion::Count(0)),
+            reach: spec.reach,
+            action: action?,
+            children,
+            prefer,
+            below,
+            guard: guard.map_or(Some(None), |parsed| parsed.map(Some))?,
+            next: next?,
+            max_passes: spec.max_passes,
+            approval: spec.approval.clone(),
+            visit,
+            undo,
+            on_failure,
+            jacket,
+        })
+    }
+
+    /// The capabilities that it or its children ask for, with these parameters.
+    pub fn needs(&self, params: &Value) -> Result<Vec<Capability>, String> {
+        let needs = self
+            .action
+            .iter()
+            .map(|action| action.needs(params))
+            .chain(self.children.iter().map(|child| child.needs(params)));
+        Ok(needs.collect::<Result<Vec<_>, _>>()?.concat())
+    }
+
+    pub fn undo_needs(&self, params: &Value) -> Result<Vec<Capability>, String> {
+        self.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(params))
+    }
+
+    pub(crate) fn may_change(&self) -> bool {
+        self.action.as_ref().is_none_or(Action::may_change)
+    }
+
+    pub(crate) fn can_be_undone(&self) -> bool {
+        self.undo.is_some() || self.action.is_none()
+    }
+
+    /// Whether its arguments read this variable.
+    pub(crate) fn reads(&self, variable: &str) -> bool {
+        self.action.iter().any(|action| action.reads(variable))
+            || self.children.iter().any(|child| child.reads(variable))
+    }
+}

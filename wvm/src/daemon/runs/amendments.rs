@@ -1,0 +1,134 @@
+//! Outsiders' edits to a run. Every host is told, since any may have the run next, and its custodian judges them.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures_util::FutureExt as _;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::time::Instant;
+use wvm_adapters::{Prepared, arguments};
+use wvm_fleet::clock;
+use wvm_types::{Capability, Effect, Fault, Name, Outcome, RunId, Signed, limits, to_json};
+use wvm_worklet::{
+    Amendment, Edit, Editor, Glimpse, HostAmendment, Reason, Run,
+    mail::{self, Letter},
+};
+
+use super::{NotTaken, PageQuery, held::REMEMBER, search::Found};
+use crate::{
+    daemon::Node,
+    journal,
+    protocol::{Amended, Cursor, Fate, Runs},
+};
+
+pub const AMENDMENTS_PATH: &str = "/peer/v1/amendments";
+
+/// How long an editor waits to hear what became of its edits, unless it says.
+const PATIENCE: Duration = Duration::from_secs(10);
+
+/// What an application or a worklet asks its host to sign.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Edits {
+    run: RunId,
+    edits: Vec<Edit>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listing {
+    before: Option<Cursor>,
+}
+
+impl Node {
+    /// Keeps an amendment, for the run if it is here and in case it comes.
+    pub async fn note_amendment(&self, signed: &Signed) -> Result<(), NotTaken> {
+        let Amendment { run, at, .. } = self.verifier.proposal(signed)?.amendment;
+        let key = format!("{}{:020}/{}", mail::AMENDMENTS, at.as_millis(), signed.digest());
+        let letter = Letter { topic: mail::run(run), key, body: to_json(signed), keep_until: clock::now() + REMEMBER };
+        let earlier = self.journal.look(|db| journal::mail::read(db, &letter.topic, mail::AMENDMENTS))?;
+        if earlier.len() >= limits::AMENDMENTS && earlier.iter().all(|(key, _)| *key != letter.key) {
+            return Err(Reason::TooLarge
+                .because(format!("a run is sent at most {} amendments", limits::AMENDMENTS))
+                .into());
+        }
+        Ok(self.post(letter).await.map(drop)?)
+    }
+
+    /// Spreads an amendment and waits for the run to record it. With `only`, the run must be of that worklet.
+    pub async fn amend(
+        self: Arc<Self>,
+        signed: Signed,
+        only: Option<Name>,
+        wait: Option<Duration>,
+    ) -> Result<Amended, NotTaken> {
+        let (id, until) = (self.verifier.proposal(&signed)?.amendment.run, Instant::now() + wait.unwrap_or(PATIENCE));
+        let unknown = || Reason::Unauthorized.because(format!("no host that answers knows of a run {id}"));
+        let mut found = self.find(id).await?.ok_or_else(unknown)?;
+        if let Some(name) = only.filter(|name| *name != found.run.plan.name) {
+            return Err(Reason::Unauthorized.because(format!("run {id} is not one of {name}")).into());
+        }
+        let mut unreachable = Vec::new();
+        if fate(&found.run, &signed).is_none() {
+            self.note_amendment(&signed).await?;
+            unreachable = self.clone().tell_all(AMENDMENTS_PATH, to_json(&signed).into()).await;
+        }
+        while fate(&found.run, &signed).is_none() && Instant::now() < until {
+            found = self.watch(id, Some(found.run.visits().count()), until).await?.ok_or_else(unknown)?;
+        }
+        let (outcome, error) = fate(&found.run, &signed).unwrap_or((Fate::Pending, None));
+        Ok(Amended { run: id, outcome, error, unreachable })
+    }
+
+    /// Signs edits for a worklet that runs here, or else for this host's application.
+    pub fn vouch(&self, Edits { run, edits }: Edits, worklet: Option<Name>) -> Signed {
+        let amendment = Amendment { run, edits, at: clock::now() };
+        self.settings().credentials.signer.sign(&HostAmendment { amendment, worklet })
+    }
+
+    /// The runs in flight that such an outsider may edit.
+    pub async fn glimpses(&self, query: PageQuery, worklet: Option<&Name>) -> Result<Runs<Glimpse>> {
+        let me = self.settings().credentials.signer.identity.clone();
+        let editor = worklet.map_or(Editor::App(&me), |name| Editor::Worklet(name, &me));
+        self.page(&PageQuery { unfinished: true, ..query }, |found: &Found| found.run.glimpse(editor)).await
+    }
+
+    /// The adapter `runs`, through which a step of `caller` sees and edits another worklet's runs.
+    pub(super) fn prepare_runs(
+        self: Arc<Self>,
+        caller: &Run,
+        call: &Capability,
+        args: Value,
+    ) -> Result<Prepared, Fault> {
+        self.settings().adapters.permits(&caller.signer, call)?;
+        let (name, caller): (Name, _) = (call.resource().0.parse().map_err(Fault::Failed)?, caller.plan.name.clone());
+        let failed = |why: NotTaken| Fault::Failed(why.to_string());
+        if call.operation() == "list" {
+            let Listing { before } = arguments(call, args)?;
+            let query = PageQuery { name: Some(name), before, limit: None, unfinished: true };
+            let list = async move { self.glimpses(query, Some(&caller)).await.map_err(NotTaken::from) };
+            return Ok(Prepared::new(
+                Effect::Read,
+                Value::Null,
+                list.map(move |runs| Ok(json!(runs.map_err(failed)?))),
+            ));
+        }
+        let signed = self.vouch(arguments(call, args)?, Some(caller));
+        Ok(Prepared::new(Effect::Change, json!({"ok": true}), async move {
+            let amended = self.amend(signed, Some(name), None).await.map_err(failed)?;
+            let mut answer = json!(amended);
+            answer["ok"] = (amended.outcome != Fate::Refused).into();
+            Ok(answer)
+        }))
+    }
+}
+
+/// Nothing if it is yet to be seen.
+fn fate(run: &Run, signed: &Signed) -> Option<(Fate, Option<String>)> {
+    match run.record_of(signed) {
+        Some(record) if record.outcome == Outcome::Ok => Some((Fate::Made, None)),
+        Some(record) => Some((Fate::Refused, record.error.clone())),
+        None => run.closed_to_edits().map(|why| (Fate::Refused, Some(why))),
+    }
+}

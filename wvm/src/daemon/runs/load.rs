@@ -1,0 +1,33 @@
+//! How busy hosts are, for a step that prefers the least loaded.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use wvm_types::Name;
+
+use crate::daemon::Node;
+
+pub const LOAD_PATH: &str = "/peer/v1/load";
+
+/// A host that takes longer than this to say is the last choice.
+const PATIENCE: Duration = Duration::from_millis(500);
+
+impl Node {
+    /// The load average lags, so the junctions that are running count too. It is for each processor.
+    pub fn load(&self) -> f64 {
+        let facts = self.settings().adapters.host_variable();
+        let busy = facts["load1"].as_f64().unwrap_or_default() + self.turnstile.inside() as f64;
+        (100.0 * busy / facts["cpus"].as_f64().unwrap_or_default().max(1.0)).round() / 100.0
+    }
+
+    pub(super) async fn survey(&self, hosts: Vec<Name>) -> Vec<(Name, f64)> {
+        let ask = async |host: Name| {
+            if host == self.name {
+                return Some((host, self.load()));
+            }
+            let answer = tokio::time::timeout(PATIENCE, self.ask(&host, LOAD_PATH, None, PATIENCE)).await;
+            Some((host, serde_json::from_slice(&answer.ok()?.ok()?).ok()?))
+        };
+        join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect()
+    }
+}
