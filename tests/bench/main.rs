@@ -2,6 +2,8 @@
 //!
 //! `cargo bench --bench workloads` prints one JSON object. `docs/performance.md` describes each workload.
 
+mod scale;
+
 use std::{
     fs::{self, File},
     path::Path,
@@ -71,11 +73,15 @@ async fn measure(fleet: &Fleet) -> Result<Value> {
     };
     let jobs: u32 = try_join_all((0..CALLERS).map(caller)).await?.iter().sum();
     let (rate, after) = (f64::from(jobs) / start.elapsed().as_secs_f64(), cpu_ticks()?);
+    let mut results =
+        json!({"react": react, "tour": summary(times), "tour_c32": {"jobs_per_s": rate.round()}, "idle": idle});
+    results["long_route"] = scale::long_route(fleet, &operator).await?;
+    results["parked"] = scale::parked(fleet, &operator).await?;
     Ok(json!({
         "peer": "wvm",
         "version": env!("CARGO_PKG_VERSION"),
         "cpu_steal_pct": (100.0 * (after.0 - before.0) / (after.1 - before.1)).round(),
-        "results": {"react": react, "tour": summary(times), "tour_c32": {"jobs_per_s": rate.round()}, "idle": idle},
+        "results": results,
     }))
 }
 

@@ -48,11 +48,12 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
         "heal-web/alerts.toml",
         "heal-web/hosts/lb.toml",
         "heal-web/hosts/web.toml",
+        "trace-fault/hosts/lb.toml",
     ] {
         in_agents(&["check", path]).code(0);
     }
     in_agents(&["test", "free-disk"]).code(0);
-    for example in ["heal-web", "rolling-restart"] {
+    for example in ["heal-web", "rolling-restart", "trace-fault"] {
         if build(&in_repository("agents/examples").join(example)).is_some() {
             in_agents(&["test", example]).code(0).says("0 failed");
         }

@@ -1,4 +1,4 @@
-//! The example that heals a web server, on real haproxy, nginx and Alertmanager.
+//! The examples that heal a web server and trace a fault to one, on real haproxy, nginx and Alertmanager.
 
 use std::{
     collections::BTreeSet,
@@ -35,7 +35,10 @@ impl Site {
             let argv = json!([example.join("hosts/haproxy-state"), socket, "web", state]);
             format!("[adapters.exec.commands.{name}]\nargv = {argv}\nargs = [\"web-[0-9]+\"]\n")
         };
-        fleet.add("lb-1", "role=lb", &(state("drain", "drain") + &state("enable", "ready")));
+        let tracer = std::fs::read_to_string(in_repository("agents/examples/trace-fault/hosts/lb.toml")).unwrap();
+        let ask =
+            tracer[tracer.find("[adapters").unwrap()..].replace("/run/haproxy/admin.sock", socket.to_str().unwrap());
+        fleet.add("lb-1", "role=lb", &(state("drain", "drain") + &state("enable", "ready") + &ask));
         for name in WEBS {
             let (address, prefix) = (free_port().unwrap(), fleet.path(&format!("{name}/nginx")));
             let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
@@ -187,4 +190,22 @@ fn a_broken_configuration_leaves_the_backend_drained_and_says_why() {
         .says("unknown directive \"no_such_directive\"")
         .says("remains changed: drain on lb-1 (exec.run:drain)")
         .says("not run: restore");
+}
+
+#[test]
+fn a_fault_is_followed_from_the_balancer_to_the_backend_that_it_names() {
+    let Some(site) = Site::new() else { return };
+    let example = in_repository("agents/examples/trace-fault");
+    let trace = || site.fleet.wvm(&["run", example.to_str().unwrap(), "--json", "--via", "lb-1"]).code(0).json();
+    assert_eq!(trail(&trace()), ["ask@lb-1 ok", "tell@- skipped"]);
+    site.kill();
+    site.await_serving(&["web-2"]);
+    let run = until("haproxy to know", || Some(trace()).filter(|run| trail(run).len() > 2));
+    assert_eq!(trail(&run), ["ask@lb-1 ok", "inspect@web-1 ok", "tell@lb-1 ok"]);
+    let events = site.fleet.wvm(&["events", "--type", "fault.traced", "--json"]).json();
+    let found = &events["events"][0]["data"];
+    assert_eq!(
+        (&found["balancer"], &found["backends"]["web-1"]["answers"]),
+        (&json!({"web-1": "L4CON"}), &json!(false))
+    );
 }

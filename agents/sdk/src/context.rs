@@ -11,6 +11,7 @@ use crate::{
     Error, Result,
     adapters::{Exec, Files, Host, Http, Process, Service, Tcp},
     bindings::wvm::junction::host,
+    route::Route,
 };
 
 /// A junction's view of its run and its host.
@@ -114,6 +115,10 @@ impl Context {
 
     pub fn host(&self) -> Host<'_> {
         Host(self)
+    }
+
+    pub fn route(&self) -> Route<'_> {
+        Route(self)
     }
 
     pub fn files(&self) -> Files<'_> {

@@ -16,6 +16,7 @@
 //! ```
 
 pub mod adapters;
+pub mod route;
 
 mod context;
 mod entry;
