@@ -95,7 +95,8 @@ fn the_files_in_the_manual_are_sound() {
         let text = fs::read_to_string(in_repository(&format!("docs/{page}.md"))).unwrap();
         text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
     };
-    for (index, worklet) in blocks("worklets").iter().enumerate() {
+    fleet.write("restart-api/worklet.toml", &blocks("worklets")[0]);
+    for (index, worklet) in ["worklets", "routes", "jackets", "rerouting"].map(blocks).concat().iter().enumerate() {
         fleet.write(&format!("{index}/worklet.toml"), worklet);
         fleet.wvm(&["check", &index.to_string()]).code(0);
     }
