@@ -71,6 +71,16 @@ impl Schedule {
         self.rounds != Some(1)
     }
 
+    /// Whether its rounds may still be due so long after the run has come.
+    pub fn outlasts(&self, span: Span) -> bool {
+        match (&self.pace, self.rounds) {
+            (Some(Pace::Every(period)), Some(rounds)) => {
+                period.duration().saturating_mul(rounds) + self.delay.duration() > span.duration()
+            }
+            (pace, _) => pace.is_some() || self.delay >= span,
+        }
+    }
+
     /// Whether the clock has a say in it.
     pub fn is_timed(&self) -> bool {
         self.at.is_some() || self.pace.is_some() || self.delay > Span::ZERO || self.jitter > Span::ZERO

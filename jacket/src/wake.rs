@@ -21,7 +21,7 @@ pub struct Wake {
 impl Wake {
     pub(crate) fn parse(wake: &Value, known: &Vocabulary) -> Result<Self, String> {
         let names = |value: Option<&Value>| {
-            let names = value.map_or(Ok(Several::default()), |value| serde::Deserialize::deserialize(value));
+            let names = value.map_or(Ok(Several::default()), serde::Deserialize::deserialize);
             names.map(|names: Several<String>| names.to_vec()).map_err(|why| why.to_string())
         };
         let parsed = match wake {

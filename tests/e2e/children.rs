@@ -109,3 +109,15 @@ fn check_refuses_a_child_that_is_missing_circular_or_could_choose_its_rights() {
     child(&fleet, "wrong", "[[step]]\nid = \"only\"\ncall = \"service.restrt:a\"\n");
     check(&step("wrong", "a"), "wrong/worklet.toml:5");
 }
+
+#[test]
+fn resolving_a_parent_cancels_the_child_that_it_waited_for() {
+    let fleet = TestFleet::of(&["a", "b", "c"], "");
+    let wait = note("wait", "here") + "jacket = { wake = { event = \"never\" } }\n";
+    child(&fleet, "slow", &(undoable("work", "${ params.host }") + &wait));
+    let id = fleet.run(&(step("slow", "c") + "on = \"b\""), &["--detach", "--via", "a"])["id"].clone();
+    fleet.await_parked("c", 1);
+    fleet.kill("b");
+    fleet.wvm(&["resolve", id.as_str().unwrap(), "--fail", "--via", "a"]).code(0);
+    wait_for("the child to undo", || fleet.read("c/data/log") == "work undo-work ");
+}

@@ -39,7 +39,7 @@ fn a_junction_edits_its_route_and_what_it_inserted_is_undone() {
         &spare("extra"),
     ];
     let run = fleet.run(&manifest.concat(), &["--via", "a"]);
-    let forth = ["first@a ok", "extra@c ok", "again@c ok", "second@b ok", "last@b ok", "fails@b failed"];
+    let forth = ["first@a ok", "extra@c ok", "again@a ok", "second@b ok", "last@b ok", "fails@b failed"];
     assert_eq!(trail(&run), [&forth[..], &["second@b undone", "extra@c undone"]].concat());
     assert_eq!(run["trail"][0]["edits"], json!([{"insert": "extra", "on": ["c"]}]));
     assert_eq!(
@@ -211,4 +211,47 @@ fn one_prefers_the_nearest_or_the_least_loaded() {
         assert_eq!(trail(&fleet.run(&one("\"least-loaded\""), &["--via", "a"])), ["one@d ok"]);
     }
     ["b", "c"].iter().for_each(|host| drop(fleet.write(&format!("{host}/data/go"), "")));
+}
+
+#[test]
+fn edits_keep_their_order_and_a_loop_its_bound() {
+    let fleet = TestFleet::of(&["a", "b", "c"], GATE);
+    let manifest = [
+        "reroute = { by = \"role:dev\", hosts = \"c\", steps = [\"gate\", \"body\"] }\n",
+        &pause("a"),
+        &gate("b").replace("\"b\"", "[\"a\", \"b\"]"),
+        "max_passes = 2\n",
+        &note("body", "a"),
+        &note("tail", "a"),
+        "next = [{ if = \"steps.gate.host == 'b'\", goto = \"gate\" }]\n",
+        &["after", "before", "instead"].map(spare).concat(),
+    ];
+    let id = fleet.launch(&manifest.concat());
+    fleet.await_waiting(&id, "go");
+    let reroute = |args: &[&str]| fleet.wvm(&[&["reroute", &id], args].concat());
+    reroute(&["--set", &format!("deep={}{}", "[".repeat(123), "]".repeat(123))]).code(2).says("nested deeper");
+    reroute(&["--remove", "gate"]).code(1).says("bounds a loop");
+    reroute(&["--insert", "after"]).code(0);
+    reroute(&["--insert", "before", "--before", "pause"]).code(0);
+    reroute(&["--replace", "body", "--with", "instead"]).code(0);
+    fleet.write("a/data/go", "");
+    fleet.emit("a", "go", &json!({}));
+    wait_for("the junction to begin", || !fleet.read("b/data/begun").is_empty());
+    reroute(&["--redirect", "gate", "--on", "c", "--timeout", "100ms"]).code(4);
+    ["b", "c"].iter().for_each(|host| drop(fleet.write(&format!("{host}/data/go"), "")));
+    let run = fleet.finish(&id);
+    let steps: Vec<String> =
+        trail(&run).iter().filter(|it| !it.starts_with('(')).map(|it| it.replace(" ok", "")).collect();
+    assert_eq!(steps.join(" "), "before@a pause@a after@a gate@a gate@b instead@b tail@a gate@c instead@c tail@a");
+}
+
+#[test]
+fn a_refused_edit_voids_no_approval() {
+    let fleet = TestFleet::of(&["a"], "");
+    let id = fleet.launch(&(note("ask", "a") + "approval = { role = \"dev\", quorum = 2 }"));
+    fleet.await_waiting(&id, "approv");
+    fleet.wvm(&["approve", &id]).code(0);
+    fleet.wvm(&["reroute", &id, "--set", "a=1"]).code(1);
+    person(&fleet, "sam", "dev")(&["approve", &id]).code(0);
+    assert_eq!(fleet.finish(&id)["status"], "succeeded");
 }

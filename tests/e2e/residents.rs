@@ -77,3 +77,24 @@ fn a_resident_that_fails_fails_its_run() {
     let run = fleet.run(&(fail.to_owned() + &undoable("go", "a")), &[]);
     assert_eq!(trail(&run), ["fail@b ok", "go@a ok", "fail@b failed", "go@a undone"]);
 }
+
+#[test]
+fn going_back_to_a_resident_does_not_move_here() {
+    let fleet = TestFleet::of(&["a", "b"], "");
+    let watch = note("watch", "b") + "jacket = { drop_off = true, every = \"1h\" }\n";
+    let run = fleet.run(&[&watch, &note("first", "a"), &note("second", "here"), "dismiss = \"watch\""].concat(), &[]);
+    assert_eq!(trail(&run).last().unwrap(), "second@a ok");
+}
+
+#[test]
+fn a_resident_that_its_run_has_given_up_ends_when_its_host_is_back() {
+    let mut fleet = TestFleet::of(&["a", "b"], "");
+    let manifest = note("tick", "b") + "jacket = { drop_off = true, every = \"1h\" }\n";
+    let id = fleet.run(&manifest, &["--detach", "--via", "a"])["id"].as_str().unwrap().to_owned();
+    fleet.await_parked("b", 2);
+    fleet.kill("b");
+    fleet.wvm(&["resolve", &id, "--fail", "--via", "a"]).code(0);
+    assert_eq!(fleet.finish(&id)["status"], "failed");
+    fleet.start("b");
+    wait_for("the resident to end", || residents(&fleet).is_empty());
+}

@@ -95,6 +95,10 @@ impl Verifier {
         } else {
             self.trust.open::<HostAmendment>(signed).map(|(it, signer)| (it.amendment, signer, it.worklet))?
         };
+        // Even a refusal is recorded with its edits, and the trail must stay readable.
+        (amendment.edits.iter().flat_map(|edit| edit.set.values()))
+            .try_for_each(|value| limits::check_json("a value of `set`", value, limits::DECISION_BYTES))
+            .map_err(|why| Reason::TooLarge.because(why))?;
         Ok(Proposal { amendment, signer, worklet })
     }
 

@@ -5,10 +5,10 @@ use std::{collections::BTreeSet, num::NonZeroU32, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{
-    Digest, Document, Identity, Kind, Name, Object, RunId, Signed, Span, Time, is_default, limits, text::join,
+    Digest, Document, Identity, Kind, Name, Object, Outcome, RunId, Signed, Span, Time, is_default, limits, text::join,
 };
 
-use crate::{Errand, Params, Run, Verifier};
+use crate::{Errand, Params, Record, Run, Verifier};
 
 /// A `[step.approval]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -68,9 +68,11 @@ impl Run {
         self.plan.steps[stop.step].approval.as_ref()
     }
 
-    /// Where the run stands, for a [`Decision`].
+    /// Where the run stands, for a [`Decision`] or a resolution. Entries that anyone can cause do not move it.
     pub fn point(&self) -> Digest {
-        self.head
+        let is_inert =
+            |it: &&Record| it.errand == Some(Errand::Reroute) && (it.outcome != Outcome::Ok || it.output.is_null());
+        self.head_after(self.trail.len() - self.trail.iter().rev().take_while(is_inert).count())
     }
 }
 
@@ -81,7 +83,7 @@ impl Verifier {
         let (mut decision, signer) = self.trust.open::<Decision>(signed).map_err(|why| why.to_string())?;
         let approval = run
             .awaited_approval()
-            .filter(|_| decision.point == run.head)
+            .filter(|_| decision.point == run.point())
             .ok_or("the run is not waiting for this decision")?;
         // The date is the operator's own word, so it must also be one at which the run could have been waiting.
         signer.valid_at(decision.at.max(run.launched)).map_err(|why| why.to_string())?;

@@ -61,7 +61,7 @@ impl StepSpec {
         for key in own.chain(self.jacket.keys_for_a_junction().map(|key| format!("jacket/{key}"))) {
             problems.add(
                 format!("{path}/{key}"),
-                format!("a step with children takes no `{}`: put it in the child", key.replace('/', ".")),
+                format!("a step with children takes no `{}`: that is for the child's own steps", key.replace('/', ".")),
             );
         }
         if self.children.len() > limits::CHILDREN {

@@ -60,9 +60,7 @@ impl Run {
                 if members.is_empty() && self.route.tried().is_empty() {
                     return Err(format!("no host matches `{selector}`: `wvm hosts` lists the labels"));
                 }
-                let may_pass_over = step.visit == Visit::One && members.iter().any(|member| member.alive);
-                let members = members.iter().filter(|member| member.alive || !may_pass_over);
-                members.map(|member| member.identity.name.clone()).collect()
+                members.iter().map(|member| member.identity.name.clone()).collect()
             }
             Target::Names(names) => {
                 let host = if names.reads("host") { world.facts() } else { Value::Null };
@@ -71,7 +69,11 @@ impl Run {
             _ => self.settled_hosts(index).unwrap_or_default().into_owned(),
         };
         hosts.retain(|host| !self.route.tried().contains(host));
-        if step.visit == Visit::One {
+        if step.visit == Visit::One && hosts.len() > 1 {
+            let is_up = |host: &Name| world.members(&Selector::Host(host.clone())).iter().any(|member| member.alive);
+            if hosts.iter().any(is_up) {
+                hosts.retain(is_up);
+            }
             // It is the same wherever it is computed, so prefetch can foresee it.
             let launched = self.launched.as_millis().to_le_bytes();
             hosts.sort_by_cached_key(|host| {

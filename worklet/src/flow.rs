@@ -198,10 +198,15 @@ pub(crate) fn check(steps: &[Step], main: usize, problems: &mut Problems) {
             );
         }
         // Every loop has an edge that goes back, so bounding the ends of those bounds them all.
-        if let Some(back) = successors(step).find(|place| *place <= index && steps[*place].max_passes.is_none()) {
+        // A resident may fail when the run is far ahead, so its handler may lie behind by then.
+        let is_back = |place: &usize| {
+            *place <= index || step.jacket.drop_off && step.on_failure.rules().any(|(_, it)| it == Rule::Goto(*place))
+        };
+        let is_unbounded = |place: &usize| steps.get(*place).is_some_and(|it| it.max_passes.is_none());
+        if let Some(back) = successors(step).filter(is_back).find(is_unbounded) {
             problems.add(
                 format!("step/{back}/id"),
-                format!("step `{}` leads back to `{}`: bound that with `max_passes`", step.id, steps[back].id),
+                format!("step `{}` can lead back to `{}`: bound that with `max_passes`", step.id, steps[back].id),
             );
         }
     }

@@ -22,6 +22,7 @@ pub struct Ancestor {
     pub id: RunId,
     pub origin: Name,
     pub launched: Time,
+    pub epoch: i64,
 }
 
 /// What the charter allows a launch.
@@ -155,7 +156,8 @@ impl Verifier {
                 Unauthorized.because(format!("{} gave the child other parameters than the charter does", origin.name))
             );
         }
-        let ancestor = Ancestor { id: parent.id, origin: parent.origin.clone(), launched: parent.launched };
+        let ancestor =
+            Ancestor { id: parent.id, origin: parent.origin.clone(), launched: parent.launched, epoch: parent.epoch() };
         Ok(Terms {
             id: parent.offspring_id(stop, parent.epoch(), &child.id),
             plan: child.plan.clone(),

@@ -184,12 +184,13 @@ impl Run {
     }
 
     fn remainders(&self, verdict: Status) -> Vec<Remainder> {
-        self.standing_changes().filter(|left| verdict != Status::Succeeded || left.why == UNKNOWN).collect()
+        self.standing_changes().filter(|left| verdict != Status::Succeeded || left.why.starts_with(UNKNOWN)).collect()
     }
 
     /// What it and its children have changed, or may have, and have not undone.
     pub(crate) fn standing_changes(&self) -> impl Iterator<Item = Remainder> {
         self.route.changes.iter().flat_map(|change| match self.plan.steps[change.step].action {
+            _ if change.is_lost && !self.plan.steps[change.step].may_change() => Vec::new(),
             None if !change.is_lost => self.trail[change.account].remains.clone(),
             _ => {
                 Vec::from_iter((change.is_lost || change.undo != Some(Outcome::Undone)).then(|| self.remainder(change)))
@@ -200,6 +201,9 @@ impl Run {
     fn remainder(&self, change: &Change) -> Remainder {
         let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
         let why = match (change.undo, &step.undo) {
+            _ if change.is_lost && step.action.is_none() => {
+                format!("{UNKNOWN}, and at the runs whose `parent` is this one")
+            }
             _ if change.is_lost => UNKNOWN.to_owned(),
             (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
             (None, None) => "it has no `undo`".to_owned(),
@@ -213,12 +217,15 @@ impl Run {
     }
 
     fn not_run(&self) -> Vec<NotRun> {
-        let (Some((begun, hosts)), route) = (&self.route.abandoned, &self.route) else { return Vec::new() };
-        let not_run =
-            |index: usize, hosts: &[Name]| NotRun { step: self.plan.steps[index].id.clone(), hosts: hosts.to_vec() };
+        let (route, not_run) = (&self.route, |index: usize, hosts: &[Name]| NotRun {
+            step: self.plan.steps[index].id.clone(),
+            hosts: hosts.to_vec(),
+        });
+        let unneeded = route.unneeded.iter().map(|(index, hosts)| not_run(*index, hosts));
+        let Some((begun, hosts)) = &route.abandoned else { return unneeded.collect() };
         let rest = begun.checked_sub(1).filter(|_| !hosts.is_empty()).map(|index| not_run(index, hosts));
         let later = if *begun > self.plan.main { route.edits.resume } else { *begun }..self.plan.main;
         let later = later.filter(|index| route.passes[*index] == 0 && !route.edits.removed.contains(index));
-        rest.into_iter().chain(later.map(|index| not_run(index, &[]))).collect()
+        unneeded.chain(rest).chain(later.map(|index| not_run(index, &[]))).collect()
     }
 }

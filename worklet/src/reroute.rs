@@ -8,7 +8,7 @@ use wvm_types::{
     text::{clip, hint},
 };
 
-use crate::{Plan, flow};
+use crate::{Plan, Step, Target, flow};
 
 const DEFAULT_EDITS: usize = 16;
 
@@ -160,6 +160,17 @@ impl Edit {
             true => flow::index_of(id, main).map(Some),
             false => Err(format!("step `{}` is not among the `steps` of the charter's [reroute]", clip(id, 80))),
         };
+        let removable = |id: &String| {
+            let place = step(id)?;
+            let follows = |it: &&Step| matches!(it.target, Target::Step(led) if Some(led) == place);
+            match plan.steps[..plan.main].iter().filter(follows).find(|it| !plan.reroute.steps.contains(&it.id)) {
+                Some(follower) => Err(format!("step `{}` goes to the hosts of `{id}`, so that must stay", follower.id)),
+                None if place.is_some_and(|place| plan.steps[place].max_passes.is_some()) => {
+                    Err(format!("step `{id}` bounds a loop with `max_passes`, so it must stay"))
+                }
+                None => Ok(place),
+            }
+        };
         let before = |id: &String| {
             flow::index_of(id, main).or_else(|why| if id == flow::END { Ok(ids.len()) } else { Err(why) })
         };
@@ -169,10 +180,10 @@ impl Edit {
                 Alteration { place: place.as_ref().map(before).transpose()?, spare: spare(id)?, removes: false }
             }
             (None, Some(id), None, None, None, None, false) if !has_hosts => {
-                Alteration { place: step(id)?, spare: None, removes: true }
+                Alteration { place: removable(id)?, spare: None, removes: true }
             }
             (None, None, Some(id), None, None, Some(with), false) => {
-                Alteration { place: step(id)?, spare: spare(with)?, removes: true }
+                Alteration { place: removable(id)?, spare: spare(with)?, removes: true }
             }
             (None, None, None, Some(id), None, None, false) if has_hosts => {
                 Alteration { place: step(id)?, spare: None, removes: false }

@@ -37,7 +37,7 @@ impl Verifier {
     fn resolution(&self, run: &Run, signed: &Signed, host: &Name, time: Time) -> Result<(Resolution, Name), Refusal> {
         let (resolution, signer) = self.trust.open::<Resolution>(signed)?;
         signer.valid_at(time.max(run.launched))?;
-        if resolution.point != run.head || resolution.host != *host || run.verdict().is_some() {
+        if resolution.point != run.point() || resolution.host != *host || run.verdict().is_some() {
             return Err(Reason::Unauthorized.because("the run is not where the resolution says: look at it again"));
         }
         if resolution.at.as_millis() <= run.epoch()

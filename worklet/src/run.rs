@@ -13,6 +13,8 @@ use crate::{
     wire::{self, Envelope, Sequel},
 };
 
+const RESIDENT: &str = "(resident)";
+
 /// Only a [`Verifier`](crate::Verifier) makes one.
 #[derive(Clone)]
 pub struct Run {
@@ -137,14 +139,22 @@ impl Run {
     pub(crate) fn due_resident(&self) -> Option<RunId> {
         let stop = self.route.stop()?;
         let epoch = self.route.called().map_or(self.epoch(), |resident| resident.epoch);
-        Some(self.offspring_id(&stop, epoch, "(resident)"))
+        Some(self.offspring_id(&stop, epoch, RESIDENT))
     }
 
     /// The id of what a stop leaves or launches. No host can choose it, so none can make two of one.
     pub(crate) fn offspring_id(&self, stop: &Stop, epoch: i64, which: &str) -> RunId {
-        let host = stop.host.as_ref().map_or("", Name::as_str);
-        Digest::of(format!("{}/{epoch}/{}/{}/{host}/{which}", self.id, stop.step, self.route.pass(stop)).as_bytes())
-            .into()
+        self.id_beneath((epoch, stop.step, self.route.pass(stop)), stop.host.as_ref().map_or("", Name::as_str), which)
+    }
+
+    fn id_beneath(&self, (epoch, step, pass): (i64, usize, u32), host: &str, which: &str) -> RunId {
+        Digest::of(format!("{}/{epoch}/{step}/{pass}/{host}/{which}", self.id).as_bytes()).into()
+    }
+
+    /// Whether it is yet to go back to this resident.
+    pub fn will_collect(&self, resident: RunId) -> bool {
+        let mut left = self.route.residents.iter();
+        left.any(|it| self.id_beneath((it.epoch, it.step, it.pass), it.host.as_str(), RESIDENT) == resident)
     }
 
     pub fn parent(&self) -> Option<RunId> {
@@ -153,7 +163,8 @@ impl Run {
 
     /// The run that the charter itself launched: this one, unless it is a child.
     pub fn root(&self) -> Ancestor {
-        let own = || Ancestor { id: self.id, origin: self.origin.clone(), launched: self.launched };
+        let own =
+            || Ancestor { id: self.id, origin: self.origin.clone(), launched: self.launched, epoch: self.epoch() };
         self.ancestors.first().cloned().unwrap_or_else(own)
     }
 
@@ -247,7 +258,11 @@ impl Run {
     pub(crate) fn advance(&mut self, record: &Record, signer: &Name) {
         if !self.is_clones(record) {
             self.witness = signer.clone();
-            if record.errand.is_none() && record.host.as_ref() == Some(signer) {
+            let is_a_step = |stop: Stop| stop.is_action() && stop.step < self.plan.main;
+            if record.errand.is_none()
+                && record.host.as_ref() == Some(signer)
+                && self.route.stop().is_some_and(is_a_step)
+            {
                 self.here = signer.clone();
             }
         }

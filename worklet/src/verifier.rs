@@ -218,11 +218,11 @@ pub(crate) fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), 
     let step = &run.plan.steps[stop.step];
     let (mut index, edits) = (stop.step, &run.route.edits);
     while let Target::Step(earlier) = run.plan.steps[index].target
-        && edits.hosts_of(index).is_none()
+        && !edits.has_sent(index, &host.name)
     {
         index = earlier;
     }
-    let is_given = edits.hosts_of(index).is_some();
+    let is_given = edits.has_sent(index, &host.name);
     let why = match &run.plan.steps[index].target {
         _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", run.name_of(stop), host.name),
         _ if !stop.is_action() => return Ok(()),

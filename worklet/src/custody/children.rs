@@ -11,6 +11,14 @@ fn failed(why: impl ToString) -> Ending {
 }
 
 impl Custody {
+    /// Whether this is a child whose parent an operator has since resolved, and which nothing waits for any more.
+    pub(super) fn is_disowned(&self, site: &dyn Site) -> bool {
+        self.run.ancestors.iter().any(|ancestor| {
+            let epochs = site.letters(&mail::run(ancestor.id), mail::EPOCHS);
+            epochs.iter().any(|(_, epoch)| serde_json::from_slice(epoch).is_ok_and(|epoch: i64| epoch > ancestor.epoch))
+        })
+    }
+
     pub(super) fn tend_children(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Result<Next, Ending> {
         let (run, step) = (&self.run, &self.run.plan.steps[stop.step]);
         let is_first = !std::mem::replace(&mut work.forked, true);
@@ -64,7 +72,8 @@ impl Custody {
                 report.status != Status::Succeeded
             };
             if is_wrong {
-                let why = report.error.as_deref().unwrap_or_default();
+                let failed_undo = report.trail.iter().find(|it| it.undo && it.outcome != Outcome::Undone);
+                let why = failed_undo.map_or(&report.error, |undo| &undo.error).as_deref().unwrap_or_default();
                 error.get_or_insert(format!("child {} ({}) ended as {}: {why}", report.name, report.id, report.status));
             }
             for call in child.trail.iter().flat_map(|it| it.calls.iter()).filter(|it| it.result == CallResult::Withheld)

@@ -14,6 +14,7 @@ const EVENTS_A_TURN: usize = 64;
 
 /// The way is clear, there is something to wait for, or the step ends.
 type Gate = Result<Option<Wait>, Ending>;
+type Gatekeeper = fn(&mut Custody, &Stop, &mut Work, &dyn Site) -> Gate;
 
 fn failed(why: String) -> Ending {
     Ending::failure(Outcome::Failed, why)
@@ -32,7 +33,7 @@ impl Custody {
             });
         }
         // A retry has passed the others already.
-        let gates: &[fn(&mut Self, &Stop, &mut Work, &dyn Site) -> Gate] = match work.round.attempts.began {
+        let gates: &[Gatekeeper] = match work.round.attempts.began {
             _ if self.run.is_dry() => &[Self::rehearse, Self::await_when],
             Some(_) => &[Self::await_opening],
             None => &[Self::await_orders, Self::await_time, Self::await_opening, Self::await_event, Self::await_when],

@@ -207,8 +207,9 @@ impl Custody {
 
     pub fn handle(&mut self, mut input: Input, site: &dyn Site) -> Turn {
         let before = self.situation.clone();
-        self.cancelled =
-            self.cancelled || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
+        self.cancelled = self.cancelled
+            || self.is_disowned(site)
+            || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
         self.given_back = None;
         let is_diverted = self.amend_on(&mut input, site);
         let next = match (self.run.route.stop(), self.phase.clone()) {

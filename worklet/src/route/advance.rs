@@ -58,7 +58,7 @@ impl Route {
             _ => {}
         }
         self.edits.made += record.edits.len();
-        self.edits.apply(plan, &record.edits);
+        self.edits.apply(plan, &record.edits, None);
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
             Cursor::Finished => Cursor::Finished,
@@ -82,21 +82,21 @@ impl Route {
 
     /// Comes to a step, or to the end of the route.
     pub(super) fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
-        self.come_to(plan, if index == flow::RESUME { self.edits.resume } else { index }, false)
-    }
-
-    pub(super) fn come_to(&mut self, plan: &Plan, index: usize, is_reentry: bool) -> Cursor {
-        let index = match (self.edits.take_detour(index, is_reentry), plan.steps.get(index)) {
+        let index = if index == flow::RESUME { self.edits.resume } else { index };
+        let index = match (self.edits.take_detour(index), plan.steps.get(index)) {
             (Some(spare), _) => spare,
             _ if let Some(calling) = self.call_on_resident(plan, Then::Enter(index)) => return calling,
             (_, Some(step)) if self.edits.removed.contains(&index) => {
-                return self.enter(plan, step.next.otherwise.max(step.below));
+                let onward = step.next.otherwise.max(step.below);
+                let Some(spare) = self.edits.take_replacement(index, onward) else { return self.enter(plan, onward) };
+                spare
             }
             (_, Some(_)) => index,
             (_, None) => return Cursor::Finished,
         };
         let step = &plan.steps[index];
         self.passes[index] += 1;
+        self.edits.begin_pass(index);
         match step.max_passes.is_some() || step.guard.as_ref().is_some_and(|guard| !guard.reads(&["host"])) {
             true => Cursor::Errand { step: index, errand: Errand::Guard },
             false => Self::past_guard(plan, index),
@@ -188,7 +188,11 @@ impl Route {
                 Cursor::Visiting(Visiting { step: index, tried: visiting.tried, is_begun: true, ..Visiting::default() })
             }
             (_, Some((place, rule))) => self.end(plan, (index, visiting.hosts.into()), (place, None), rule),
-            _ if visiting.hosts.is_empty() || visiting.shortfall(step) == Some(0) => self.leave(plan, index),
+            _ if visiting.hosts.is_empty() => self.leave(plan, index),
+            _ if visiting.shortfall(step) == Some(0) => {
+                self.unneeded.push((index, visiting.hosts.into()));
+                self.leave(plan, index)
+            }
             _ => {
                 if step.visit == Visit::All {
                     visiting.send_wave(step);

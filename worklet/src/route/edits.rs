@@ -11,6 +11,8 @@ use crate::{Edit, Errand, Plan, Record, reroute::Alteration};
 #[derive(Clone, Debug)]
 struct Detour {
     before: Option<usize>,
+    /// The step that was due and not begun when it was inserted, which it must follow.
+    after: Option<usize>,
     spare: usize,
     hosts: Vec<Name>,
 }
@@ -19,8 +21,12 @@ struct Detour {
 pub(crate) struct Edits {
     detours: Vec<Detour>,
     pub removed: HashSet<usize>,
-    /// For a spare step, those of its present pass.
+    replacements: HashMap<usize, Detour>,
+    /// Those of each step's present pass, and those that count from its next.
     hosts: HashMap<usize, Vec<Name>>,
+    redirects: HashMap<usize, Vec<Name>>,
+    /// Each step with each host that an edit has ever sent it to.
+    named: HashSet<(usize, Name)>,
 
     /// The step that comes after the spare which is under way.
     pub resume: usize,
@@ -41,29 +47,52 @@ impl Edits {
         self.hosts.get(&step).map(Vec::as_slice).filter(|hosts| !hosts.is_empty())
     }
 
-    pub(super) fn apply(&mut self, plan: &Plan, edits: &[Edit]) {
+    pub fn has_sent(&self, step: usize, host: &Name) -> bool {
+        self.named.contains(&(step, host.clone()))
+    }
+
+    pub(super) fn apply(&mut self, plan: &Plan, edits: &[Edit], unbegun: Option<usize>) {
         for (edit, Alteration { place, spare, removes }) in
             edits.iter().filter_map(|it| Some((it, it.locate(plan).ok()?)))
         {
             let mut distinct = HashSet::new();
             let hosts: Vec<Name> = edit.on.iter().filter(|host| distinct.insert(*host)).cloned().collect();
-
-            self.removed.extend(place.filter(|_| removes));
-            match (spare, place) {
-                (Some(spare), before) => self.detours.push(Detour { before, spare, hosts }),
-                (None, Some(step)) => drop(self.hosts.insert(step, hosts)),
+            self.named.extend(spare.or(place).iter().flat_map(|step| hosts.iter().map(|host| (*step, host.clone()))));
+            let detour = spare.map(|spare| Detour { before: place, after: unbegun, spare, hosts: hosts.clone() });
+            match (place, detour) {
+                (Some(step), detour) if removes => {
+                    self.removed.insert(step);
+                    self.replacements.remove(&step);
+                    self.replacements.extend(detour.map(|detour| (step, detour)));
+                }
+                (_, Some(detour)) => self.detours.push(detour),
+                (Some(step), None) => drop(self.redirects.insert(step, hosts)),
                 (None, None) => {}
             }
         }
     }
 
     /// The spare step that must come before `index`, if any. It is then under way.
-    pub(super) fn take_detour(&mut self, index: usize, is_reentry: bool) -> Option<usize> {
-        let due = self.detours.iter().position(|it| it.before.map_or(!is_reentry, |before| before == index))?;
-        let Detour { spare, hosts, .. } = self.detours.remove(due);
-        self.resume = index;
+    pub(super) fn take_detour(&mut self, index: usize) -> Option<usize> {
+        let due =
+            self.detours.iter().position(|it| it.before.map_or(it.after != Some(index), |before| before == index))?;
+        let detour = self.detours.remove(due);
+        Some(self.set_out(detour, index))
+    }
+
+    /// The same for the one that stands in for `index`, on every pass.
+    pub(super) fn take_replacement(&mut self, index: usize, resume: usize) -> Option<usize> {
+        Some(self.set_out(self.replacements.get(&index)?.clone(), resume))
+    }
+
+    fn set_out(&mut self, Detour { spare, hosts, .. }: Detour, resume: usize) -> usize {
+        self.resume = resume;
         self.hosts.insert(spare, hosts);
-        Some(spare)
+        spare
+    }
+
+    pub(super) fn begin_pass(&mut self, step: usize) {
+        self.hosts.extend(self.redirects.remove_entry(&step));
     }
 }
 
@@ -112,10 +141,10 @@ impl Route {
             Some(_) => self.edits.made += record.edits.len(),
             None => self.edits.interested.extend(record.edits.iter().flat_map(|edit| edit.on.to_vec())),
         }
-        self.edits.apply(plan, &record.edits);
+        self.edits.apply(plan, &record.edits, self.unbegun(plan));
         if let Some(step) = self.unbegun(plan).filter(|_| self.is_diverted_by(plan, &record.edits)) {
             self.passes[step] -= 1;
-            self.cursor = self.come_to(plan, step, true);
+            self.cursor = self.enter(plan, step);
         }
     }
 }

@@ -121,6 +121,8 @@ pub(crate) struct Route {
     pub ending: Option<(usize, Option<Halt>)>,
     /// How many steps had been begun then, and the hosts which the last of them had yet to visit.
     pub abandoned: Option<(usize, Vec<Name>)>,
+    /// The hosts that steps left out, since their `join` had enough.
+    pub unneeded: Vec<(usize, Vec<Name>)>,
     /// Whether a dry run has left a change unmade.
     pub withheld: bool,
 }
@@ -140,6 +142,7 @@ impl Route {
             loads: Value::Null,
             ending: None,
             abandoned: None,
+            unneeded: Vec::new(),
             withheld: false,
         };
         route.cursor = plan

@@ -130,7 +130,13 @@ impl Script {
             }
         }
         for (id, reply) in &self.approval {
-            match worklet.plan.steps.iter().find(|step| step.id == *id).and_then(|step| step.approval.as_ref()) {
+            match worklet
+                .plan
+                .family_steps()
+                .iter()
+                .filter(|step| step.id == *id)
+                .find_map(|step| step.approval.as_ref())
+            {
                 None => problems.add(format!("approval/{id}"), format!("no step called `{id}` waits for approval")),
                 Some(asked) if reply.denies.is_none() => {
                     drop(problems.take(format!("approval/{id}/input"), asked.input.bind(&reply.input, &[])))

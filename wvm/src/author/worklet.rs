@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use serde::de::IgnoredAny;
 use wvm_fleet::clock;
 use wvm_types::{Name, Object, Problems, RunId, Time, limits};
-use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan};
+use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan, Step};
 
 use super::junctions::{self, Own};
 use crate::{files, operator::Uploads};
@@ -66,6 +66,20 @@ impl Worklet {
         modules.extend(its_own.0);
         uploads.extend(its_own.1);
         Ok((Self { file, plan, modules, uploads }, manifest))
+    }
+
+    /// What is allowed, and probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let has_expiry = serde_json::from_str(self.plan.manifest.get()).is_ok_and(|it: Manifest| it.expires.is_some());
+        let endless =
+            self.plan.steps.iter().filter(|step| !has_expiry && step.jacket.schedule.outlasts(self.plan.expires));
+        let warn = |step: &Step| {
+            format!(
+                "the schedule of step {} may go on past the default expiry of {}: set `expires`",
+                step.id, self.plan.expires
+            )
+        };
+        endless.map(warn).collect()
     }
 
     /// Whether a module is left out, because it has yet to be built.

@@ -119,7 +119,7 @@ fn check(path: &Path) -> Result<Checked> {
         let unbuilt = worklet
             .lacks_a_module()
             .then(|| "the names of its own junctions are checked once `wvm build` has built them".to_owned());
-        ("worklet", worklet.plan.name, Vec::from_iter(unbuilt))
+        ("worklet", worklet.plan.name.clone(), unbuilt.into_iter().chain(worklet.warnings()).collect())
     } else if is_called(GAUGE_FILE) || has(&["on", "probe", "rule"]) {
         let files = GaugeFiles::load(path, Own::Skip)?;
         ("gauge", files.gauge.name.clone(), files.warnings())

@@ -54,7 +54,7 @@ impl Resolve {
     pub(super) async fn main(self) -> Result<Exit> {
         let (operator, id) = (self.remote.operator().await?, self.id);
         let host = operator.settle_on_one().await?;
-        let (run, status) = verified(&operator, id).await?;
+        let (run, Report { status, .. }) = verified(&operator, id).await?;
         ensure!(
             matches!(status, Status::InDoubt | Status::Waiting),
             "run {id} is {status}, so there is nothing to resolve"
@@ -96,11 +96,11 @@ impl Deny {
 }
 
 /// What is signed is derived from the run's signatures, and not from what a host says of them.
-async fn verified(operator: &Operator, id: RunId) -> Result<(Run, Status)> {
+async fn verified(operator: &Operator, id: RunId) -> Result<(Run, Report)> {
     let report: Report = operator.get(&format!("/v1/runs/{id}")).await?;
-    let run = Verifier::new(operator.credentials.trust.clone()).open(&report.receipt.unwrap_or_default())?;
+    let run = Verifier::new(operator.credentials.trust.clone()).open(report.receipt.as_deref().unwrap_or_default())?;
     ensure!(run.id == id, "the host answered with another run");
-    Ok((run, report.status))
+    Ok((run, report))
 }
 
 async fn decide(
@@ -110,9 +110,10 @@ async fn decide(
     fill: impl FnOnce(Decision) -> Decision,
 ) -> Result<Exit> {
     let operator = remote.operator().await?;
-    let (run, status) = verified(&operator, id).await?;
+    let (run, report) = verified(&operator, id).await?;
+    let status = report.waiting_for.map_or(report.status.to_string(), |awaited| format!("waiting for {awaited}"));
     let waiting = run.awaited_approval().and(run.due_step());
-    let waiting = waiting.with_context(|| format!("run {id} is {status}, and not waiting for a person"))?;
+    let waiting = waiting.with_context(|| format!("run {id} is not waiting for a person: it is {status}"))?;
     ensure!(step.is_none_or(|step| step == waiting), "the step that waits is `{waiting}`");
     let decision = fill(Decision {
         run: id,

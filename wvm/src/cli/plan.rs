@@ -6,7 +6,7 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
 use wvm_types::{
-    Capability, Name,
+    Capability, Name, Portion,
     text::{join, printable},
 };
 use wvm_worklet::{Rule, Step, Target, Visit};
@@ -30,6 +30,8 @@ struct Planned<'a> {
     id: &'a str,
     on: String,
     visit: Visit,
+    canary: Option<Portion>,
+    batch: Option<Portion>,
     /// Nothing if they are only known on the way.
     hosts: Option<Vec<Name>>,
     needs: Vec<Capability>,
@@ -85,6 +87,8 @@ fn plan<'a>(
         id: &step.id,
         on: describe(step, &route.steps, params),
         visit: step.visit,
+        canary: step.canary,
+        batch: step.batch,
         hosts,
         needs: step.needs(params)?,
         undo_needs: step.undo_needs(params)?,
@@ -119,8 +123,12 @@ fn print(step: &Planned<'_>, members: &[Host]) {
         (None, _) => {}
         (Some([]), _) => line("hosts", "none match".into()),
         (Some(hosts @ [_, _, ..]), Visit::One) => line("one of", join(hosts.iter().map(host), ", ")),
+        (Some(hosts @ [_, _, ..]), Visit::Each) => line("in turn", join(hosts.iter().map(host), ", ")),
+        (Some(hosts @ [_, _, ..]), Visit::All) => line("at once", join(hosts.iter().map(host), ", ")),
         (Some(hosts), _) => line("hosts", join(hosts.iter().map(host), ", ")),
     }
+    step.canary.iter().for_each(|size| line("canary", json!(size).to_string()));
+    step.batch.iter().for_each(|size| line("batch", json!(size).to_string()));
     step.children.iter().for_each(|name| line("child", name.to_string()));
     step.approval.iter().for_each(|role| line("approval by", format!("the role {role}")));
     for (label, needs) in [("needs", &step.needs), ("undo needs", &step.undo_needs)] {

@@ -30,6 +30,7 @@ pub(super) struct Launch {
 impl Launch {
     pub(super) fn load(&self, own: Own, remote: &Remote) -> Result<(Worklet, Object)> {
         let (flags, worklet) = (given(&self.params)?, Worklet::load(&self.path, own)?);
+        worklet.warnings().iter().for_each(paint::warn);
         let mut params = profile::params(&remote.home.path()?, &worklet.plan)?;
         params.extend(flags);
         let params = worklet.plan.bind(&params).map_err(anyhow::Error::msg)?;

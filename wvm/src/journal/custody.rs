@@ -101,12 +101,13 @@ pub struct Resident {
     pub waiting_for: Option<String>,
     pub phase: Phase,
     pub last_moment: Time,
+    pub stay: String,
 }
 
 /// Up to `count` residents by their ids, starting at `from`.
 pub fn residents(db: &Connection, run: Option<RunId>, from: Option<RunId>, count: usize) -> Result<Vec<Resident>> {
     let mut select = db.prepare_cached(
-        "SELECT resident, run, name, step, waiting_for, phase, over FROM custody JOIN runs ON id = run
+        "SELECT resident, run, name, step, waiting_for, phase, over, stay FROM custody JOIN runs ON id = run
          WHERE resident >= ?1 AND (?2 IS NULL OR run = ?2) ORDER BY resident LIMIT ?3",
     )?;
     let (run, from) = (run.map(|id| id.to_string()), from.map(|id| id.to_string()).unwrap_or_default());
@@ -119,6 +120,7 @@ pub fn residents(db: &Connection, run: Option<RunId>, from: Option<RunId>, count
             waiting_for: row.get(4)?,
             phase: serde_json::from_str(row.get_ref(5)?.as_str()?)?,
             last_moment: Time::from_millis(row.get(6)?),
+            stay: row.get(7)?,
         })
     })?;
     rows.collect()

@@ -81,7 +81,8 @@ impl Node {
         }
         warn!(run = %id, by = %signer.name, "took the run over");
         self.board.seat(id).reach(epoch);
-        self.lot.nudge();
+        self.ring(&mail::run(id));
+        self.dismiss_strays(held.run()).await?;
         held.start();
         Ok(Ordered { run: id, unreachable: self.tell_all(EPOCHS_PATH, frame(&news)).await })
     }
@@ -94,6 +95,7 @@ impl Node {
         }
         let news = runs::News::of(&run, &situation);
         self.supersede(run.id, run.epoch()).await?;
+        self.dismiss_strays(&run).await?;
         self.board.seat(run.id).show(news.clone());
         Ok(self.journal.write(move |db| runs::record(db, &news).map(drop)).await?)
     }
@@ -102,7 +104,7 @@ impl Node {
     pub(super) async fn supersede(&self, run: RunId, epoch: i64) -> Result<()> {
         self.journal.write(move |db| fence(db, run, epoch)).await?;
         self.board.seat(run).reach(epoch);
-        self.lot.nudge();
+        self.ring(&mail::run(run));
         Ok(())
     }
 

@@ -7,7 +7,10 @@ use serde::Deserialize;
 use tracing::info;
 use wvm_fleet::clock;
 use wvm_types::{RunId, Signed, limits, text::join, to_json};
-use wvm_worklet::{Reason, Refusal, custody::Order};
+use wvm_worklet::{
+    Reason, Refusal, Run,
+    custody::{Order, Verb},
+};
 
 use super::NotTaken;
 use crate::{
@@ -61,6 +64,23 @@ impl Node {
         let next = residents.get(query.count()).map(|resident| resident.id);
         residents.truncate(query.count());
         Ok(Residents { residents, unreachable, next })
+    }
+
+    /// Ends the residents that an earlier epoch left here, if the run as it was resolved will not come back for them.
+    pub(super) async fn dismiss_strays(&self, run: &Run) -> Result<()> {
+        let id = run.id;
+        let here = self.journal.scan(move |db| custody::residents(db, Some(id), None, limits::VISITS)).await?;
+        for stray in here.into_iter().filter(|resident| !run.will_collect(resident.id)) {
+            let its = self.journal.look(|db| custody::load(db, &stray.stay)).ok();
+            if its
+                .and_then(|it| self.verifier.open_envelope(it.envelope).ok())
+                .is_some_and(|it| it.epoch() < run.epoch())
+            {
+                let order = Order { resident: stray.id, verb: Verb::Cancel, at: clock::now() };
+                self.post(order.letter(&self.name, stray.last_moment)).await?;
+            }
+        }
+        Ok(())
     }
 
     /// Commits an order, if its resident is on this host.
