@@ -9,17 +9,19 @@ enum Resource {
     Path,
 }
 
-const ADAPTERS: [(&str, Resource, &[&str]); 9] = [
+const ADAPTERS: [(&str, Resource, &[&str]); 11] = [
     ("host", Resource::None, &["facts", "metrics"]),
-    ("files", Resource::Path, &["read", "list", "tail", "follow", "write", "append", "remove"]),
+    ("files", Resource::Path, &["read", "list", "tail", "follow", "stat", "certificate", "write", "append", "remove"]),
     ("exec", Resource::Name, &["run"]),
     ("service", Resource::Name, &["status", "start", "stop", "restart", "reload"]),
     ("process", Resource::Name, &["list", "signal"]),
-    ("http", Resource::Name, &["get", "head", "post", "put", "patch", "delete"]),
-    ("tcp", Resource::Name, &["check", "request"]),
-    // These two act on runs and not on the host, so the daemon serves them.
+    ("http", Resource::Name, &["get", "head", "scrape", "post", "put", "patch", "delete"]),
+    ("tcp", Resource::Name, &["check", "certificate", "request"]),
+    ("events", Resource::Name, &["publish", "subscribe"]),
+    // These act on runs and gauges and not on the host, so the daemon serves them.
     ("route", Resource::None, &["edit"]),
     ("runs", Resource::Name, &["list", "edit"]),
+    ("rules", Resource::Path, &["launch"]),
 ];
 
 /// Refuses a capability, or a pattern of them, that no host could serve.
@@ -50,6 +52,9 @@ pub fn check_argument(call: &Capability, name: &str) -> Result<(), String> {
         ("files", "write" | "append") => &["text"],
         ("exec", _) => &["args", "stdin"],
         ("process", "signal") => &["signal"],
+        ("http", "scrape") => &["metrics", "path", "query", "headers", "timeout"],
+        ("tcp", "certificate") => &["name", "timeout"],
+        ("rules", _) => &["data"],
         ("http", _) => &["path", "query", "headers", "body", "json", "timeout"],
         ("tcp", _) => &["send", "until", "timeout"],
         ("route", _) => &["insert", "remove", "replace", "redirect", "before", "with", "on"],

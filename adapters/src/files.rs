@@ -11,9 +11,11 @@ use cap_std::fs::{Dir, MetadataExt as _, OpenOptions, OpenOptionsExt as _};
 use rustix::fs::OFlags;
 use serde::Deserialize;
 use serde_json::{Value, json};
-use wvm_types::{Capability, Effect, Fault, Name, limits};
+use wvm_types::{Capability, Digest, Effect, Fault, Name, Time, limits};
 
-use crate::{Adapter, NoArguments, Prepared, arguments, failed, lines, resource, scalar::Scalar};
+use crate::{
+    Adapter, NoArguments, Prepared, arguments, certificate, failed, follow::follow, lines, resource, scalar::Scalar,
+};
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -58,6 +60,8 @@ impl Adapter for Files {
         let root = resource(&self.roots, call, "files.roots")?.clone();
         let (rehearsal, work): (Option<Value>, Work) = match call.operation() {
             "read" => arguments(call, args).map(|NoArguments {}| (None, Box::new(read) as Work))?,
+            "stat" => arguments(call, args).map(|NoArguments {}| (None, Box::new(stat) as Work))?,
+            "certificate" => arguments(call, args).map(|NoArguments {}| (None, Box::new(certificate) as Work))?,
             "list" => {
                 let List { after } = arguments(call, args)?;
                 (None, Box::new(move |dir, path| list(dir, path, after.as_deref())))
@@ -116,7 +120,7 @@ fn open(dir: &Dir, path: &Path, options: &mut OpenOptions) -> io::Result<File> {
     if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("it is not a regular file")) }
 }
 
-fn open_to_read(dir: &Dir, path: &Path) -> io::Result<File> {
+pub(crate) fn open_to_read(dir: &Dir, path: &Path) -> io::Result<File> {
     open(dir, path, OpenOptions::new().read(true))
 }
 
@@ -132,13 +136,20 @@ fn read(dir: &Dir, path: &Path) -> io::Result<Value> {
     Ok(json!({"text": text}))
 }
 
-fn follow(dir: &Dir, path: &Path, cursor: Option<&str>) -> io::Result<Value> {
-    match open_to_read(dir, path) {
-        Err(error) if error.kind() == ErrorKind::NotFound && cursor.is_none() => {
-            Ok(json!({"lines": [], "cursor": lines::START}))
-        }
-        file => lines::follow(file?, cursor),
-    }
+fn stat(dir: &Dir, path: &Path) -> io::Result<Value> {
+    let Some(it) = regular(dir, path)? else { return Ok(json!({"exists": false})) };
+    let mut bytes = Vec::new();
+    let is_hashed = it.len() <= limits::HASHED_BYTES as u64;
+    let read = is_hashed.then(|| open_to_read(dir, path)?.take(limits::HASHED_BYTES as u64).read_to_end(&mut bytes));
+    Ok(json!({
+        "exists": true, "size": it.len(), "modified": Time::from_millis(it.mtime() * 1000 + it.mtime_nsec() / 1_000_000),
+        "mode": format!("{:04o}", it.mode() & 0o7777), "uid": it.uid(), "gid": it.gid(),
+        "sha256": read.transpose()?.map(|_| Digest::of(&bytes)),
+    }))
+}
+
+fn certificate(dir: &Dir, path: &Path) -> io::Result<Value> {
+    certificate::of_pem(&lines::read_from(&mut open_to_read(dir, path)?, 0)?)
 }
 
 fn list(dir: &Dir, path: &Path, after: Option<&str>) -> io::Result<Value> {

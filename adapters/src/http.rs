@@ -11,11 +11,11 @@ use reqwest::{Certificate, Client, Method, Url, redirect::Policy};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{
-    Capability, Effect, Fault, Name, Problems, Short, Span, limits,
+    Capability, Effect, Fault, Name, Problems, Several, Short, Span, limits,
     text::{cause, clip},
 };
 
-use crate::{Adapter, Answer, Prepared, arguments, failed, resource, scalar::Scalar};
+use crate::{Adapter, Answer, Prepared, arguments, exposition, failed, resource, scalar::Scalar};
 
 pub const DEFAULT_TIMEOUT: Span = Span::seconds(5);
 
@@ -56,6 +56,8 @@ struct Request {
     headers: BTreeMap<String, String>,
     body: Option<String>,
     json: Option<Value>,
+    #[serde(default)]
+    metrics: Several<String>,
     timeout: Option<Span>,
 }
 
@@ -122,10 +124,14 @@ impl Endpoint {
 impl Adapter for Http {
     fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let Short(endpoint) = resource(&self.endpoints, call, "http.endpoints")?;
-        let given: Request = arguments(call, args)?;
+        let (given, is_scrape): (Request, _) = (arguments(call, args)?, call.operation() == "scrape");
+        if is_scrape == given.metrics.is_empty() {
+            return Err(failed("`http.scrape`, and no other operation, takes the names of `metrics`"));
+        }
         let url =
             endpoint.url(&given.path, &given.query.into_iter().map(|(key, Scalar(value))| (key, value)).collect())?;
-        let method = Method::from_bytes(call.operation().to_uppercase().as_bytes()).map_err(failed)?;
+        let method = Method::from_bytes(if is_scrape { "get" } else { call.operation() }.to_uppercase().as_bytes())
+            .map_err(failed)?;
         let effect = if method.is_safe() { Effect::Read } else { Effect::Change };
         let timeout = given.timeout.or(endpoint.timeout).unwrap_or(DEFAULT_TIMEOUT);
         let client = endpoint.client(&url)?.clone();
@@ -150,6 +156,14 @@ impl Adapter for Http {
         headers.extend(endpoint.headers.iter().map(lowered));
         let request = headers.into_iter().fold(request, |request, (name, value)| request.header(name, value)).build();
         let request = request.map_err(|error| failed(format!("`{call}` cannot be sent: {}", cause(&error))))?;
+        if is_scrape {
+            let call = call.clone();
+            return Ok(Prepared::new(effect, Value::Null, async move {
+                scrape(&client, request, timeout, &given.metrics)
+                    .await
+                    .map_err(|why| failed(format!("`{call}`: {why}")))
+            }));
+        }
         let rehearsal = response(Instant::now(), Some(200), b"", None);
         Ok(Prepared::new(effect, rehearsal, async move { Ok(exchange(&client, request, timeout).await) }))
     }
@@ -160,11 +174,37 @@ impl Adapter for Http {
 }
 
 async fn exchange(client: &Client, request: reqwest::Request, timeout: Span) -> Answer {
-    let (start, mut status, mut body) = (Instant::now(), None, Vec::new());
+    let start = Instant::now();
+    let Reply { status, body, error, settled } = fetch(client, request, timeout, limits::CAPTURE_BYTES).await;
+    Answer { value: response(start, status, &body, error), settled }
+}
+
+/// A scrape that fails is a fault and not an answer, so that a probe is then unknown.
+async fn scrape(
+    client: &Client,
+    request: reqwest::Request,
+    timeout: Span,
+    metrics: &[String],
+) -> Result<Value, String> {
+    let Reply { body, error, .. } = fetch(client, request, timeout, limits::SCRAPE_BYTES).await;
+    error.map_or(limits::check_size("the answer", body.len(), limits::SCRAPE_BYTES), Err)?;
+    Ok(json!({"series": exposition::series(&String::from_utf8_lossy(&body), metrics)?}))
+}
+
+struct Reply {
+    status: Option<u16>,
+    body: Vec<u8>,
+    error: Option<String>,
+    settled: bool,
+}
+
+/// It stops reading once the body is over `limit`.
+async fn fetch(client: &Client, request: reqwest::Request, timeout: Span, limit: usize) -> Reply {
+    let (mut status, mut body) = (None, Vec::new());
     let result: reqwest::Result<_> = async {
         let mut reply = client.execute(request).await?;
         status = Some(reply.status().as_u16());
-        while body.len() <= limits::CAPTURE_BYTES
+        while body.len() <= limit
             && let Some(chunk) = reply.chunk().await?
         {
             body.extend(chunk);
@@ -177,7 +217,7 @@ async fn exchange(client: &Client, request: reqwest::Request, timeout: Span) -> 
         Err(error) if error.is_timeout() => (Some(format!("no answer in {timeout}")), false),
         Err(error) => (Some(cause(&error)), error.is_connect()),
     };
-    Answer { value: response(start, status, &body, error), settled }
+    Reply { status, body, error, settled }
 }
 
 /// The answer of `http` and `tcp`.

@@ -4,10 +4,13 @@
 
 pub mod catalogue;
 
+mod certificate;
 mod command;
 mod exec;
+mod exposition;
 mod family;
 mod files;
+mod follow;
 mod grants;
 mod host;
 mod http;
@@ -16,6 +19,7 @@ mod process;
 mod scalar;
 mod service;
 mod tcp;
+mod topics;
 
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
@@ -88,6 +92,7 @@ pub struct AdaptersSpec {
     process: process::Processes,
     http: http::Http,
     tcp: tcp::Tcp,
+    events: topics::Topics,
 }
 
 /// A host's adapters, behind its grants.
@@ -128,6 +133,7 @@ impl AdaptersSpec {
             "process" => &self.process,
             "http" => &self.http,
             "tcp" => &self.tcp,
+            "events" => &self.events,
             _ => return None,
         })
     }
@@ -161,6 +167,14 @@ impl Adapters {
             Some(known) => Err(Fault::Denied(format!("`{call}`: this host has no `{name}`: {}", hint(name, known)))),
             None => Ok(()),
         }
+    }
+
+    /// Refuses an operator who may not `publish` or `subscribe` to events of this type.
+    pub fn guard(&self, operator: &Identity, operation: &str, kind: &str) -> Result<(), Fault> {
+        self.configured
+            .events
+            .needs(operation, kind)
+            .try_for_each(|need| grants::check(&self.grants, &self.me.name, operator, &need))
     }
 
     /// Whether a call that this right covers would be a change on this host.

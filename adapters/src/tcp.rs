@@ -11,7 +11,7 @@ use tokio::{
 use wvm_types::{Capability, Effect, Fault, Name, Problems, Span, limits};
 
 use crate::{
-    Adapter, Answer, Prepared, arguments, failed,
+    Adapter, Answer, Prepared, arguments, certificate, failed,
     http::{DEFAULT_TIMEOUT, response},
     resource,
 };
@@ -28,6 +28,13 @@ pub struct Tcp {
 struct Request {
     send: Option<String>,
     until: Option<String>,
+    timeout: Option<Span>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Handshake {
+    name: Option<String>,
     timeout: Option<Span>,
 }
 
@@ -49,6 +56,19 @@ impl Tcp {
 impl Adapter for Tcp {
     fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let address = resource(&self.endpoints, call, "tcp.endpoints")?.clone();
+        if call.operation() == "certificate" {
+            let (Handshake { name, timeout }, call) = (arguments(call, args)?, call.clone());
+            return Ok(Prepared::new(Effect::Read, Value::Null, async move {
+                let shown = tokio::time::timeout(
+                    timeout.unwrap_or(DEFAULT_TIMEOUT).duration(),
+                    Box::pin(certificate::of_server(&address, name)),
+                );
+                shown
+                    .await
+                    .unwrap_or_else(|elapsed| Err(elapsed.into()))
+                    .map_err(|why| failed(format!("`{call}`: {why}")))
+            }));
+        }
         let request: Request = arguments(call, args)?;
         let effect = match (call.operation(), &request.send) {
             ("check", None) => Effect::Read,

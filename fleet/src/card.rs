@@ -11,8 +11,20 @@ use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Trust, TrustErro
 struct Card {
     address: String,
     generation: i64,
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    interest: Vec<Name>,
+    #[serde(flatten)]
+    wishes: Wishes,
+}
+
+/// What a host asks of the others.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Wishes {
+    /// The worklets that it wants to see.
+    #[serde(skip_serializing_if = "<[Name]>::is_empty")]
+    pub interest: Arc<[Name]>,
+    /// Whether it takes events through the broker.
+    #[serde(skip_serializing_if = "wvm_types::is_default")]
+    pub brokered: bool,
 }
 
 impl Document for Card {
@@ -25,8 +37,7 @@ pub struct Member {
     pub identity: Arc<Identity>,
     pub address: String,
     pub alive: bool,
-    /// The worklets that it wants to see.
-    pub interest: Arc<[Name]>,
+    pub wishes: Wishes,
     pub card: Signed,
     pub(crate) generation: Generation,
 }
@@ -41,19 +52,19 @@ pub(crate) struct Generation {
 
 impl Member {
     /// A new card, later than the one of generation `after` unless that has a later certificate.
-    pub(crate) fn sign(signer: &Signer, address: String, interest: Arc<[Name]>, after: Generation) -> Self {
+    pub(crate) fn sign(signer: &Signer, address: String, wishes: Wishes, after: Generation) -> Self {
         let certified = signer.identity.not_before.as_millis();
         let least = if after.certified == certified { after.count.saturating_add(1) } else { 0 };
         let generation = Generation { certified, count: crate::clock::now().as_millis().max(least) };
         let card =
-            signer.sign(&Card { address: address.clone(), generation: generation.count, interest: interest.to_vec() });
-        Self { identity: signer.identity.clone(), address, alive: true, interest, card, generation }
+            signer.sign(&Card { address: address.clone(), generation: generation.count, wishes: wishes.clone() });
+        Self { identity: signer.identity.clone(), address, alive: true, wishes, card, generation }
     }
 
     pub fn open(card: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
-        let (Card { address, generation, interest }, identity) = trust.open(&card)?;
+        let (Card { address, generation, wishes }, identity) = trust.open(&card)?;
         let generation = Generation { certified: identity.not_before.as_millis(), count: generation };
-        Ok(Self { identity, address, alive, interest: interest.into(), card, generation })
+        Ok(Self { identity, address, alive, wishes, card, generation })
     }
 
     pub(crate) fn id(&self) -> Id {

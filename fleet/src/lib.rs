@@ -12,7 +12,7 @@ mod membership;
 mod swim;
 
 pub use authority::{Authority, Enrolment, Invitation, new_key};
-pub use card::Member;
+pub use card::{Member, Wishes};
 pub use credentials::Credentials;
 pub use link::{Link, LinkError, Links, Reply};
 pub use membership::Membership;

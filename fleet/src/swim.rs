@@ -18,11 +18,11 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tracing::{debug, info};
-use wvm_types::{Name, Signed, Signer, Trust, limits};
+use wvm_types::{Signed, Signer, Trust, limits};
 
 use crate::{
     Links, Member, Membership,
-    card::{CheckedCodec, Generation, Id},
+    card::{CheckedCodec, Generation, Id, Wishes},
 };
 
 pub const GOSSIP_PATH: &str = "/peer/v1/gossip";
@@ -38,8 +38,8 @@ pub enum SwimInput {
     Packet(Bytes),
     /// The cards that another host holds, each with whether it is alive.
     Cards(Vec<(Signed, bool)>),
-    /// This host's identity, seeds and interest, after a reload.
-    Renew(Box<Signer>, Vec<String>, Arc<[Name]>),
+    /// This host's identity, seeds and wishes, after a reload.
+    Renew(Box<Signer>, Vec<String>, Wishes),
 }
 
 pub struct Swim {
@@ -69,12 +69,12 @@ impl Swim {
     /// Announces this host at `address` and keeps `table` current. `table` may hold members from before a restart.
     pub fn start(
         (signer, trust): (Signer, Arc<Trust>),
-        (address, seeds, interest): (String, Vec<String>, Arc<[Name]>),
+        (address, seeds, wishes): (String, Vec<String>, Wishes),
         table: Arc<Membership>,
         links: Arc<Links>,
     ) -> mpsc::Sender<SwimInput> {
         let before = table.get(&signer.identity.name).map(|me| me.generation).unwrap_or_default();
-        let me = Member::sign(&signer, address, interest, before);
+        let me = Member::sign(&signer, address, wishes, before);
         table.update(me.clone());
         let (inbox, inputs) = mpsc::channel(QUEUE);
         let mut swim = Self {
@@ -122,10 +122,10 @@ impl Swim {
         match input {
             SwimInput::Packet(packet) => report(self.foca.handle_data(&packet, &mut self.runtime)),
             SwimInput::Cards(cards) => self.learn(cards),
-            SwimInput::Renew(signer, seeds, interest) => {
+            SwimInput::Renew(signer, seeds, wishes) => {
                 let changed =
-                    signer.identity.certificate != self.signer.identity.certificate || interest != self.me.interest;
-                (self.signer, self.seeds, self.me.interest) = (*signer, seeds, interest);
+                    signer.identity.certificate != self.signer.identity.certificate || wishes != self.me.wishes;
+                (self.signer, self.seeds, self.me.wishes) = (*signer, seeds, wishes);
                 if changed {
                     self.renew(self.me.generation);
                 }
@@ -159,7 +159,7 @@ impl Swim {
     }
 
     fn renew(&mut self, after: Generation) {
-        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.interest.clone(), after);
+        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.wishes.clone(), after);
         self.table.update(self.me.clone());
         report(self.foca.change_identity(self.me.id(), &mut self.runtime));
     }

@@ -1,10 +1,10 @@
-//! What `wvm apply` signs and the fleet spreads.
+//! What an operator signs about gauges, and the fleet spreads.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Document, Kind, Name, Signed, Time};
+use wvm_types::{Digest, Document, Kind, Name, Signed, Time, is_default, limits, to_json};
 use wvm_worklet::Modules;
 
 /// Of two with one name, the one issued later stands.
@@ -13,15 +13,62 @@ use wvm_worklet::Modules;
 pub struct Deployment {
     pub name: Name,
     pub issued: Time,
-    /// The gauge's file, or nothing if this removes the gauge.
+    /// The gauge's file, or nothing if this removes the gauge or is a switch.
     pub gauge: Option<Value>,
-    /// The modules of its probes.
+    /// The modules of its probes and operators.
     pub modules: Modules,
-    /// The charter that each rule launches.
-    pub templates: BTreeMap<Name, Signed>,
+    /// The charter of each of its rules' launches.
+    pub templates: BTreeMap<String, Signed>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub switch: Option<Switch>,
 }
 
 impl Document for Deployment {
     const PURPOSE: &str = "gauge";
     const SIGNED_BY: Kind = Kind::Operator;
+}
+
+impl Deployment {
+    pub fn removal(name: Name, issued: Time) -> Self {
+        Self { name, issued, gauge: None, modules: Modules::new(), templates: BTreeMap::new(), switch: None }
+    }
+
+    /// Whether it is a silence that has outlasted any which it could have replaced.
+    pub fn is_spent(&self, now: Time) -> bool {
+        self.switch.as_ref().is_some_and(|it| it.until.is_some() && now > self.issued + limits::LONGEST_SILENCE)
+    }
+}
+
+/// An operator's word that a gauge's rules are silent for a time, or that one of its probes is on or off.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Switch {
+    pub gauge: Name,
+    /// The probe or the rule. A silence without one is for every rule.
+    pub part: Option<Name>,
+    pub host: Option<Name>,
+    pub key: Option<String>,
+    /// When a silence ends.
+    pub until: Option<Time>,
+    /// Whether a probe runs.
+    pub active: Option<bool>,
+}
+
+impl Switch {
+    /// The same for two that are about the same thing, and never that of a gauge.
+    pub fn name(&self) -> Result<Name, String> {
+        let subject = to_json(&(&self.gauge, &self.part, &self.host, &self.key, self.until.is_some()));
+        format!("wvm.{:.32}", Digest::of(&subject).to_string()).parse()
+    }
+
+    pub fn issue(self, issued: Time) -> Result<Deployment, String> {
+        let name = self.name()?;
+        Ok(Deployment { switch: Some(self), ..Deployment::removal(name, issued) })
+    }
+
+    pub fn is_for(&self, (gauge, part): (&Name, &Name), host: &Name) -> bool {
+        self.gauge == *gauge
+            && self.part.as_ref().is_none_or(|it| it == part)
+            && self.host.as_ref().is_none_or(|it| it == host)
+    }
 }

@@ -3,18 +3,18 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use wvm_jacket::{Expression, Template, Vocabulary};
-use wvm_types::{Name, Object, Problems, Rate, Selector, Span, is_default, limits, text::hint};
-use wvm_worklet::{Action, ActionSpec};
+use wvm_types::{Digest, Name, Problems, Selector, Span, is_default, limits};
+use wvm_worklet::Action;
 
-use crate::Rule;
+use crate::{
+    Launch, Probe, Rule, Source, Stream,
+    probe::ProbeSpec,
+    rule::RuleSpec,
+    source::{Reach, Upstream},
+    stream::StreamSpec,
+};
 
 const DEFAULT_LIFETIME: Span = Span::days(365);
-const DEFAULT_PERIOD: Span = Span::seconds(10);
-const DEFAULT_TIMEOUT: Span = Span::minutes(1);
-const DEFAULT_BUDGET: Rate = Rate { count: 10, per: Span::minutes(60) };
-/// A rule's breaker is this many budgets, unless it says.
-const BUDGETS_IN_BREAKER: u32 = 10;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -26,179 +26,120 @@ pub struct GaugeSpec {
     description: Option<String>,
     on: Selector,
     #[serde(skip_serializing_if = "is_default")]
+    hub: Option<Selector>,
+    #[serde(skip_serializing_if = "is_default")]
     expires: Option<Span>,
     #[serde(default)]
     probe: Vec<ProbeSpec>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    stream: Vec<StreamSpec>,
     #[serde(default)]
     rule: Vec<RuleSpec>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct ProbeSpec {
-    id: Name,
-    #[serde(skip_serializing_if = "is_default")]
-    call: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    run: Option<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    needs: Vec<String>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    with: Object,
-    #[serde(skip_serializing_if = "is_default")]
-    every: Option<Span>,
-    #[serde(skip_serializing_if = "is_default")]
-    timeout: Option<Span>,
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct RuleSpec {
-    id: Name,
-    from: String,
-    #[serde(skip_serializing_if = "is_default")]
-    when: Option<String>,
-    #[serde(rename = "for", skip_serializing_if = "is_default")]
-    hold: Option<Span>,
-    #[serde(skip_serializing_if = "is_default")]
-    key: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    cooldown: Option<Span>,
-    #[serde(skip_serializing_if = "is_default")]
-    budget: Option<Rate>,
-    #[serde(skip_serializing_if = "is_default")]
-    breaker: Option<Rate>,
-    dispatch: String,
-    #[serde(default, skip_serializing_if = "is_default")]
-    params: Object,
 }
 
 #[derive(Debug)]
 pub struct Gauge {
     pub name: Name,
     pub on: Selector,
+    /// The hosts of which one runs the parts with `scope = "fleet"`, if there are any.
+    pub hub: Option<Selector>,
     /// How long its templates may be launched.
     pub lifetime: Span,
     pub probes: Vec<Probe>,
+    pub streams: Vec<Stream>,
     pub rules: Vec<Rule>,
-}
-
-#[derive(Debug)]
-pub struct Probe {
-    pub id: Name,
-    pub action: Action,
-    pub every: Span,
-    pub timeout: Span,
-}
-
-/// Where a rule's events come from.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Origin {
-    Probe(Name),
-    Alerts,
-    Events,
 }
 
 impl Gauge {
     /// Compiles what it can and notes each mistake. The gauge is only sound if none was noted.
     pub fn compile(spec: &GaugeSpec, problems: &mut Problems) -> Self {
         problems.check_version(spec.version);
-        if !(1..=limits::PROBES_AND_RULES).contains(&(spec.probe.len() + spec.rule.len())) {
-            problems.add(
-                "name",
-                format!("a gauge has from 1 to {} `[[probe]]` and `[[rule]]` tables", limits::PROBES_AND_RULES),
-            );
+        let (name, lifetime) = (spec.name.clone(), spec.expires.unwrap_or(DEFAULT_LIFETIME));
+        let (probes, streams, rules) = Default::default();
+        let mut gauge = Self { name, on: spec.on.clone(), hub: None, lifetime, probes, streams, rules };
+        if !(1..=limits::GAUGE_PARTS).contains(&(spec.probe.len() + spec.stream.len() + spec.rule.len())) {
+            problems.add("name", format!("a gauge has from 1 to {} probes, streams and rules", limits::GAUGE_PARTS));
+            return gauge;
         }
-        if spec.expires == Some(Span::ZERO) {
+        if lifetime == Span::ZERO {
             problems.add("expires", "a gauge that expires at once could never dispatch");
         }
-        check_unique("probe", spec.probe.iter().map(|probe| &probe.id), problems);
-        check_unique("rule", spec.rule.iter().map(|rule| &rule.id), problems);
-        let probes = spec.probe.iter().enumerate().take(limits::PROBES_AND_RULES);
-        let probes = probes.filter_map(|(index, probe)| probe.compile(&format!("probe/{index}"), problems)).collect();
-        let rules = spec.rule.iter().enumerate().take(limits::PROBES_AND_RULES);
-        let rules = rules.filter_map(|(index, rule)| rule.compile(spec, format!("rule/{index}"), problems)).collect();
-        let lifetime = spec.expires.unwrap_or(DEFAULT_LIFETIME);
-        Self { name: spec.name.clone(), on: spec.on.clone(), lifetime, probes, rules }
+        if spec.name.as_str().starts_with("wvm.") || spec.name.as_str() == "wvm" {
+            problems.add("name", "that name is for the daemon's own events: choose another");
+        }
+        check_ids(spec, problems);
+        let mut upstream = Upstream { gauge: &spec.name, parts: Vec::new() };
+        for (index, probe) in spec.probe.iter().enumerate() {
+            gauge.probes.extend(probe.compile(&format!("probe/{index}"), problems));
+            upstream.parts.push((probe.id.clone(), Reach::Host));
+        }
+        for (index, stream) in spec.stream.iter().enumerate() {
+            let stream = stream.compile(&upstream, &format!("stream/{index}"), problems);
+            upstream.parts.push((stream.id.clone(), stream.reach));
+            gauge.streams.push(stream);
+        }
+        for (index, rule) in spec.rule.iter().enumerate() {
+            gauge.rules.push(rule.compile((&upstream, &gauge.probes), format!("rule/{index}"), problems));
+        }
+        let mut reaches = gauge.streams.iter().map(|it| it.reach).chain(gauge.rules.iter().map(|it| it.reach));
+        gauge.hub = reaches.any(|reach| reach == Reach::Fleet).then(|| spec.hub.clone().unwrap_or(spec.on.clone()));
+        if spec.hub.is_some() && gauge.hub.is_none() {
+            problems.add("hub", "`hub` is for streams and rules with scope = \"fleet\", and there is none");
+        }
+        gauge
+    }
+
+    /// Those of its probes and its custom operators.
+    pub fn actions(&self) -> impl Iterator<Item = &Action> {
+        self.probes.iter().map(|probe| &probe.action).chain(self.streams.iter().filter_map(Stream::action))
+    }
+
+    /// The worklets that its rules launch.
+    pub fn launches(&self) -> impl Iterator<Item = (&Rule, &Launch)> {
+        self.rules.iter().flat_map(|rule| rule.launches().map(move |launch| (rule, launch)))
+    }
+
+    /// The hosts that may launch a rule's worklets.
+    pub fn launchers(&self, rule: &Rule) -> &Selector {
+        self.hub.as_ref().filter(|_| rule.reach == Reach::Fleet).unwrap_or(&self.on)
+    }
+
+    pub fn sources(&self) -> impl Iterator<Item = &Source> {
+        self.streams.iter().flat_map(|stream| &stream.from).chain(self.rules.iter().flat_map(|rule| &rule.from))
+    }
+
+    /// The names under which its parts keep their state.
+    pub fn parts(&self) -> Vec<String> {
+        let patterns = self.rules.iter().filter_map(|rule| rule.pattern.as_ref());
+        let operators = self.streams.iter().filter_map(|stream| stream.operator.as_ref()).chain(patterns);
+        let own = self.probes.iter().map(|probe| Self::probe_part(&probe.id)).chain(self.rules.iter().map(Rule::part));
+        own.chain(operators.map(|operator| operator.part.clone())).collect()
+    }
+
+    pub fn probe_part(id: &Name) -> String {
+        format!("probe/{id}")
+    }
+
+    /// The one of these hosts that every other would choose for this gauge. Taking another away does not change it.
+    pub fn elect<'a>(&self, hosts: impl IntoIterator<Item = &'a Name>) -> Option<&'a Name> {
+        hosts
+            .into_iter()
+            .max_by_key(|host| Digest::of_parts(&[self.name.as_str().as_bytes(), host.as_str().as_bytes()]))
     }
 }
 
-fn check_unique<'a>(table: &str, ids: impl Iterator<Item = &'a Name>, problems: &mut Problems) {
-    let mut seen = HashSet::new();
-    for (index, id) in ids.enumerate().filter(|(_, id)| !seen.insert(*id)) {
-        problems.add(format!("{table}/{index}/id"), format!("an earlier {table} is also called `{id}`: rename one"));
+fn check_ids(spec: &GaugeSpec, problems: &mut Problems) {
+    let probes = spec.probe.iter().enumerate().map(|(index, it)| (format!("probe/{index}/id"), &it.id));
+    let streams = spec.stream.iter().enumerate().map(|(index, it)| (format!("stream/{index}/id"), &it.id));
+    let (mut sources, mut rules) = (HashSet::new(), HashSet::new());
+    for (path, id) in probes.chain(streams) {
+        if !matches!(id.as_str().parse(), Ok(Source::Part(..))) {
+            problems.add(path, format!("`{id}` is a built-in source: choose another name"));
+        } else if !sources.insert(id) {
+            problems.add(path, format!("an earlier probe or stream is also called `{id}`: rename one"));
+        }
     }
-}
-
-impl ProbeSpec {
-    fn compile(&self, path: &str, problems: &mut Problems) -> Option<Probe> {
-        if matches!(self.id.as_str(), "alerts" | "events") {
-            problems.add(
-                format!("{path}/id"),
-                format!("`{}` is a built-in source: call the probe something else", self.id),
-            );
-        }
-        for (key, span) in [("every", self.every), ("timeout", self.timeout)] {
-            if span.is_some_and(|span| span < limits::SHORTEST_PERIOD) {
-                problems.add(format!("{path}/{key}"), format!("`{key}` is at least {}", limits::SHORTEST_PERIOD));
-            }
-        }
-        let (call, run, needs, with) = (self.call.clone(), self.run.clone(), self.needs.clone(), self.with.clone());
-        let known = (&Vocabulary::default(), &Vocabulary::default().with(&["host", "now"]));
-        Some(Probe {
-            id: self.id.clone(),
-            action: ActionSpec { call, run, needs, with }.compile("probe", known, path, problems)?,
-            every: self.every.unwrap_or(DEFAULT_PERIOD),
-            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
-        })
-    }
-}
-
-impl RuleSpec {
-    fn compile(&self, gauge: &GaugeSpec, path: String, problems: &mut Problems) -> Option<Rule> {
-        let probes = || gauge.probe.iter().map(|probe| &probe.id);
-        let from = match self.from.as_str() {
-            "alerts" => Ok(Origin::Alerts),
-            "events" => Ok(Origin::Events),
-            other => probes().find(|id| id.as_str() == other).cloned().map(Origin::Probe).ok_or_else(|| {
-                format!(
-                    "there is no such source: {}",
-                    hint(other, probes().map(Name::as_str).chain(["alerts", "events"]))
-                )
-            }),
-        };
-        let default_key = if from == Ok(Origin::Alerts) { "event.data.fingerprint" } else { "event.host" };
-        let known = Vocabulary::default().with(&["event", "now"]);
-        let mut expression =
-            |key: &str, source: &str| problems.take(format!("{path}/{key}"), Expression::parse(source, &known));
-        let when = expression("when", self.when.as_deref().unwrap_or("true"));
-        let key = expression("key", self.key.as_deref().unwrap_or(default_key));
-        let (mut fixed, mut open) = (Object::new(), Vec::new());
-        for (name, value) in &self.params {
-            let at = format!("{path}/params/{name}");
-            match problems.take(&at, Template::parse(value, &known)) {
-                Some(template) if template.reads_only(&[]) => {
-                    let value = problems.take(&at, template.expand(&wvm_jacket::Scope::at(Default::default())));
-                    fixed.extend(value.map(|value| (name.clone(), value)));
-                }
-                template => open.extend(template.map(|template| (name.clone(), template))),
-            }
-        }
-        let budget = self.budget.unwrap_or(DEFAULT_BUDGET);
-        let breaker = Rate { count: (budget.count * BUDGETS_IN_BREAKER).min(limits::RATE_COUNT), per: budget.per };
-        Some(Rule {
-            id: self.id.clone(),
-            from: problems.take(format!("{path}/from"), from)?,
-            when: when?,
-            key: key?,
-            hold: self.hold.unwrap_or_default(),
-            cooldown: self.cooldown,
-            budget,
-            breaker: self.breaker.unwrap_or(breaker),
-            dispatch: self.dispatch.clone(),
-            fixed,
-            open,
-            path,
-        })
+    for (index, rule) in spec.rule.iter().enumerate().filter(|(_, rule)| !rules.insert(&rule.id)) {
+        problems.add(format!("rule/{index}/id"), format!("an earlier rule is also called `{}`: rename one", rule.id));
     }
 }

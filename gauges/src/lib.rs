@@ -1,16 +1,28 @@
-//! Gauges: their files, the events that senders post, and the rules that turn events into launches.
+//! Gauges: their files, the events that senders post, and the graph of operators and rules that those flow through.
 //!
-//! Pure: the time is an argument, and a launch is asked of a [`Dispatcher`].
+//! Pure: the time, and all that is to be done, are asked of a [`Host`].
 
 pub mod ingest;
 
 mod deployment;
 mod gauge;
-mod memory;
+mod graph;
+mod host;
+mod operators;
+mod probe;
 mod rule;
-mod window;
+mod signal;
+mod source;
+mod stage;
+mod store;
+mod stream;
 
-pub use deployment::Deployment;
-pub use gauge::{Gauge, GaugeSpec, Origin, Probe};
-pub use memory::{Memory, Summary};
-pub use rule::{Dispatcher, Nature, Rule};
+pub use deployment::{Deployment, Switch};
+pub use gauge::{Gauge, GaugeSpec};
+pub use graph::{Audience, Crossing, Graph, NodeStatus, Placed, Row, Tap, Target, Task};
+pub use host::Host;
+pub use probe::Probe;
+pub use rule::{Launch, Rule, Summary};
+pub use signal::{Nature, Signal};
+pub use source::Source;
+pub use stream::Stream;

@@ -1,6 +1,7 @@
 //! One CEL expression. The library has no budget and no type check, so both are done when loading.
 
 use std::{
+    borrow::Cow,
     collections::BTreeSet,
     fmt,
     sync::{Arc, LazyLock},
@@ -8,7 +9,7 @@ use std::{
 
 use cel::{
     Context, Env, ExecutionError, IdedExpr,
-    common::ast::{EntryExpr, Expr, LiteralValue},
+    common::ast::{EntryExpr, Expr, LiteralValue, operators},
     parser::PrattParser,
 };
 use serde_json::Value;
@@ -17,7 +18,10 @@ use wvm_types::{
     text::{clip, hint},
 };
 
-use crate::{Scope, Vocabulary};
+use crate::{
+    Scope, Vocabulary,
+    quick::{Quick, literal},
+};
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
 
@@ -54,6 +58,7 @@ const FUNCTIONS: [&str; 25] = [
 pub struct Expression {
     source: String,
     tree: IdedExpr,
+    quick: Option<Quick>,
     /// The variables it reads, each with the fields that it selects: `steps.a.output`.
     paths: BTreeSet<Vec<String>>,
     /// Whether it has a loop that builds a list.
@@ -86,7 +91,7 @@ impl Expression {
         survey(&tree, None, 0, &mut found)?;
         let Survey { paths, lists, strings } = found;
         paths.iter().try_for_each(|path| known.check(path))?;
-        Ok(Self { source: source.to_owned(), tree, paths, lists, strings })
+        Ok(Self { source: source.to_owned(), quick: Quick::of(&tree), tree, paths, lists, strings })
     }
 
     /// Whether it reads this path, or something beneath it.
@@ -133,7 +138,34 @@ impl Expression {
         self.paths.iter().map(Vec::as_slice)
     }
 
+    /// The text that this path must equal for the condition to hold, if it says so outright.
+    pub fn demands(&self, path: &[&str]) -> Option<&str> {
+        fn search<'a>(node: &'a IdedExpr, path: &[&str]) -> Option<&'a str> {
+            let Expr::Call(call) = &node.expr else { return None };
+            let equal =
+                |a: &IdedExpr, b: &'a IdedExpr| literal(b).filter(|_| path_of(a).is_some_and(|its| its == path));
+            match (call.func_name.as_str(), &call.args[..]) {
+                (operators::LOGICAL_AND, [a, b]) => search(a, path).or_else(|| search(b, path)),
+                (operators::EQUALS, [a, b]) => equal(a, b).or_else(|| equal(b, a)),
+                _ => None,
+            }
+        }
+        search(&self.tree, path)
+    }
+
     pub fn evaluate(&self, scope: &Scope<'_>) -> Result<Value, String> {
+        self.value(scope).map(Cow::into_owned)
+    }
+
+    /// The same, without a copy if it only selects.
+    pub fn value<'a>(&'a self, scope: &Scope<'a>) -> Result<Cow<'a, Value>, String> {
+        self.quick
+            .as_ref()
+            .and_then(|quick| quick.evaluate(scope))
+            .map_or_else(|| self.interpret(scope).map(Cow::Owned), Ok)
+    }
+
+    fn interpret(&self, scope: &Scope<'_>) -> Result<Value, String> {
         let mut context = Context::with_env(ENV.clone());
         for (root, fields) in self.variables() {
             if let Some(value) = scope.get(root, fields.as_deref()) {
@@ -152,7 +184,7 @@ impl Expression {
 
     /// Evaluates a condition. Anything but `true` or `false` is an error, never a truth.
     pub fn holds(&self, scope: &Scope<'_>) -> Result<bool, String> {
-        let value = self.evaluate(scope)?;
+        let value = self.value(scope)?;
         value.as_bool().ok_or_else(|| format!("`{self}` gave {}, not true or false", clip(&value.to_string(), 80)))
     }
 }
@@ -245,6 +277,39 @@ mod tests {
             "type(state.load) == double",
         ] {
             assert_eq!(holds(source), Ok(true), "{source}");
+        }
+    }
+
+    #[test]
+    fn the_quick_way_agrees_with_the_library() {
+        let values = json!([0, -1, 7, 7.0, 0.5, 9007199254740993_i64, u64::MAX, "", "7", "+7", " 7", "7.5", "1e3", "inf", "é", "z", true, false, null, [1], {"a": 1}]);
+        let binary =
+            ["==", "!=", "<", "<=", ">", ">=", "&&", "||"].map(|operator| format!("state.x {operator} state.y"));
+        let texts = ["startsWith", "endsWith", "contains"].map(|function| format!("state.x.{function}(state.y)"));
+        let others = [
+            "state.x",
+            "!state.x",
+            "int(state.x)",
+            "double(state.x)",
+            "has(state.x.a)",
+            "state.x.a",
+            "state.x.matches('^.$')",
+            "state.x < 7.0",
+        ];
+        for source in binary.iter().chain(&texts).map(String::as_str).chain(others) {
+            let (expression, mut answered) =
+                (Expression::parse(source, &Vocabulary::default().with(&["state"])).unwrap(), 0);
+            for (x, y) in
+                values.as_array().unwrap().iter().flat_map(|x| values.as_array().unwrap().iter().map(move |y| (x, y)))
+            {
+                let state = json!({"x": x, "y": y});
+                let scope = Scope::at(Time::default()).with("state", &state);
+                if let Some(quick) = expression.quick.as_ref().unwrap().evaluate(&scope) {
+                    assert_eq!(Ok(quick.into_owned()), expression.interpret(&scope), "{source} with {state}");
+                    answered += 1;
+                }
+            }
+            assert!(answered > 0, "{source}");
         }
     }
 

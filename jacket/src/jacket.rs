@@ -270,6 +270,12 @@ impl Jacket {
         Time::from_millis(time.as_millis() - i64::from(self.priority) * HEAD_START_MILLIS)
     }
 
+    /// The types of the events that it waits for or reads.
+    pub fn event_types(&self) -> impl Iterator<Item = &String> {
+        let conditions = [&self.when, &self.until, &self.ensure].into_iter().flatten();
+        self.wake.events.iter().chain(conditions.flat_map(|condition| condition.keys("events")))
+    }
+
     /// Whether a step may have reason to last for years.
     pub fn is_long_lived(&self) -> bool {
         self.drop_off || self.schedule.repeats() || self.schedule.is_timed() || !self.wake.events.is_empty()

@@ -5,6 +5,7 @@
 mod calendar;
 mod expression;
 mod jacket;
+mod quick;
 mod schedule;
 mod scope;
 mod template;

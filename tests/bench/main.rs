@@ -1,7 +1,8 @@
 //! The benchmark: release daemons with their defaults, so mutual TLS, signatures and syncs are all on.
 //!
-//! `cargo bench --bench workloads` prints one JSON object. `docs/performance.md` describes each workload.
+//! `cargo bench --bench workloads [gauges]` prints one JSON object. `docs/performance.md` describes each workload.
 
+mod events;
 mod scale;
 
 use std::{
@@ -33,6 +34,13 @@ const LOAD: Duration = Duration::from_secs(10);
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
     let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
+    let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
+    let only_gauges = match &args[..] {
+        [] => false,
+        [part] if part == "gauges" => true,
+        [part, count] if part == "keys" => return events::keys(count.parse()?),
+        _ => anyhow::bail!("give no argument, or `gauges` for those workloads alone"),
+    };
     // Not the system's temporary folder, which may be in memory, where a sync costs nothing.
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let (mut fleet, lifeline) = (Fleet::open(dir.path())?, dir.path().join("lifeline"));
@@ -42,10 +50,14 @@ async fn main() -> Result<()> {
         fleet.add(&Enrolment::host(name.parse().map_err(anyhow::Error::msg)?, Labels::new()), "")?;
     }
     fleet.start(env!("CARGO_BIN_EXE_wvm").as_ref(), Some(&lifeline)).await?;
-    let results = measure(&fleet).await;
+    let results = if only_gauges { gauges(&fleet).await } else { measure(&fleet).await };
     fleet.stop().await?;
     println!("{:#}", results?);
     Ok(())
+}
+
+async fn gauges(fleet: &Fleet) -> Result<Value> {
+    Ok(json!({"graph": events::graph()?, "log": events::log(fleet, &Operator::open(&fleet.home())?).await?}))
 }
 
 async fn measure(fleet: &Fleet) -> Result<Value> {
@@ -76,6 +88,7 @@ async fn measure(fleet: &Fleet) -> Result<Value> {
     let mut results =
         json!({"react": react, "tour": summary(times), "tour_c32": {"jobs_per_s": rate.round()}, "idle": idle});
     results["long_route"] = scale::long_route(fleet, &operator).await?;
+    results["gauges"] = gauges(fleet).await?;
     results["parked"] = scale::parked(fleet, &operator).await?;
     Ok(json!({
         "peer": "wvm",

@@ -69,7 +69,7 @@ pub async fn parked(fleet: &Fleet, operator: &Operator) -> Result<Value> {
     Ok(json!({"count": count, "memory": memory(pid)?, "cpu_pct_of_a_core": (share * 1e4).round() / 100.0}))
 }
 
-fn cpu_time(pid: u32) -> Result<Duration> {
+pub fn cpu_time(pid: u32) -> Result<Duration> {
     const TICK: Duration = Duration::from_millis(10);
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let user_and_system = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);

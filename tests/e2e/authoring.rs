@@ -52,7 +52,11 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
     ] {
         in_agents(&["check", path]).code(0);
     }
-    in_agents(&["test", "free-disk"]).code(0);
+    for example in ["stuck-job", "error-rate", "node-exporter", "nagios"] {
+        in_agents(&["check", example]).code(0);
+        in_agents(&["check", &format!("{example}/host.toml")]).code(0);
+    }
+    ["free-disk", "stuck-job", "error-rate"].into_iter().for_each(|example| _ = in_agents(&["test", example]).code(0));
     for example in ["heal-web", "rolling-restart", "trace-fault"] {
         if build(&in_repository("agents/examples").join(example)).is_some() {
             in_agents(&["test", example]).code(0).says("0 failed");

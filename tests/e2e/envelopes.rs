@@ -259,7 +259,12 @@ fn a_template_is_launched_only_within_its_parameters_and_its_budget() {
         member
             .seal(
                 template.clone(),
-                Some(Cause { key: "k".into(), event, params: serde_json::from_value(params).unwrap() }),
+                Some(Cause {
+                    key: "k".into(),
+                    event,
+                    events: Vec::new(),
+                    params: serde_json::from_value(params).unwrap(),
+                }),
             )
             .encode()
     };

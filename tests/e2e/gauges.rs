@@ -6,37 +6,12 @@ use crate::harness::*;
 
 /// Applies a gauge whose rule appends `text` to `data/log` on host `a`.
 fn apply(fleet: &TestFleet, on: &str, rule: &str, text: &str) {
-    let step = "[[step]]\nid = \"note\"\non = \"a\"\ncall = \"files.append:data/log\"\nwith = { text = \"${ params.text } \" }";
-    fleet
-        .write("note/worklet.toml", &format!("name = \"note\"\nparams = {{ text = {{ type = \"string\" }} }}\n{step}"));
     let rule = format!("[[rule]]\nid = \"r\"\ndispatch = \"note\"\nparams = {{ text = \"${{ {text} }}\" }}\n{rule}");
-    fleet.write("gauge.toml", &format!("name = \"g\"\non = \"{on}\"\n{rule}"));
-    fleet.wvm(&["apply", "gauge.toml"]).code(0);
+    fleet.apply(&format!("name = \"g\"\non = \"{on}\"\n{rule}"));
 }
 
 fn alert(name: &str, status: &str) -> Value {
     json!({"status": status, "labels": {"name": name}, "fingerprint": name, "startsAt": "2030-01-01T00:00:00Z", "endsAt": "0001-01-01T00:00:00Z"})
-}
-
-fn on_host(fleet: &TestFleet, host: &str) -> Option<Value> {
-    let listed = fleet.wvm(&["gauges", "--json"]).json();
-    listed["gauges"][0]["hosts"].as_array()?.iter().find(|it| it["host"] == host).cloned()
-}
-
-fn events(fleet: &TestFleet, kind: &str) -> Vec<Value> {
-    fleet.wvm(&["events", "--json", "--limit=10000", "--type", kind]).code(0).json()["events"]
-        .as_array()
-        .unwrap()
-        .clone()
-}
-
-/// Waits for a probe to take a sample that began after this call.
-fn await_samples(fleet: &TestFleet, host: &str) {
-    let sampled = || on_host(fleet, host).map(|it| it["probes"]["p"]["sampled"].clone()).filter(Value::is_string);
-    for _ in 0..2 {
-        let last = sampled();
-        wait_for("a sample", || sampled().is_some_and(|now| Some(now) != last));
-    }
 }
 
 const FLAG: &str = "from = \"p\"\nwhen = \"event.data.text == 'bad'\"\ncooldown = \"1h\"\n[[probe]]\nid = \"p\"\ncall = \"files.read:data/flag\"\nevery = \"50ms\"";
@@ -79,9 +54,9 @@ fn a_storm_of_alerts_is_stored_whole_and_dispatched_within_the_breaker() {
         ),
         200
     );
-    assert_eq!((events(&fleet, "wvm.alert").len(), fleet.runs().len()), (5000, 5));
-    assert_eq!(events(&fleet, "wvm.alerts.truncated")[0]["data"]["truncatedAlerts"], 7);
-    assert_eq!(events(&fleet, "wvm.rule.exhausted").len(), 1);
+    assert_eq!((fleet.events("wvm.alert").len(), fleet.runs().len()), (5000, 5));
+    assert_eq!(fleet.events("wvm.alerts.truncated")[0]["data"]["truncatedAlerts"], 7);
+    assert_eq!(fleet.events("wvm.rule.exhausted").len(), 1);
     fleet.wvm(&["gauges"]).says("breaker open");
 }
 
@@ -105,6 +80,24 @@ fn ingest_refuses_a_wrong_token_and_a_wrong_body() {
 }
 
 #[test]
+fn grafana_may_sign_its_webhook_and_cloudevents_may_come_in_headers() {
+    let fleet = TestFleet::of(&["a"], "");
+    let (host, body) = (fleet.host("a"), json!({"version": "1", "alerts": [alert("one", "firing")]}).to_string());
+    let key = ring::hmac::Key::new(ring::hmac::HMAC_SHA256, host.ingest_token.as_bytes());
+    let signature: String =
+        ring::hmac::sign(&key, body.as_bytes()).as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+    let post = |line, headers: &str, body: &str| http(&host.ingest, line, headers, body).unwrap().0;
+    let signed = format!("X-Grafana-Alerting-Signature: {signature}\r\n");
+    assert_eq!([&body.replace("one", "two"), &body].map(|body| post("POST /v1/alerts", &signed, body)), [401, 200]);
+    assert_eq!(fleet.events("wvm.alert").len(), 1);
+
+    let binary =
+        "ce-specversion: 1.0\r\nce-id: \"%2525\"\r\nce-source: ci\r\nce-type: built\r\nContent-Type: text/plain\r\n";
+    assert_eq!(post("POST /v1/events", &format!("Authorization: Bearer {}\r\n{binary}", host.ingest_token), "ok"), 200);
+    assert_eq!(["id", "data"].map(|field| fleet.events("built")[0][field].clone()), ["%25", "ok"]);
+}
+
+#[test]
 fn events_dispatch_once_each_within_the_budget_and_stay_data() {
     let fleet = TestFleet::of(&["a", "b"], "");
     apply(&fleet, "b", "from = \"events\"\nwhen = \"event.type == 'go'\"\nbudget = \"2/1h\"", "event.data.text");
@@ -116,9 +109,9 @@ fn events_dispatch_once_each_within_the_budget_and_stay_data() {
     {
         fleet.wvm(&["emit", kind, "--host", host, "--data", &json!({"text": text}).to_string()]).code(0);
     }
-    assert_eq!(fleet.runs().len(), 2);
     wait_for("both runs", || fleet.read("a/data/log") == "${ 1 + 1 } second ");
-    assert_eq!(events(&fleet, "wvm.rule.exhausted")[0]["data"]["limit"], "budget");
+    assert_eq!(fleet.runs().len(), 2);
+    assert_eq!(fleet.events("wvm.rule.exhausted")[0]["data"]["limit"], "budget");
 }
 
 #[test]
@@ -127,7 +120,7 @@ fn a_tripped_rule_keeps_its_cooldown_through_reloads_a_restart_and_another_apply
     apply(&fleet, "a", FLAG, "event.host");
     has(
         &until("the probe to fail", || {
-            on_host(&fleet, "a").map(|it| it["probes"]["p"]["unknown"].clone()).filter(Value::is_string)
+            fleet.gauge_on("a").map(|it| it["probes"]["p"]["unknown"].clone()).filter(Value::is_string)
         }),
         "No such file",
     );
@@ -138,10 +131,10 @@ fn a_tripped_rule_keeps_its_cooldown_through_reloads_a_restart_and_another_apply
     (0..5).for_each(|_| assert!(fleet.reload("a", |file| file)));
     fleet.kill("a");
     fleet.start("a");
-    await_samples(&fleet, "a");
+    fleet.await_samples("a");
     apply(&fleet, "a", FLAG, "event.host");
-    await_samples(&fleet, "a");
-    assert_eq!((fleet.runs().len(), &on_host(&fleet, "a").unwrap()["rules"]["r"]["tripped"]), (1, &json!(1)));
+    fleet.await_samples("a");
+    assert_eq!((fleet.runs().len(), &fleet.gauge_on("a").unwrap()["rules"]["r"]["tripped"]), (1, &json!(1)));
 }
 
 #[test]
@@ -151,7 +144,7 @@ fn a_gauge_reaches_hosts_that_were_down_came_later_or_were_relabelled_and_can_be
     fleet.start_all();
     fleet.kill("down");
     apply(&fleet, "fleet=test", FLAG, "event.host");
-    assert!(on_host(&fleet, "other").is_none());
+    assert!(fleet.gauge_on("other").is_none());
     fleet.add("later", "fleet=test", "");
     fleet.start_all();
     assert!(fleet.reload("other", |file| file.replace("fleet = \"other\"", "fleet = \"test\"")));
@@ -172,17 +165,13 @@ fn a_followed_log_gives_each_line_once_across_a_restart() {
     fleet.write("a/data/app.log", "ERROR before\n");
     let rule = "from = \"p\"\nwhen = \"event.data.line.startsWith('ERROR')\"\n[[probe]]\nid = \"p\"\ncall = \"files.follow:data/app.log\"\nevery = \"50ms\"";
     apply(&fleet, "a", rule, "event.data.line");
-    await_samples(&fleet, "a");
-    let append = |fleet: &TestFleet, text: &str| {
-        let mut log = std::fs::File::options().append(true).open(fleet.path("a/data/app.log")).unwrap();
-        std::io::Write::write_all(&mut log, text.as_bytes()).unwrap();
-    };
-    append(&fleet, "fine\nERROR one\n");
+    fleet.await_samples("a");
+    fleet.append("a/data/app.log", "fine\nERROR one\n");
     fleet.first_run();
     fleet.kill("a");
-    append(&fleet, "ERROR two\n");
+    fleet.append("a/data/app.log", "ERROR two\n");
     fleet.start("a");
-    await_samples(&fleet, "a");
+    fleet.await_samples("a");
     wait_for("both lines", || fleet.read("a/data/log") == "ERROR one ERROR two ");
     assert_eq!(fleet.runs().len(), 2);
 }
@@ -206,6 +195,6 @@ fn a_launch_that_is_refused_is_announced_once_and_does_not_feed_itself() {
     fleet.write("gauge.toml", &format!("name = \"g\"\non = \"a\"\n{rule}"));
     fleet.wvm(&["apply", "."]).code(0);
     fleet.wvm(&["emit", "go"]).code(0);
-    let [refused] = &events(&fleet, "wvm.rule.refused")[..] else { panic!("there is not exactly one") };
+    let [refused] = &fleet.events("wvm.rule.refused")[..] else { panic!("there is not exactly one") };
     has(&refused["data"]["error"], "not a whole number");
 }

@@ -52,7 +52,7 @@ pub fn skip(lacking: &str) {
 /// An outside program, by any of its names.
 pub fn program(names: &[&str]) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let dirs = std::env::split_paths(&path).chain(["/usr/sbin".into()]);
+    let dirs = std::env::split_paths(&path).chain(["/usr/sbin".into(), "/usr/lib/nagios/plugins".into()]);
     let found = dirs.flat_map(|dir| names.iter().map(move |name| dir.join(name))).find(|path| path.is_file());
     found.or_else(|| (None, skip(names[0])).0)
 }

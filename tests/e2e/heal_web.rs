@@ -1,4 +1,4 @@
-//! The examples that heal a web server and trace a fault to one, on real haproxy, nginx and Alertmanager.
+//! The examples that heal a web server and trace a fault to one, on real haproxy, nginx, Prometheus and Alertmanager.
 
 use std::{
     collections::BTreeSet,
@@ -9,16 +9,17 @@ use std::{
     process::Command,
 };
 
-use rustix::process::Signal;
 use serde_json::{Value, json};
 use wvm::local::free_port;
 
-use crate::harness::*;
+use crate::{harness::*, servers::*};
 
 const WEBS: [&str; 2] = ["web-1", "web-2"];
 
+/// The daemons go first, or they would start nginx again.
 struct Site {
     fleet: TestFleet,
+    webs: Vec<Nginx>,
     example: PathBuf,
     front: SocketAddr,
     _haproxy: Guard,
@@ -26,7 +27,7 @@ struct Site {
 
 impl Site {
     fn new() -> Option<Self> {
-        let (nginx, haproxy, _) = (program(&["nginx"])?, program(&["haproxy"])?, program(&["socat"])?);
+        let (mut webs, haproxy, _) = (Vec::new(), program(&["haproxy"])?, program(&["socat"])?);
         let example = in_repository("agents/examples/heal-web");
         build(&example)?;
         let (mut fleet, front, mut servers) = (TestFleet::empty(), free_port().unwrap(), String::new());
@@ -40,26 +41,14 @@ impl Site {
             tracer[tracer.find("[adapters").unwrap()..].replace("/run/haproxy/admin.sock", socket.to_str().unwrap());
         fleet.add("lb-1", "role=lb", &(state("drain", "drain") + &state("enable", "ready") + &ask));
         for name in WEBS {
-            let (address, prefix) = (free_port().unwrap(), fleet.path(&format!("{name}/nginx")));
-            let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-                .map(|kind| format!("{kind}_temp_path tmp;"))
-                .concat();
-            let server = format!("server {{ listen {address}; location / {{ return 200 {name}; }} }}");
-            // One process, so that killing it kills the server.
-            let config = format!(
-                "master_process off; pid nginx.pid; error_log error.log notice;\nevents {{}}\nhttp {{ access_log off; {temporary} {server} }}\n"
-            );
-            fleet.write(&format!("{name}/nginx/nginx.conf"), &config);
-            let start =
-                [nginx.to_str().unwrap(), "-p", prefix.to_str().unwrap(), "-c", "nginx.conf", "-e", "error.log"];
-            let stop = [&start[..], &["-s", "stop"]].concat();
-            let unit = format!("[adapters.service.units.nginx]\nstart = {}\nstop = {}\n", json!(start), json!(stop));
+            let metrics = "location /metrics { return 200 'site_up 1\\n'; }";
+            webs.push(Nginx::start(&fleet, name, &format!("{metrics} location / {{ return 200 {name}; }}"))?);
+            let Nginx { address, unit, .. } = webs.last()?;
             fleet.add(
                 name,
                 "role=web",
                 &format!("logs = \"nginx\"\n[adapters.http.endpoints]\nlocal = \"http://{address}\"\n{unit}"),
             );
-            assert!(Command::new(start[0]).args(&start[1..]).status().unwrap().success());
             servers += &format!("  server {name} {address} check inter 100ms rise 1 fall 1\n");
         }
         let timeouts = "defaults\n  mode http\n  timeout connect 1s\n  timeout client 5s\n  timeout server 5s";
@@ -68,7 +57,7 @@ impl Site {
             socket.display()
         );
         let haproxy = Guard::spawn(Command::new(haproxy).arg("-db").arg("-f").arg(fleet.write("haproxy.cfg", &config)));
-        let mut site = Self { fleet, example, front, _haproxy: haproxy };
+        let mut site = Self { fleet, webs, example, front, _haproxy: haproxy };
         site.fleet.start_all();
         site.await_serving(&WEBS);
         Some(site)
@@ -80,15 +69,9 @@ impl Site {
         wait_for("the right servers to answer through haproxy", || answers().iter().eq(names));
     }
 
-    fn nginx(&self, name: &str) -> Option<u32> {
-        self.fleet.read(&format!("{name}/nginx/nginx.pid")).trim().parse().ok().filter(|pid: &u32| is_running(pid))
-    }
-
     /// Kills web-1's nginx, and gives the id that it had.
     fn kill(&self) -> u32 {
-        let pid = self.nginx("web-1").unwrap();
-        signal(pid, Signal::KILL);
-        pid
+        self.webs[0].kill()
     }
 
     fn apply(&self, gauge: &str) {
@@ -111,18 +94,10 @@ impl Site {
     fn assert_healed(&self, run: &Value, killed: u32) {
         assert_eq!(trail(run), ["drain@lb-1 ok", "repair@web-1 ok", "restore@lb-1 ok"], "{run}");
         assert_eq!((&run["status"], &run["trail"][1]["output"]["healthy"]), (&json!("succeeded"), &json!(true)));
-        assert_ne!(self.nginx("web-1").unwrap(), killed);
+        assert_ne!(self.webs[0].pid().unwrap(), killed);
         assert!(!self.is_drained("web-1"));
         self.await_serving(&WEBS);
         assert_eq!(self.fleet.runs().len(), 1);
-    }
-}
-
-impl Drop for Site {
-    fn drop(&mut self) {
-        // The daemons go first, or they would start nginx again.
-        self.fleet.runtime.block_on(self.fleet.fleet.stop()).unwrap();
-        WEBS.iter().filter_map(|name| self.nginx(name)).for_each(|pid| signal(pid, Signal::KILL));
     }
 }
 
@@ -137,7 +112,8 @@ fn a_probe_notices_and_the_backend_is_drained_restarted_and_put_back() {
 }
 
 #[test]
-fn alertmanager_notices_and_the_same_worklet_repairs() {
+fn prometheus_notices_and_through_alertmanager_the_same_worklet_repairs() {
+    let Some(prometheus) = program(&["prometheus"]) else { return };
     let Some(alertmanager) = program(&["prometheus-alertmanager", "alertmanager"]) else { return };
     let Some(site) = Site::new() else { return };
     site.apply("alerts.toml");
@@ -150,25 +126,30 @@ fn alertmanager_notices_and_the_same_worklet_repairs() {
     let mut command = Command::new(alertmanager);
     command.arg("--config.file").arg(site.fleet.write("alertmanager.yml", &config.to_string()));
     command.arg("--storage.path").arg(site.fleet.path("alertmanager"));
-    let _alertmanager =
-        Guard::spawn(command.args([&format!("--web.listen-address={api}"), "--cluster.listen-address="]));
+    let _alertmanager = serve(command.args([&format!("--web.listen-address={api}"), "--cluster.listen-address="]), api);
+
+    let rules = std::fs::read_to_string(site.example.join("prometheus-rules.yml")).unwrap().replace("30s", "2s");
+    let targets = Vec::from_iter(
+        WEBS.iter().zip(&site.webs).map(|(name, it)| json!({"targets": [it.address], "labels": {"host": name}})),
+    );
+    let config = json!({
+        "global": {"scrape_interval": "1s", "evaluation_interval": "500ms"},
+        "rule_files": [site.fleet.write("rules.yml", &rules)],
+        "alerting": {"alertmanagers": [{"static_configs": [{"targets": [api]}]}]},
+        "scrape_configs": [{"job_name": "web", "static_configs": targets}],
+    });
+    let (mut command, web) = (Command::new(prometheus), free_port().unwrap());
+    command.arg("--config.file").arg(site.fleet.write("prometheus.yml", &config.to_string()));
+    command.arg("--storage.tsdb.path").arg(site.fleet.path("prometheus"));
+    let _prometheus =
+        serve(command.args([&format!("--web.listen-address={web}"), "--rules.alert.resend-delay=1s"]), web);
 
     let killed = site.kill();
-    site.await_serving(&["web-2"]);
-    let alerts =
-        json!([{"labels": {"alertname": "WebDown", "host": "web-1"}}, {"labels": {"alertname": "Other"}}]).to_string();
-    let post = || http(api, "POST /api/v2/alerts", "Content-Type: application/json\r\n", &alerts);
-    wait_for("Alertmanager to take the alert", || post().is_some_and(|(status, _)| status == 200));
     let run = site.fleet.first_run();
     assert_eq!(run["cause"]["event"]["data"]["labels"]["alertname"], "WebDown");
-
-    let sent = || {
-        let metrics = http(api, "GET /metrics", "", "").unwrap().1;
-        metrics.lines().find_map(|line| {
-            line.strip_prefix("alertmanager_notifications_total{integration=\"webhook\"} ")?.parse::<u32>().ok()
-        })
-    };
-    wait_for("Alertmanager to repeat itself", || sent() >= Some(3));
+    wait_for("Prometheus to see the repair", || {
+        site.fleet.events("wvm.alert").iter().any(|it| it["data"]["status"] == "resolved")
+    });
     site.assert_healed(&run, killed);
 }
 

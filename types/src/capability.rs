@@ -49,9 +49,8 @@ impl Capability {
             "run" => None,
             // A run that edits its own route changes no host.
             "edit" if self.adapter() == "route" => Some(Effect::Read),
-            "facts" | "metrics" | "read" | "list" | "tail" | "follow" | "status" | "get" | "head" | "check" => {
-                Some(Effect::Read)
-            }
+            "facts" | "metrics" | "read" | "list" | "tail" | "follow" | "status" | "get" | "head" | "check"
+            | "stat" | "certificate" | "scrape" => Some(Effect::Read),
             _ => Some(Effect::Change),
         }
     }
@@ -112,7 +111,7 @@ impl CapabilityPattern {
         let fits = |pattern: &str, part: &str| pattern == ANY || pattern == part;
         let reads_files = call.adapter == "files"
             && self.operation == "read"
-            && matches!(call.operation.as_str(), "list" | "tail" | "follow");
+            && matches!(call.operation.as_str(), "list" | "tail" | "follow" | "stat" | "certificate");
         let fits_segment = |(i, segment): (usize, &String)| fits(segment, call.resource.get(i).map_or("", |s| s));
         // A bare `exec.run` must not stand for every command.
         let fits_resource = match self.resource.as_slice() {

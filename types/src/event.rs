@@ -27,9 +27,41 @@ impl Event {
         Self { specversion: "1.0".into(), id, source, kind: kind.into(), time, host, data, attributes: BTreeMap::new() }
     }
 
+    /// The attribute that counts how many rules in a row have led to an event.
+    pub const CHAIN: &str = "wvmchain";
+
+    pub fn chain(&self) -> u64 {
+        self.attributes.get(Self::CHAIN).and_then(Value::as_u64).unwrap_or_default()
+    }
+
+    pub fn in_chain(mut self, length: u64) -> Self {
+        self.attributes.extend((length > 0).then(|| (Self::CHAIN.into(), length.into())));
+        self
+    }
+
     /// The event as conditions see it.
     pub fn to_value(&self) -> Value {
-        serde_json::json!(self)
+        self.clone().into_value()
+    }
+
+    pub fn into_value(self) -> Value {
+        let Self { specversion, id, source, kind, time, host, data, attributes } = self;
+        let texts = [
+            ("specversion", specversion),
+            ("id", id),
+            ("source", source),
+            ("type", kind),
+            ("time", time.to_string()),
+            ("host", host.to_string()),
+        ];
+        let mut fields = crate::Object::new();
+        fields.extend(
+            attributes
+                .into_iter()
+                .chain(texts.map(|(name, text)| (name.into(), text.into())))
+                .chain([("data".into(), data)]),
+        );
+        fields.into()
     }
 
     /// Refuses an event that is incomplete or over a limit.
@@ -44,9 +76,15 @@ impl Event {
 
     /// The same, for an event from anyone but the daemon, who may not pass it off as the daemon's.
     pub fn check_foreign(&self) -> Result<(), String> {
-        if self.kind.starts_with("wvm.") {
-            return Err("types that start with `wvm.` are for the daemon's own events".into());
-        }
+        Self::check_foreign_type(&self.kind)?;
         self.check()
+    }
+
+    pub fn check_foreign_type(kind: &str) -> Result<(), String> {
+        match kind {
+            "" => Err("the event's `type` is empty".into()),
+            _ if kind.starts_with("wvm.") => Err("types that start with `wvm.` are for the daemon's own events".into()),
+            _ => Ok(()),
+        }
     }
 }

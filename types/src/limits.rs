@@ -9,6 +9,7 @@ pub const MIB: usize = 1024 * KIB;
 
 // Files that people write.
 pub const FILE_BYTES: usize = MIB;
+pub const REPLAY_BYTES: usize = 256 * MIB;
 pub const NAME_BYTES: usize = 63;
 pub const LABELS: usize = 32;
 pub const CAPABILITY_BYTES: usize = KIB;
@@ -19,7 +20,7 @@ pub const STEPS: usize = 2000;
 pub const ATTEMPTS: u32 = 1000;
 pub const LIST_ITEMS: usize = 256;
 pub const PRIORITY: i8 = 100;
-pub const PROBES_AND_RULES: usize = 1000;
+pub const GAUGE_PARTS: usize = 1000;
 pub const LONGEST_SPAN: Span = Span::days(3660);
 
 // A run.
@@ -70,6 +71,9 @@ pub const DIRECTORY_ENTRIES: usize = 5000;
 pub const LINES: usize = 1000;
 pub const LINE_BYTES: usize = 8 * KIB;
 pub const CAPTURE_BYTES: usize = 64 * KIB;
+pub const SCRAPE_BYTES: usize = 16 * MIB;
+pub const HASHED_BYTES: usize = 16 * MIB;
+pub const ROTATED_FILES: usize = 64;
 pub const PROCESSES: usize = 1000;
 
 // A host.
@@ -96,7 +100,25 @@ pub const INGEST_REQUESTS: usize = 64;
 pub const EVENTS_KEPT: usize = 100_000;
 pub const SAMPLES_KEPT: usize = 100;
 pub const SAMPLE_BYTES_KEPT: usize = 256 * KIB;
-pub const RULE_KEYS: usize = 10_000;
+pub const PROBE_EVENTS: usize = 10_000;
+/// Those of one rule or operator.
+pub const KEYS: usize = 100_000;
+pub const KEY_QUEUE: usize = 256;
+pub const PANES: i64 = 600;
+pub const AGGREGATES: usize = 32;
+pub const BURST: usize = 1000;
+/// The steps of a sequence, and the events that a run cites.
+pub const CAUSES: usize = 16;
+pub const GRAPH_DEPTH: usize = 64;
+pub const GRAPH_WAYS: usize = 1000;
+/// The events that wait for one operator, and for one subscriber.
+pub const QUEUE_BYTES: usize = 16 * MIB;
+pub const SUBSCRIBER_BYTES: usize = 4 * MIB;
+pub const OUTBOX_BYTES: usize = 64 * MIB;
+pub const SUBSCRIBERS: usize = 64;
+pub const SWITCHES: usize = 2000;
+pub const LONGEST_SILENCE: Span = Span::days(30);
+pub const OPERATOR_TIMEOUT: Span = Span::seconds(10);
 pub const KEY_BYTES: usize = 256;
 pub const KEY_EPISODES: usize = 64;
 pub const RATE_COUNT: u32 = 1_000_000;

@@ -85,6 +85,10 @@ impl Span {
         Self(count as i64 * 86_400_000)
     }
 
+    pub const fn as_millis(self) -> i64 {
+        self.0
+    }
+
     pub const fn duration(self) -> Duration {
         Duration::from_millis(self.0.unsigned_abs())
     }

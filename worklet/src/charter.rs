@@ -47,6 +47,9 @@ impl Mandate {
 pub struct Bounds {
     pub gauge: Name,
     pub rule: Name,
+    /// Which of the rule's launches it is, if not its own `dispatch`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub action: String,
     pub launchers: Selector,
     /// The parameters that a launcher fills, within their declared bounds.
     pub open: Vec<String>,
@@ -85,7 +88,21 @@ impl Document for Launch {
 pub struct Cause {
     pub key: String,
     pub event: Event,
+    /// All that made up a pattern.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub events: Vec<Citation>,
     pub params: Object,
+}
+
+/// An event, without its data.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Citation {
+    pub id: String,
+    pub source: String,
+    #[serde(rename = "type")]
+    pub kind: String,
+    pub time: Time,
+    pub host: Name,
 }
 
 /// What makes a launch that of a child.

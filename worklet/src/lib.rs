@@ -35,7 +35,7 @@ mod world;
 pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE};
 pub use amendment::{Glimpse, Proposal};
 pub use approval::{Approval, Decision};
-pub use charter::{Bounds, Cause, Charter, Descent, Launch, Mandate};
+pub use charter::{Bounds, Cause, Charter, Citation, Descent, Launch, Mandate};
 pub use child::Child;
 pub use flow::Rule;
 pub use launch::Ancestor;

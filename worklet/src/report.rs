@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
 
-use crate::{Errand, Record, Run, route::Change};
+use crate::{Citation, Errand, Record, Run, route::Change};
 
 const UNKNOWN: &str = "its host never said what it did, so look there";
 
@@ -92,6 +92,7 @@ pub struct Trigger {
     pub rule: Name,
     pub key: String,
     pub event: Event,
+    pub events: Vec<Citation>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -151,6 +152,7 @@ impl Run {
             rule: bounds.rule.clone(),
             key: cause.key,
             event: cause.event,
+            events: cause.events,
         });
         let error = self.route.ending.map(|(place, _)| {
             let Record { step, host, error, .. } = &self.trail[place];

@@ -157,6 +157,11 @@ impl Run {
         left.any(|it| self.id_beneath((it.epoch, it.step, it.pass), it.host.as_str(), RESIDENT) == resident)
     }
 
+    /// How many rules in a row have led to it, and so to the events that it raises.
+    pub fn chain_length(&self) -> u64 {
+        self.cause.as_ref().map_or(0, |cause| cause.event.chain().saturating_add(1))
+    }
+
     pub fn parent(&self) -> Option<RunId> {
         self.ancestors.last().map(|parent| parent.id)
     }

@@ -43,6 +43,9 @@ pub trait Site: World {
     /// One of the events of a type that have come to this host since a time, with its position among all events.
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)>;
 
+    /// Refuses an operator who may not subscribe to events of this type here.
+    fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String>;
+
     /// The first moment from now on at which this host lets a junction with these rights start, if there is one.
     fn opening(&self, needs: &[Capability]) -> Option<Time>;
 }

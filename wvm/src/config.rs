@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use wvm_adapters::{AdaptersSpec, Grant};
 use wvm_jacket::Calendar;
-use wvm_types::{Labels, Name, Problems, Several, Span, limits};
+use wvm_types::{Labels, Name, Problems, Several, Short, Span, limits};
 
 use crate::files;
 
@@ -39,6 +39,7 @@ pub struct HostFile {
     /// The key of the fleet's CA, on a host that enrols others.
     pub authority: Option<PathBuf>,
     pub ingest: Option<Ingest>,
+    pub nats: Option<Short<Nats>>,
     #[serde(default)]
     pub limits: Limits,
     /// When steps that may change this host can start.
@@ -66,6 +67,43 @@ pub struct Ingest {
     #[serde(default)]
     pub token: String,
     token_file: Option<PathBuf>,
+}
+
+/// The broker that events cross between hosts by.
+#[derive(Clone, Default, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Nats {
+    /// One server, or several with commas between.
+    url: String,
+    pub user: Option<String>,
+    pub password: Option<String>,
+    pub token: Option<String>,
+    pub ca: Option<PathBuf>,
+}
+
+impl From<String> for Nats {
+    fn from(url: String) -> Self {
+        Self { url, ..Self::default() }
+    }
+}
+
+impl Nats {
+    pub fn servers(&self) -> Result<Vec<async_nats::ServerAddr>, String> {
+        let parse = |url: &str| {
+            url.trim().parse().map_err(|why| format!("write it as \"nats://HOST:4222\" or \"tls://HOST:4222\": {why}"))
+        };
+        self.url.split(',').map(parse).collect()
+    }
+
+    fn resolve(&mut self, base: &Path) -> Result<(), String> {
+        self.ca = self.ca.as_ref().map(|path| base.join(path));
+        match &self.ca {
+            _ if self.url.contains('@') => Err("give `user` and `password`, or `token`, as keys of their own".into()),
+            _ if self.user.is_some() != self.password.is_some() => Err("`user` and `password` go together".into()),
+            Some(ca) if !ca.is_file() => Err(format!("there is no file {}", ca.display())),
+            _ => self.servers().map(drop),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Deserialize)]
@@ -131,6 +169,9 @@ impl HostFile {
         }
         if let Some(ingest) = &mut self.ingest {
             problems.take("ingest", ingest.resolve(base));
+        }
+        if let Some(Short(nats)) = &mut self.nats {
+            problems.take("nats", nats.resolve(base));
         }
         self.adapters.check(base, problems);
         for (index, grant) in self.grant.iter().enumerate() {

@@ -15,5 +15,6 @@ mod daemon;
 mod enrol;
 mod files;
 mod journal;
+mod operate;
 mod pidfile;
 mod profile;

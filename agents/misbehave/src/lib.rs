@@ -58,3 +58,12 @@ fn count(ctx: &mut Context) -> Result<u32> {
     ctx.set("visited", visited)?;
     Ok(RUNS.fetch_add(1, std::sync::atomic::Ordering::Relaxed))
 }
+
+/// An operator that adds its events up, and panics at one that it cannot.
+#[wvm::junction]
+fn total(ctx: &mut Context, args: Value) -> Result<i64> {
+    let numbers = args["events"].as_array().into_iter().flatten().map(|event| event["data"].as_i64().expect("not a number"));
+    let total = ctx.get("total")?.unwrap_or(0) + numbers.sum::<i64>();
+    ctx.set("total", total)?;
+    Ok(total)
+}

@@ -1,5 +1,7 @@
 //! The junctions that come with wvm, named as `std#call` and so on.
 
+mod nagios;
+
 use std::{collections::BTreeMap, time::Duration};
 
 use serde::{Deserialize, Serialize};
@@ -23,9 +25,12 @@ fn call(ctx: &mut Context, call: Call) -> Result<Value> {
     Ok(answer)
 }
 
-/// A probe's `call`. Any answer is a sample, and following a file gives one for each line.
+/// A probe's `call`. Any answer is a sample, but a file gives an event for each line, and a scrape one for each series.
 #[wvm::junction]
 fn probe(ctx: &mut Context, mut call: Call) -> Result<Value> {
+    if call.capability.starts_with("http.scrape:") {
+        return ctx.call(&call.capability, call.args).map(|mut answer: Value| answer["series"].take());
+    }
     if !call.capability.starts_with("files.follow:") {
         return ctx.call(&call.capability, call.args);
     }

@@ -22,6 +22,11 @@ fn failed(why: String) -> Ending {
 
 impl Custody {
     pub(super) fn admit(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Gate {
+        let mut kinds = self.run.plan.steps[stop.step].jacket.event_types();
+        kinds
+            .try_for_each(|kind| site.may_read(&self.run.signer, kind))
+            .map_err(|why| Ending::failure(Outcome::Denied, why))?;
+        drop(kinds);
         let has_exited = self.exit(stop, work, site).map_or(Ok(false), |exit| exit.holds(site));
         let has_exited = has_exited.map_err(|why| failed(format!("until {why}")))?;
         if let Some(why) = self.dismissed(site).or_else(|| has_exited.then(|| self.exit_note(stop))) {

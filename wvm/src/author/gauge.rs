@@ -3,13 +3,14 @@
 use std::{
     collections::{BTreeMap, btree_map::Entry},
     path::Path,
+    sync::Arc,
 };
 
 use anyhow::Result;
 use wvm_adapters::catalogue;
 use wvm_fleet::clock;
-use wvm_gauges::{Deployment, Gauge, GaugeSpec, Rule};
-use wvm_types::{Name, Object, Problems, Signed, Signer};
+use wvm_gauges::{Deployment, Gauge, GaugeSpec, Launch, Rule};
+use wvm_types::{Effect, Object, Problems, Rate, Signed, Signer, limits};
 use wvm_worklet::{Bounds, Mandate, Modules};
 
 use super::{
@@ -22,13 +23,11 @@ pub const GAUGE_FILE: &str = "gauge.toml";
 
 pub struct GaugeFiles {
     spec: GaugeSpec,
-    pub gauge: Gauge,
-    modules: Modules,
+    pub gauge: Arc<Gauge>,
+    pub modules: Modules,
     pub uploads: Uploads,
-    /// By each rule's `dispatch`.
-    worklets: BTreeMap<String, Worklet>,
-    /// For each rule, the parameters that are signed.
-    fixed: Vec<Object>,
+    /// By the name of each launch's template: its worklet, and the parameters that are signed.
+    pub worklets: BTreeMap<String, (Arc<Worklet>, Object)>,
 }
 
 impl GaugeFiles {
@@ -39,45 +38,34 @@ impl GaugeFiles {
         let (spec, gauge) = source.load(|spec: GaugeSpec| {
             let mut problems = Problems::default();
             let gauge = Gauge::compile(&spec, &mut problems);
-            junctions::check(gauge.probes.iter().map(|probe| &probe.action), &mut problems);
-            for (path, need) in gauge.probes.iter().flat_map(|probe| probe.action.outlines()) {
-                if catalogue::check(need.as_pattern()).is_ok() && need.effect() == Some(wvm_types::Effect::Change) {
-                    problems
-                        .add(path, format!("`{need}` is a change, and a probe may only read: make it in a worklet"));
-                }
-            }
-            for rule in gauge.rules.iter().filter(|rule| !dir.join(&rule.dispatch).exists()) {
-                let why = format!(
-                    "there is no {}: name a worklet's folder or file, relative to this file",
-                    dir.join(&rule.dispatch).display()
-                );
-                problems.add(format!("{}/dispatch", rule.path), why);
-            }
-            problems.finish((spec, gauge))
+            check(&gauge, dir, &mut problems);
+            problems.finish((spec, Arc::new(gauge)))
         })?;
-        let actions: Vec<_> = gauge.probes.iter().map(|probe| &probe.action).collect();
-        let (modules, mut uploads) = junctions::modules(&actions, (&source, dir), own)?;
-        let (mut worklets, mut fixed, mut problems) = (BTreeMap::new(), Vec::new(), Problems::default());
-        for rule in &gauge.rules {
-            let worklet = match worklets.entry(rule.dispatch.clone()) {
-                Entry::Occupied(known) => known.into_mut(),
-                Entry::Vacant(place) => place.insert(Worklet::load(&dir.join(&rule.dispatch), own)?),
+        let (modules, mut uploads) = junctions::modules(&Vec::from_iter(gauge.actions()), (&source, dir), own)?;
+        let (mut loaded, mut worklets, mut problems) = (BTreeMap::new(), BTreeMap::new(), Problems::default());
+        for (_, launch) in gauge.launches() {
+            let worklet = match (&launch.worklet, loaded.entry(launch.worklet.as_ref().ok())) {
+                (Err(manifest), _) => Arc::new(Worklet::of_std(manifest)?),
+                (Ok(_), Entry::Occupied(known)) => Arc::clone(known.get()),
+                (Ok(file), Entry::Vacant(place)) => {
+                    place.insert(Arc::new(Worklet::load(&dir.join(file), own)?)).clone()
+                }
             };
             uploads.extend(worklet.uploads.clone());
-            fixed.extend(
-                problems.take(format!("{}/params", rule.path), worklet.plan.params.bind(&rule.fixed, &open(rule))),
-            );
+            let fixed = problems
+                .take(format!("{}/params", launch.path), worklet.plan.params.bind(&launch.fixed, &launch.open()));
+            worklets.insert(launch.template(), (worklet, fixed.unwrap_or_default()));
         }
         source.load(|_: serde::de::IgnoredAny| problems.finish(()))?;
-        Ok(Self { spec, gauge, modules, uploads, worklets, fixed })
+        Ok(Self { spec, gauge: gauge.clone(), modules, uploads, worklets })
     }
 
     /// Where an event could choose what a worklet is allowed to do.
     pub fn warnings(&self) -> Vec<String> {
-        let of_rule = |rule: &Rule| {
-            let plan = &self.worklets[&rule.dispatch].plan;
+        let of_launch = |(rule, launch): (&Rule, &Launch)| {
+            let plan = &self.worklets[&launch.template()].0.plan;
             let risky =
-                open(rule).into_iter().filter(|name| plan.params.is_unbounded(name) && plan.rights_depend_on(name));
+                launch.open().into_iter().filter(|name| plan.params.is_unbounded(name) && plan.rights_depend_on(name));
             let warn = |name| {
                 format!(
                     "rule {} fills `{name}` from the event, and that names a capability: bound it with `one_of` or `pattern`",
@@ -86,47 +74,53 @@ impl GaugeFiles {
             };
             risky.map(warn).collect::<Vec<_>>()
         };
-        self.gauge.rules.iter().flat_map(of_rule).collect()
+        self.gauge.launches().flat_map(of_launch).collect()
     }
 
     pub fn sign(&self, signer: &Signer) -> Result<Signed> {
         let (gauge, issued) = (&self.gauge, clock::now());
-        let template = |(rule, fixed): (&Rule, &Object)| {
+        let template = |(rule, launch): (&Rule, &Launch)| {
+            // Recoveries and escalations follow firings, but those of two stretches of time can come in one.
+            let scale = if launch.action.contains(':') { 2 } else { 1 };
+            let widen = |rate: Rate| Rate { count: (scale * rate.count).min(limits::RATE_COUNT), ..rate };
             let bounds = Bounds {
                 gauge: gauge.name.clone(),
                 rule: rule.id.clone(),
-                launchers: gauge.on.clone(),
-                open: open(rule),
-                budget: rule.budget,
-                breaker: rule.breaker,
+                action: launch.action.clone(),
+                launchers: gauge.launchers(rule).clone(),
+                open: launch.open(),
+                budget: widen(rule.budget),
+                breaker: widen(rule.breaker),
                 until: (issued + gauge.lifetime).min(signer.identity.not_after),
             };
-            (
-                rule.id.clone(),
-                signer.sign(&self.worklets[&rule.dispatch].charter(fixed.clone(), issued, Mandate::Template(bounds))),
-            )
+            let (worklet, fixed) = &self.worklets[&launch.template()];
+            (launch.template(), signer.sign(&worklet.charter(fixed.clone(), issued, Mandate::Template(bounds))))
         };
         Ok(signer.sign(&Deployment {
-            name: gauge.name.clone(),
-            issued,
             gauge: Some(serde_json::to_value(&self.spec)?),
             modules: self.modules.clone(),
-            templates: gauge.rules.iter().zip(&self.fixed).map(template).collect(),
+            templates: gauge.launches().map(template).collect(),
+            ..Deployment::removal(gauge.name.clone(), issued)
         }))
     }
 }
 
-fn open(rule: &Rule) -> Vec<String> {
-    rule.open.iter().map(|(name, _)| name.clone()).collect()
-}
-
-/// The document that takes a gauge off the fleet.
-pub fn removal(name: Name, signer: &Signer) -> Signed {
-    signer.sign(&Deployment {
-        name,
-        issued: clock::now(),
-        gauge: None,
-        modules: Modules::new(),
-        templates: BTreeMap::new(),
-    })
+fn check(gauge: &Gauge, dir: &Path, problems: &mut Problems) {
+    junctions::check(gauge.actions(), problems);
+    for (path, need) in gauge.actions().flat_map(|action| action.outlines()) {
+        if catalogue::check(need.as_pattern()).is_ok()
+            && need.effect() == Some(Effect::Change)
+            && need.adapter() != "rules"
+        {
+            problems.add(path, format!("`{need}` is a change, and a probe may only read: make it in a worklet"));
+        }
+    }
+    for (launch, file) in
+        gauge.launches().filter_map(|(_, launch)| Some((launch, dir.join(launch.worklet.as_ref().ok()?))))
+    {
+        if !file.exists() {
+            let why = format!("there is no {}: name a worklet's folder or file, relative to this file", file.display());
+            problems.add(format!("{}/dispatch", launch.path), why);
+        }
+    }
 }

@@ -4,13 +4,14 @@ mod build;
 mod gauge;
 mod junctions;
 mod rehearsal;
+mod replay;
 mod scaffold;
 mod script;
 mod stage;
 mod worklet;
 
 pub use build::{BUILT_FILE, build, is_fresh};
-pub use gauge::{GAUGE_FILE, GaugeFiles, removal};
+pub use gauge::{GAUGE_FILE, GaugeFiles};
 pub use junctions::Own;
 pub use scaffold::scaffold;
 pub use script::{Verdict, run_tests};

@@ -13,7 +13,7 @@ use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Effect, Labels, Name, Object, Problems, Several, Span, Time, text::clip};
 use wvm_worklet::{Report, Status};
 
-use super::{Own, Worklet, rehearsal::rehearse};
+use super::{GAUGE_FILE, Own, Worklet, rehearsal::rehearse, replay::replay};
 use crate::files;
 
 #[derive(Deserialize)]
@@ -97,7 +97,11 @@ pub struct Verdict {
     pub file: PathBuf,
     /// Empty if it passed.
     pub failures: Vec<String>,
-    pub run: Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub run: Option<Report>,
+    /// What a gauge did.
+    #[serde(skip_serializing_if = "Value::is_null")]
+    pub replay: Value,
 }
 
 impl Script {
@@ -153,8 +157,9 @@ impl Script {
 
 pub async fn run_tests(path: &Path) -> Result<Vec<Verdict>> {
     let one = path.is_file() && std::path::absolute(files::folder_of(path))?.ends_with("tests");
-    let worklet = Worklet::load(&if one { files::folder_of(path).join("..") } else { path.to_owned() }, Own::Build)?;
-    let dir = files::folder_of(&worklet.file).join("tests");
+    let subject = if one { files::folder_of(path).join("..") } else { path.to_owned() };
+    ensure!(subject.exists(), "there is no {}", subject.display());
+    let dir = if subject.is_dir() { &subject } else { files::folder_of(&subject) }.join("tests");
     let mut scripts: Vec<PathBuf> =
         std::fs::read_dir(&dir).into_iter().flatten().flatten().map(|entry| entry.path()).collect();
     scripts.retain(|path| path.extension().is_some_and(|extension| extension == "toml"));
@@ -163,11 +168,22 @@ pub async fn run_tests(path: &Path) -> Result<Vec<Verdict>> {
         scripts = vec![path.to_owned()];
     }
     ensure!(!scripts.is_empty(), "{} has no .toml file: `wvm new` makes an example of one", dir.display());
-    let (sandbox, mut verdicts) = (Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?, Vec::new());
+    let (sandbox, mut verdicts, mut loaded) = (Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?, Vec::new(), None);
     for file in scripts {
-        let script = files::source(&file)?.load(|script: Script| script.check(&worklet))?;
+        if files::source(&file)?.load(|table: toml::Table| Ok(table.contains_key("replay")))? {
+            verdicts.push(Box::pin(replay(file, &sandbox)).await?);
+            continue;
+        }
+        let worklet = match &mut loaded {
+            Some(worklet) => worklet,
+            none => none.insert(Worklet::load(
+                if subject.ends_with(GAUGE_FILE) { files::folder_of(&subject) } else { &subject },
+                Own::Build,
+            )?),
+        };
+        let script = files::source(&file)?.load(|script: Script| script.check(worklet))?;
         let rehearsal =
-            rehearse(&worklet, &script, &sandbox).await.map_err(|why| why.context(file.display().to_string()))?;
+            rehearse(worklet, &script, &sandbox).await.map_err(|why| why.context(file.display().to_string()))?;
         let (run, expect, mut failures) = (rehearsal.report, &script.expect, rehearsal.surprises);
         for (path, expected, found) in [
             ("status", &Some(json!(expect.status)), json!(run.status)),
@@ -183,7 +199,7 @@ pub async fn run_tests(path: &Path) -> Result<Vec<Verdict>> {
         {
             failures.push(format!("error: expected it to contain {part:?}, found {}", json!(run.error)));
         }
-        verdicts.push(Verdict { file, failures, run });
+        verdicts.push(Verdict { file, failures, run: Some(run), replay: Value::Null });
     }
     Ok(verdicts)
 }
@@ -202,6 +218,11 @@ pub fn mismatch(path: &str, expected: &Value, found: &Value) -> Option<String> {
             .zip(others)
             .enumerate()
             .find_map(|(index, (item, other))| mismatch(&format!("{path}[{index}]"), item, other)),
+        (Value::String(a), Value::String(b))
+            if path.ends_with(".at") && a.parse::<Span>().is_ok_and(|a| b.parse() == Ok(a)) =>
+        {
+            None
+        }
         _ if expected == found || expected.is_number() && expected.as_f64() == found.as_f64() => None,
         _ => Some(format!("{path}: expected {expected}, found {}", clip(&found.to_string(), 400))),
     }

@@ -9,7 +9,7 @@ use tokio::sync::oneshot;
 use wvm_adapters::Prepared;
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Effect, Event, Fault, Name, Outcome, Selector, Signer, Span, Time};
+use wvm_types::{Capability, Effect, Event, Fault, Identity, Name, Outcome, Selector, Signer, Span, Time};
 use wvm_worklet::{
     Candidate, Site, Verifier, Which, World,
     custody::{Attempt, Failure, Job, Sentry},
@@ -185,6 +185,10 @@ impl Site for Stage<'_> {
             Which::FirstAfter(last) => events.find(|(position, _)| *position > last),
         };
         found.map(|(position, event)| (position, event.to_value()))
+    }
+
+    fn may_read(&self, _: &Identity, _: &str) -> Result<(), String> {
+        Ok(())
     }
 
     fn opening(&self, _: &[Capability]) -> Option<Time> {

@@ -9,10 +9,14 @@ use anyhow::{Result, ensure};
 use serde::de::IgnoredAny;
 use wvm_fleet::clock;
 use wvm_types::{Name, Object, Problems, RunId, Time, limits};
-use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan, Step};
+use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan, STD_MODULE, Step};
 
 use super::junctions::{self, Own};
-use crate::{files, operator::Uploads};
+use crate::{
+    builtin::{STD, STD_DIGEST},
+    files,
+    operator::Uploads,
+};
 
 pub const MANIFEST_FILE: &str = "worklet.toml";
 
@@ -33,8 +37,8 @@ impl Worklet {
     fn load_within(path: &Path, own: Own, (generation, files): (usize, &mut usize)) -> Result<(Self, Manifest)> {
         let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
         let (source, dir) = (files::source(&file)?, files::folder_of(&file));
-        let is_gauge =
-            source.load(|table: toml::Table| Ok(table.contains_key("rule") || table.contains_key("probe")))?;
+        let is_gauge = source
+            .load(|table: toml::Table| Ok(["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key))))?;
         ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
         let mut manifest = source.load(|manifest: Manifest| {
             let mut problems = Problems::default();
@@ -66,6 +70,13 @@ impl Worklet {
         modules.extend(its_own.0);
         uploads.extend(its_own.1);
         Ok((Self { file, plan, modules, uploads }, manifest))
+    }
+
+    /// One that has no file, and uses `std` alone.
+    pub(super) fn of_std(manifest: &serde_json::Value) -> Result<Self> {
+        let plan = Plan::new(serde::Deserialize::deserialize(manifest)?).map_err(|why| anyhow::anyhow!("{why}"))?;
+        let (modules, uploads) = ([(STD_MODULE.into(), *STD_DIGEST)].into(), [(*STD_DIGEST, STD.clone())].into());
+        Ok(Self { file: PathBuf::new(), plan, modules, uploads })
     }
 
     /// What is allowed, and probably not meant.

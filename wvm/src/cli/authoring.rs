@@ -120,7 +120,7 @@ fn check(path: &Path) -> Result<Checked> {
             .lacks_a_module()
             .then(|| "the names of its own junctions are checked once `wvm build` has built them".to_owned());
         ("worklet", worklet.plan.name.clone(), unbuilt.into_iter().chain(worklet.warnings()).collect())
-    } else if is_called(GAUGE_FILE) || has(&["on", "probe", "rule"]) {
+    } else if is_called(GAUGE_FILE) || has(&["on", "probe", "stream", "rule"]) {
         let files = GaugeFiles::load(path, Own::Skip)?;
         ("gauge", files.gauge.name.clone(), files.warnings())
     } else {
@@ -151,7 +151,13 @@ impl Test {
                 println!("{} {}", paint::verdict(passed, if passed { "ok" } else { "FAILED" }), test.file.display());
                 test.failures.iter().for_each(|failure| println!("  {}", printable(failure)));
                 if !passed {
-                    render::report(&test.run);
+                    test.run.iter().for_each(render::report);
+                    test.replay
+                        .as_object()
+                        .into_iter()
+                        .flatten()
+                        .flat_map(|(what, all)| all.as_array().into_iter().flatten().take(50).map(move |it| (what, it)))
+                        .for_each(|(what, it)| println!("  {what}: {}", printable(&it.to_string())));
                 }
             }
             println!("{} passed, {failed} failed", tests.len() - failed);

@@ -1,4 +1,4 @@
-//! `apply`, `gauges`, `emit` and `events`.
+//! `apply` and `gauges`.
 
 use std::{
     path::PathBuf,
@@ -8,19 +8,17 @@ use std::{
 use anstream::println;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use serde_json::Value;
-use wvm_gauges::Summary;
+use wvm_gauges::{Deployment, Summary};
 use wvm_types::{
-    Event, Name, limits,
+    Name,
     text::{clip, hint, join},
 };
 
 use super::{Exit, Remote, paint};
 use crate::{
-    author::{GaugeFiles, Own, removal},
+    author::{GaugeFiles, Own},
     operator::{Operator, Uploads},
-    protocol::{self, Applied, GaugeStatus, Gauges},
+    protocol::{Applied, GaugeStatus, Gauges, ProbeStatus},
 };
 
 const FIRST_SAMPLES: Duration = Duration::from_secs(3);
@@ -62,7 +60,7 @@ async fn warn_unknown_probes(operator: &Operator, applied: &Applied) {
         let hosts = listed.gauges.iter().filter(|gauge| gauge.name == applied.name).flat_map(|gauge| &gauge.hosts);
         let probes = hosts.flat_map(|here| here.probes.iter().map(|(id, probe)| (&here.host, id, probe)));
         if start.elapsed() > FIRST_SAMPLES
-            || probes.clone().all(|(.., probe)| probe.sampled.is_some() || probe.unknown.is_some())
+            || probes.clone().all(|(.., probe)| !probe.active || probe.sampled.is_some() || probe.unknown.is_some())
         {
             let unknown = probes.filter_map(|(host, id, probe)| {
                 Some(format!("probe {id} cannot run on {host}: {}", probe.unknown.as_ref()?))
@@ -73,7 +71,7 @@ async fn warn_unknown_probes(operator: &Operator, applied: &Applied) {
     }
 }
 
-fn warn_pending(applied: &Applied) {
+pub(super) fn warn_pending(applied: &Applied) {
     applied
         .pending
         .iter()
@@ -109,7 +107,13 @@ impl List {
         };
         let names = || listed.gauges.iter().map(|gauge| &gauge.name);
         ensure!(names().any(|known| *known == name), "there is no gauge {name}: {}", hint(name.as_str(), names()));
-        let removed: Applied = operator.post("/v1/gauges", &removal(name, operator.signer()), &Uploads::new()).await?;
+        let removed: Applied = operator
+            .post(
+                "/v1/gauges",
+                &operator.signer().sign(&Deployment::removal(name, wvm_fleet::clock::now())),
+                &Uploads::new(),
+            )
+            .await?;
         self.remote.output.show(&removed, |removed| {
             warn_pending(removed);
             println!("Removed {}.", removed.name);
@@ -127,18 +131,31 @@ fn rows(gauge: &GaugeStatus) -> Vec<[String; 4]> {
     if gauge.expires < wvm_fleet::clock::now() + wvm_types::Span::days(30) {
         add("-", "-".into(), format!("signed until {}: apply it again to renew it", gauge.expires));
     }
+    for it in &gauge.silences {
+        let key = it.key.as_ref().map(|key| format!(" for {key}")).unwrap_or_default();
+        let rule = it.part.as_ref().map_or("every rule".into(), |rule| format!("rule {rule}"));
+        add(it.host.as_ref().map_or("-", Name::as_str), rule, format!("silenced{key} until {}", join(it.until, "")));
+    }
     for here in &gauge.hosts {
-        for (id, probe) in &here.probes {
-            let sampled = probe.sampled.map_or("starting".to_owned(), |time| format!("sampled {}", paint::ago(time)));
-            add(
-                here.host.as_str(),
-                format!("probe {id}"),
-                probe.unknown.as_ref().map_or(sampled, |why| format!("unknown: {}", clip(why, 300))),
-            );
+        if here.hub {
+            add(here.host.as_str(), "hub".into(), "gathers the events of all its hosts".into());
         }
+        here.probes
+            .iter()
+            .for_each(|(id, probe)| add(here.host.as_str(), format!("probe {id}"), describe_probe(probe)));
+        here.problems.iter().for_each(|why| add(here.host.as_str(), "-".into(), clip(why, 400)));
         here.rules.iter().for_each(|(id, rule)| add(here.host.as_str(), format!("rule {id}"), describe(rule)));
     }
     rows
+}
+
+pub(super) fn describe_probe(probe: &ProbeStatus) -> String {
+    match (&probe.unknown, probe.sampled) {
+        _ if !probe.active => "off".into(),
+        (Some(why), _) => format!("unknown: {}", clip(why, 300)),
+        (None, Some(time)) => format!("sampled {}", paint::ago(time)),
+        (None, None) => "starting".into(),
+    }
 }
 
 fn describe(rule: &Summary) -> String {
@@ -150,67 +167,14 @@ fn describe(rule: &Summary) -> String {
         } else {
             format!("tripped for {}{more}", clip(&join(&rule.tripped_keys, ", "), 120))
         }),
-        rule.last_run.map(|run| format!("dispatched {}, last {run}", rule.dispatched)),
+        rule.shadow.then(|| "in shadow".into()),
+        (rule.dispatched > 0).then(|| {
+            format!("fired {}{}", rule.dispatched, join(rule.last_run.map(|run| format!(", last run {run}")), ""))
+        }),
+        (rule.silenced > 0).then(|| format!("held back by a silence {} times", rule.silenced)),
         (rule.exhausted > 0).then(|| format!("keys that have spent their budget: {}", rule.exhausted)),
         rule.breaker_open.then(|| "breaker open".into()),
         rule.error.as_ref().map(|error| format!("last error: {}", clip(error, 300))),
     ];
     join(parts.into_iter().flatten(), "; ")
-}
-
-#[derive(Args)]
-pub struct Emit {
-    /// The event's type
-    #[arg(value_name = "TYPE")]
-    kind: String,
-    /// The event's data
-    #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
-    data: Value,
-    /// The host whose rules are to see it [default: the first that answers]
-    #[arg(long, conflicts_with = "via")]
-    host: Option<String>,
-    #[command(flatten)]
-    remote: Remote,
-}
-
-impl Emit {
-    pub(super) async fn main(mut self) -> Result<Exit> {
-        self.remote.via = self.remote.via.or(self.host);
-        let request = protocol::Emit { kind: self.kind, data: self.data };
-        let event: Event = self.remote.operator().await?.post("/v1/events", &request, &Uploads::new()).await?;
-        self.remote.output.show(&event, |event| println!("Raised event {} on {}.", event.id, event.host))
-    }
-}
-
-#[derive(Args)]
-pub struct Events {
-    /// Only events of this type; a probe's is GAUGE.PROBE
-    #[arg(long = "type", value_name = "TYPE")]
-    kind: Option<String>,
-    /// Only the events of this host
-    #[arg(long)]
-    host: Option<Name>,
-    /// The most to show
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=limits::INGEST_EVENTS as i64))]
-    limit: u16,
-    #[command(flatten)]
-    remote: Remote,
-}
-
-impl Events {
-    pub(super) async fn main(self) -> Result<Exit> {
-        let mut path = format!("/v1/events?limit={}", self.limit);
-        path.extend(self.kind.map(|kind| format!("&type={}", utf8_percent_encode(&kind, NON_ALPHANUMERIC))));
-        path.extend(self.host.map(|host| format!("&host={host}")));
-        self.remote.output.show(&self.remote.operator().await?.get::<protocol::Events>(&path).await?, |listed| {
-            paint::warn_unreachable(&listed.unreachable);
-            let row = |it: &Event| {
-                [it.time.to_string(), it.host.to_string(), clip(&it.kind, 60), clip(&it.data.to_string(), 160)]
-            };
-            match listed.events.as_slice() {
-                [] => println!("No events."),
-                events => paint::table(["TIME", "HOST", "TYPE", "DATA"], events.iter().map(row)),
-            }
-        })
-    }
 }

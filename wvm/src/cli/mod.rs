@@ -4,14 +4,17 @@ pub(crate) mod paint;
 
 mod authoring;
 mod decide;
+mod events;
 mod fleet;
 mod follow;
 mod gauges;
+mod graph;
 mod plan;
 mod render;
 mod reroute;
 mod residents;
 mod runs;
+mod switches;
 mod verify;
 
 use std::{path::PathBuf, process::ExitCode};
@@ -76,7 +79,7 @@ enum Command {
     Build(authoring::Build),
     /// Check a worklet, a gauge or a host's file
     Check(authoring::Check),
-    /// Run a worklet against the scripted answers in its `tests` folder
+    /// Run a worklet against scripted answers, or a gauge against a file of events, from the `tests` folder
     Test(authoring::Test),
     /// Show the hosts and capabilities that a run would use, or draw its route
     Plan(plan::Plan),
@@ -105,10 +108,16 @@ enum Command {
     Apply(gauges::Apply),
     /// Show the gauges, their probes and their rules; or remove one
     Gauges(gauges::List),
+    /// List the probes and the events that they send; or turn one on or off, or take a sample
+    Probes(switches::Probes),
+    /// Keep rules from firing for a while
+    Silence(switches::Silence),
+    /// Show each host's operators, with their sharing, rates and losses
+    Graph(graph::Graph),
     /// Raise an event on a host
-    Emit(gauges::Emit),
-    /// List the latest events and samples
-    Events(gauges::Events),
+    Emit(events::Emit),
+    /// List the latest events and samples, follow them, or ask how a stream stands
+    Events(events::Events),
     #[command(hide = true)]
     DemoService(demo_service::Service),
 }
@@ -199,6 +208,9 @@ impl Command {
             Self::Verify(it) => it.main(),
             Self::Apply(it) => it.main().await,
             Self::Gauges(it) => it.main().await,
+            Self::Probes(it) => it.main().await,
+            Self::Silence(it) => it.main().await,
+            Self::Graph(it) => it.main().await,
             Self::Emit(it) => it.main().await,
             Self::Events(it) => it.main().await,
             Self::DemoService(it) => it.main().await.map(|()| Exit::Succeeded),

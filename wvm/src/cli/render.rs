@@ -6,7 +6,7 @@ use wvm_types::{
     Outcome,
     text::{clip, join, printable},
 };
-use wvm_worklet::{CallResult, Errand, Record, Report, Residence, Status};
+use wvm_worklet::{CallResult, Citation, Errand, Record, Report, Residence, Status};
 
 use super::paint::{self, bold, caution, dim, verdict};
 
@@ -31,6 +31,10 @@ pub fn heading(run: &Report) {
                 cause.gauge, cause.rule, cause.key
             )))
         );
+        let cite = |it: &Citation| {
+            printable(&clip(&format!("after {} on {} at {}, id {}", it.kind, it.host, it.time, it.id), 200))
+        };
+        cause.events.iter().for_each(|event| println!("  {}", dim(cite(event))));
     }
 }
 

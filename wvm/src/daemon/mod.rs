@@ -97,7 +97,8 @@ async fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 async fn start(settings: Settings) -> Result<Arc<Node>> {
-    let (Fixed { listen, address, state_dir, ingest }, credentials) = (&settings.fixed, settings.credentials.clone());
+    let (Fixed { listen, address, state_dir, ingest, .. }, credentials) =
+        (&settings.fixed, settings.credentials.clone());
     let (name, trust) = (credentials.signer.identity.name.clone(), credentials.trust.clone());
     let fleet_listener = bind(*listen).await?;
     let ingest_listener = futures_util::future::OptionFuture::from(ingest.map(bind)).await.transpose()?;
@@ -114,7 +115,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     info!(host = %name, %listen, "serving as {address}");
     let swim = Swim::start(
         (credentials.signer, trust.clone()),
-        (address.clone(), settings.peers.clone(), settings.interest.clone()),
+        (address.clone(), settings.peers.clone(), settings.wishes.clone()),
         table.clone(),
         links.clone(),
     );
@@ -144,6 +145,10 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         gauges,
     });
     node.restore_gauges()?;
+    if let Some(nats) = &node.settings().fixed.nats {
+        Box::pin(node.connect_broker(nats)).await.context("cannot use the broker")?;
+    }
+    node.restore_outbox()?;
     node.recover()?;
     // Only now, when all that is needed has been pinned.
     set_budgets(&node);
@@ -172,14 +177,14 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     let (file, old) = (HostFile::load(path)?, node.settings());
     ensure!(
         file.name == node.name && Fixed::of(&file) == old.fixed,
-        "`name`, `listen`, `advertise`, `state_dir` and `ingest.listen` change only with a restart"
+        "`name`, `listen`, `advertise`, `state_dir`, `nats` and `ingest.listen` change only with a restart"
     );
     let new = Settings::new(file)?;
     ensure!(new.credentials.trust.certificate() == node.trust.certificate(), "the identity is that of another fleet");
     if new.credentials.signer.identity.certificate != old.credentials.signer.identity.certificate {
         node.links.renew(&new.credentials)?;
     }
-    let renewal = SwimInput::Renew(Box::new(new.credentials.signer.clone()), new.peers.clone(), new.interest.clone());
+    let renewal = SwimInput::Renew(Box::new(new.credentials.signer.clone()), new.peers.clone(), new.wishes.clone());
     *node.settings.write() = Arc::new(new);
     ensure!(node.swim.send(renewal).await.is_ok(), "membership has stopped");
     set_budgets(node);

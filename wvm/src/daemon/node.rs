@@ -13,7 +13,7 @@ use tracing::error;
 use wvm_fleet::{Links, Membership, SwimInput, clock};
 use wvm_registry::{Pin, Registry};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Name, Selector, Signer, Time, Trust};
+use wvm_types::{Capability, Identity, Name, Selector, Signer, Time, Trust};
 use wvm_worklet::{Candidate, Site, Verifier, Which, World};
 
 use super::{
@@ -109,7 +109,11 @@ impl World for View<'_> {
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
         let members = self.node.members.matching(selector).into_iter();
         members
-            .map(|member| Candidate { identity: member.identity, alive: member.alive, interest: member.interest })
+            .map(|member| Candidate {
+                identity: member.identity,
+                alive: member.alive,
+                interest: member.wishes.interest,
+            })
             .collect()
     }
 }
@@ -134,6 +138,10 @@ impl Site for View<'_> {
 
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {
         self.node.journal.look(|db| events::one(db, kind, since, which)).inspect_err(|why| error!("{why:#}")).ok()?
+    }
+
+    fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {
+        self.settings.adapters.guard(reader, "subscribe", kind).map_err(|why| why.to_string())
     }
 
     fn opening(&self, needs: &[Capability]) -> Option<Time> {

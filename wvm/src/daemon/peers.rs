@@ -5,9 +5,9 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 use futures_util::{StreamExt as _, future::join_all, stream};
 use http::Method;
-use serde::de::DeserializeOwned;
+use serde::{Serialize, de::DeserializeOwned};
 use wvm_fleet::{Link, LinkError, Member, Reply};
-use wvm_types::{Name, text::clip};
+use wvm_types::{Identity, Name, text::clip, to_json};
 
 use super::Node;
 use crate::protocol::Problem;
@@ -103,15 +103,31 @@ impl Node {
 
     /// What each other member has at `path`, and the members that did not say.
     pub async fn gather<T: DeserializeOwned>(&self, path: &str) -> (Vec<(Name, T)>, Vec<Name>) {
-        let (mut answers, mut unreachable) = (Vec::new(), Vec::new());
-        for (host, answer) in self.ask_all(path, None, QUESTION).await {
-            match answer.ok().and_then(|body| serde_json::from_slice(&body).ok()) {
-                Some(value) => answers.push((host, value)),
-                None => unreachable.push(host),
-            }
-        }
-        (answers, unreachable)
+        sort(self.ask_all(path, None, QUESTION).await)
     }
+
+    /// The same for a question on an operator's behalf, since each host has its own grants.
+    pub async fn gather_for<T: DeserializeOwned>(
+        &self,
+        (operator, question): (&Identity, &impl Serialize),
+        path: &str,
+        limit: Duration,
+    ) -> (Vec<T>, Vec<Name>) {
+        let (answers, unreachable) =
+            sort(self.ask_all(path, Some(to_json(&(&operator.certificate, question)).into()), limit).await);
+        (answers.into_iter().map(|(_, answer)| answer).collect(), unreachable)
+    }
+}
+
+fn sort<T: DeserializeOwned>(replies: Vec<(Name, Result<Bytes, String>)>) -> (Vec<(Name, T)>, Vec<Name>) {
+    let (mut answers, mut unreachable) = (Vec::new(), Vec::new());
+    for (host, reply) in replies {
+        match reply.ok().and_then(|body| serde_json::from_slice(&body).ok()) {
+            Some(value) => answers.push((host, value)),
+            None => unreachable.push(host),
+        }
+    }
+    (answers, unreachable)
 }
 
 /// What an answer that is not 2xx says.

@@ -1,16 +1,16 @@
 //! All that a reload can change, made from the host's file and its identity.
 
-use std::{net::SocketAddr, path::PathBuf, sync::Arc};
+use std::{net::SocketAddr, path::PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 use wvm_adapters::Adapters;
-use wvm_fleet::{Authority, Credentials, Enrolment, clock, tls};
+use wvm_fleet::{Authority, Credentials, Enrolment, Wishes, clock, tls};
 use wvm_jacket::Calendar;
-use wvm_types::{Digest, Kind, Labels, Name, Span, text::join};
+use wvm_types::{Kind, Labels, Short, Span, text::join};
 
-use crate::config::{HostFile, Limits};
+use crate::config::{HostFile, Limits, Nats};
 
 /// In the state folder: a note of each command that is running.
 pub const COMMANDS_DIR: &str = "commands";
@@ -24,10 +24,10 @@ pub struct Settings {
     pub authority: Option<Authority>,
     pub adapters: Adapters,
     pub peers: Vec<String>,
-    pub interest: Arc<[Name]>,
+    pub wishes: Wishes,
     pub limits: Limits,
     pub maintenance: Calendar,
-    pub ingest_token: Option<Digest>,
+    pub ingest_token: Option<String>,
 }
 
 /// What only a restart can change.
@@ -37,12 +37,19 @@ pub struct Fixed {
     pub address: String,
     pub state_dir: PathBuf,
     pub ingest: Option<SocketAddr>,
+    pub nats: Option<Nats>,
 }
 
 impl Fixed {
     pub fn of(file: &HostFile) -> Self {
         let ingest = file.ingest.as_ref().map(|ingest| ingest.listen);
-        Self { listen: file.listen, address: file.address(), state_dir: file.state_dir.clone(), ingest }
+        Self {
+            listen: file.listen,
+            address: file.address(),
+            state_dir: file.state_dir.clone(),
+            ingest,
+            nats: file.nats.clone().map(|Short(nats)| nats),
+        }
     }
 }
 
@@ -90,9 +97,9 @@ impl Settings {
             file.adapters.build(credentials.signer.identity.clone(), file.grant, &file.state_dir.join(COMMANDS_DIR));
         Ok(Self {
             acceptor: tls::acceptor(&credentials)?,
-            ingest_token: file.ingest.map(|ingest| Digest::of(ingest.token.as_bytes())),
+            ingest_token: file.ingest.map(|ingest| ingest.token),
             peers,
-            interest: file.interest.to_vec().into(),
+            wishes: Wishes { interest: file.interest.to_vec().into(), brokered: fixed.nats.is_some() },
             limits: file.limits,
             maintenance: file.maintenance,
             fixed,

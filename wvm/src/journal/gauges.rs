@@ -1,16 +1,9 @@
-//! The fleet's gauges, and what their rules and probes remember on this host.
+//! The fleet's gauges, and what their parts remember on this host.
 
 use anyhow::Result;
 use rusqlite::{Connection, params};
+use wvm_gauges::Row;
 use wvm_types::{Name, Signed};
-
-/// One row of a rule's or a probe's state. Without `json` it is removed.
-pub struct StateRow {
-    pub gauge: Name,
-    pub part: String,
-    pub row: String,
-    pub json: Option<Vec<u8>>,
-}
 
 /// Stores a deployment, and forgets the state of all parts of its gauge but those in `parts`.
 pub fn save(db: &Connection, name: &Name, deployment: &Signed, parts: &[String]) -> Result<()> {
@@ -20,15 +13,19 @@ pub fn save(db: &Connection, name: &Name, deployment: &Signed, parts: &[String])
     Ok(())
 }
 
+pub fn remove(db: &Connection, name: &Name) -> Result<()> {
+    Ok(db.execute("DELETE FROM gauges WHERE name = ?", [name.as_str()]).map(drop)?)
+}
+
 pub fn load(db: &Connection) -> Result<Vec<Signed>> {
     let mut all = db.prepare("SELECT deployment FROM gauges")?;
     all.query_and_then([], |row| Ok(serde_json::from_str(row.get_ref(0)?.as_str()?)?))?.collect()
 }
 
-pub fn save_state(db: &Connection, rows: &[StateRow]) -> Result<()> {
+pub fn save_state(db: &Connection, rows: &[Row]) -> Result<()> {
     let mut put = db.prepare_cached("REPLACE INTO gauge_state VALUES (?, ?, ?, ?)")?;
     let mut remove = db.prepare_cached("DELETE FROM gauge_state WHERE gauge = ? AND part = ? AND row = ?")?;
-    for StateRow { gauge, part, row, json } in rows {
+    for Row { gauge, part, row, json } in rows {
         match json {
             Some(json) => put.execute(params![gauge.as_str(), part, row, json])?,
             None => remove.execute(params![gauge.as_str(), part, row])?,

@@ -7,6 +7,7 @@ pub mod leases;
 pub mod mail;
 pub mod members;
 pub mod once;
+pub mod outbox;
 pub mod pages;
 pub mod parked;
 pub mod runs;

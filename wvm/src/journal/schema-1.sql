@@ -107,7 +107,8 @@ CREATE TABLE gauges (
     deployment TEXT NOT NULL
 ) STRICT;
 
--- What rules and probes remember. `part` is `rule/ID` or `probe/ID`.
+-- What the parts of gauges remember. `part` is `rule/ID`, `shadow/ID` or `probe/ID`; or `stream/ID/`
+-- or `pattern/ID/` and the digest of its definition.
 CREATE TABLE gauge_state (
     gauge TEXT NOT NULL,
     part TEXT NOT NULL,
@@ -125,3 +126,19 @@ CREATE TABLE events (
 ) STRICT;
 CREATE INDEX events_by_type ON events (type);
 CREATE INDEX events_by_arrival ON events (arrived);
+
+-- Lists of events for other hosts. A position starts from the time in microseconds and never goes
+-- back, so a receiver tells a repeat by it even after this journal has been made anew.
+CREATE TABLE outbox (
+    position INTEGER PRIMARY KEY AUTOINCREMENT,
+    host TEXT NOT NULL,
+    count INTEGER NOT NULL,
+    json TEXT NOT NULL
+) STRICT;
+CREATE INDEX outbox_by_host ON outbox (host, position);
+
+-- The last position of each host's outbox that this one has taken.
+CREATE TABLE inbox (
+    host TEXT PRIMARY KEY,
+    position INTEGER NOT NULL
+) STRICT, WITHOUT ROWID;

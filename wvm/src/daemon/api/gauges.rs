@@ -1,20 +1,19 @@
-//! The routes for gauges and events.
+//! The routes for gauges, their probes and their graph.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
 use axum::{Extension, Json, body::Body};
-use http::Uri;
-use serde::Deserialize;
-use wvm_types::{Event, Name, Signed, limits};
+use wvm_types::{Digest, Name, Signed, limits};
 
-use super::{Caller, Error, Result, Shared, query, read_json, whole};
+use super::{Caller, Error, Result, Shared, read, read_for, read_json, whole};
 use crate::{
-    daemon::gauges::{GAUGES_PATH, Versions},
-    protocol::{Applied, Emit, Events, GaugeStatus, Gauges},
+    daemon::gauges::{GAUGES_PATH, PARCEL_BYTES, Versions},
+    protocol::{Applied, ByHost, GaugeStatus, Gauges, HostGraph, Sample, Sampled},
 };
 
-pub const EVENTS_PATH: &str = "/peer/v1/events";
-const DEFAULT_EVENTS: usize = 100;
+pub const GRAPH_PATH: &str = "/peer/v1/graph";
+pub const SAMPLES_PATH: &str = "/peer/v1/samples";
+const SAMPLE_TIME: Duration = Duration::from_secs(25);
 
 pub async fn apply(node: Shared, body: Body) -> Result<Json<Applied>> {
     whole(node.0.apply(read_json(body, "the gauge", limits::DEPLOYMENT_BYTES).await?)).await.map(Json)
@@ -32,13 +31,13 @@ pub async fn sync(node: Shared, body: Body) -> Result<Json<Vec<Signed>>> {
 }
 
 pub async fn list_here(node: Shared) -> Result<Json<Vec<GaugeStatus>>> {
-    Ok(Json(node.gauges.status().await?))
+    Ok(Json(node.gauge_status().await?))
 }
 
 pub async fn list(node: Shared) -> Result<Json<Gauges>> {
     let (others, unreachable) = node.gather::<Vec<GaugeStatus>>(GAUGES_PATH).await;
     let mut gauges = BTreeMap::<Name, GaugeStatus>::new();
-    for mut gauge in node.gauges.status().await?.into_iter().chain(others.into_iter().flat_map(|(_, gauges)| gauges)) {
+    for mut gauge in node.gauge_status().await?.into_iter().chain(others.into_iter().flat_map(|(_, gauges)| gauges)) {
         if let Some(mut other) = gauges.remove(&gauge.name) {
             if other.applied >= gauge.applied {
                 std::mem::swap(&mut other, &mut gauge);
@@ -51,49 +50,39 @@ pub async fn list(node: Shared) -> Result<Json<Gauges>> {
     Ok(Json(Gauges { gauges: gauges.into_values().collect(), unreachable }))
 }
 
-pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Event>> {
-    let Emit { kind, data } = read_json(body, "the event", limits::EVENT_BYTES).await?;
-    let event = node.event_for(&kind, format!("/operators/{}", caller.identity.name), data).map_err(Error::bad)?;
-    node.gauges.ingest(vec![event.clone()]).await?;
-    Ok(Json(event))
+pub async fn graph_here(node: Shared) -> Result<Json<HostGraph>> {
+    Ok(Json(node.graph().await?))
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct EventQuery {
-    #[serde(rename = "type")]
-    kind: Option<String>,
-    host: Option<Name>,
-    limit: Option<usize>,
+pub async fn graph(node: Shared) -> Result<Json<ByHost<HostGraph>>> {
+    let (others, unreachable) = node.gather::<HostGraph>(GRAPH_PATH).await;
+    let mut hosts: Vec<HostGraph> = others.into_iter().map(|(_, graph)| graph).chain([node.graph().await?]).collect();
+    hosts.sort_by(|a, b| a.host.cmp(&b.host));
+    Ok(Json(ByHost { hosts, unreachable }))
 }
 
-impl EventQuery {
-    fn count(&self) -> usize {
-        self.limit.unwrap_or(DEFAULT_EVENTS).min(limits::INGEST_EVENTS)
-    }
-
-    /// The latest of these, the oldest first.
-    fn latest(&self, mut events: Vec<Event>) -> Vec<Event> {
-        events.sort_by_key(|event| event.time);
-        events.split_off(events.len().saturating_sub(self.count()))
-    }
+pub async fn sample_here(node: Shared, body: Body) -> Result<Json<Option<Sampled>>> {
+    let (reader, sample) = read_for(&node, body).await?;
+    Ok(Json(node.sample(&reader, sample).await?))
 }
 
-pub async fn events_here(node: Shared, uri: Uri) -> Result<Json<Vec<Event>>> {
-    let wanted: EventQuery = query(&uri)?;
-    if wanted.host.as_ref().is_some_and(|host| *host != node.name) {
-        return Ok(Json(Vec::new()));
-    }
-    Ok(Json(wanted.latest(node.latest_events(wanted.kind.clone(), wanted.count()).await?)))
+pub async fn sample(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<ByHost<Sampled>>> {
+    let sample: Sample = read_json(body, "the request", limits::KIB).await?;
+    let (here, (others, unreachable)) = tokio::join!(
+        node.sample(&caller.identity, sample.clone()),
+        node.gather_for::<Option<Sampled>>((&caller.identity, &sample), SAMPLES_PATH, SAMPLE_TIME),
+    );
+    let mut hosts: Vec<Sampled> = others.into_iter().chain([here?]).flatten().collect();
+    hosts.sort_by(|a, b| a.host.cmp(&b.host));
+    Ok(Json(ByHost { hosts, unreachable }))
 }
 
-pub async fn events(node: Shared, uri: Uri) -> Result<Json<Events>> {
-    if let Some(host) = query::<EventQuery>(&uri)?.host.filter(|host| node.members.get(host).is_none()) {
-        return Err(Error::bad(format!("the fleet has no host called {host}")));
-    }
-    let Json(mut events) = events_here(node.clone(), uri.clone()).await?;
-    let (others, unreachable) =
-        node.gather::<Vec<Event>>(&format!("{EVENTS_PATH}?{}", uri.query().unwrap_or_default())).await;
-    events.extend(others.into_iter().flat_map(|(_, events)| events));
-    Ok(Json(Events { events: query::<EventQuery>(&uri)?.latest(events), unreachable }))
+pub async fn take_parcel(node: Shared, body: Body) -> Result<Json<i64>> {
+    let (parcel, sender) = node.open_parcel(&read(body, "the parcel", 2 * PARCEL_BYTES).await?).map_err(Error::bad)?;
+    Ok(Json(node.take_parcel(parcel, sender).await?))
+}
+
+pub async fn claim(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Name>>> {
+    let episodes: Vec<Digest> = read_json(body, "the claims", limits::MIB).await?;
+    Ok(Json(node.settle_claims(episodes.into_iter().map(|it| (it, caller.identity.name.clone())).collect()).await?))
 }

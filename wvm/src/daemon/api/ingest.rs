@@ -11,6 +11,7 @@ use axum::{
     routing::{get, post},
 };
 use http::{HeaderMap, StatusCode, Uri, header};
+use ring::hmac;
 use serde_json::{Value, json};
 use tokio::sync::Semaphore;
 use tracing::warn;
@@ -32,23 +33,39 @@ pub fn ingest_router(node: Arc<Node>) -> Router {
         .route("/v1/runs", get(glimpses))
         .route("/v1/edits", post(edit))
         .fallback(no_route)
-        .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::INGEST_REQUESTS)), shed))
         .layer(from_fn_with_state(node.clone(), check_token))
+        .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::INGEST_REQUESTS)), shed))
         .with_state(node)
 }
 
-async fn check_token(node: Shared, request: Request, next: Next) -> Response {
-    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    let token = given.filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer")).map(|(_, token)| token.trim());
+/// Grafana can sign its webhook with a secret instead of showing it.
+async fn check_token(node: Shared, request: Request, next: Next) -> Result<Response> {
+    let secret = node.settings().ingest_token.clone();
+    let [given, signature] = ["authorization", "x-grafana-alerting-signature"]
+        .map(|name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned());
+    let token = given
+        .split_once(' ')
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map(|(_, token)| token.trim());
     // Digests are compared, so the time that it takes says nothing of the token.
-    if token.is_some_and(|token| Some(Digest::of(token.as_bytes())) == node.settings().ingest_token) {
-        return next.run(request).await;
+    if token
+        .zip(secret.as_ref())
+        .is_some_and(|(token, secret)| Digest::of(token.as_bytes()) == Digest::of(secret.as_bytes()))
+    {
+        return Ok(next.run(request).await);
+    }
+    if let (Some(secret), Ok(signature), "/v1/alerts") = (secret, signature.parse::<Digest>(), request.uri().path()) {
+        let (head, body) = request.into_parts();
+        let body = read(body, "the webhook", limits::INGEST_BYTES).await?;
+        if hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature.as_bytes()).is_ok() {
+            return Ok(next.run(Request::from_parts(head, body.into())).await);
+        }
     }
     let error = Error::new(
         StatusCode::UNAUTHORIZED,
         "send `Authorization: Bearer TOKEN`, with the token of [ingest] in the host's file",
     );
-    ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+    Ok(([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response())
 }
 
 async fn alerts(node: Shared, body: Body) -> Result<Json<Value>> {
@@ -77,6 +94,6 @@ async fn store(node: &Node, events: Result<Vec<Event>, String>) -> Result<Json<V
         .inspect_err(|why| warn!("refused a request to ingest: {}", wvm_types::text::printable(why)))
         .map_err(Error::bad)?;
     let accepted = events.len();
-    node.gauges.ingest(events).await.map_err(|why| Error::busy(format!("{why:#}")))?;
+    node.ingest(events).await.map_err(|why| Error::busy(format!("{why:#}")))?;
     Ok(Json(json!({"accepted": accepted})))
 }

@@ -1,6 +1,7 @@
 //! The routes, and who may call which. `docs/api.md` describes them.
 
 mod error;
+mod events;
 mod fleet;
 mod gauges;
 mod ingest;
@@ -22,12 +23,12 @@ use http_body_util::{BodyExt as _, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
-use wvm_types::{Identity, Kind, limits};
+use wvm_types::{Blob, Identity, Kind, limits};
 
 use self::error::{Error, Result};
 use super::{
     Node,
-    gauges::{GAUGES_PATH, SYNC_PATH},
+    gauges::{CLAIMS_PATH, GAUGES_PATH, PARCELS_PATH, SYNC_PATH, TAPS_PATH},
     listener::Caller,
     modules::PREFETCH_PATH,
     runs::{
@@ -55,7 +56,11 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route("/v1/hosts", get(fleet::hosts))
         .route("/v1/invitations", post(fleet::invite))
         .route("/v1/gauges", post(gauges::apply).get(gauges::list))
-        .route("/v1/events", post(gauges::emit).get(gauges::events));
+        .route("/v1/graph", get(gauges::graph))
+        .route("/v1/samples", post(gauges::sample))
+        .route("/v1/subscriptions", post(events::subscribe))
+        .route("/v1/subscriptions/{id}", get(events::collect))
+        .route("/v1/events", post(events::emit).get(events::list));
     let hosts = Router::new()
         .route(ENVELOPES_PATH, post(runs::deliver))
         .route(DECISIONS_PATH, post(runs::decide))
@@ -75,7 +80,12 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(CARDS_PATH, post(fleet::cards))
         .route(GAUGES_PATH, post(gauges::learn).get(gauges::list_here))
         .route(SYNC_PATH, post(gauges::sync))
-        .route(gauges::EVENTS_PATH, get(gauges::events_here));
+        .route(gauges::GRAPH_PATH, get(gauges::graph_here))
+        .route(gauges::SAMPLES_PATH, post(gauges::sample_here))
+        .route(PARCELS_PATH, post(gauges::take_parcel))
+        .route(CLAIMS_PATH, post(gauges::claim))
+        .route(TAPS_PATH, post(events::tap))
+        .route(events::EVENTS_PATH, post(events::list_here));
     let only = |audience: Audience, routes: Router<Arc<Node>>| routes.route_layer(from_fn_with_state(audience, admit));
     Router::new()
         .merge(only(("operators", |it| it.is(Kind::Operator)), operators))
@@ -136,6 +146,12 @@ async fn read(body: Body, what: &str, limit: usize) -> Result<Bytes> {
 async fn read_json<T: DeserializeOwned>(body: Body, what: &str, limit: usize) -> Result<T> {
     serde_json::from_slice(&read(body, what, 2 * limit).await?)
         .map_err(|why| Error::bad(format!("{what} cannot be read: {why}")))
+}
+
+/// A host's question, and the operator for whom it asks.
+async fn read_for<T: DeserializeOwned>(node: &Node, body: Body) -> Result<(Arc<Identity>, T)> {
+    let (certificate, question): (Blob, T) = read_json(body, "the question", limits::DECISION_BYTES).await?;
+    Ok((node.trust.identify(&certificate).map_err(Error::bad)?, question))
 }
 
 fn query<T: DeserializeOwned>(uri: &http::Uri) -> Result<T> {

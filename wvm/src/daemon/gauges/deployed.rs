@@ -5,7 +5,7 @@ use std::sync::Arc;
 use wvm_gauges::{Deployment, Gauge};
 use wvm_registry::Pin;
 use wvm_types::{Digest, Identity, Problems, Signed, Time, limits};
-use wvm_worklet::{Mandate, Reason, Refusal};
+use wvm_worklet::{Bounds, Mandate, Reason, Refusal};
 
 use crate::daemon::Node;
 
@@ -13,8 +13,8 @@ pub struct Deployed {
     pub signed: Signed,
     pub deployment: Deployment,
     pub signer: Arc<Identity>,
-    /// Nothing if it was removed.
-    pub gauge: Option<Gauge>,
+    /// Nothing if it was removed, or if this is a switch.
+    pub gauge: Option<Arc<Gauge>>,
     /// Those of its probes and its templates.
     pub modules: Vec<Digest>,
     _pins: Vec<Pin>,
@@ -32,26 +32,39 @@ impl Deployed {
             })?;
             let mut problems = Problems::default();
             let gauge = Gauge::compile(&spec, &mut problems);
-            problems.finish(gauge).map_err(|problems| Reason::Malformed.because(problems))
+            problems.finish(Arc::new(gauge)).map_err(|problems| Reason::Malformed.because(problems))
         });
         let gauge = gauge.transpose()?;
+        let is_sound = match &deployment.switch {
+            Some(it) => {
+                gauge.is_none()
+                    && it.name().is_ok_and(|name| name == deployment.name)
+                    && it.until.is_some() != it.active.is_some()
+                    && it.until.is_none_or(|until| until <= deployment.issued + limits::LONGEST_SILENCE)
+            }
+            None => !deployment.name.as_str().starts_with("wvm."),
+        };
+        if !is_sound {
+            return Err(Reason::Malformed
+                .because(format!("a switch is for one probe, or a silence of at most {}", limits::LONGEST_SILENCE)));
+        }
         let mut modules: Vec<Digest> = deployment.modules.values().copied().collect();
         if let Some(gauge) = &gauge {
             let lacks = |what: String| Reason::Malformed.because(format!("the gauge lacks {what}"));
             if gauge.name != deployment.name {
                 return Err(lacks(format!("the name {}", deployment.name)));
             }
-            if let Some(probe) =
-                gauge.probes.iter().find(|it| !deployment.modules.contains_key(it.action.junction.module))
-            {
-                return Err(lacks(format!("the module of probe {}", probe.id)));
+            if let Some(action) = gauge.actions().find(|it| !deployment.modules.contains_key(it.junction.module)) {
+                return Err(lacks(format!("the module of {}", action.junction)));
             }
-            for rule in &gauge.rules {
-                let template = deployment.templates.get(&rule.id).map(|it| node.verifier.charter(it)).transpose()?;
-                let is_its = |mandate: &Mandate| matches!(mandate, Mandate::Template(it) if it.gauge == gauge.name && it.rule == rule.id);
-                let template = template.filter(|(charter, ..)| is_its(&charter.mandate));
+            for (rule, launch) in gauge.launches() {
+                let template =
+                    deployment.templates.get(&launch.template()).map(|it| node.verifier.charter(it)).transpose()?;
+                let is_its = |it: &Bounds| (&it.gauge, &it.rule, &it.action) == (&gauge.name, &rule.id, &launch.action);
+                let template = template
+                    .filter(|(charter, ..)| matches!(&charter.mandate, Mandate::Template(bounds) if is_its(bounds)));
                 modules.extend(
-                    template.ok_or_else(|| lacks(format!("the template of rule {}", rule.id)))?.0.modules.values(),
+                    template.ok_or_else(|| lacks(format!("a template of rule {}", rule.id)))?.0.modules.values(),
                 );
             }
         }
@@ -71,17 +84,8 @@ impl Deployed {
             .min(self.signer.not_after)
     }
 
-    /// The names under which its rules and probes keep their state.
-    pub fn parts(&self) -> Vec<String> {
-        let rules = self.gauge.iter().flat_map(|gauge| &gauge.rules).map(|rule| rule_part(&rule.id));
-        rules.chain(self.gauge.iter().flat_map(|gauge| &gauge.probes).map(|probe| probe_part(&probe.id))).collect()
+    /// Whether a host may send events to its parts.
+    pub fn admits(&self, host: &Identity) -> bool {
+        self.gauge.iter().flat_map(|gauge| gauge.hub.iter().chain([&gauge.on])).any(|hosts| hosts.matches(host))
     }
-}
-
-pub fn rule_part(id: &wvm_types::Name) -> String {
-    format!("rule/{id}")
-}
-
-pub fn probe_part(id: &wvm_types::Name) -> String {
-    format!("probe/{id}")
 }

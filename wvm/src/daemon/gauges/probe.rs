@@ -2,84 +2,157 @@
 
 use std::{collections::VecDeque, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tokio::time::MissedTickBehavior;
+use tokio::{
+    sync::{mpsc, oneshot, watch},
+    time::MissedTickBehavior,
+};
+use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 use wvm_adapters::Prepared;
 use wvm_fleet::clock;
-use wvm_gauges::{Nature, Origin, Probe};
+use wvm_gauges::{Gauge, Probe, Row, Signal};
 use wvm_jacket::Scope;
-use wvm_types::{
-    Capability, Effect, Event, Fault, limits,
-    text::{clip, printable},
-    to_json,
-};
+use wvm_types::{Capability, Effect, Event, Fault, Name, Time, limits, text::printable, to_json};
 use wvm_worklet::custody::{Job, Success};
 
-use super::{Deployed, deployed::probe_part, engine::Batch};
+use super::Deployed;
 use crate::{
     attempt::{Surroundings, attempt},
     daemon::Node,
-    journal::gauges::{self, StateRow},
+    journal::gauges,
     protocol::ProbeStatus,
 };
 
+/// A file that gives this many lines at once may have more, and is read again without waiting.
+const BACKLOG: usize = limits::FILE_READ_BYTES / limits::LINE_BYTES / 2;
+const ASKS: usize = 16;
+
+type Ask = oneshot::Sender<Result<Vec<Signal>, String>>;
+
 /// A probe's state and its latest samples, which are not worth a write each.
 #[derive(Default)]
-pub struct Readings {
-    pub status: ProbeStatus,
+struct Readings {
+    status: ProbeStatus,
     samples: VecDeque<Vec<u8>>,
 }
 
-impl Readings {
-    pub fn samples(&self) -> impl Iterator<Item = Event> {
-        self.samples.iter().filter_map(|json| serde_json::from_slice(json).ok())
+/// A probe that is running.
+pub struct Sampling {
+    readings: Arc<Mutex<Readings>>,
+    on_until: watch::Sender<Time>,
+    asks: mpsc::Sender<Ask>,
+    _task: AbortOnDropHandle<()>,
+}
+
+impl Sampling {
+    pub fn start_all(node: &Arc<Node>, deployed: &Arc<Deployed>) -> Vec<Self> {
+        let (warming, modules) = (node.clone(), deployed.modules.clone());
+        tokio::spawn(async move { warming.prefetch(&modules, &[]).await });
+        let start = |(gauge, index): (&Arc<Gauge>, usize)| {
+            let (readings, (on_until, switch), (asks, asked)) =
+                (Arc::<Mutex<Readings>>::default(), watch::channel(Time::default()), mpsc::channel(ASKS));
+            let (node, deployed, gauge, shared) = (node.clone(), deployed.clone(), gauge.clone(), readings.clone());
+            let task = tokio::spawn(async move {
+                let (probe, gauge) = (&gauge.probes[index], &gauge.name);
+                Sampler { node: &node, deployed: &deployed, gauge, probe, readings: &shared, state: None }
+                    .run(switch, asked)
+                    .await;
+            });
+            Self { readings, on_until, asks, _task: AbortOnDropHandle::new(task) }
+        };
+        deployed
+            .gauge
+            .iter()
+            .flat_map(|gauge| (0..gauge.probes.len()).map(move |index| (gauge, index)))
+            .map(start)
+            .collect()
     }
 
-    fn add(&mut self, events: &[Event]) {
-        self.samples.extend(events[events.len().saturating_sub(limits::SAMPLES_KEPT)..].iter().map(to_json));
-        while self.samples.len() > limits::SAMPLES_KEPT
-            || self.samples.iter().map(Vec::len).sum::<usize>() > limits::SAMPLE_BYTES_KEPT
-        {
-            self.samples.pop_front();
+    pub fn keep_on(&self, until: Time) {
+        self.on_until.send_if_modified(|known| std::mem::replace(known, until) != until);
+    }
+
+    pub fn status(&self, gauge: &Name, probe: &Probe) -> ProbeStatus {
+        let types = [format!("{gauge}.{}", probe.id)].into_iter().chain(probe.emits.clone()).collect();
+        ProbeStatus { active: clock::now() < *self.on_until.borrow(), types, ..self.readings.lock().status.clone() }
+    }
+
+    pub fn samples(&self) -> Vec<Event> {
+        self.readings.lock().samples.iter().filter_map(|json| serde_json::from_slice(json).ok()).collect()
+    }
+
+    /// Takes a sample now, whether the probe is on or not.
+    pub fn ask(&self) -> impl Future<Output = Result<Vec<Signal>>> + use<> {
+        let (reply, answer) = oneshot::channel();
+        let asked = self.asks.try_send(reply).ok();
+        async move {
+            asked.and(answer.await.ok()).context("the probe is busy, or was replaced")?.map_err(anyhow::Error::msg)
         }
     }
 }
 
 struct Sampler<'a> {
-    node: &'a Node,
+    node: &'a Arc<Node>,
     deployed: &'a Deployed,
+    gauge: &'a Name,
     probe: &'a Probe,
-}
-
-pub async fn run(node: Arc<Node>, deployed: Arc<Deployed>, index: usize, readings: Arc<Mutex<Readings>>) {
-    let Some(probe) = deployed.gauge.as_ref().and_then(|gauge| gauge.probes.get(index)) else { return };
-    let mut sampler = Sampler { node: &node, deployed: &deployed, probe };
-    let (mut ticks, mut state) = (tokio::time::interval(probe.every.duration()), None);
-    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    loop {
-        ticks.tick().await;
-        let unknown = sampler.sample(&mut state, &readings).await.err().map(|why| format!("{why:#}"));
-        let status = &mut readings.lock().status;
-        match (&status.unknown, &unknown) {
-            (None, Some(why)) => {
-                warn!(gauge = %deployed.deployment.name, probe = %probe.id, "unknown: {}", printable(why))
-            }
-            (Some(_), None) => info!(gauge = %deployed.deployment.name, probe = %probe.id, "sampling again"),
-            _ => {}
-        }
-        status.sampled = unknown.is_none().then(clock::now).or(status.sampled);
-        status.unknown = unknown;
-    }
+    readings: &'a Mutex<Readings>,
+    /// Nothing until it has been read from the journal.
+    state: Option<Value>,
 }
 
 impl Sampler<'_> {
-    /// `state` is nothing until it has been read from the journal.
-    async fn sample(&mut self, state: &mut Option<Value>, readings: &Mutex<Readings>) -> Result<()> {
-        let (node, gauge, part) = (self.node, self.deployed.deployment.name.clone(), probe_part(&self.probe.id));
-        let before = match state.take() {
+    async fn run(mut self, mut on_until: watch::Receiver<Time>, mut asks: mpsc::Receiver<Ask>) {
+        let mut ticks = tokio::time::interval(self.probe.every.duration());
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        loop {
+            let until = *on_until.borrow_and_update();
+            let ask = tokio::select! {
+                _ = ticks.tick(), if clock::now() < until => None,
+                Some(ask) = asks.recv() => Some(ask),
+                _ = on_until.changed() => continue,
+            };
+            if ask.is_none() && clock::now() >= until {
+                continue;
+            }
+            let result = self.sample().await.map_err(|why| format!("{why:#}"));
+            if self.probe.follows_a_file && result.as_ref().is_ok_and(|lines| lines.len() >= BACKLOG) {
+                ticks.reset_immediately();
+            }
+            self.note(result.as_ref().err()).await;
+            ask.into_iter().zip([result]).for_each(|(ask, result)| drop(ask.send(result)));
+        }
+    }
+
+    async fn note(&self, unknown: Option<&String>) {
+        let was_unknown = {
+            let status = &mut self.readings.lock().status;
+            status.sampled = unknown.is_none().then(clock::now).or(status.sampled);
+            std::mem::replace(&mut status.unknown, unknown.cloned()).is_some()
+        };
+        let (gauge, probe) = (self.gauge, &self.probe.id);
+        match unknown {
+            Some(why) if !was_unknown => {
+                warn!(%gauge, %probe, "unknown: {}", printable(why));
+                let event = self.node.new_event(
+                    "wvm.probe.unknown",
+                    self.source(),
+                    json!({"gauge": gauge, "probe": probe, "error": why}),
+                );
+                drop(self.node.ingest(vec![event]).await);
+            }
+            None if was_unknown => info!(%gauge, %probe, "sampling again"),
+            _ => {}
+        }
+    }
+
+    async fn sample(&mut self) -> Result<Vec<Signal>> {
+        let (node, gauge, id, part) =
+            (self.node, self.gauge.clone(), self.probe.id.clone(), Gauge::probe_part(&self.probe.id));
+        let before = match self.state.take() {
             Some(state) => state,
             None => (node.journal.look(|db| gauges::load_state(db, &gauge, &part))?.pop())
                 .map_or(Ok(json!({})), |(_, json)| serde_json::from_slice(&json))?,
@@ -87,29 +160,39 @@ impl Sampler<'_> {
         let job = self.job(before).map_err(anyhow::Error::msg)?;
         let ended = attempt(node.sandbox(), node.module(job.module, &[]), &job, self, std::future::pending()).await;
         let Success { output, state: after } = ended.result.map_err(|failure| anyhow::Error::msg(failure.error))?;
-        let (nature, values) = match output {
-            Value::Array(values) => (Nature::Occurrence, values),
-            Value::Null => (Nature::Occurrence, Vec::new()),
-            value => (Nature::Sample, vec![value]),
-        };
-        anyhow::ensure!(
-            values.len() <= limits::LINES,
-            "it gave more than the limit of {} events at once",
-            limits::LINES
-        );
-        let events = values.into_iter().map(|data| self.event(data)).collect::<Result<Vec<_>>>()?;
-        readings.lock().add(&events);
+        let (kind, source) = (format!("{gauge}.{id}"), self.source());
+        let signals = self
+            .probe
+            .signals(output, |data| node.new_event(&kind, source.clone(), data))
+            .map_err(anyhow::Error::msg)?;
+        self.keep(&signals);
         let after = after.filter(|after| *after != job.state);
-        let row = after.as_ref().map(|after| StateRow {
+        let row = after.as_ref().map(|after| Row {
             gauge: gauge.clone(),
             part,
             row: String::new(),
             json: Some(to_json(after)),
         });
-        let events = events.into_iter().map(|event| (event, Origin::Probe(self.probe.id.clone()), nature)).collect();
-        node.gauges.submit(Batch { gauge: Some(gauge), events, state: row }).await?;
-        *state = Some(after.unwrap_or(job.state));
-        Ok(())
+        let given = signals.clone();
+        node.gauges
+            .act(move |engine| {
+                engine.host.rows.extend(row);
+                engine.graph.sample((&gauge, &id), given, &mut engine.host);
+            })
+            .await?;
+        self.state = Some(after.unwrap_or(job.state));
+        Ok(signals)
+    }
+
+    fn keep(&self, signals: &[Signal]) {
+        let samples = &mut self.readings.lock().samples;
+        samples
+            .extend(signals[signals.len().saturating_sub(limits::SAMPLES_KEPT)..].iter().map(|it| to_json(&it.event)));
+        while samples.len() > limits::SAMPLES_KEPT
+            || samples.iter().map(Vec::len).sum::<usize>() > limits::SAMPLE_BYTES_KEPT
+        {
+            samples.pop_front();
+        }
     }
 
     fn job(&self, state: Value) -> Result<Job, String> {
@@ -129,7 +212,7 @@ impl Sampler<'_> {
                 .ok_or("the gauge lacks the module")?,
             junction: action.junction.name.clone(),
             args: action.arguments(&Scope::at(now).with("host", &host), &needs)?,
-            context: Job::context(&self.deployed.deployment.name, self.probe.id.as_str(), 1, me, false),
+            context: Job::context(self.gauge, self.probe.id.as_str(), 1, me, false),
             state,
             needs,
             dry_run: false,
@@ -139,21 +222,7 @@ impl Sampler<'_> {
     }
 
     fn source(&self) -> String {
-        format!("/gauges/{}/probes/{}", self.deployed.deployment.name, self.probe.id)
-    }
-
-    fn event(&self, data: Value) -> Result<Event> {
-        let mut event =
-            self.node.new_event(&format!("{}.{}", self.deployed.deployment.name, self.probe.id), self.source(), data);
-        if event.check().is_err() {
-            // A check of a long page must not be blind for the sake of its body.
-            for field in event.data.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()) {
-                *field =
-                    field.as_str().map(|text| clip(text, limits::LINE_BYTES).into()).unwrap_or_else(|| field.take());
-            }
-            event.check().map_err(anyhow::Error::msg)?;
-        }
-        Ok(event)
+        format!("/gauges/{}/probes/{}", self.gauge, self.probe.id)
     }
 }
 
@@ -161,20 +230,23 @@ impl Surroundings for Sampler<'_> {
     const HAS_ROUTE: bool = false;
 
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        self.node.settings().adapters.prepare(&self.deployed.signer, call, args).and_then(|prepared| {
-            match prepared.effect {
-                Effect::Read => Ok(prepared),
-                Effect::Change => Err(may_only_read(call)),
-            }
-        })
+        if call.adapter() == "rules" {
+            return self.node.clone().prepare_launch((&self.deployed.signer, self.source(), 0), call, args);
+        }
+        let prepared = self.node.settings().adapters.prepare(&self.deployed.signer, call, args)?;
+        if prepared.effect == Effect::Read { Ok(prepared) } else { Err(may_only_read(call)) }
     }
 
-    async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
-        Err(may_only_read(change))
+    /// The one change that gets this far is a launch, which its rule commits.
+    async fn mark(&mut self, _: &Capability) -> Result<(), Fault> {
+        Ok(())
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
-        self.node.emit(kind, self.source(), data).await
+        if self.probe.emits.iter().all(|declared| declared != kind) {
+            return Err(Fault::Denied(format!("`{kind}` is not among the probe's `emits`: add it there")));
+        }
+        self.node.emit((&self.deployed.signer, self.source(), 0), kind, data).await
     }
 }
 

@@ -34,16 +34,29 @@ impl Node {
                 Err(why) => error!("a gauge in the journal cannot be used, and is left there: {why}"),
             }
         }
+        self.list_switches();
         Ok(())
     }
 
-    /// Takes a gauge from an operator, and passes it to every host.
+    fn list_switches(&self) {
+        let mut all: Vec<_> = self
+            .gauges
+            .deployed
+            .read()
+            .values()
+            .filter_map(|it| Some((it.version(), it.deployment.switch.clone()?)))
+            .collect();
+        all.sort_by_key(|(version, _)| *version);
+        *self.gauges.switches.write() = all.into_iter().map(|(_, switch)| switch).collect();
+    }
+
+    /// Takes a gauge or a switch from an operator, and passes it to every host.
     pub async fn apply(self: Arc<Self>, signed: Signed) -> Result<Applied, NotTaken> {
         let deployed = Arc::new(Deployed::open(&self, signed)?);
         let (name, body) = (deployed.deployment.name.clone(), to_json(&deployed.signed));
         self.require(deployed.modules.clone()).await?;
         if let Some(later) = self.install(deployed.clone()).await? {
-            let why = format!("gauge {name} was applied at {later}, later than this by the operator's clock");
+            let why = format!("another word on this was issued at {later}, later than this by the operator's clock");
             return Err(Reason::Clock.because(why).into());
         }
         let answers = self.ask_all(GAUGES_PATH, Some(body.into()), PUSH).await;
@@ -75,23 +88,49 @@ impl Node {
                 .because(format!("the clock of {} said {issued} and that of {} says {now}", new.signer, self.name))
                 .into());
         }
-        let (known, others) = {
+        let is_alike = |it: &Deployed| {
+            (it.gauge.is_some(), it.deployment.switch.is_some())
+                == (new.gauge.is_some(), new.deployment.switch.is_some())
+        };
+        let (known, others, spent) = {
             let deployed = self.gauges.deployed.read();
-            let others = deployed.iter().filter(|(other, it)| **other != name && it.gauge.is_some()).count();
-            (deployed.get(&name).map(|known| known.version()), others)
+            let (spent, others): (Vec<_>, Vec<_>) =
+                deployed.iter().filter(|(other, _)| **other != name).partition(|(_, it)| it.deployment.is_spent(now));
+            let spent: Vec<Name> = spent.into_iter().map(|(name, _)| name.clone()).collect();
+            (
+                deployed.get(&name).map(|known| known.version()),
+                others.iter().filter(|(_, it)| is_alike(it)).count(),
+                spent,
+            )
         };
         if let Some(known) = known.filter(|known| *known >= new.version()) {
             return Ok((known > new.version()).then_some(known.0));
         }
-        if others >= limits::GAUGES && new.gauge.is_some() {
+        let (what, limit) = match (&new.gauge, &new.deployment.switch) {
+            (Some(_), _) => ("gauge", limits::GAUGES),
+            (_, Some(_)) => ("switch", limits::SWITCHES),
+            _ => ("removal", usize::MAX),
+        };
+        if others >= limit {
             return Err(Reason::TooLarge
-                .because(format!("the fleet has its limit of {} gauges", limits::GAUGES))
+                .because(format!("the fleet has no room for another {what}: its limit is {limit}"))
                 .into());
         }
-        let saved = new.clone();
-        self.journal.write(move |db| gauges::save(db, &saved.deployment.name, &saved.signed, &saved.parts())).await?;
-        info!(gauge = %name, by = %new.signer.name, "the gauge was {}", if new.gauge.is_some() { "applied" } else { "removed" });
+        let (saved, gone) = (new.clone(), spent.clone());
+        let save = move |db: &rusqlite::Connection| {
+            gone.iter().try_for_each(|name| gauges::remove(db, name))?;
+            gauges::save(
+                db,
+                &saved.deployment.name,
+                &saved.signed,
+                &saved.gauge.as_ref().map(|it| it.parts()).unwrap_or_default(),
+            )
+        };
+        self.journal.write(save).await?;
+        info!(gauge = %new.deployment.switch.as_ref().map_or(&name, |it| &it.gauge), by = %new.signer.name, "took a {what}");
+        self.gauges.deployed.write().retain(|name, _| !spent.contains(name));
         self.gauges.deployed.write().insert(name, new);
+        self.list_switches();
         Ok(self.gauges.reconcile().await.map(|()| None)?)
     }
 
@@ -100,6 +139,7 @@ impl Node {
         let deployed = self.gauges.deployed.read();
         let later =
             deployed.iter().filter(|(name, it)| theirs.get(*name).is_none_or(|version| *version < it.version()));
+        let later = later.filter(|(_, it)| !it.deployment.is_spent(clock::now()));
         let mut bytes = 0;
         let fits = |signed: &Signed| {
             bytes += signed.size();

@@ -62,6 +62,6 @@ impl Node {
         let data = json!({"run": run.id, "status": report.status, "error": report.error});
         let (kind, source) = (format!("{ENDED}{}", run.plan.name), format!("/runs/{}", run.id));
         let event = Event::new(&kind, source, run.epoch().to_string(), clock::now(), self.name.clone(), data);
-        self.gauges.ingest(vec![event]).await.map(|()| true)
+        self.ingest(vec![event.in_chain(run.chain_length())]).await.map(|()| true)
     }
 }

@@ -160,7 +160,7 @@ fn template_launch(run: &Run) -> Option<runs::Launch> {
     let (bounds, cause) = run.bounds().zip(run.cause.as_ref()).filter(|_| !run.is_undoing())?;
     let root = run.root();
     Some(runs::Launch {
-        rule: format!("{}/{}", bounds.gauge, bounds.rule),
+        rule: format!("{}/{}/{}", bounds.gauge, bounds.rule, bounds.action).trim_end_matches('/').into(),
         launcher_and_key: format!("{}/{}", root.origin, cause.key),
         run: root.id,
         at: root.launched,

@@ -7,7 +7,10 @@ use wvm_types::{Capability, Fault, Name, Outcome};
 use wvm_worklet::custody::{Attempt, Failure, Job, Sentry};
 
 use super::Held;
-use crate::attempt::{Surroundings, attempt};
+use crate::{
+    attempt::{Surroundings, attempt},
+    daemon::gauges::Author,
+};
 
 /// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
 pub(super) type Changing = Option<TaskTrackerToken>;
@@ -55,10 +58,18 @@ struct Step<'a> {
     changing: &'a mut Changing,
 }
 
+impl Step<'_> {
+    fn author(&self) -> Author<'_> {
+        let run = self.held.run();
+        (&run.signer, format!("/runs/{}", run.id), run.chain_length())
+    }
+}
+
 impl Surroundings for Step<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         match call.adapter() {
             "runs" => self.held.node.clone().prepare_runs(self.held.run(), call, args),
+            "rules" => self.held.node.clone().prepare_launch(self.author(), call, args),
             _ => self.held.node.settings().adapters.prepare(&self.held.run().signer, call, args),
         }
     }
@@ -79,6 +90,6 @@ impl Surroundings for Step<'_> {
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
-        self.held.node.emit(kind, format!("/runs/{}", self.held.run().id), data).await
+        self.held.node.emit(self.author(), kind, data).await
     }
 }

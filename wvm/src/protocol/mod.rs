@@ -1,13 +1,15 @@
 //! The JSON of the API, apart from a run's report. `docs/api.md` lists the routes.
 
-use std::{collections::BTreeMap, fmt, str::FromStr};
+mod gauges;
+
+use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use wvm_fleet::{Enrolment, Member};
-use wvm_gauges::Summary;
-use wvm_types::{Blob, Digest, Document, Event, Kind, Labels, Name, RunId, Selector, Span, Time};
+use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time};
 use wvm_worklet::{Reason, Report, custody::Past};
+
+pub use gauges::*;
 
 /// The role that may invite.
 pub const ADMIN_ROLE: &str = "admin";
@@ -111,9 +113,16 @@ pub struct Host {
 }
 
 impl From<Member> for Host {
-    fn from(Member { identity, address, alive, interest, .. }: Member) -> Self {
+    fn from(Member { identity, address, alive, wishes, .. }: Member) -> Self {
         let (name, labels) = (identity.name.clone(), identity.labels.clone());
-        Self { name, address, alive, labels, interest: interest.to_vec(), certificate_expires: identity.not_after }
+        Self {
+            name,
+            address,
+            alive,
+            labels,
+            interest: wishes.interest.to_vec(),
+            certificate_expires: identity.not_after,
+        }
     }
 }
 
@@ -143,62 +152,6 @@ pub struct Joined {
     /// The address that the request came from.
     pub seen_at: std::net::IpAddr,
     pub peers: Vec<String>,
-}
-
-/// Where a gauge has arrived.
-#[derive(Serialize, Deserialize)]
-pub struct Applied {
-    pub name: Name,
-    /// The hosts that run it now.
-    pub hosts: Vec<Name>,
-    /// Hosts that do not have it yet, each with the reason. They fetch it when they can.
-    pub pending: BTreeMap<Name, String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Gauges {
-    pub gauges: Vec<GaugeStatus>,
-    pub unreachable: Vec<Name>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct GaugeStatus {
-    pub name: Name,
-    pub on: Selector,
-    pub signer: Name,
-    pub applied: Time,
-    pub expires: Time,
-    pub hosts: Vec<GaugeOnHost>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct GaugeOnHost {
-    pub host: Name,
-    pub probes: BTreeMap<Name, ProbeStatus>,
-    pub rules: BTreeMap<Name, Summary>,
-}
-
-#[derive(Clone, Default, Serialize, Deserialize)]
-pub struct ProbeStatus {
-    /// When it last gave a result.
-    pub sampled: Option<Time>,
-    /// Why its state is unknown, if it is.
-    pub unknown: Option<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Emit {
-    #[serde(rename = "type")]
-    pub kind: String,
-    #[serde(default)]
-    pub data: Value,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Events {
-    pub events: Vec<Event>,
-    pub unreachable: Vec<Name>,
 }
 
 #[derive(Serialize, Deserialize)]

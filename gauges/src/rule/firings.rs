@@ -1,4 +1,4 @@
-//! Counts launches in a sliding window, in bounded room however large the budget.
+//! Counts firings in a sliding window, in bounded room however large the budget.
 
 use std::collections::VecDeque;
 
@@ -7,12 +7,12 @@ use wvm_types::{Rate, Time};
 
 const BUCKETS: i64 = 60;
 
-/// Launches that are close together count from the latest of them, so the error is on the safe side.
+/// Firings that are close together count from the latest of them, so the error is on the safe side.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(transparent)]
-pub(crate) struct Window(VecDeque<(Time, u32)>);
+pub(crate) struct Firings(VecDeque<(Time, u32)>);
 
-impl Window {
+impl Firings {
     pub fn used(&self, rate: Rate, now: Time) -> u32 {
         self.0.iter().filter(|(time, _)| *time + rate.per > now).map(|(_, count)| count).sum()
     }

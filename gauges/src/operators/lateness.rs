@@ -1,0 +1,69 @@
+//! `late`: holds events back, so that an operator gets them in the order of their own times, on a clock that lags.
+
+use wvm_types::{Name, Span, Time};
+
+use super::{Moment, Operator};
+use crate::{
+    Signal,
+    store::{Queue, Rows},
+};
+
+pub(super) struct Reordered {
+    inner: Box<dyn Operator>,
+    late: Span,
+    held: Queue,
+    /// Why an event that was held could not be used, until there is a chance to say so.
+    problem: Option<String>,
+}
+
+impl Reordered {
+    pub fn new(inner: Box<dyn Operator>, late: Span) -> Self {
+        Self { inner, late, held: Queue::default(), problem: None }
+    }
+}
+
+impl Operator for Reordered {
+    fn observe(&mut self, port: usize, signal: &Signal, at: &mut Moment<'_>) -> Result<(), String> {
+        let time: Time = signal.event["time"].as_str().unwrap_or_default().parse()?;
+        if time < at.now - self.late {
+            return Err(format!("an event of {time} came {} late, and `late` is {}", at.now.since(time), self.late));
+        }
+        self.held.push(time.min(at.now), &(port, signal));
+        self.problem.take().map_or(Ok(()), Err)
+    }
+
+    fn each_store(&mut self, visit: &mut dyn FnMut(&mut dyn Rows)) {
+        visit(&mut self.held);
+        self.inner.each_store(visit);
+    }
+
+    fn due(&self) -> Option<Time> {
+        self.held.first().into_iter().chain(self.inner.due()).min().map(|due| due + self.late)
+    }
+
+    fn wake(&mut self, at: &mut Moment<'_>) {
+        let until = at.now - self.late;
+        while let Some((now, json)) =
+            self.held.first().filter(|time| *time <= until).and_then(|time| Some((time, self.held.pop()?)))
+        {
+            let at = &mut Moment { now, maker: at.maker, out: at.out };
+            self.inner.wake(at);
+            let held = serde_json::from_slice(&json).map_err(|why| why.to_string());
+            let observed = held.and_then(|(port, signal): (usize, Signal)| self.inner.observe(port, &signal, at));
+            self.problem = observed.err().or(self.problem.take());
+        }
+        self.inner.wake(&mut Moment { now: until, maker: at.maker, out: at.out });
+    }
+
+    fn resume(&mut self, now: Time) {
+        self.inner.resume(now);
+    }
+
+    fn expect(&mut self, hosts: &[Name], now: Time) {
+        self.inner.expect(hosts, now);
+    }
+
+    fn current(&self, at: &mut Moment<'_>) {
+        self.inner.current(at);
+    }
+}

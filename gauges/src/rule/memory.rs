@@ -1,0 +1,150 @@
+//! What a rule remembers: of each key, and as a whole.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use wvm_types::{Name, RunId, Span, Time, is_default, limits};
+
+use super::{Rule, firings::Firings};
+use crate::{
+    Signal,
+    store::{Keyed, Store},
+};
+
+/// How long an alert is remembered after it was last sent, if it is never resolved.
+const FORGET_OPEN: Span = Span::days(7);
+/// How long a resolved alert is remembered, in case a replica that lags still sends it as firing.
+const FORGET_RESOLVED: Span = Span::minutes(5);
+
+pub(crate) struct Memory {
+    pub keys: Store<Key>,
+    /// It has one row, with no name.
+    pub whole: Store<Whole>,
+    pub notes: Notes,
+}
+
+/// What is only for people, and starts afresh with the daemon.
+#[derive(Default)]
+pub(crate) struct Notes {
+    pub problem: Option<String>,
+    pub silenced: u64,
+    pub dropped: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Whole {
+    pub firings: Firings,
+    pub exhausted: bool,
+    pub dispatched: u64,
+    pub last_run: Option<RunId>,
+    /// Until when it keeps each probe on.
+    pub focus: BTreeMap<Name, Time>,
+}
+
+impl Keyed for Whole {
+    fn is_blank(&self) -> bool {
+        self.dispatched == 0
+    }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Key {
+    pub episodes: BTreeMap<String, Episode>,
+    pub firings: Firings,
+    /// Whether it has been announced that the budget is spent.
+    pub exhausted: bool,
+    pub last_run: Option<RunId>,
+    /// The occurrences that wait for that run to end, and when to see whether it has.
+    #[serde(skip_serializing_if = "VecDeque::is_empty")]
+    pub queue: VecDeque<Signal>,
+    #[serde(skip)]
+    pub look_at: Time,
+}
+
+/// One stretch of trouble.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Episode {
+    pub since: Time,
+    /// When an alert was last sent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub seen: Option<Time>,
+    pub dispatched: bool,
+    pub resolved: bool,
+    /// The event to dispatch, and when, if no further one is sure to come.
+    pub held: Option<(Time, Signal)>,
+}
+
+impl Keyed for Key {
+    fn is_blank(&self) -> bool {
+        self.episodes.is_empty() && self.queue.is_empty() && self.firings.latest().is_none()
+    }
+
+    fn due(&self) -> Option<Time> {
+        let held = self.episodes.values().filter_map(|episode| Some(episode.held.as_ref()?.0));
+        held.chain(self.queue.front().map(|_| self.look_at)).min()
+    }
+}
+
+impl Key {
+    /// `rest` is how long a firing counts for anything.
+    pub(super) fn forget(&mut self, now: Time, rest: Span) {
+        let keep = |episode: &Episode| if episode.resolved { FORGET_RESOLVED } else { FORGET_OPEN };
+        self.episodes.retain(|_, episode| episode.seen.is_none_or(|seen| now < seen + keep(episode)));
+        if self.episodes.len() > limits::KEY_EPISODES {
+            let oldest = self.episodes.iter().min_by_key(|(_, it)| (!it.resolved, it.seen)).map(|(id, _)| id.clone());
+            self.episodes.remove(&oldest.unwrap_or_default());
+        }
+        if self.episodes.is_empty()
+            && self.queue.is_empty()
+            && self.firings.latest().is_some_and(|latest| now >= latest + rest)
+        {
+            *self = Self { last_run: self.last_run, ..Self::default() };
+        }
+    }
+}
+
+/// A rule's state, for people.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Summary {
+    /// How many keys are in trouble now, and the first few.
+    pub tripped: usize,
+    pub tripped_keys: Vec<String>,
+    /// How many keys have spent their budget.
+    pub exhausted: usize,
+    pub breaker_open: bool,
+    /// How often it has fired, or in shadow would have.
+    pub dispatched: u64,
+    pub shadow: bool,
+    /// How often a silence has held it back.
+    pub silenced: u64,
+    pub last_run: Option<RunId>,
+    /// The last reason that an event could not be judged or an action failed.
+    pub error: Option<String>,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        Self { keys: Store::new('='), whole: Store::new('*'), notes: Notes::default() }
+    }
+}
+
+impl Memory {
+    pub fn summary(&self, rule: &Rule, now: Time) -> Summary {
+        let is_open = |it: &Episode| !it.resolved && it.seen.is_none_or(|seen| now < seen + FORGET_OPEN);
+        let (tripped, whole) =
+            (self.keys.iter().filter(|(_, key)| key.episodes.values().any(is_open)), self.whole.get(""));
+        Summary {
+            tripped: tripped.clone().count(),
+            tripped_keys: tripped.take(10).map(|(name, _)| name.to_string()).collect(),
+            exhausted: self.keys.iter().filter(|(_, key)| key.firings.is_spent(rule.budget, now)).count(),
+            breaker_open: whole.is_some_and(|whole| whole.firings.is_spent(rule.breaker, now)),
+            dispatched: whole.map_or(0, |whole| whole.dispatched),
+            shadow: rule.is_shadow,
+            silenced: self.notes.silenced,
+            last_run: whole.and_then(|whole| whole.last_run),
+            error: self.notes.problem.clone(),
+        }
+    }
+}

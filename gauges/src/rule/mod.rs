@@ -1,0 +1,297 @@
+//! When a rule fires: once for each episode of trouble, again after its cooldown, and never past its budget.
+
+mod actions;
+mod firings;
+mod memory;
+mod spec;
+
+use std::sync::Arc;
+
+use serde_json::json;
+use wvm_jacket::Expression;
+use wvm_types::{Name, Rate, RunId, Span, Time, limits};
+
+use self::{
+    actions::Actions,
+    memory::{Episode, Key, Notes, Whole},
+};
+use crate::{Host, Nature, Signal, Source, operators::Recipe, source::Reach, stage::Stage};
+
+pub use actions::Launch;
+pub(crate) use memory::Memory;
+pub use memory::Summary;
+pub(crate) use spec::RuleSpec;
+
+/// The bounds on how soon a key looks again whether its run has ended.
+const LOOK_AGAIN: [Span; 2] = [Span::millis(20), Span::seconds(5)];
+
+#[derive(Debug)]
+pub struct Rule {
+    pub id: Name,
+    pub budget: Rate,
+    pub breaker: Rate,
+    pub(crate) from: Vec<Source>,
+    pub(crate) reach: Reach,
+    /// What its events go through first.
+    pub(crate) filter: Option<Arc<Stage>>,
+    pub(crate) pattern: Option<Recipe>,
+    when: Option<Expression>,
+    key: Option<Expression>,
+    hold: Span,
+    cooldown: Option<Span>,
+    max_chain: u64,
+    is_shadow: bool,
+    actions: Actions,
+    on_recovery: Option<Actions>,
+    on_exhausted: Option<Actions>,
+}
+
+/// A rule on one host.
+pub(crate) struct Judge<'a> {
+    pub rule: &'a Rule,
+    pub gauge: &'a Name,
+    pub me: &'a Name,
+    pub memory: &'a mut Memory,
+    pub host: &'a mut dyn Host,
+}
+
+/// The same, at one key.
+struct Firing<'a> {
+    rule: &'a Rule,
+    gauge: &'a Name,
+    me: &'a Name,
+    name: &'a str,
+    key: &'a mut Key,
+    whole: &'a mut Whole,
+    notes: &'a mut Notes,
+    host: &'a mut dyn Host,
+}
+
+/// Why the rule may not fire.
+enum Blocked {
+    Until(Time, &'static str),
+    Refused(String),
+}
+
+impl Rule {
+    pub(crate) fn launches(&self) -> impl Iterator<Item = &Launch> {
+        [&self.actions].into_iter().chain(&self.on_recovery).chain(&self.on_exhausted).flat_map(|it| &it.launches)
+    }
+
+    /// What a rule has spent in shadow does not count when it leaves that.
+    pub(crate) fn part(&self) -> String {
+        format!("{}/{}", if self.is_shadow { "shadow" } else { "rule" }, self.id)
+    }
+
+    /// Whether trouble that occurrences tell of lasts until one says otherwise.
+    fn is_episodic(&self) -> bool {
+        self.hold > Span::ZERO || self.on_recovery.is_some()
+    }
+
+    /// The only type of occurrence that can matter to it, if there is one.
+    pub(crate) fn only_type(&self) -> Option<&str> {
+        self.when.as_ref().filter(|_| !self.is_episodic())?.demands(&["event", "type"])
+    }
+}
+
+impl Judge<'_> {
+    fn at_key<R>(&mut self, name: &str, act: impl FnOnce(&mut Firing<'_>) -> R) -> R {
+        let Self { rule, gauge, me, memory, host } = self;
+        let Memory { keys, whole, notes } = memory;
+        keys.update(name, |key| {
+            key.forget(host.now(), rule.budget.per.max(rule.cooldown.unwrap_or_default()));
+            whole.update("", |whole| act(&mut Firing { rule, gauge, me, name, key, whole, notes, host: *host }))
+        })
+    }
+
+    pub fn observe(&mut self, signal: &Signal) -> Result<(), String> {
+        let (rule, now) = (self.rule, self.host.now());
+        let resolved = signal.nature == Nature::Alert && signal.event["data"]["status"] == "resolved";
+        let judged = match &rule.when {
+            Some(when) if !resolved || when.reads(&["event", "data", "status"]) => when.holds(&signal.scope(now)),
+            _ => Ok(!resolved),
+        };
+        let (holds, name) = match (judged, signal.key(rule.key.as_ref(), now)) {
+            (Ok(holds), Ok(name)) => (holds, name),
+            // An event that the rule is not about need not have a key.
+            (Ok(false), Err(_)) => return Ok(()),
+            (Err(_), Ok(name)) if resolved => (false, name),
+            (Err(why), _) | (_, Err(why)) => return Err(why),
+        };
+        if holds || self.memory.keys.get(&name).is_some() {
+            self.at_key(&name, |firing| firing.observe(signal, holds, resolved));
+        }
+        Ok(())
+    }
+
+    /// Fires for a junction that asks, at once or not at all.
+    pub fn call(&mut self, signal: &Signal) -> Result<Option<RunId>, String> {
+        let now = self.host.now();
+        if let Some(when) = &self.rule.when
+            && !when.holds(&signal.scope(now))?
+        {
+            return Err(format!("`{when}` is false"));
+        }
+        let fired = self.at_key(&signal.key(self.rule.key.as_ref(), now)?, |it| {
+            it.await_run().and_then(|()| it.fire(signal)).inspect(|_| it.key.exhausted = false)
+        });
+        fired.map_err(|blocked| match blocked {
+            Blocked::Until(_, why) => why.into(),
+            Blocked::Refused(why) => why,
+        })
+    }
+
+    /// Fires for what was held until now.
+    pub fn wake(&mut self) {
+        while let Some(name) = self.memory.keys.first_due(self.host.now()) {
+            self.at_key(&name, |firing| firing.wake());
+        }
+    }
+}
+
+impl Firing<'_> {
+    fn observe(&mut self, signal: &Signal, holds: bool, resolved: bool) {
+        let (rule, now, data) = (self.rule, self.host.now(), &signal.event["data"]);
+        let seen = (signal.nature == Nature::Alert).then_some(now);
+        let mut id = seen.map(|_| format!("{}/{}", data["fingerprint"], data["startsAt"])).unwrap_or_default();
+        let mut has_recovered = false;
+        if resolved {
+            if let Some(episode) = self.key.episodes.get_mut(&id) {
+                has_recovered = episode.dispatched && !episode.resolved;
+                (episode.resolved, episode.seen, episode.held) = (true, seen, None);
+            }
+            id += "/resolved";
+        }
+        match signal.nature {
+            Nature::Alert if !holds => {}
+            _ if !holds => has_recovered = self.key.episodes.remove(&id).is_some_and(|episode| episode.dispatched),
+            Nature::Occurrence if !rule.is_episodic() => self.occur(signal),
+            _ => {
+                let new = Episode { since: now, seen, dispatched: false, resolved: false, held: None };
+                let mut episode = self.key.episodes.remove(&id).unwrap_or(new);
+                if !episode.resolved {
+                    episode.seen = seen;
+                    self.consider(&mut episode, signal, signal.nature == Nature::Sample);
+                    episode.resolved = resolved && episode.held.is_none();
+                }
+                self.key.episodes.insert(id, episode);
+            }
+        }
+        if let Some(actions) = rule.on_recovery.as_ref().filter(|_| has_recovered && !self.is_silenced()) {
+            drop(self.attempt(actions, signal));
+        }
+    }
+
+    fn wake(&mut self) {
+        let now = self.host.now();
+        for (id, mut episode) in std::mem::take(&mut self.key.episodes) {
+            if let Some((_, signal)) = episode.held.take_if(|(due, _)| *due <= now) {
+                self.consider(&mut episode, &signal, false);
+            }
+            self.key.episodes.insert(id, episode);
+        }
+        self.drain();
+    }
+
+    /// An occurrence waits its turn behind the key's run, if the budget will have room for it.
+    fn occur(&mut self, signal: &Signal) {
+        if self.key.queue.len() >= limits::KEY_QUEUE {
+            self.notes.dropped += 1;
+        } else if self.check_limits(signal, self.key.queue.len()).is_ok() {
+            self.key.exhausted = false;
+            self.key.queue.push_back(signal.clone());
+            self.drain();
+        }
+    }
+
+    fn drain(&mut self) {
+        while let Some(signal) = self.key.queue.front().cloned() {
+            if let Err(Blocked::Until(time, _)) = self.await_run() {
+                return self.key.look_at = time;
+            }
+            self.key.queue.pop_front();
+            drop(self.fire(&signal));
+        }
+    }
+
+    fn consider(&mut self, episode: &mut Episode, signal: &Signal, is_sample: bool) {
+        episode.held = None;
+        if episode.dispatched && self.rule.cooldown.is_none() {
+            return;
+        }
+        let due = episode.since + self.rule.hold;
+        let lasted = if self.host.now() < due { Err(Blocked::Until(due, "")) } else { Ok(()) };
+        match lasted.and_then(|()| self.await_run()).and_then(|()| self.fire(signal)) {
+            Ok(_) => (episode.dispatched, self.key.exhausted) = (true, false),
+            // A repeat waits for fresh word that the trouble goes on.
+            Err(Blocked::Until(time, _)) if !episode.dispatched && !is_sample => {
+                episode.held = Some((time, signal.clone()))
+            }
+            Err(_) => {}
+        }
+    }
+
+    fn await_run(&self) -> Result<(), Blocked> {
+        if !self.key.last_run.is_some_and(|run| self.host.is_in_flight(run)) {
+            return Ok(());
+        }
+        let now = self.host.now();
+        let quarter = now.since(self.key.firings.latest().unwrap_or_default()).as_millis() / 4;
+        let pause = Span::millis(quarter.try_into().unwrap_or(u32::MAX)).clamp(LOOK_AGAIN[0], LOOK_AGAIN[1]);
+        Err(Blocked::Until(now + pause, "the last run for this key has not ended"))
+    }
+
+    fn is_silenced(&self) -> bool {
+        self.host.is_silenced(self.gauge, &self.rule.id, self.name)
+    }
+
+    /// `ahead` occurrences of the key will fire before this one.
+    fn check_limits(&mut self, signal: &Signal, ahead: usize) -> Result<(), Blocked> {
+        let (rule, now) = (self.rule, self.host.now());
+        if self.is_silenced() {
+            self.notes.silenced += 1;
+            return Err(Blocked::Refused("the rule is silenced".into()));
+        }
+        if signal.chain() >= rule.max_chain {
+            return Err(self.refuse(
+                format!("{} rules in a row have led to this event, which is its `max_chain`", rule.max_chain),
+                signal,
+            ));
+        }
+        let cool = self.key.firings.latest().zip(rule.cooldown).map(|(latest, cooldown)| latest + cooldown);
+        if let Some(cool) = cool.filter(|cool| now < *cool) {
+            return Err(Blocked::Until(cool, "the key is in its cooldown"));
+        }
+        let (limit, rate, announced) = match self.key.firings.used(rule.budget, now) as usize + ahead {
+            used if used >= rule.budget.count as usize => ("budget", rule.budget, &mut self.key.exhausted),
+            _ if self.whole.firings.is_spent(rule.breaker, now) => ("breaker", rule.breaker, &mut self.whole.exhausted),
+            _ => return Ok(()),
+        };
+        if !signal.kind().starts_with("wvm.rule.") && !std::mem::replace(announced, true) {
+            self.announce("wvm.rule.exhausted", json!({"limit": limit, "rate": rate}), signal);
+            rule.on_exhausted.iter().for_each(|actions| drop(self.attempt(actions, signal)));
+        }
+        Err(Blocked::Refused(format!("the rule's {limit} of {rate} is spent")))
+    }
+
+    fn fire(&mut self, signal: &Signal) -> Result<Option<RunId>, Blocked> {
+        self.check_limits(signal, 0)?;
+        let (run, now) = (self.attempt(&self.rule.actions, signal)?, self.host.now());
+        self.key.firings.add(self.rule.budget, now);
+        self.whole.firings.add(self.rule.breaker, now);
+        (self.whole.exhausted, self.whole.dispatched) = (false, self.whole.dispatched + 1);
+        (self.key.last_run, self.whole.last_run) = (run, run.or(self.whole.last_run));
+        Ok(run)
+    }
+
+    fn attempt(&mut self, actions: &Actions, signal: &Signal) -> Result<Option<RunId>, Blocked> {
+        self.perform(actions, signal).map_err(|why| self.refuse(why, signal))
+    }
+
+    fn refuse(&mut self, why: String, signal: &Signal) -> Blocked {
+        if self.notes.problem.replace(why.clone()).as_ref() != Some(&why) {
+            self.announce("wvm.rule.refused", json!({"error": why}), signal);
+        }
+        Blocked::Refused(why)
+    }
+}

@@ -1,0 +1,9 @@
+//! The graph on a virtual clock.
+
+#![allow(clippy::unwrap_used)]
+
+mod patterns;
+mod rig;
+mod rules;
+mod sharing;
+mod streams;

@@ -1,0 +1,273 @@
+//! `wvm test` for a gauge: a file of events goes through the real graph of each host, on a clock that jumps.
+
+use std::{
+    collections::{BTreeMap, VecDeque},
+    path::PathBuf,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use wvm_fleet::{Authority, Enrolment, clock, new_key};
+use wvm_gauges::{Audience, Crossing, Graph, Host, Launch, Placed, Signal};
+use wvm_sandbox::Sandbox;
+use wvm_types::{Digest, Event, Identity, Name, Object, Problems, RunId, Span, Time, limits};
+use wvm_worklet::Cause;
+
+use super::{GAUGE_FILE, GaugeFiles, Own, Verdict, script::mismatch};
+use crate::{config::Limits, files, operate::operate};
+
+/// Enough for a day of a window that is reported ten times a second.
+const WAKES: u32 = 1_000_000;
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Script {
+    version: Option<u32>,
+    replay: PathBuf,
+    gauge: Option<PathBuf>,
+    /// Those that send no event, besides.
+    #[serde(default)]
+    hosts: Vec<Name>,
+    /// From the start. The clock stops there, or at the last event.
+    #[serde(default)]
+    until: Span,
+    #[serde(default)]
+    run_time: Span,
+    expect: Expect,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Expect {
+    dispatches: Value,
+    events: Option<Value>,
+    /// How many events may be set aside.
+    #[serde(default)]
+    set_aside: u64,
+}
+
+#[derive(Deserialize)]
+struct Line {
+    at: Option<Span>,
+    time: Option<Time>,
+    host: Option<Name>,
+    #[serde(rename = "type")]
+    kind: String,
+    id: Option<String>,
+    source: Option<String>,
+    #[serde(default)]
+    data: Value,
+    #[serde(flatten)]
+    attributes: BTreeMap<String, Value>,
+}
+
+/// The hosts' side of it.
+struct Outside<'a> {
+    files: &'a GaugeFiles,
+    start: Time,
+    now: Time,
+    run_time: Span,
+    runs: BTreeMap<RunId, Time>,
+    raised: VecDeque<Event>,
+    crossings: VecDeque<(Name, Crossing)>,
+    dispatches: Vec<Value>,
+    events: Vec<Value>,
+}
+
+impl Host for Outside<'_> {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn recall(&self, _: &Name, _: &str) -> Vec<(String, Vec<u8>)> {
+        Vec::new()
+    }
+
+    fn is_in_flight(&self, run: RunId) -> bool {
+        self.runs.get(&run).is_some_and(|ends| self.now < *ends)
+    }
+
+    fn is_silenced(&self, _: &Name, _: &Name, _: &str) -> bool {
+        false
+    }
+
+    fn may_read(&self, _: &Identity, _: &str) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn launch(&mut self, _: &Name, launch: &Launch, cause: Cause) -> Result<RunId, String> {
+        let (worklet, fixed) = &self.files.worklets[&launch.template()];
+        let params = worklet.plan.bind(&fixed.clone().into_iter().chain(cause.params).collect::<Object>())?;
+        let (at, run) = (self.now.since(self.start), Digest::of(&self.runs.len().to_le_bytes()).into());
+        self.dispatches.push(
+            json!({"at": at, "rule": launch.rule, "key": cause.key, "worklet": worklet.plan.name, "params": params}),
+        );
+        self.runs.insert(run, self.now + self.run_time);
+        Ok(run)
+    }
+
+    fn raise(&mut self, _: &Name, event: Event) -> Result<(), String> {
+        self.events.push(
+            json!({"at": self.now.since(self.start), "type": event.kind, "host": event.host, "data": event.data}),
+        );
+        self.raised.push_back(Event { id: format!("raised-{}", self.events.len()), ..event });
+        Ok(())
+    }
+
+    fn send(&mut self, to: &Name, crossing: Crossing) {
+        self.crossings.push_back((to.clone(), crossing));
+    }
+
+    fn show(&mut self, _: &str, _: &Value) {}
+}
+
+struct Fleet<'a> {
+    graphs: BTreeMap<Name, Graph>,
+    outside: Outside<'a>,
+    identity: &'a Identity,
+    sandbox: &'a Sandbox,
+    wakes: u32,
+}
+
+impl Fleet<'_> {
+    fn take(&mut self, event: Event) -> Result<(), String> {
+        let (gauge, outside) = (&self.outside.files.gauge, &mut self.outside);
+        let Some(graph) = self.graphs.get_mut(&event.host) else { return Ok(()) };
+        match gauge.probes.iter().find(|probe| event.kind == format!("{}.{}", gauge.name, probe.id)) {
+            Some(probe) => {
+                let signals = probe.signals(event.data.clone(), |data| Event { data, ..event.clone() })?;
+                graph.sample((&gauge.name, &probe.id), signals, outside);
+            }
+            None => graph.take(Signal::arisen(event), Audience::AllBut(&[]), outside),
+        }
+        Ok(())
+    }
+
+    /// Does all that is left to do, and then all that falls due until `time`.
+    async fn advance(&mut self, time: Time) -> Result<()> {
+        let (files, memory) = (self.outside.files, Limits::default().junction_memory.as_u64() as usize);
+        loop {
+            if let Some(event) = self.outside.raised.pop_front() {
+                self.take(event).map_err(anyhow::Error::msg)?;
+            } else if let Some((to, crossing)) = self.outside.crossings.pop_front() {
+                self.graphs.get_mut(&to).context("the hub is gone")?.receive(crossing, &mut self.outside);
+            } else if let Some((graph, tasks)) = self
+                .graphs
+                .values_mut()
+                .find_map(|graph| Some(graph.tasks()).filter(|it| !it.is_empty()).map(|it| (graph, it)))
+            {
+                for task in tasks {
+                    let load = |digest| {
+                        self.sandbox.load(digest, async move {
+                            files.uploads.get(&digest).cloned().ok_or("the module is missing".into())
+                        })
+                    };
+                    let ticket = task.ticket;
+                    let result = operate(
+                        task,
+                        (self.identity, self.outside.now),
+                        (self.sandbox, memory),
+                        (&files.modules, load),
+                    )
+                    .await;
+                    graph.finish(ticket, result, &mut self.outside);
+                }
+            } else if let Some(due) = self.graphs.values().filter_map(Graph::due).min().filter(|due| *due <= time) {
+                (self.outside.now, self.wakes) = (due.max(self.outside.now), self.wakes + 1);
+                ensure!(self.wakes <= WAKES, "the gauge has woken {WAKES} times: replay a shorter stretch");
+                self.graphs.values_mut().for_each(|graph| (graph.wake(&mut self.outside), graph.changes()).0);
+            } else {
+                self.outside.now = time.max(self.outside.now);
+                return Ok(());
+            }
+        }
+    }
+}
+
+pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
+    let script = files::source(&file)?.load(|script: Script| {
+        let mut problems = Problems::default();
+        problems.check_version(script.version);
+        problems.finish(script)
+    })?;
+    let (dir, default_host) = (files::folder_of(&file), "host-1".parse::<Name>().map_err(anyhow::Error::msg)?);
+    let (files, path) = (
+        GaugeFiles::load(&dir.join(script.gauge.unwrap_or(PathBuf::from("..").join(GAUGE_FILE))), Own::Build)?,
+        dir.join(&script.replay),
+    );
+    let (text, place) =
+        (files::text(&path, limits::REPLAY_BYTES)?, |index: usize| format!("{}:{}", path.display(), index + 1));
+    let lines = text.trim_start_matches('\u{feff}').lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
+    let lines = lines
+        .map(|(index, line)| Ok((index, serde_json::from_str::<Line>(line).with_context(|| place(index))?)))
+        .collect::<Result<Vec<_>>>()?;
+    // With `at`, it starts at midnight, so that windows line up with it.
+    let start = lines
+        .first()
+        .and_then(|(_, first)| first.time.filter(|_| first.at.is_none()))
+        .unwrap_or(Time::from_millis(1_893_456_000_000));
+    let mut hosts: Vec<Name> =
+        lines.iter().map(|(_, line)| line.host.clone().unwrap_or(default_host.clone())).chain(script.hosts).collect();
+    hosts.sort();
+    hosts.dedup();
+    hosts.extend(hosts.is_empty().then(|| default_host.clone()));
+    let signer = Authority::new(clock::now())?
+        .enrol(&Enrolment::host(default_host.clone(), Default::default()), new_key(), clock::now())?
+        .signer;
+    let (runs, raised, crossings, dispatches, events) = Default::default();
+    let outside = Outside {
+        files: &files,
+        start,
+        now: start,
+        run_time: script.run_time,
+        runs,
+        raised,
+        crossings,
+        dispatches,
+        events,
+    };
+    let placed = [Placed {
+        gauge: files.gauge.clone(),
+        signer: signer.identity.clone(),
+        issued: start,
+        runs_here: true,
+        hub: hosts.first().cloned(),
+        hosts: hosts.clone(),
+    }];
+    let mut graphs: BTreeMap<Name, Graph> = hosts.into_iter().map(|host| (host.clone(), Graph::new(host))).collect();
+    graphs.values_mut().for_each(|graph| graph.rebuild(&placed, &[], &outside));
+    let mut fleet = Fleet { graphs, outside, identity: &signer.identity, sandbox, wakes: 0 };
+    for (index, Line { at, time, host, kind, id, source, data, mut attributes }) in lines {
+        let arrival = at
+            .map(|at| start + at)
+            .or(time)
+            .with_context(|| format!("{}: say when it comes, with \"at\" or \"time\"", place(index)))?;
+        ensure!(
+            at.is_none() || arrival >= fleet.outside.now,
+            "{}: its \"at\" is before that of the line above",
+            place(index)
+        );
+        fleet.advance(arrival).await?;
+        attributes.remove("specversion");
+        let (id, source) = (id.unwrap_or((index + 1).to_string()), source.unwrap_or("/replay".into()));
+        let event = Event::new(&kind, source, id, time.unwrap_or(arrival), host.unwrap_or(default_host.clone()), data);
+        fleet.take(Event { attributes, ..event }).map_err(anyhow::Error::msg).with_context(|| place(index))?;
+    }
+    fleet.advance(fleet.outside.now.max(start + script.until)).await?;
+    let Fleet { mut graphs, outside, .. } = fleet;
+    let nodes: Vec<_> =
+        graphs.values_mut().flat_map(|graph| graph.status(outside.now)).filter(|node| node.set_aside > 0).collect();
+    let (replay, expect) = (json!({"dispatches": outside.dispatches, "events": outside.events}), script.expect);
+    let mut failures = Vec::from_iter(mismatch("dispatches", &expect.dispatches, &replay["dispatches"]));
+    failures.extend(expect.events.and_then(|events| mismatch("events", &events, &replay["events"])));
+    if nodes.iter().map(|node| node.set_aside).sum::<u64>() != expect.set_aside {
+        failures.push(format!("set_aside: expected {} events", expect.set_aside));
+        failures.extend(
+            nodes
+                .into_iter()
+                .map(|it| format!("`{}` set {} aside: {}", it.operator, it.set_aside, it.error.unwrap_or_default())),
+        );
+    }
+    Ok(Verdict { file, failures, run: None, replay })
+}

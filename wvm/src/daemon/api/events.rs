@@ -1,0 +1,103 @@
+//! The routes that raise, list and follow events.
+
+use std::sync::Arc;
+
+use axum::{Extension, Json, body::Body, extract::Path};
+use http::{StatusCode, Uri};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_types::{Event, Fault, Identity, Name, Span, limits};
+
+use super::{Caller, Error, Result, Shared, query, read_for, read_json, whole};
+use crate::{
+    daemon::{Node, peers::QUESTION},
+    protocol::{Delivery, Emit, Events},
+};
+
+pub const EVENTS_PATH: &str = "/peer/v1/events";
+const DEFAULT_EVENTS: usize = 100;
+
+pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Event>> {
+    let Emit { kind, data } = read_json(body, "the event", limits::EVENT_BYTES).await?;
+    let event = node.event_for((&caller.identity, format!("/operators/{}", caller.identity.name), 0), &kind, data);
+    let event = event.map_err(|why| {
+        if let Fault::Denied(why) = why { Error::new(StatusCode::FORBIDDEN, why) } else { Error::bad(why) }
+    })?;
+    node.ingest(vec![event.clone()]).await?;
+    Ok(Json(event))
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct EventQuery {
+    #[serde(rename = "type")]
+    kind: Option<String>,
+    host: Option<Name>,
+    limit: Option<usize>,
+}
+
+impl EventQuery {
+    fn count(&self) -> usize {
+        self.limit.unwrap_or(DEFAULT_EVENTS).min(limits::INGEST_EVENTS)
+    }
+
+    /// The latest of these, the oldest first.
+    fn latest(&self, mut events: Vec<Event>) -> Vec<Event> {
+        events.sort_by_key(|event| event.time);
+        events.split_off(events.len().saturating_sub(self.count()))
+    }
+
+    async fn here(&self, node: &Node, reader: &Identity) -> Result<Vec<Event>> {
+        if self.host.as_ref().is_some_and(|host| *host != node.name) {
+            return Ok(Vec::new());
+        }
+        Ok(self.latest(node.latest_events(reader, self.kind.clone(), self.count()).await?))
+    }
+}
+
+pub async fn list_here(node: Shared, body: Body) -> Result<Json<Vec<Event>>> {
+    let (reader, wanted): (_, EventQuery) = read_for(&node, body).await?;
+    wanted.here(&node, &reader).await.map(Json)
+}
+
+pub async fn list(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) -> Result<Json<Events>> {
+    let wanted: EventQuery = query(&uri)?;
+    if let Some(host) = wanted.host.as_ref().filter(|host| node.members.get(host).is_none()) {
+        return Err(Error::bad(format!("the fleet has no host called {host}")));
+    }
+    let mut events = wanted.here(&node, &caller.identity).await?;
+    let (others, unreachable) = node.gather_for::<Vec<Event>>((&caller.identity, &wanted), EVENTS_PATH, QUESTION).await;
+    events.extend(others.into_iter().flatten());
+    Ok(Json(Events { events: wanted.latest(events), unreachable }))
+}
+
+pub async fn subscribe(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Delivery>> {
+    whole(node.0.subscribe(caller.identity, read_json(body, "the subscription", limits::DECISION_BYTES).await?))
+        .await
+        .map(Json)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Patience {
+    #[serde(default)]
+    wait: Span,
+}
+
+pub async fn collect(
+    node: Shared,
+    Extension(caller): Extension<Caller>,
+    Path(id): Path<String>,
+    uri: Uri,
+) -> Result<Json<Delivery>> {
+    let delivery =
+        node.gauges.subscribers.collect(&id, &caller.identity.name, query::<Patience>(&uri)?.wait.duration()).await;
+    delivery
+        .map(Json)
+        .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, "the subscription has lapsed, or was made on another host"))
+}
+
+pub async fn tap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Arc<Value>>>> {
+    let (reader, tapping) = read_for(&node, body).await?;
+    Ok(Json(node.tap(reader, tapping, caller.identity.name.clone()).await?))
+}

@@ -1,0 +1,148 @@
+//! Parcels through NATS JetStream.
+//!
+//! The broker acknowledges before it syncs, so its word does not count: the receiver sends a receipt, and
+//! until then the sender sends again. Each pair of hosts has one subject, which keeps only its latest parcel.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result};
+use async_nats::{
+    Client, ConnectOptions,
+    jetstream::{self, consumer::pull, stream},
+};
+use futures_util::{StreamExt as _, TryStreamExt as _};
+use tokio::sync::watch;
+use tracing::{info, warn};
+use wvm_types::{Digest, Name, to_json};
+
+use super::outbox::Parcel;
+use crate::{config::Nats, daemon::Node};
+
+/// How long a receipt is waited for, and the broker's own answers.
+const PATIENCE: Duration = Duration::from_secs(3);
+const RECONNECT: Duration = Duration::from_millis(500);
+const KEPT: Duration = Duration::from_secs(3600);
+const AT_ONCE: usize = 64;
+
+pub struct Broker {
+    client: Client,
+    jetstream: jetstream::Context,
+    /// It tells this fleet's stream and subjects from another's.
+    fleet: String,
+    me: String,
+    receipts: watch::Sender<BTreeMap<Name, i64>>,
+}
+
+/// A name as one token of a subject.
+fn token(host: &Name) -> String {
+    host.as_str().replace('.', "~")
+}
+
+impl Broker {
+    /// Sends a signed parcel, and waits for a receipt that covers the position `first`.
+    pub async fn deliver(&self, host: &Name, parcel: Vec<u8>, first: i64) -> Result<i64> {
+        let (mut receipts, subject) =
+            (self.receipts.subscribe(), format!("wvm.{}.parcels.{}.{}", self.fleet, token(host), self.me));
+        // While it is away the client would queue every copy.
+        anyhow::ensure!(
+            self.client.connection_state() == async_nats::connection::State::Connected,
+            "the broker cannot be reached"
+        );
+        self.jetstream.publish(subject, parcel.into()).await?.await.context("the broker did not take it")?;
+        let receipt =
+            tokio::time::timeout(PATIENCE, receipts.wait_for(|all| all.get(host).is_some_and(|taken| *taken >= first)));
+        Ok(receipt.await.context("no receipt has come through the broker")??[host])
+    }
+
+    async fn consume(&self, node: &Node) -> Result<()> {
+        let stream = self.jetstream.get_or_create_stream(stream::Config {
+            name: format!("WVM_{}", self.fleet),
+            subjects: vec![format!("wvm.{}.parcels.>", self.fleet)],
+            retention: stream::RetentionPolicy::WorkQueue,
+            max_messages_per_subject: 1,
+            max_age: KEPT,
+            ..Default::default()
+        });
+        let config = pull::Config {
+            durable_name: Some(self.me.clone()),
+            filter_subject: format!("wvm.{}.parcels.{}.*", self.fleet, self.me),
+            inactive_threshold: KEPT,
+            ..Default::default()
+        };
+        let consumer = stream.await?.get_or_create_consumer(&self.me, config).await?;
+        let messages = consumer
+            .stream()
+            .max_messages_per_batch(AT_ONCE)
+            .heartbeat(PATIENCE)
+            .expires(4 * PATIENCE)
+            .messages()
+            .await?;
+        info!("taking events through the broker");
+        let take = async |message: jetstream::Message| {
+            match node.open_parcel(&message.payload) {
+                Ok((parcel, sender)) => {
+                    let receipt = Parcel {
+                        to: sender.name.clone(),
+                        rows: Vec::new(),
+                        taken: Some(node.take_parcel(parcel, sender).await?),
+                    };
+                    let subject = format!("wvm.{}.receipts.{}", self.fleet, token(&receipt.to));
+                    self.client
+                        .publish(subject, to_json(&node.settings().credentials.signer.sign(&receipt)).into())
+                        .await?;
+                }
+                Err(why) => warn!("set aside a message from the broker: {why:#}"),
+            }
+            message.ack().await.map_err(anyhow::Error::from_boxed)
+        };
+        messages.err_into().try_for_each_concurrent(AT_ONCE, |message| Box::pin(take(message))).await
+    }
+}
+
+impl Node {
+    /// Returns at once, whether the broker is up or not.
+    pub async fn connect_broker(self: &Arc<Self>, nats: &Nats) -> Result<()> {
+        let mut options = ConnectOptions::new()
+            .name(format!("wvm {}", self.name))
+            .retry_on_initial_connect()
+            .reconnect_delay_callback(|_| RECONNECT);
+        options = nats
+            .user
+            .iter()
+            .zip(&nats.password)
+            .fold(options, |it, (user, password)| it.user_and_password(user.clone(), password.clone()));
+        options = nats.token.iter().fold(options, |it, token| it.token(token.clone()));
+        options = nats.ca.iter().fold(options, |it, ca| it.add_root_certificates(ca.clone()).require_tls(true));
+        let client = options.connect(nats.servers().map_err(anyhow::Error::msg)?).await?;
+        let (fleet, me) = (Digest::of(self.trust.certificate()).short(), token(&self.name));
+        let mut receipts = client.subscribe(format!("wvm.{fleet}.receipts.{me}")).await?;
+        let jetstream = jetstream::ContextBuilder::new().timeout(PATIENCE).build(client.clone());
+        let broker = self
+            .gauges
+            .broker
+            .get_or_init(|| Arc::new(Broker { client, jetstream, fleet, me, receipts: Default::default() }));
+        let (node, mine) = (self.clone(), broker.clone());
+        tokio::spawn(async move {
+            while let Some(message) = receipts.next().await {
+                if let Ok((Parcel { taken: Some(taken), .. }, sender)) = node.open_parcel(&message.payload) {
+                    mine.receipts.send_modify(|all| {
+                        all.entry(sender.name.clone()).and_modify(|it| *it = taken.max(*it)).or_insert(taken);
+                    });
+                }
+            }
+        });
+        let (node, broker) = (self.clone(), broker.clone());
+        tokio::spawn(async move {
+            let mut said = None;
+            loop {
+                let why = Box::pin(broker.consume(&node)).await.err().map(|why| format!("{why:#}"));
+                why.iter()
+                    .filter(|_| why != said)
+                    .for_each(|why| warn!("cannot take events through the broker: {why}"));
+                said = why;
+                tokio::time::sleep(RECONNECT).await;
+            }
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,260 @@
+//! Events cross to another host in signed parcels, one at a time, and stay in the journal until it has committed them.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use rusqlite::Connection;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use tracing::{error, warn};
+use wvm_fleet::clock;
+use wvm_gauges::{Crossing, Target};
+use wvm_types::{Document, Identity, Kind, Name, Time, limits, to_json};
+
+use super::engine::Engine;
+use crate::{
+    daemon::{Node, peers::TRANSFER},
+    journal::outbox::{self, Amount},
+    protocol::LinkStatus,
+};
+
+pub const PARCELS_PATH: &str = "/peer/v1/parcels";
+/// Signed, a parcel of this size is within the 1 MB that a broker takes by default.
+pub const PARCEL_BYTES: usize = 512 * limits::KIB;
+const ROW_BYTES: usize = 128 * limits::KIB;
+const PAUSES: [Duration; 2] = [Duration::from_millis(100), Duration::from_secs(3)];
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Parcel {
+    pub to: Name,
+    /// Lists of crossings, each with its position in the sender's outbox.
+    pub rows: Vec<(i64, Box<RawValue>)>,
+    /// In an answer through the broker, how far the sender has taken the receiver's.
+    pub taken: Option<i64>,
+}
+
+impl Document for Parcel {
+    const PURPOSE: &str = "parcel of events";
+    const SIGNED_BY: Kind = Kind::Host;
+}
+
+#[derive(Default)]
+pub struct Outbox(Mutex<BTreeMap<Name, (LinkStatus, bool)>>);
+
+impl Outbox {
+    pub fn sizes(&self) -> BTreeMap<Name, u64> {
+        self.0.lock().iter().map(|(host, (link, _))| (host.clone(), link.bytes)).collect()
+    }
+
+    pub fn status(&self) -> BTreeMap<Name, LinkStatus> {
+        self.0.lock().iter().map(|(host, (link, _))| (host.clone(), link.clone())).collect()
+    }
+}
+
+pub enum Movement {
+    Added,
+    Sent,
+    Dropped,
+    /// To another host, since this one is down.
+    Readdressed,
+}
+
+/// What one commit does to the outbox.
+#[derive(Default)]
+pub struct Shipment {
+    rows: BTreeMap<Name, Vec<Vec<String>>>,
+    bytes: BTreeMap<Name, usize>,
+    withdrawn: Vec<(Name, i64)>,
+}
+
+impl Shipment {
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.withdrawn.is_empty()
+    }
+
+    pub fn add(&mut self, to: &Name, crossing: &Crossing) {
+        let (json, bytes) =
+            (String::from_utf8_lossy(&to_json(crossing)).into_owned(), self.bytes.entry(to.clone()).or_default());
+        let rows = self.rows.entry(to.clone()).or_default();
+        match rows.last_mut().filter(|_| *bytes + json.len() <= ROW_BYTES) {
+            Some(row) => (*bytes += json.len(), row.push(json)),
+            None => (*bytes = json.len(), rows.push(vec![json])),
+        };
+    }
+
+    /// Past the limit, the host with the most waiting loses its oldest.
+    pub fn store(
+        self,
+        db: &Connection,
+        mut sizes: BTreeMap<Name, u64>,
+        now: Time,
+    ) -> Result<Vec<(Name, Movement, Amount)>> {
+        let mut movements = Vec::new();
+        for (host, position) in self.withdrawn {
+            let amount = outbox::remove(db, &host, position)?;
+            sizes.entry(host.clone()).and_modify(|size| *size = size.saturating_sub(amount.1));
+            movements.push((host, Movement::Readdressed, amount));
+        }
+        for (host, row) in self.rows.iter().flat_map(|(host, rows)| rows.iter().map(move |row| (host, row))) {
+            let (count, json) = (row.len() as u64, format!("[{}]", row.join(",")));
+            outbox::add(db, (host, count, &json), now)?;
+            *sizes.entry(host.clone()).or_default() += json.len() as u64;
+            movements.push((host.clone(), Movement::Added, (count, json.len() as u64)));
+        }
+        while sizes.values().sum::<u64>() > limits::OUTBOX_BYTES as u64
+            && let Some((host, size)) = sizes.iter_mut().max_by_key(|(_, size)| **size)
+        {
+            let first = outbox::oldest(db, host, 0)?.first().map(|(position, _)| *position);
+            let amount = outbox::remove(db, host, first.unwrap_or_default())?;
+            *size = first.map_or(0, |_| size.saturating_sub(amount.1));
+            movements.push((host.clone(), Movement::Dropped, amount));
+        }
+        Ok(movements)
+    }
+}
+
+impl Engine {
+    /// Takes back what waits for hosts that are down, so that it goes to whoever is the hub now.
+    pub(super) fn readdress(&mut self) {
+        let node = self.host.node.clone();
+        let is_stranded = |host: &Name| {
+            node.members.get(host).is_some_and(|member| !member.alive)
+                && self.host.shipment.withdrawn.iter().all(|(it, _)| it != host)
+        };
+        let stranded: Vec<Name> = node.gauges.outbox.sizes().into_keys().filter(is_stranded).collect();
+        for host in stranded {
+            let rows = node.journal.look(|db| outbox::oldest(db, &host, usize::MAX));
+            let rows = rows.inspect_err(|why| error!("{why:#}")).unwrap_or_default();
+            self.host.shipment.withdrawn.extend(rows.last().map(|(position, _)| (host, *position)));
+            for crossing in rows.iter().flat_map(|(_, json)| serde_json::from_str::<Vec<Crossing>>(json)).flatten() {
+                self.graph.receive(crossing, &mut self.host);
+            }
+        }
+    }
+
+    /// Gives how far the sender's outbox has been taken.
+    fn unpack(&mut self, sender: &Identity, rows: Vec<(i64, Box<RawValue>)>) -> Result<i64> {
+        let (node, from) = (self.host.node.clone(), &sender.name);
+        let mut mark =
+            self.host.marks.get(from).copied().map_or_else(|| node.journal.look(|db| outbox::mark(db, from)), Ok)?;
+        for (position, json) in rows {
+            if position <= mark {
+                continue;
+            }
+            let crossings = serde_json::from_str::<Vec<Crossing>>(json.get())
+                .inspect_err(|why| warn!(%from, "set events aside: {why}"));
+            let mut crossings = crossings.unwrap_or_default();
+            let count = crossings.len();
+            crossings.retain(|it| limits::check_json("", &it.signal.event, 2 * limits::EVENT_BYTES).is_ok());
+            self.graph.strays += (count - crossings.len()) as u64;
+            // Whether each may be sent. Nothing if that turns on a gauge that has yet to come here.
+            let judge = |target: &Target| match target {
+                Target::Tap(_) => Some(true),
+                Target::Alert { gauge } => Some(node.gauges.get(gauge)?.admits(sender)),
+                Target::Inlet { gauge, issued, .. } => {
+                    node.gauges.get(gauge).filter(|it| it.deployment.issued >= *issued).map(|it| it.admits(sender))
+                }
+            };
+            if crossings.iter().flat_map(|it| &it.targets).any(|target| judge(target).is_none()) {
+                break;
+            }
+            for mut crossing in crossings {
+                crossing.targets.retain(|target| judge(target) == Some(true));
+                self.graph.strays += u64::from(crossing.targets.is_empty());
+                self.graph.receive(crossing, &mut self.host);
+            }
+            mark = *self.host.marks.entry(from.clone()).and_modify(|it| *it = position).or_insert(position);
+        }
+        Ok(mark)
+    }
+}
+
+impl Node {
+    pub fn restore_outbox(self: &Arc<Self>) -> Result<()> {
+        let backlogs = self.journal.look(outbox::backlogs)?;
+        self.note_movements(backlogs.into_iter().map(|(host, amount)| (host, Movement::Added, amount)).collect());
+        Ok(())
+    }
+
+    /// Counts what a commit did, and sees that each host with events waiting has a task that sends them.
+    pub(super) fn note_movements(self: &Arc<Self>, movements: Vec<(Name, Movement, Amount)>) {
+        let mut links = self.gauges.outbox.0.lock();
+        for (host, movement, (count, bytes)) in movements {
+            let (link, is_sending) = links.entry(host.clone()).or_default();
+            // Two tasks note their commits, in either order, so these may be below zero for a moment.
+            let sign = if let Movement::Added = movement { 1 } else { -1 };
+            link.waiting = link.waiting.wrapping_add_signed(sign * count as i64);
+            link.bytes = link.bytes.wrapping_add_signed(sign * bytes as i64);
+            match movement {
+                Movement::Added if !std::mem::replace(is_sending, true) => {
+                    drop(tokio::spawn(self.clone().keep_sending(host)))
+                }
+                Movement::Sent => link.sent += count,
+                Movement::Dropped if link.dropped == 0 => {
+                    (link.dropped, ()) = (count, warn!(to = %host, "the outbox is full, and drops events"))
+                }
+                Movement::Dropped => link.dropped += count,
+                Movement::Added | Movement::Readdressed => {}
+            }
+        }
+    }
+
+    async fn keep_sending(self: Arc<Self>, host: Name) {
+        let mut pause = PAUSES[0];
+        loop {
+            let error = self.send_parcel(&host).await.err().map(|why| format!("{why:#}"));
+            let has_failed = error.is_some();
+            if let Some((link, is_sending)) = self.gauges.outbox.0.lock().get_mut(&host) {
+                (link.error, *is_sending) = (error, link.waiting != 0);
+                if !*is_sending {
+                    return;
+                }
+            }
+            if has_failed {
+                tokio::time::sleep(pause).await;
+            }
+            pause = if has_failed { PAUSES[1].min(2 * pause) } else { PAUSES[0] };
+        }
+    }
+
+    async fn send_parcel(self: &Arc<Self>, host: &Name) -> Result<()> {
+        let rows = self.journal.look(|db| outbox::oldest(db, host, PARCEL_BYTES))?;
+        let (first, last) = rows
+            .first()
+            .zip(rows.last())
+            .map(|(a, b)| (a.0, b.0))
+            .ok_or_else(|| anyhow::anyhow!("nothing is waiting"))?;
+        let rows = rows
+            .into_iter()
+            .map(|(position, json)| Ok((position, RawValue::from_string(json)?)))
+            .collect::<Result<_>>()?;
+        let signed = to_json(&self.settings().credentials.signer.sign(&Parcel { to: host.clone(), rows, taken: None }));
+        let taken: i64 =
+            match self.gauges.broker.get().filter(|_| self.members.get(host).is_some_and(|it| it.wishes.brokered)) {
+                Some(broker) => broker.deliver(host, signed, first).await?,
+                None => serde_json::from_slice(
+                    &self.ask(host, PARCELS_PATH, Some(signed.into()), TRANSFER).await.map_err(anyhow::Error::msg)?,
+                )?,
+            };
+        anyhow::ensure!(taken >= first, "it has yet to hear of a gauge that these events are for");
+        let to = host.clone();
+        let amount = self.journal.write(move |db| outbox::remove(db, &to, taken.min(last))).await?;
+        self.note_movements(vec![(host.clone(), Movement::Sent, amount)]);
+        Ok(())
+    }
+
+    /// Verifies a parcel for this host.
+    pub fn open_parcel(&self, json: &[u8]) -> Result<(Parcel, Arc<Identity>)> {
+        let (parcel, sender) = self.trust.open::<Parcel>(&serde_json::from_slice(json)?)?;
+        sender.valid_at(clock::now())?;
+        anyhow::ensure!(parcel.to == self.name, "the parcel is for {}", parcel.to);
+        Ok((parcel, sender))
+    }
+
+    /// Returns once its events, and what came of them, are committed. Gives how far the sender's outbox has been taken.
+    pub async fn take_parcel(&self, parcel: Parcel, sender: Arc<Identity>) -> Result<i64> {
+        self.gauges.act(move |engine| engine.unpack(&sender, parcel.rows)).await?
+    }
+}

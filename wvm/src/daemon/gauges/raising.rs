@@ -1,0 +1,91 @@
+//! The ways into the graph other than by a probe: senders, operators, and junctions that emit or launch.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use wvm_adapters::{Prepared, arguments};
+use wvm_fleet::clock;
+use wvm_gauges::{Crossing, Host as _, Signal, Target};
+use wvm_types::{Capability, Effect, Event, Fault, Identity, Name};
+
+use super::new_id;
+use crate::daemon::Node;
+
+/// How many events go in one piece of the engine's work, so that a storm does not hold the probes up.
+const AT_ONCE: usize = 1000;
+
+/// The operator who answers for an event, its `source`, and how many rules in a row have led to it.
+pub type Author<'a> = (&'a Identity, String, u64);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Call {
+    #[serde(default)]
+    data: Value,
+}
+
+impl Node {
+    pub(super) fn new_event(&self, kind: &str, source: String, data: Value) -> Event {
+        Event::new(kind, source, new_id(), clock::now(), self.name.clone(), data)
+    }
+
+    /// Returns once the events, what rules made of them and the runs that they launched here are on disk.
+    pub async fn ingest(&self, events: Vec<Event>) -> Result<()> {
+        let mut rest = self.owners(&events).await?.into_iter().zip(events).peekable();
+        while rest.peek().is_some() {
+            let some: Vec<_> = rest.by_ref().take(AT_ONCE).collect();
+            let taken = self.gauges.act(move |engine| {
+                for (owners, event) in some {
+                    let elsewhere: Vec<Name> = owners.iter().map(|(gauge, _)| gauge.clone()).collect();
+                    let Some(signal) = engine.take(event, &elsewhere)? else { continue };
+                    for (gauge, owner) in owners {
+                        engine
+                            .host
+                            .send(&owner, Crossing { signal: signal.clone(), targets: vec![Target::Alert { gauge }] });
+                    }
+                }
+                anyhow::Ok(())
+            });
+            taken.await??;
+        }
+        Ok(())
+    }
+
+    /// The event that an operator or a junction asks for, if it may be raised.
+    pub fn event_for(&self, (operator, source, chain): Author<'_>, kind: &str, data: Value) -> Result<Event, Fault> {
+        let event = self.new_event(kind, source, data).in_chain(chain);
+        event.check_foreign().map_err(Fault::Failed)?;
+        self.settings().adapters.guard(operator, "publish", kind).map(|()| event)
+    }
+
+    pub async fn emit(&self, author: Author<'_>, kind: &str, data: Value) -> Result<(), Fault> {
+        self.ingest(vec![self.event_for(author, kind, data)?]).await.map_err(|why| Fault::Failed(format!("{why:#}")))
+    }
+
+    /// `rules.launch:GAUGE/RULE`, by which a junction fires a rule of this host.
+    pub fn prepare_launch(
+        self: Arc<Self>,
+        (operator, source, chain): Author<'_>,
+        call: &Capability,
+        args: Value,
+    ) -> Result<Prepared, Fault> {
+        self.settings().adapters.permits(operator, call)?;
+        let (gauge, rule): (Name, Name) = match call.resource() {
+            (gauge, [rule]) => (gauge.parse().map_err(Fault::Failed)?, rule.parse().map_err(Fault::Failed)?),
+            _ => return Err(Fault::Failed("write it as `rules.launch:GAUGE/RULE`".into())),
+        };
+        let event = self.new_event("wvm.launch", source, arguments::<Call>(call, args)?.data).in_chain(chain);
+        event.check().map_err(Fault::Failed)?;
+        Ok(Prepared::new(Effect::Change, json!({"ok": true}), async move {
+            let fired = self
+                .gauges
+                .act(move |engine| engine.graph.call((&gauge, &rule), &Signal::arisen(event), &mut engine.host));
+            Ok(match fired.await.map_err(|why| Fault::Failed(format!("{why:#}")))? {
+                Ok(run) => json!({"ok": true, "run": run}),
+                Err(why) => json!({"ok": false, "error": why}),
+            })
+        }))
+    }
+}

@@ -1,0 +1,186 @@
+//! Operators who follow streams. Every host taps its graph for them, and the host that they talk to keeps what comes.
+
+use std::{
+    collections::{HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tokio::{sync::Notify, time::Instant};
+use wvm_fleet::clock;
+use wvm_gauges::{Source, Tap};
+use wvm_jacket::{Expression, Vocabulary};
+use wvm_types::{Identity, Name, Span, limits, text::hint, to_json};
+use wvm_worklet::Reason;
+
+use super::new_id;
+use crate::{
+    daemon::{Node, peers::QUESTION, runs::NotTaken},
+    protocol::{Delivery, Subscribe},
+};
+
+pub const TAPS_PATH: &str = "/peer/v1/taps";
+/// A subscription lasts this long after its last request, and a tap after its last renewal.
+const LEASE: Span = Span::seconds(15);
+const RENEW: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Tapping {
+    id: String,
+    wish: Subscribe,
+}
+
+struct Subscriber {
+    reader: Name,
+    waiting: VecDeque<Vec<u8>>,
+    bytes: usize,
+    dropped: u64,
+    arrived: Arc<Notify>,
+    asked: Instant,
+}
+
+#[derive(Default)]
+pub struct Subscribers(Mutex<HashMap<String, Subscriber>>);
+
+impl Subscribers {
+    /// One that is slow loses its oldest events, and is told how many.
+    pub fn give(&self, id: &str, event: &Value) {
+        let mut all = self.0.lock();
+        let Some(it) = all.get_mut(id) else { return };
+        let json = to_json(event);
+        it.bytes += json.len();
+        it.waiting.push_back(json);
+        while it.bytes > limits::SUBSCRIBER_BYTES
+            && let Some(oldest) = it.waiting.pop_front()
+        {
+            (it.bytes, it.dropped) = (it.bytes - oldest.len(), it.dropped + 1);
+        }
+        it.arrived.notify_one();
+    }
+
+    /// What has come, once something has or the wait is over.
+    pub async fn collect(&self, id: &str, reader: &Name, wait: Duration) -> Option<Delivery> {
+        let take = || {
+            let mut all = self.0.lock();
+            let it = all.get_mut(id).filter(|it| it.reader == *reader)?;
+            let events = it.waiting.drain(..).filter_map(|json| serde_json::from_slice(&json).ok()).collect();
+            (it.bytes, it.asked) = (0, Instant::now());
+            Some((
+                Delivery {
+                    id: Some(id.into()),
+                    events,
+                    dropped: std::mem::take(&mut it.dropped),
+                    unreachable: Vec::new(),
+                },
+                it.arrived.clone(),
+            ))
+        };
+        let (delivery, arrived) = take()?;
+        if !delivery.events.is_empty() {
+            return Some(delivery);
+        }
+        drop(tokio::time::timeout(wait.min(2 * RENEW), arrived.notified()).await);
+        take().map(|(delivery, _)| delivery)
+    }
+}
+
+impl Node {
+    pub async fn subscribe(self: Arc<Self>, reader: Arc<Identity>, wish: Subscribe) -> Result<Delivery, NotTaken> {
+        wish.from
+            .iter()
+            .try_for_each(|source| self.check_source(source))
+            .map_err(|why| Reason::Malformed.because(why))?;
+        let (id, follows) = (new_id(), wish.follow);
+        let tapping = Tapping { id: id.clone(), wish };
+        if follows {
+            let (waiting, arrived) = Default::default();
+            let subscriber = Subscriber {
+                reader: reader.name.clone(),
+                waiting,
+                bytes: 0,
+                dropped: 0,
+                arrived,
+                asked: Instant::now(),
+            };
+            self.gauges.subscribers.0.lock().insert(id.clone(), subscriber);
+        }
+        let mut events = self
+            .tap(reader.clone(), tapping.clone(), self.name.clone())
+            .await
+            .inspect_err(|_| drop(self.gauges.subscribers.0.lock().remove(&id)))?;
+        let (others, unreachable) = self.gather_for::<Vec<Arc<Value>>>((&reader, &tapping), TAPS_PATH, QUESTION).await;
+        events.extend(others.into_iter().flatten());
+        let events: Vec<_> = events.into_iter().filter_map(|event| Deserialize::deserialize(&*event).ok()).collect();
+        if follows {
+            tokio::spawn(
+                self.keep_tapping(reader, Tapping { wish: Subscribe { current: false, ..tapping.wish }, ..tapping }),
+            );
+        }
+        Ok(Delivery { id: follows.then_some(id), events, dropped: 0, unreachable })
+    }
+
+    fn check_source(&self, source: &Source) -> Result<(), String> {
+        let deployed = self.gauges.deployed.read();
+        let parts = deployed.values().filter_map(|it| it.gauge.as_ref()).flat_map(|gauge| {
+            gauge
+                .probes
+                .iter()
+                .map(|it| &it.id)
+                .chain(gauge.streams.iter().map(|it| &it.id))
+                .map(|id| format!("{}/{id}", gauge.name))
+        });
+        let (known, wanted): (Vec<String>, _) =
+            (parts.chain(["alerts".into(), "events".into()]).collect(), source.to_string());
+        known
+            .contains(&wanted)
+            .then_some(())
+            .ok_or_else(|| format!("there is no source `{wanted}`: {}", hint(&wanted, &known)))
+    }
+
+    async fn keep_tapping(self: Arc<Self>, reader: Arc<Identity>, tapping: Tapping) {
+        loop {
+            tokio::time::sleep(RENEW).await;
+            self.gauges.subscribers.0.lock().retain(|_, it| it.asked.elapsed() < LEASE.duration());
+            if !self.gauges.subscribers.0.lock().contains_key(&tapping.id) {
+                return;
+            }
+            drop(self.tap(reader.clone(), tapping.clone(), self.name.clone()).await);
+            self.gather_for::<Value>((&reader, &tapping), TAPS_PATH, QUESTION).await;
+        }
+    }
+
+    /// Taps this host's graph for a subscriber of the host `via`, and gives how things stand if that is asked for.
+    pub async fn tap(
+        &self,
+        reader: Arc<Identity>,
+        Tapping { id, wish }: Tapping,
+        via: Name,
+    ) -> Result<Vec<Arc<Value>>, NotTaken> {
+        let when = wish.when.map(|when| Expression::parse(&when, &Vocabulary::default().with(&["event", "now"])));
+        let when = when.transpose().map_err(|why| Reason::Malformed.because(why))?;
+        let tap = Tap { id, via, reader, from: wish.from.to_vec(), when };
+        let tapped = self.gauges.act(move |engine| {
+            let mut bytes = 0;
+            let mut current = if wish.current { engine.graph.current(&tap, &engine.host) } else { Vec::new() };
+            if current.iter().any(|event| (bytes += to_json(event).len(), bytes > limits::PAGE_BYTES).1) {
+                return Err(Reason::TooLarge
+                    .because(format!("that is over {}: narrow it with a condition", limits::size(limits::PAGE_BYTES)))
+                    .into());
+            }
+            if wish.follow && engine.taps.len() >= limits::SUBSCRIBERS && !engine.taps.contains_key(&tap.id) {
+                return Err(NotTaken::Busy(format!("the fleet has its limit of {} subscribers", limits::SUBSCRIBERS)));
+            }
+            if wish.follow && engine.taps.insert(tap.id.clone(), (tap, clock::now() + LEASE)).is_none() {
+                engine.rebuild();
+            }
+            current.sort_by(|a, b| a["id"].as_str().cmp(&b["id"].as_str()));
+            Ok(current)
+        });
+        tapped.await?
+    }
+}

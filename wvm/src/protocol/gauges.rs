@@ -1,0 +1,134 @@
+//! The JSON of the routes for gauges and events.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_gauges::{NodeStatus, Source, Summary, Switch};
+use wvm_types::{Event, Name, Selector, Several, Time};
+
+/// Where a gauge has arrived.
+#[derive(Serialize, Deserialize)]
+pub struct Applied {
+    pub name: Name,
+    /// The hosts that run it now.
+    pub hosts: Vec<Name>,
+    /// Hosts that do not have it yet, each with the reason. They fetch it when they can.
+    pub pending: BTreeMap<Name, String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Gauges {
+    pub gauges: Vec<GaugeStatus>,
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GaugeStatus {
+    pub name: Name,
+    pub on: Selector,
+    pub signer: Name,
+    pub applied: Time,
+    pub expires: Time,
+    pub hosts: Vec<GaugeOnHost>,
+    pub silences: Vec<Switch>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct GaugeOnHost {
+    pub host: Name,
+    pub probes: BTreeMap<Name, ProbeStatus>,
+    pub rules: BTreeMap<Name, Summary>,
+    pub hub: bool,
+    /// The parts that cannot be wired, or have lost events.
+    pub problems: Vec<String>,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct ProbeStatus {
+    pub active: bool,
+    /// Of the events that it can send.
+    pub types: Vec<String>,
+    /// When it last gave a result.
+    pub sampled: Option<Time>,
+    /// Why its state is unknown, if it is.
+    pub unknown: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Emit {
+    #[serde(rename = "type")]
+    pub kind: String,
+    #[serde(default)]
+    pub data: Value,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Events {
+    pub events: Vec<Event>,
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Subscribe {
+    pub from: Several<Source>,
+    pub when: Option<String>,
+    /// Whether to answer with how each key stands now, and whether to keep what comes later.
+    #[serde(default)]
+    pub current: bool,
+    #[serde(default)]
+    pub follow: bool,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Delivery {
+    /// Of the subscription, if it goes on.
+    pub id: Option<String>,
+    pub events: Vec<Event>,
+    /// How many were lost since the last delivery, because they were not collected in time.
+    pub dropped: u64,
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sample {
+    pub gauge: Name,
+    pub probe: Name,
+    pub host: Option<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sampled {
+    pub host: Name,
+    pub events: Vec<Event>,
+    pub unknown: Option<String>,
+}
+
+/// One answer from each host.
+#[derive(Serialize, Deserialize)]
+pub struct ByHost<T> {
+    pub hosts: Vec<T>,
+    pub unreachable: Vec<Name>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct HostGraph {
+    pub host: Name,
+    pub nodes: Vec<NodeStatus>,
+    /// By the host that they lead to.
+    pub links: BTreeMap<Name, LinkStatus>,
+    /// The events from other hosts that nothing here could take.
+    pub strays: u64,
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct LinkStatus {
+    pub waiting: u64,
+    pub bytes: u64,
+    pub sent: u64,
+    pub dropped: u64,
+    pub error: Option<String>,
+}
