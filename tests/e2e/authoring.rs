@@ -108,8 +108,12 @@ fn the_files_in_the_manual_are_sound() {
     fleet.wvm(&["test", "0/tests/doc.toml"]).code(0).says("1 passed");
 
     let gauges = blocks("gauges");
-    fleet.write("gauge/gauge.toml", &gauges[0].replace("../heal-web", "../0"));
-    fleet.wvm(&["check", "gauge"]).code(0);
+    let parts = ["probes", "streams", "rules"].map(blocks).concat().concat();
+    fleet.write("gauge/gauge.toml", &(gauges[0].clone() + &parts).replace("../heal-web", "../0"));
+    fleet.write("gauge/tests/doc.toml", &gauges[2].replace("6h", "1m"));
+    let page = fs::read_to_string(in_repository("docs/gauges.md")).unwrap();
+    fleet.write("gauge/tests/night.jsonl", page.split("```json\n").nth(1).unwrap().split("```").next().unwrap());
+    fleet.wvm(&["test", "gauge"]).code(0).says("1 passed");
 
     fleet.fleet.authority().unwrap();
     fleet.write("admin-ca.pem", &fleet.read("operator/ca.pem"));

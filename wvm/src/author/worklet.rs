@@ -6,7 +6,6 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
-use serde::de::IgnoredAny;
 use wvm_fleet::clock;
 use wvm_types::{Name, Object, Problems, RunId, Time, limits};
 use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan, STD_MODULE, Step};
@@ -40,32 +39,26 @@ impl Worklet {
         let is_gauge = source
             .load(|table: toml::Table| Ok(["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key))))?;
         ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
-        let mut manifest = source.load(|manifest: Manifest| {
-            let mut problems = Problems::default();
-            if !manifest.bundled.is_empty() {
-                problems.add("bundled", "`bundled` is filled in from the children's own files: remove it");
-            }
-            for (child, place) in manifest.children() {
-                problems.take(place, check_child(&dir.join(child), generation, *files));
-            }
-            problems.finish(manifest)
-        })?;
         let (mut modules, mut uploads) = (Modules::new(), Uploads::new());
-        for (path, _) in manifest.children() {
-            if let Entry::Vacant(place) = manifest.bundled.entry(path) {
+        // A child's mistakes are in a file of its own, so they pass through as the inner error.
+        let (plan, manifest) = source.load(|mut manifest: Manifest| {
+            check_children(&manifest, dir, (generation, *files))?;
+            for (path, _) in manifest.children() {
+                let Entry::Vacant(place) = manifest.bundled.entry(path) else { continue };
                 *files += 1;
-                let (child, bundle) = Self::load_within(&dir.join(place.key()), own, (generation + 1, files))?;
+                let (child, bundle) = match Self::load_within(&dir.join(place.key()), own, (generation + 1, files)) {
+                    Ok(loaded) => loaded,
+                    Err(why) => return Ok(Err(why)),
+                };
                 modules.extend(child.modules.iter().map(|(key, digest)| (Plan::module_key(place.key(), key), *digest)));
                 uploads.extend(child.uploads);
                 place.insert(bundle);
             }
-        }
-        let plan = source.load(|_: IgnoredAny| {
             let mut problems = Problems::default();
             let plan = Plan::compile(manifest.clone(), &mut problems);
             junctions::check(plan.actions(), &mut problems);
-            problems.finish(plan)
-        })?;
+            problems.finish(Ok((plan, manifest)))
+        })??;
         let its_own = junctions::modules(&Vec::from_iter(plan.actions()), (&source, dir), own)?;
         modules.extend(its_own.0);
         uploads.extend(its_own.1);
@@ -106,6 +99,17 @@ impl Worklet {
     pub fn charter_for(&self, params: Object, id: RunId, origin: Name, dry_run: bool) -> Charter {
         self.charter(params, clock::now(), Mandate::Once { id, origin, dry_run })
     }
+}
+
+fn check_children(manifest: &Manifest, dir: &Path, (generation, files): (usize, usize)) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    if !manifest.bundled.is_empty() {
+        problems.add("bundled", "`bundled` is filled in from the children's own files: remove it");
+    }
+    for (child, place) in manifest.children() {
+        problems.take(place, check_child(&dir.join(child), generation, files));
+    }
+    problems.finish(())
 }
 
 fn check_child(path: &Path, generation: usize, files: usize) -> Result<(), String> {
