@@ -11,7 +11,7 @@ use std::{
 
 use cap_std::fs::Dir;
 use serde_json::{Value, json};
-use wvm_types::{Digest, limits};
+use wvm_types::{Digest, limits, to_json};
 
 use crate::{
     files::open_to_read,
@@ -104,11 +104,17 @@ pub fn follow(dir: &Dir, path: &Path, cursor: Option<&str>) -> io::Result<Value>
     let known = files.iter().position(is_same).or_else(|| files.iter().rposition(|file| cursor.fits(file)));
     let (mut index, mut offset) = known.map_or((files.len() - 1, 0), |index| (index, cursor.offset));
     loop {
-        let (bytes, mut lines) = (read_from(&mut files[index], offset)?, Vec::new());
+        let (bytes, mut lines, mut size) = (read_from(&mut files[index], offset)?, Vec::new(), 0);
         let is_whole = |line: &&[u8]| line.ends_with(b"\n") || line.len() == limits::FILE_READ_BYTES;
         for line in bytes.split_inclusive(|byte| *byte == b'\n').take_while(is_whole).take(limits::LINES) {
+            // As JSON, bytes that are not text take up to six times the room.
+            let shown = text(line);
+            size += to_json(&shown).len();
+            if size > limits::FILE_READ_BYTES {
+                break;
+            }
             offset += line.len() as u64;
-            lines.push(text(line));
+            lines.push(shown);
         }
         // A program goes on writing to a renamed file until it opens the new one.
         let is_left = files[index + 1..].iter().any(|later| later.metadata().is_ok_and(|it| it.len() > 0));
@@ -173,5 +179,8 @@ mod tests {
         }
         write("log", "live\n");
         assert_eq!(next(), "two one live");
+
+        write("log", &format!("{}\n", "\u{1}".repeat(500)).repeat(1000));
+        assert!(to_json(&follow(&dir, Path::new("./log"), cursor.as_deref()).unwrap()).len() < limits::OUTPUT_BYTES);
     }
 }

@@ -112,12 +112,8 @@ impl Gauge {
     pub fn parts(&self) -> Vec<String> {
         let patterns = self.rules.iter().filter_map(|rule| rule.pattern.as_ref());
         let operators = self.streams.iter().filter_map(|stream| stream.operator.as_ref()).chain(patterns);
-        let own = self.probes.iter().map(|probe| Self::probe_part(&probe.id)).chain(self.rules.iter().map(Rule::part));
+        let own = self.probes.iter().map(|probe| probe.part.clone()).chain(self.rules.iter().map(Rule::part));
         own.chain(operators.map(|operator| operator.part.clone())).collect()
-    }
-
-    pub fn probe_part(id: &Name) -> String {
-        format!("probe/{id}")
     }
 
     /// The one of these hosts that every other would choose for this gauge. Taking another away does not change it.

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{Expression, Vocabulary};
-use wvm_types::{Event, Name, Object, Problems, Several, Span, is_default, limits, text::clip};
+use wvm_types::{Digest, Event, Name, Object, Problems, Several, Span, is_default, limits, text::clip, to_json};
 use wvm_worklet::{Action, ActionSpec};
 
 use crate::{Nature, Signal, stage::Stage};
@@ -42,6 +42,8 @@ pub(crate) struct ProbeSpec {
 #[derive(Debug)]
 pub struct Probe {
     pub id: Name,
+    /// The name of its state, which changes with what it calls or runs.
+    pub part: String,
     pub action: Action,
     pub every: Span,
     pub timeout: Span,
@@ -76,6 +78,7 @@ impl ProbeSpec {
         let known = (&Vocabulary::default(), &Vocabulary::default().with(&["host", "now"]));
         Some(Probe {
             id: self.id.clone(),
+            part: format!("probe/{}/{}", self.id, Digest::of(&to_json(&(&call, &run, &needs))).short()),
             parser: self
                 .parse
                 .as_ref()
@@ -93,6 +96,11 @@ impl ProbeSpec {
 }
 
 impl Probe {
+    /// Whether any of its events can be a sample.
+    pub(crate) fn samples(&self) -> bool {
+        self.key.is_some() || !self.follows_a_file
+    }
+
     /// A list is one occurrence for each item, or with a `key` one sample for each. `event` wraps an item.
     pub fn signals(&self, output: Value, event: impl Fn(Value) -> Event) -> Result<Vec<Signal>, String> {
         let is_sample = self.key.is_some() || !output.is_array() && !self.follows_a_file;

@@ -65,6 +65,10 @@ impl Signal {
         let text = match (key.map(|key| key.value(&self.scope(now))).transpose()?, &self.key) {
             (Some(Cow::Borrowed(Value::String(text))), _) => text.into(),
             (Some(Cow::Owned(Value::String(text))), _) => text.into(),
+            // 2.0 is the same key as 2.
+            (Some(number), _) if let Some(number) = number.as_f64().filter(|_| number.is_f64()) => {
+                number.to_string().into()
+            }
             (Some(other), _) => other.to_string().into(),
             (None, Some(key)) => Cow::Borrowed(&**key),
             (None, None) if self.nature == Nature::Alert => {

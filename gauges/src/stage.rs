@@ -63,7 +63,9 @@ impl Stage {
             }
             Self::Map(_, template) => ("data", template.expand(&signal.scope(now))?),
             Self::Retime(time) => {
-                let time: Time = time.value(&signal.scope(now))?.as_str().ok_or("`time` gave no timestamp")?.parse()?;
+                let scope = signal.scope(now);
+                let value = time.value(&scope)?;
+                let time = value.as_str().map_or_else(|| Time::of_log(&value.to_string()), Time::of_log)?;
                 ("time", json!(time))
             }
         };

@@ -21,6 +21,9 @@ pub(crate) trait Rows {
     /// Those since the last call.
     fn changes(&mut self, into: &mut Vec<Change>);
 
+    /// Drops all that it holds.
+    fn clear(&mut self);
+
     /// How many items it holds, and how many it has dropped for want of room.
     fn size(&self) -> (usize, u64);
 }
@@ -40,6 +43,7 @@ struct Slot<T> {
     is_dirty: bool,
     /// The hash of its row, if it has one.
     stored: Option<u64>,
+    bytes: usize,
 }
 
 pub(crate) struct Store<T> {
@@ -48,6 +52,8 @@ pub(crate) struct Store<T> {
     timers: BTreeSet<(Time, Arc<str>)>,
     dirty: Vec<Arc<str>>,
     removed: Vec<Arc<str>>,
+    /// Of all its rows.
+    bytes: usize,
     dropped: u64,
 }
 
@@ -60,7 +66,7 @@ fn hash(json: &[u8]) -> Option<u64> {
 impl<T: Keyed> Store<T> {
     pub fn new(letter: char) -> Self {
         let (timers, dirty, removed) = Default::default();
-        Self { letter, slots: LruCache::unbounded(), timers, dirty, removed, dropped: 0 }
+        Self { letter, slots: LruCache::unbounded(), timers, dirty, removed, bytes: 0, dropped: 0 }
     }
 
     pub fn get(&self, key: &str) -> Option<&T> {
@@ -87,7 +93,7 @@ impl<T: Keyed> Store<T> {
             let mut value = T::default();
             let result = change(&mut value);
             if !value.is_blank() {
-                self.insert(key.into(), Slot { value, is_dirty: true, stored: None });
+                self.insert(key.into(), Slot { value, is_dirty: true, stored: None, bytes: 0 });
             }
             return result;
         };
@@ -111,8 +117,13 @@ impl<T: Keyed> Store<T> {
     fn insert(&mut self, key: Arc<str>, slot: Slot<T>) {
         self.timers.extend(slot.value.due().map(|due| (due, key.clone())));
         self.dirty.extend(slot.is_dirty.then(|| key.clone()));
+        self.bytes += slot.bytes;
         self.slots.put(key, slot);
-        if self.slots.len() > limits::KEYS
+        self.make_room();
+    }
+
+    fn make_room(&mut self) {
+        while (self.slots.len() > limits::KEYS || self.bytes > limits::KEYS_BYTES)
             && let Some((oldest, _)) = self.slots.peek_lru()
         {
             self.dropped += 1;
@@ -122,6 +133,7 @@ impl<T: Keyed> Store<T> {
 
     fn remove(&mut self, key: Arc<str>) {
         let Some(slot) = self.slots.pop(&key) else { return };
+        self.bytes -= slot.bytes;
         if let Some(due) = slot.value.due() {
             self.timers.remove(&(due, key.clone()));
         }
@@ -136,7 +148,10 @@ impl<T: Keyed> Store<T> {
 impl<T: Keyed> Rows for Store<T> {
     fn restore(&mut self, row: &str, json: &[u8]) -> serde_json::Result<()> {
         if let Some(key) = row.strip_prefix(self.letter) {
-            self.insert(key.into(), Slot { value: serde_json::from_slice(json)?, is_dirty: false, stored: hash(json) });
+            self.insert(
+                key.into(),
+                Slot { value: serde_json::from_slice(json)?, is_dirty: false, stored: hash(json), bytes: json.len() },
+            );
         }
         Ok(())
     }
@@ -147,11 +162,17 @@ impl<T: Keyed> Rows for Store<T> {
             let Some(slot) = self.slots.peek_mut(&key) else { continue };
             let json = to_json(&slot.value);
             let stored = hash(&json);
-            slot.is_dirty = false;
+            (slot.is_dirty, self.bytes, slot.bytes) = (false, self.bytes - slot.bytes + json.len(), json.len());
             if std::mem::replace(&mut slot.stored, stored) != stored {
                 into.push((format!("{}{key}", self.letter), Some(json)));
             }
         }
+        self.make_room();
+    }
+
+    fn clear(&mut self) {
+        self.dropped += self.slots.len() as u64;
+        self.keys().into_iter().for_each(|key| self.remove(key));
     }
 
     fn size(&self) -> (usize, u64) {
@@ -215,6 +236,10 @@ impl Rows for Queue {
     fn changes(&mut self, into: &mut Vec<Change>) {
         let places = self.removed.drain(..).chain(std::mem::take(&mut self.added));
         into.extend(places.map(|it| (format!("{QUEUE_LETTER}[{},{}]", it.0, it.1), self.items.get(&it).cloned())));
+    }
+
+    fn clear(&mut self) {
+        self.dropped += std::iter::from_fn(|| self.pop()).count() as u64;
     }
 
     fn size(&self) -> (usize, u64) {

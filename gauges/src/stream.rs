@@ -139,6 +139,11 @@ impl StreamSpec {
                 "id",
                 "a stream has one of `window`, `changes`, `rise` and `run`: make it two streams",
             ),
+            (
+                by_key > 0 && self.time.is_some() && self.late.is_none(),
+                "time",
+                "without `late` the stream goes by when its events arrive: add that",
+            ),
             (self.rise.is_some() != self.fall.is_some(), "id", "`rise` and `fall` go together"),
             (
                 self.window.is_none() && self.every.is_some(),

@@ -216,6 +216,9 @@ fn survey(node: &IdedExpr, item: Option<&str>, depth: u16, found: &mut Survey) -
             if name.starts_with(char::is_alphabetic) && !FUNCTIONS.contains(&name) {
                 return Err(format!("there is no function `{name}`: {}", hint(name, FUNCTIONS)));
             }
+            if let Some(pattern) = call.args.last().filter(|_| name == "matches").and_then(crate::quick::literal) {
+                regex::Regex::new(pattern).map_err(|why| why.to_string())?;
+            }
             call.target.as_deref().into_iter().chain(&call.args).try_for_each(|node| inner(node, item))
         }
         Expr::Comprehension(_) if item.is_some() => {

@@ -108,7 +108,7 @@ fn flow(
         hub: None,
         hosts: Vec::new(),
     };
-    graph.rebuild(&[placed], &[], &host);
+    graph.rebuild(&[placed], &[], &mut host);
     let start = Instant::now();
     for n in 0..count {
         let data = json!({"path": format!("/item/{}", n % keys), "status": if n % 97 == 0 { 500 } else { 200 }, "ms": n % 100});

@@ -117,3 +117,21 @@ rule = [{ id = "panic", from = "junctions", budget = "2/1h", dispatch = "note", 
     has(&fleet.call("rules.launch:g/panic", "data = \"third\"")["error"], "budget of 2/1h is spent");
     assert_eq!(fleet.read("a/data/log"), "probe step ");
 }
+
+#[test]
+fn applying_a_gauge_again_while_it_reads_a_log_neither_repeats_nor_skips_a_line() {
+    let fleet = TestFleet::of(&["a"], "");
+    fleet.write("a/data/app.log", "");
+    let gauge = r#"name = "g"
+on = "a"
+probe = [{ id = "p", call = "files.follow:data/app.log", every = "50ms" }]
+stream = [{ id = "lines", from = "p", window = "600d", every = "1d", aggregate = { n = "count()", last = "last(event.data.line)" } }]"#;
+    fleet.apply(gauge);
+    fleet.await_samples("a");
+    fleet.append("a/data/app.log", &(1..=20_000).map(|n| format!("{n}\n")).collect::<String>());
+    let read = until("the last line", || {
+        fleet.apply(gauge);
+        Some(fleet.current("g/lines")).filter(|it| it["last"] == 20_000.0)
+    });
+    assert_eq!(read["n"], 20_000.0);
+}

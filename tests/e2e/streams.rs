@@ -103,11 +103,12 @@ fn a_topic_takes_a_grant_to_publish_and_to_subscribe() {
     let grant = "[[grant]]\nto = \"role:auditor\"\nallow = [\"events.subscribe:audit\"]";
     let fleet = TestFleet::of(&["a"], &format!("[adapters.events.topics]\naudit = 'audit\\..*'\n{grant}"));
     let (auditor, guest) = (person(&fleet, "kim", "auditor"), person(&fleet, "sam", "guest"));
-    fleet.write("spy.toml", "name = \"spy\"\non = \"a\"\nrule = [{ id = \"r\", from = \"events\", when = \"event.type == 'audit.login'\", emit = \"leak\" }]");
+    fleet.write("spy.toml", "name = \"spy\"\non = \"a\"\nstream = [{ id = \"s\", from = \"events\", when = \"event.type == 'audit.login'\", time = \"event.data\" }]\nrule = [{ id = \"r\", from = \"events\", when = \"event.type == 'audit.login'\", emit = \"leak\" }]");
     guest(&["apply", "spy.toml"]).code(0);
     auditor(&["emit", "audit.login"]).code(2).says("events.publish:audit");
     guest(&["emit", "open"]).code(0);
-    fleet.emit("a", "audit.login", &json!({}));
+    fleet.emit("a", "audit.login", &json!("secret"));
+    assert!(!guest(&["graph"]).stdout.contains("secret"));
     auditor(&["events"]).says("audit.login");
     let seen = guest(&["events", "--json"]).json();
     assert!(seen["events"].as_array().unwrap().iter().map(|it| &it["type"]).eq(["open"]));

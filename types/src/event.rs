@@ -71,7 +71,11 @@ impl Event {
                 return Err(format!("the event's `{name}` is empty"));
             }
         }
-        limits::check_json("the event", &self.to_value(), limits::EVENT_BYTES)
+        let texts = self.specversion.len() + self.id.len() + self.source.len() + self.kind.len();
+        match limits::most_bytes(&self.data, limits::JSON_DEPTH - 1).filter(|_| self.attributes.is_empty()) {
+            Some(data) if data + 6 * texts + limits::KIB <= limits::EVENT_BYTES => Ok(()),
+            _ => limits::check_json("the event", &self.to_value(), limits::EVENT_BYTES),
+        }
     }
 
     /// The same, for an event from anyone but the daemon, who may not pass it off as the daemon's.

@@ -103,6 +103,7 @@ pub const SAMPLE_BYTES_KEPT: usize = 256 * KIB;
 pub const PROBE_EVENTS: usize = 10_000;
 /// Those of one rule or operator.
 pub const KEYS: usize = 100_000;
+pub const KEYS_BYTES: usize = 128 * MIB;
 pub const KEY_QUEUE: usize = 256;
 pub const PANES: i64 = 600;
 pub const AGGREGATES: usize = 32;
@@ -132,19 +133,27 @@ pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), String> 
     Ok(())
 }
 
+/// No fewer bytes than its JSON has, unless it is nested deeper than `room`. It is much quicker than writing that.
+pub(crate) fn most_bytes(value: &Value, room: usize) -> Option<usize> {
+    let quoted = |text: &str| 6 * text.len() + 4;
+    match value {
+        Value::Array(_) | Value::Object(_) if room == 0 => None,
+        Value::Array(items) => items.iter().try_fold(3, |sum, item| Some(sum + most_bytes(item, room - 1)?)),
+        Value::Object(fields) => {
+            fields.iter().try_fold(3, |sum, (key, field)| Some(sum + quoted(key) + most_bytes(field, room - 1)?))
+        }
+        Value::String(text) => Some(quoted(text)),
+        _ => Some(32),
+    }
+}
+
 /// Refuses JSON that is too large, or so deep that a document around it could not be read back.
 pub fn check_json(what: &str, value: &Value, limit: usize) -> Result<(), String> {
-    fn deeper_than(value: &Value, room: usize) -> bool {
-        match value {
-            Value::Array(items) => room == 0 || items.iter().any(|item| deeper_than(item, room - 1)),
-            Value::Object(fields) => room == 0 || fields.values().any(|field| deeper_than(field, room - 1)),
-            _ => false,
-        }
+    match most_bytes(value, JSON_DEPTH) {
+        None => Err(format!("{what} is nested deeper than the limit of {JSON_DEPTH} levels")),
+        Some(bytes) if bytes <= limit => Ok(()),
+        Some(_) => check_size(what, crate::to_json(value).len(), limit),
     }
-    if deeper_than(value, JSON_DEPTH) {
-        return Err(format!("{what} is nested deeper than the limit of {JSON_DEPTH} levels"));
-    }
-    check_size(what, crate::to_json(value).len(), limit)
 }
 
 /// A limit in the unit it was stated in.

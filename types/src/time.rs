@@ -22,6 +22,23 @@ impl Time {
         self.0
     }
 
+    /// As logs have it: ISO 8601 with an offset, the common log format, or seconds or milliseconds since 1970.
+    pub fn of_log(text: &str) -> Result<Self, String> {
+        /// In seconds it is three thousand years off, and in milliseconds 1973.
+        const MILLISECONDS_FROM: f64 = 1e11;
+        if let Some(number) = text.parse::<f64>().ok().filter(|it| it.is_finite()) {
+            return Ok(Self(if number < MILLISECONDS_FROM { number * 1000.0 } else { number }.round() as i64));
+        }
+        let time = text.parse().or_else(|_| Timestamp::strptime("%d/%b/%Y:%H:%M:%S %z", text));
+        time.map(|time| Self(time.as_millisecond())).map_err(|_| {
+            let forms = "\"2030-01-31T08:00:00Z\", \"31/Jan/2030:08:00:00 +0000\" or seconds since 1970";
+            format!(
+                "{:?} is not a time such as {forms}. If it only lacks its offset, add that: `... + 'Z'`",
+                clip(text, 80)
+            )
+        })
+    }
+
     /// The time from `earlier` until this moment, or zero if it is not earlier.
     pub fn since(self, earlier: Self) -> Span {
         Span(self.0.saturating_sub(earlier.0).max(0))

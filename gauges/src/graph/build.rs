@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use wvm_types::{Digest, Name, Selector, limits};
+use wvm_types::{Digest, Identity, Name, limits};
 
 use super::{
     Entry, Graph, Placed, Tap, Target,
@@ -36,7 +36,8 @@ struct Builder<'a> {
 }
 
 impl Graph {
-    pub fn rebuild(&mut self, gauges: &[Placed], taps: &[Tap], host: &dyn Host) {
+    pub fn rebuild(&mut self, gauges: &[Placed], taps: &[Tap], host: &mut dyn Host) {
+        let gained = self.hand_over(gauges, host);
         let old = std::mem::take(&mut self.nodes).into_iter().map(|node| (node.id.clone(), node)).collect();
         let placed = gauges.iter().map(|placed| (placed.gauge.name.clone(), placed.clone())).collect();
         *self = Self { gauges: placed, strays: self.strays, tickets: self.tickets, ..Self::new(self.me.clone()) };
@@ -50,6 +51,7 @@ impl Graph {
             (0..gauge.rules.len()).for_each(|index| builder.rule(placed, index));
         }
         taps.iter().for_each(|tap| builder.tap(tap));
+        gained.iter().for_each(|gauge| self.start_afresh(gauge, host.now()));
     }
 }
 
@@ -73,8 +75,9 @@ impl Builder<'_> {
                 label,
                 kind,
                 owner: None,
-                is_guarded: false,
+                readers: Vec::new(),
                 part: None,
+                is_at_hub: false,
                 inputs,
                 users,
                 counts,
@@ -121,11 +124,15 @@ impl Builder<'_> {
         node
     }
 
-    fn stage(&mut self, feed: Feed, stage: &Arc<Stage>, user: &str) -> Feed {
+    fn stage(&mut self, feed: Feed, stage: &Arc<Stage>, (user, reader): (&str, &Arc<Identity>)) -> Feed {
         let Some(input) = feed.node else { return feed };
         let identity = format!("{} {stage}", self.graph.nodes[input].id);
         let node = self.node((&identity, stage.to_string()), &[feed], user, || Kind::Stage(stage.clone()));
         self.connect(&[feed], node, stage.only_type());
+        let readers = &mut self.graph.nodes[node].readers;
+        if feed.is_foreign && readers.iter().all(|it| it.certificate != reader.certificate) {
+            readers.push(reader.clone());
+        }
         Feed { node: Some(node), ..feed }
     }
 
@@ -159,8 +166,8 @@ impl Builder<'_> {
     ) -> usize {
         let index = self.node((&format!("{} {part}", placed.gauge.name), label), inputs, user, kind);
         let node = &mut self.graph.nodes[index];
-        node.owner = Some(Owner::Gauge(placed.gauge.clone(), placed.signer.clone()));
-        node.is_guarded = inputs.iter().any(|feed| feed.is_foreign);
+        node.owner = Some(Owner::Gauge(placed.gauge.clone()));
+        node.readers = Vec::from_iter(inputs.iter().any(|feed| feed.is_foreign).then(|| placed.signer.clone()));
         index
     }
 
@@ -218,10 +225,9 @@ impl Builder<'_> {
                 let node = placed
                     .runs_here
                     .then(|| self.entry(Entry::Source(source.clone()), format!("probe {source}"), &user));
-                probe
-                    .parser
-                    .iter()
-                    .fold(Feed { node, is_lasting: true, ..Feed::default() }, |feed, it| self.stage(feed, it, &user))
+                probe.parser.iter().fold(Feed { node, is_lasting: probe.samples(), ..Feed::default() }, |feed, it| {
+                    self.stage(feed, it, (&user, &placed.signer))
+                })
             }
             None => {
                 let index = placed.gauge.streams.iter().position(|stream| stream.id == *id)?;
@@ -241,7 +247,7 @@ impl Builder<'_> {
             feeds = feeds.into_iter().zip(&stream.from).map(gather).collect();
         }
         let merged = self.merge(&feeds, user);
-        let mut feed = stream.stages.iter().fold(merged, |feed, stage| self.stage(feed, stage, user));
+        let mut feed = stream.stages.iter().fold(merged, |feed, stage| self.stage(feed, stage, (user, &placed.signer)));
         if stream.reach == Reach::Fleet {
             feed = self.gather(placed, feed, format!("stream/{}", stream.id), user);
         }
@@ -266,16 +272,15 @@ impl Builder<'_> {
             source: format!("/gauges/{gauge}/{table}/{id}"),
             host: self.graph.me.clone(),
         };
-        // A hub that comes back must not take up half a match whose other half went to its stand-in.
-        let part = Some(recipe.part.clone()).filter(|_| !at_hub || matches!(placed.gauge.hub, Some(Selector::Host(_))));
         let (host, now, mut problem) = (self.host, self.host.now(), None);
         let node = self.owned((placed, &recipe.part, user), recipe.describe(), inputs, || {
             let mut kind = match recipe.make() {
                 Some(operator) => Kind::Operator(operator, maker),
                 None => Kind::Custom(Box::default(), maker, index),
             };
-            problem = part.as_ref().and_then(|part| restore(&mut kind, host.recall(gauge, part)));
-            if let Kind::Operator(operator, _) = &mut kind {
+            let rows = host.recall(gauge, &recipe.part);
+            problem = restore(&mut kind, &rows);
+            if let (Kind::Operator(operator, _), [_, ..]) = (&mut kind, &rows[..]) {
                 operator.resume(now);
             }
             kind
@@ -288,7 +293,7 @@ impl Builder<'_> {
             Kind::Custom(_, _, place) => *place = index,
             _ => {}
         }
-        self.graph.nodes[node].part = part;
+        (self.graph.nodes[node].part, self.graph.nodes[node].is_at_hub) = (Some(recipe.part.clone()), at_hub);
         Feed { node: Some(node), ..feed }
     }
 
@@ -297,7 +302,9 @@ impl Builder<'_> {
         let (user, mut feeds) = (&format!("{gauge}/{}", rule.id), Vec::new());
         for source in rule.from.iter().filter(|source| **source != Source::Junctions) {
             let feed = self.source(Some(placed), source, user);
-            let feed = rule.filter.iter().fold(feed, |feed, filter| self.stage(feed, filter, user));
+            let sieve = rule.sieve().filter(|_| rule.reach == Reach::Fleet && !feed.is_lasting);
+            let feed =
+                rule.filter.iter().chain(&sieve).fold(feed, |feed, it| self.stage(feed, it, (user, &placed.signer)));
             feeds.push(match rule.reach {
                 Reach::Fleet => self.gather(placed, feed, format!("rule/{}/{source}", rule.id), user),
                 Reach::Host => feed,
@@ -312,7 +319,7 @@ impl Builder<'_> {
         let (host, part, mut problem) = (self.host, rule.part(), None);
         let node = self.owned((placed, &part, user), format!("rule {user}"), &feeds, || {
             let mut kind = Kind::Rule(Box::default(), index);
-            problem = restore(&mut kind, host.recall(gauge, &part));
+            problem = restore(&mut kind, &host.recall(gauge, &part));
             kind
         });
         problem.into_iter().for_each(|why| self.complain(user, why));
@@ -320,27 +327,27 @@ impl Builder<'_> {
         if let Kind::Rule(_, place) = &mut self.graph.nodes[node].kind {
             *place = index;
         }
-        self.graph.nodes[node].part = Some(part);
+        (self.graph.nodes[node].part, self.graph.nodes[node].is_at_hub) = (Some(part), rule.reach == Reach::Fleet);
         self.graph.entries.extend(feeds.is_empty().then(|| (Entry::Called(gauge.clone(), rule.id.clone()), node)));
     }
 
     fn tap(&mut self, tap: &Tap) {
-        let user = &format!("{} via {}", tap.reader, tap.via);
+        let user = &tap.user();
         let feeds: Vec<Feed> = tap.from.iter().map(|source| self.source(None, source, user)).collect();
         let (merged, filter) = (self.merge(&feeds, user), tap.when.clone().map(|when| Arc::new(Stage::Filter(when))));
-        let feed = filter.iter().fold(merged, |feed, filter| self.stage(feed, filter, user));
+        let feed = filter.iter().fold(merged, |feed, filter| self.stage(feed, filter, (user, &tap.reader)));
         if feed.node.is_some() {
             let outlet = || Kind::Outlet(Some(tap.via.clone()), Target::Tap(tap.id.clone()));
             let node = self.node((&format!("tap {}", tap.id), format!("to {user}")), &[feed], user, outlet);
-            (self.graph.nodes[node].owner, self.graph.nodes[node].is_guarded) =
-                (Some(Owner::Subscriber(tap.reader.clone())), true);
+            (self.graph.nodes[node].owner, self.graph.nodes[node].readers) =
+                (Some(Owner::Subscriber), vec![tap.reader.clone()]);
             self.connect(&[feed], node, None);
         }
     }
 }
 
 /// Gives what went wrong, if anything.
-fn restore(kind: &mut Kind, rows: Vec<(String, Vec<u8>)>) -> Option<String> {
+fn restore(kind: &mut Kind, rows: &[(String, Vec<u8>)]) -> Option<String> {
     let mut problem = None;
     kind.each_store(&mut |store| {
         for why in rows.iter().filter_map(|(row, json)| store.restore(row, json).err()) {

@@ -16,16 +16,17 @@ type Work = VecDeque<(usize, usize, Signal)>;
 impl Node {
     /// Whether an event is for it. One that its owner may not read is refused.
     fn admits(&self, signal: &Signal, audience: Audience<'_>, host: &dyn Host) -> Result<bool, String> {
-        let (is_for_it, reader) = match (&self.owner, audience) {
-            (None, _) => return Ok(true),
-            (Some(Owner::Gauge(gauge, signer)), Audience::AllBut(others)) => (!others.contains(&gauge.name), signer),
-            (Some(Owner::Gauge(gauge, signer)), Audience::Only(only)) => (*only == gauge.name, signer),
-            (Some(Owner::Subscriber(reader)), _) => (matches!(audience, Audience::AllBut(_)), reader),
+        let is_for_it = match (&self.owner, audience) {
+            (Some(Owner::Gauge(gauge)), Audience::AllBut(others)) => !others.contains(&gauge.name),
+            (Some(Owner::Gauge(gauge)), Audience::Only(only)) => *only == gauge.name,
+            (Some(Owner::Subscriber), Audience::Only(_)) => false,
+            _ => true,
         };
-        match is_for_it || signal.kind() != crate::ingest::ALERT {
-            true if self.is_guarded => host.may_read(reader, signal.kind()).map(|()| true),
-            is_for_it => Ok(is_for_it),
+        if !is_for_it && signal.kind() == crate::ingest::ALERT {
+            return Ok(false);
         }
+        let verdicts = self.readers.iter().map(|reader| host.may_read(reader, signal.kind()));
+        verdicts.reduce(Result::or).unwrap_or(Ok(())).map(|()| true)
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod build;
 mod flow;
+mod hub;
 mod node;
 mod view;
 
@@ -38,6 +39,12 @@ pub struct Tap {
     pub when: Option<wvm_jacket::Expression>,
 }
 
+impl Tap {
+    fn user(&self) -> String {
+        format!("{} via {} ({:.4})", self.reader, self.via, self.id)
+    }
+}
+
 /// An event for another host, once however many there want it.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -60,6 +67,10 @@ pub enum Target {
         gauge: Name,
     },
     Tap(String),
+    /// The gauge's hub, from a host that has stood in for it.
+    Handover {
+        gauge: Name,
+    },
 }
 
 /// The gauges that an alert is for.
@@ -138,6 +149,7 @@ impl Graph {
         for target in targets {
             match &target {
                 Target::Tap(id) => host.show(id, &signal.event),
+                Target::Handover { gauge } => self.start_afresh(gauge, host.now()),
                 Target::Alert { gauge } => self.take(signal.clone(), Audience::Only(gauge), host),
                 Target::Inlet { gauge, part, .. } => {
                     let hub =
@@ -195,7 +207,7 @@ impl Graph {
     /// The attempts that are to start now.
     pub fn tasks(&mut self) -> Vec<Task> {
         let begin = |node: &mut Node| {
-            let (Kind::Custom(custom, _, stream), Some(Owner::Gauge(gauge, _))) = (&mut node.kind, &node.owner) else {
+            let (Kind::Custom(custom, _, stream), Some(Owner::Gauge(gauge))) = (&mut node.kind, &node.owner) else {
                 return None;
             };
             let (events, state) = custom.begin(self.tickets + 1)?;
@@ -223,7 +235,7 @@ impl Graph {
         let (mut rows, mut changes) = (Vec::new(), Vec::new());
         for node in &mut self.nodes {
             node.kind.each_store(&mut |store| store.changes(&mut changes));
-            if let (Some(Owner::Gauge(gauge, _)), Some(part)) = (&node.owner, &node.part) {
+            if let (Some(Owner::Gauge(gauge)), Some(part)) = (&node.owner, &node.part) {
                 rows.extend(changes.drain(..).map(|(row, json)| Row {
                     gauge: gauge.name.clone(),
                     part: part.clone(),

@@ -24,10 +24,11 @@ pub(super) struct Node {
     pub kind: Kind,
     /// Nothing if it can be shared.
     pub owner: Option<Owner>,
-    /// Whether its events come from outside its owner, who must then be allowed to read them.
-    pub is_guarded: bool,
+    /// If its events come from outside the gauges that use it, their signers, of whom one must be allowed to read each.
+    pub readers: Vec<Arc<Identity>>,
     /// The name of its state, if that is stored.
     pub part: Option<String>,
+    pub is_at_hub: bool,
     pub inputs: Vec<usize>,
     pub users: BTreeSet<String>,
     pub counts: Counts,
@@ -47,8 +48,8 @@ pub(super) enum Kind {
 
 #[derive(Clone)]
 pub(super) enum Owner {
-    Gauge(Arc<Gauge>, Arc<Identity>),
-    Subscriber(Arc<Identity>),
+    Gauge(Arc<Gauge>),
+    Subscriber,
 }
 
 /// The edges that leave a node, each with a node and a port of that.
@@ -113,7 +114,7 @@ impl Kind {
 
 impl Node {
     pub fn judge<'a>(&'a mut self, me: &'a Name, host: &'a mut dyn Host) -> Option<Judge<'a>> {
-        let (Kind::Rule(memory, index), Some(Owner::Gauge(gauge, _))) = (&mut self.kind, &self.owner) else {
+        let (Kind::Rule(memory, index), Some(Owner::Gauge(gauge))) = (&mut self.kind, &self.owner) else {
             return None;
         };
         Some(Judge { rule: &gauge.rules[*index], gauge: &gauge.name, me, memory, host })

@@ -66,7 +66,7 @@ impl Graph {
     pub fn rules(&self, now: Time) -> BTreeMap<Name, BTreeMap<Name, Summary>> {
         let mut rules = BTreeMap::<Name, BTreeMap<Name, Summary>>::new();
         for node in &self.nodes {
-            if let (Kind::Rule(memory, index), Some(Owner::Gauge(gauge, _))) = (&node.kind, &node.owner) {
+            if let (Kind::Rule(memory, index), Some(Owner::Gauge(gauge))) = (&node.kind, &node.owner) {
                 let rule = &gauge.rules[*index];
                 rules.entry(gauge.name.clone()).or_default().insert(rule.id.clone(), memory.summary(rule, now));
             }
@@ -78,7 +78,7 @@ impl Graph {
     pub fn focus(&self) -> BTreeMap<(Name, Name), Time> {
         let mut focus = BTreeMap::<_, Time>::new();
         for node in &self.nodes {
-            if let (Kind::Rule(memory, _), Some(Owner::Gauge(gauge, _))) = (&node.kind, &node.owner) {
+            if let (Kind::Rule(memory, _), Some(Owner::Gauge(gauge))) = (&node.kind, &node.owner) {
                 for (probe, until) in memory.whole.get("").iter().flat_map(|whole| &whole.focus) {
                     let latest = focus.entry((gauge.name.clone(), probe.clone())).or_default();
                     *latest = (*latest).max(*until);
@@ -86,6 +86,12 @@ impl Graph {
             }
         }
         focus
+    }
+
+    /// Why an event was last set aside on its way to a subscriber.
+    pub fn error_of(&self, tap: &Tap) -> Option<String> {
+        let user = tap.user();
+        self.nodes.iter().filter(|node| node.users.contains(&user)).find_map(|node| node.counts.error.clone())
     }
 
     /// How each key of a subscriber's sources stands now.

@@ -2,7 +2,7 @@
 
 use wvm_types::{Name, Span, Time};
 
-use super::{Moment, Operator};
+use super::{CATCH_UP, Moment, Operator};
 use crate::{
     Signal,
     store::{Queue, Rows},
@@ -12,23 +12,25 @@ pub(super) struct Reordered {
     inner: Box<dyn Operator>,
     late: Span,
     held: Queue,
+    /// Until then it takes events however late, since it was not there for them.
+    catching_up: Time,
     /// Why an event that was held could not be used, until there is a chance to say so.
     problem: Option<String>,
 }
 
 impl Reordered {
     pub fn new(inner: Box<dyn Operator>, late: Span) -> Self {
-        Self { inner, late, held: Queue::default(), problem: None }
+        Self { inner, late, held: Queue::default(), catching_up: Time::default(), problem: None }
     }
 }
 
 impl Operator for Reordered {
     fn observe(&mut self, port: usize, signal: &Signal, at: &mut Moment<'_>) -> Result<(), String> {
         let time: Time = signal.event["time"].as_str().unwrap_or_default().parse()?;
-        if time < at.now - self.late {
+        if time < at.now - self.late && at.now >= self.catching_up {
             return Err(format!("an event of {time} came {} late, and `late` is {}", at.now.since(time), self.late));
         }
-        self.held.push(time.min(at.now), &(port, signal));
+        self.held.push(time.clamp(at.now - self.late, at.now), &(port, signal));
         self.problem.take().map_or(Ok(()), Err)
     }
 
@@ -56,6 +58,7 @@ impl Operator for Reordered {
     }
 
     fn resume(&mut self, now: Time) {
+        self.catching_up = now + CATCH_UP;
         self.inner.resume(now);
     }
 

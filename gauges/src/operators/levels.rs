@@ -42,7 +42,9 @@ impl Changes {
 impl Operator for Changes {
     fn observe(&mut self, _: usize, signal: &Signal, at: &mut Moment<'_>) -> Result<(), String> {
         let (key, value) = (signal.key(self.key.as_ref(), at.now)?, self.value.value(&signal.scope(at.now))?);
-        if self.keys.get(&key).is_some_and(|Level(known)| known.first() == Some(&value)) {
+        let is_same =
+            |known: &Value| *known == *value || known.is_f64() != value.is_f64() && known.as_f64() == value.as_f64();
+        if self.keys.get(&key).is_some_and(|Level(known)| known.iter().any(is_same)) {
             self.keys.update(&key, |_| {});
             return Ok(());
         }

@@ -22,6 +22,9 @@ pub(crate) use custom::Custom;
 pub(crate) use sequence::{Alternative, Step};
 pub(crate) use window::Windowing;
 
+/// After a restart, how long the probes have to catch up before anything counts as absent or late.
+const CATCH_UP: Span = Span::seconds(30);
+
 /// One moment of an operator's time, and what comes of it.
 pub(crate) struct Moment<'a> {
     pub now: Time,

@@ -9,14 +9,11 @@ use serde_json::{Value, json};
 use wvm_jacket::Expression;
 use wvm_types::{Span, Time};
 
-use super::{Moment, Operator};
+use super::{CATCH_UP, Moment, Operator};
 use crate::{
     Nature, Signal,
     store::{Keyed, Rows, Store},
 };
-
-/// After a restart, how long the probes have to catch up before anything counts as absent.
-const CATCH_UP: Span = Span::seconds(30);
 
 #[derive(Debug)]
 pub(crate) struct Step {

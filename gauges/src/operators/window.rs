@@ -1,7 +1,7 @@
 //! Tumbling and sliding windows. A key keeps figures for each pane, and never its events.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, VecDeque, vec_deque::Iter},
     sync::Arc,
 };
 
@@ -55,12 +55,12 @@ impl Windowing {
         Self { length, every, aggregates: written.iter().filter_map(parse).collect() }
     }
 
-    fn report(&self, key: &str, panes: &VecDeque<Pane>, time: Time, at: &mut Moment<'_>) {
+    fn report(&self, key: &str, panes: Iter<'_, Pane>, time: Time, at: &mut Moment<'_>) {
         let (mut data, seconds) = (json!({"key": key}), self.length.duration().as_secs_f64());
         for (index, (name, aggregate)) in self.aggregates.iter().enumerate() {
-            data[name] = json!(aggregate.result(panes.iter().map(|pane| &pane.figures[index]), seconds));
+            data[name] = json!(aggregate.result(panes.clone().map(|pane| &pane.figures[index]), seconds));
         }
-        let chain = panes.iter().map(|pane| pane.chain).max().unwrap_or_default();
+        let chain = panes.clone().map(|pane| pane.chain).max().unwrap_or_default();
         at.out.push(at.maker.make(key, (time, chain), Nature::Sample, data));
     }
 }
@@ -142,13 +142,16 @@ impl Operator for Window {
                 let end = due.unwrap_or(at.now);
                 let latest = at.now.as_millis() - at.now.as_millis().rem_euclid(every.as_millis());
                 panes.retain(|pane| pane.end > end - length);
-                self.windowing.report(&key, panes, end, at);
+                self.windowing.report(&key, panes.iter(), end, at);
                 *due = (!panes.is_empty()).then(|| Time::from_millis(latest).max(end + every));
             });
         }
     }
 
     fn current(&self, at: &mut Moment<'_>) {
-        self.keys.iter().for_each(|(key, it)| self.windowing.report(key, &it.panes, at.now, at));
+        for (key, Panes { panes, due, .. }) in self.keys.iter() {
+            let lapsed = panes.partition_point(|pane| Some(pane.end + self.windowing.length) <= *due);
+            self.windowing.report(key, panes.range(lapsed..), at.now, at);
+        }
     }
 }

@@ -98,6 +98,12 @@ pub(super) struct Actions {
     focus: Option<Focus>,
 }
 
+impl Actions {
+    pub fn dispatches(&self) -> bool {
+        self.launches.iter().any(|launch| launch.worklet.is_ok())
+    }
+}
+
 impl ActionsSpec {
     pub fn compile(
         &self,
@@ -147,6 +153,9 @@ impl ActionsSpec {
         }
         let emit = self.emit.as_ref().map(|Short(EmitSpec { kind, data })| {
             problems.take(at("emit"), Event::check_foreign_type(kind));
+            if kind.contains("${") {
+                problems.add(at("emit"), "an event's type is fixed: put what varies in its `data`");
+            }
             (kind.clone(), data.as_ref().and_then(|data| problems.take(at("emit/data"), Template::parse(data, known))))
         });
         problems.take(at("focus"), self.focus.iter().try_for_each(|focus| focus.check(probes)));
@@ -155,6 +164,7 @@ impl ActionsSpec {
 }
 
 const BODY: &str = "body";
+const SHADOW: &str = "wvm.rule.shadow";
 
 impl NotifySpec {
     fn manifest(&self) -> Value {
@@ -202,7 +212,7 @@ impl Firing<'_> {
                     planned.push(json!({"dispatch": launch.worklet.as_deref().unwrap_or("notify"), "params": params}));
                 } else {
                     let launched = self.host.launch(gauge, launch, cause(self.name, signal, params)?)?;
-                    run = run.or(launch.worklet.is_ok().then_some(launched));
+                    *if launch.worklet.is_ok() { &mut run } else { &mut self.key.last_notice } = Some(launched);
                 }
                 Ok(())
             });
@@ -221,21 +231,21 @@ impl Firing<'_> {
             None => {}
         }
         if self.rule.is_shadow {
-            self.announce("wvm.rule.shadow", json!({"occasion": occasion, "actions": planned}), signal);
+            self.announce(SHADOW, json!({"occasion": occasion, "actions": planned}), signal);
         }
         self.notes.problem = results.into_iter().find_map(Result::err);
         Ok(run)
     }
 
     fn raise(&mut self, kind: &str, data: Value, signal: &Signal) -> Result<(), String> {
-        let source = format!("/gauges/{}/rules/{}", self.gauge, self.rule.id);
+        let source = self.rule.source(self.gauge);
         let event = Event::new(kind, source, String::new(), self.host.now(), self.me.clone(), data);
         self.host.raise(self.gauge, event.in_chain(signal.chain().saturating_add(1)))
     }
 
     /// Raises an event about the rule. One that led to another could go round for ever, so it does not.
     pub(super) fn announce(&mut self, kind: &str, mut data: Value, signal: &Signal) {
-        if !signal.kind().starts_with("wvm.rule.") {
+        if !signal.kind().starts_with("wvm.rule.") || kind == SHADOW && signal.kind() != SHADOW {
             (data["gauge"], data["rule"], data["key"]) = (json!(self.gauge), json!(self.rule.id), json!(self.name));
             self.notes.problem = self.raise(kind, data, signal).err().or(self.notes.problem.take());
         }

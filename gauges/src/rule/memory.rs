@@ -7,7 +7,7 @@ use wvm_types::{Name, RunId, Span, Time, is_default, limits};
 
 use super::{Rule, firings::Firings};
 use crate::{
-    Signal,
+    Host, Signal,
     store::{Keyed, Store},
 };
 
@@ -56,9 +56,14 @@ pub(crate) struct Key {
     /// Whether it has been announced that the budget is spent.
     pub exhausted: bool,
     pub last_run: Option<RunId>,
+    /// The run of its latest `notify`.
+    pub last_notice: Option<RunId>,
     /// The occurrences that wait for that run to end, and when to see whether it has.
     #[serde(skip_serializing_if = "VecDeque::is_empty")]
     pub queue: VecDeque<Signal>,
+    /// The same for the event that ended its trouble.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub recovery: Option<Signal>,
     #[serde(skip)]
     pub look_at: Time,
 }
@@ -83,13 +88,14 @@ impl Keyed for Key {
 
     fn due(&self) -> Option<Time> {
         let held = self.episodes.values().filter_map(|episode| Some(episode.held.as_ref()?.0));
-        held.chain(self.queue.front().map(|_| self.look_at)).min()
+        held.chain(self.queue.front().or(self.recovery.as_ref()).map(|_| self.look_at)).min()
     }
 }
 
 impl Key {
     /// `rest` is how long a firing counts for anything.
-    pub(super) fn forget(&mut self, now: Time, rest: Span) {
+    pub(super) fn forget(&mut self, host: &dyn Host, rest: Span) {
+        let now = host.now();
         let keep = |episode: &Episode| if episode.resolved { FORGET_RESOLVED } else { FORGET_OPEN };
         self.episodes.retain(|_, episode| episode.seen.is_none_or(|seen| now < seen + keep(episode)));
         if self.episodes.len() > limits::KEY_EPISODES {
@@ -98,9 +104,11 @@ impl Key {
         }
         if self.episodes.is_empty()
             && self.queue.is_empty()
+            && self.recovery.is_none()
             && self.firings.latest().is_some_and(|latest| now >= latest + rest)
+            && !self.last_run.is_some_and(|run| host.is_in_flight(run))
         {
-            *self = Self { last_run: self.last_run, ..Self::default() };
+            *self = Self::default();
         }
     }
 }
@@ -131,6 +139,13 @@ impl Default for Memory {
 }
 
 impl Memory {
+    /// Forgets the trouble that samples told of, which may have ended while another host was the hub.
+    pub fn forget_samples(&mut self) {
+        for name in self.keys.keys() {
+            self.keys.update(&name, |key| key.episodes.retain(|_, it| it.seen.is_some() || it.held.is_some()));
+        }
+    }
+
     pub fn summary(&self, rule: &Rule, now: Time) -> Summary {
         let is_open = |it: &Episode| !it.resolved && it.seen.is_none_or(|seen| now < seen + FORGET_OPEN);
         let (tripped, whole) =

@@ -83,9 +83,20 @@ impl Rule {
         format!("{}/{}", if self.is_shadow { "shadow" } else { "rule" }, self.id)
     }
 
+    /// Of the events that it raises.
+    fn source(&self, gauge: &Name) -> String {
+        format!("/gauges/{gauge}/rules/{}", self.id)
+    }
+
     /// Whether trouble that occurrences tell of lasts until one says otherwise.
     fn is_episodic(&self) -> bool {
         self.hold > Span::ZERO || self.on_recovery.is_some()
+    }
+
+    /// A filter that holds back only occurrences that cannot matter to it.
+    pub(crate) fn sieve(&self) -> Option<Arc<Stage>> {
+        let when = self.when.clone().filter(|_| !self.is_episodic() && self.pattern.is_none())?;
+        Some(Arc::new(Stage::Filter(when)))
     }
 
     /// The only type of occurrence that can matter to it, if there is one.
@@ -99,7 +110,7 @@ impl Judge<'_> {
         let Self { rule, gauge, me, memory, host } = self;
         let Memory { keys, whole, notes } = memory;
         keys.update(name, |key| {
-            key.forget(host.now(), rule.budget.per.max(rule.cooldown.unwrap_or_default()));
+            key.forget(*host, rule.budget.per.max(rule.cooldown.unwrap_or_default()));
             whole.update("", |whole| act(&mut Firing { rule, gauge, me, name, key, whole, notes, host: *host }))
         })
     }
@@ -118,10 +129,17 @@ impl Judge<'_> {
             (Err(_), Ok(name)) if resolved => (false, name),
             (Err(why), _) | (_, Err(why)) => return Err(why),
         };
-        if holds || self.memory.keys.get(&name).is_some() {
+        if holds || self.memory.keys.get(&name).is_some() && !self.is_an_echo(signal) {
             self.at_key(&name, |firing| firing.observe(signal, holds, resolved));
         }
         Ok(())
+    }
+
+    /// What the daemon or the rule itself has raised says nothing of whether trouble is over.
+    fn is_an_echo(&self, signal: &Signal) -> bool {
+        let source = &signal.event["source"];
+        signal.nature == Nature::Occurrence
+            && (signal.kind().starts_with("wvm.") || *source == *self.rule.source(self.gauge))
     }
 
     /// Fires for a junction that asks, at once or not at all.
@@ -133,7 +151,7 @@ impl Judge<'_> {
             return Err(format!("`{when}` is false"));
         }
         let fired = self.at_key(&signal.key(self.rule.key.as_ref(), now)?, |it| {
-            it.await_run().and_then(|()| it.fire(signal)).inspect(|_| it.key.exhausted = false)
+            it.await_run(&it.rule.actions).and_then(|()| it.fire(signal)).inspect(|_| it.key.exhausted = false)
         });
         fired.map_err(|blocked| match blocked {
             Blocked::Until(_, why) => why.into(),
@@ -177,13 +195,26 @@ impl Firing<'_> {
                 self.key.episodes.insert(id, episode);
             }
         }
-        if let Some(actions) = rule.on_recovery.as_ref().filter(|_| has_recovered && !self.is_silenced()) {
-            drop(self.attempt(actions, signal));
+        if has_recovered && rule.on_recovery.is_some() {
+            self.key.recovery = Some(signal.clone());
+            self.recover();
+        }
+    }
+
+    /// What is done for the recovery must not overtake what was done for the trouble.
+    fn recover(&mut self) {
+        let (Some(signal), Some(actions)) = (self.key.recovery.take(), &self.rule.on_recovery) else { return };
+        let held =
+            (actions.dispatches() && self.is_silenced()).then(|| Blocked::Until(self.host.now() + LOOK_AGAIN[1], ""));
+        match held.or(self.await_run(actions).err()) {
+            Some(Blocked::Until(time, _)) => (self.key.recovery, self.key.look_at) = (Some(signal), time),
+            _ => self.key.last_run = self.attempt(actions, &signal).ok().flatten().or(self.key.last_run),
         }
     }
 
     fn wake(&mut self) {
         let now = self.host.now();
+        self.recover();
         for (id, mut episode) in std::mem::take(&mut self.key.episodes) {
             if let Some((_, signal)) = episode.held.take_if(|(due, _)| *due <= now) {
                 self.consider(&mut episode, &signal, false);
@@ -206,7 +237,7 @@ impl Firing<'_> {
 
     fn drain(&mut self) {
         while let Some(signal) = self.key.queue.front().cloned() {
-            if let Err(Blocked::Until(time, _)) = self.await_run() {
+            if let Err(Blocked::Until(time, _)) = self.await_run(&self.rule.actions) {
                 return self.key.look_at = time;
             }
             self.key.queue.pop_front();
@@ -221,7 +252,7 @@ impl Firing<'_> {
         }
         let due = episode.since + self.rule.hold;
         let lasted = if self.host.now() < due { Err(Blocked::Until(due, "")) } else { Ok(()) };
-        match lasted.and_then(|()| self.await_run()).and_then(|()| self.fire(signal)) {
+        match lasted.and_then(|()| self.await_run(&self.rule.actions)).and_then(|()| self.fire(signal)) {
             Ok(_) => (episode.dispatched, self.key.exhausted) = (true, false),
             // A repeat waits for fresh word that the trouble goes on.
             Err(Blocked::Until(time, _)) if !episode.dispatched && !is_sample => {
@@ -231,8 +262,10 @@ impl Firing<'_> {
         }
     }
 
-    fn await_run(&self) -> Result<(), Blocked> {
-        if !self.key.last_run.is_some_and(|run| self.host.is_in_flight(run)) {
+    /// Notifications keep their order, but a receiver that is down must not hold a worklet up.
+    fn await_run(&self, actions: &Actions) -> Result<(), Blocked> {
+        let awaited = if actions.dispatches() { self.key.last_run } else { self.key.last_notice };
+        if !awaited.is_some_and(|run| self.host.is_in_flight(run)) {
             return Ok(());
         }
         let now = self.host.now();
@@ -277,6 +310,7 @@ impl Firing<'_> {
     fn fire(&mut self, signal: &Signal) -> Result<Option<RunId>, Blocked> {
         self.check_limits(signal, 0)?;
         let (run, now) = (self.attempt(&self.rule.actions, signal)?, self.host.now());
+        self.key.recovery = None;
         self.key.firings.add(self.rule.budget, now);
         self.whole.firings.add(self.rule.breaker, now);
         (self.whole.exhausted, self.whole.dispatched) = (false, self.whole.dispatched + 1);

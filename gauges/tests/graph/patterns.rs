@@ -113,3 +113,27 @@ fn a_heartbeat_that_stops_or_never_came_is_missed_and_its_return_is_a_recovery()
     assert_eq!((rig.launches(), rig.raised("back", "key")), (vec!["c@30".into(), "b@70".into()], vec![json!("b")]));
     assert_eq!(rig.outside.launched[0].1.event.host, name("c"));
 }
+
+#[test]
+fn a_hub_keeps_half_a_match_through_a_restart_unless_another_has_stood_in() {
+    let mut rig = Rig::of(&[&format!("{STUCK}scope = 'fleet'")]);
+    play(&mut rig, &[(0, "start", "x")]);
+    rig.restart();
+    play(&mut rig, &[(100, "start", "y")]);
+    rig.hub = "b";
+    rig.rebuild();
+    rig.until(110).give(("c", "done"), 110, json!("y"));
+    rig.hub = "a";
+    rig.rebuild();
+    play(&mut rig, &[(120, "noise", "z")]);
+    assert_eq!(rig.until(500).launches(), ["x@60"]);
+}
+
+#[test]
+fn the_backlog_after_a_restart_is_not_too_late() {
+    let mut rig = Rig::of(&[&format!("{STUCK}late = '2s'")]);
+    play(&mut rig, &[(0, "start", "x")]);
+    rig.until(20).restart();
+    rig.give(("a", "done"), 10, json!("x"));
+    assert!(rig.until(500).launches().is_empty());
+}

@@ -91,6 +91,8 @@ pub struct Rig {
     pub outside: Outside,
     pub gauges: Vec<Arc<Gauge>>,
     pub taps: Vec<Tap>,
+    /// With another than `a`, that host is down.
+    pub hub: &'static str,
     /// Whether each graph is read back from its rows after every input, as if its daemon had restarted.
     pub forgetful: bool,
     pub graphs: BTreeMap<Name, Graph>,
@@ -123,6 +125,7 @@ impl Rig {
             outside: Outside::default(),
             gauges: gauges.collect(),
             taps: Vec::new(),
+            hub: "a",
             forgetful: false,
             graphs,
             fed: 0,
@@ -154,13 +157,13 @@ impl Rig {
             signer: operator(),
             issued: Time::default(),
             runs_here: true,
-            hub: gauge.hub.as_ref().map(|_| name("a")),
+            hub: gauge.hub.as_ref().map(|_| name(self.hub)),
             hosts: self.graphs.keys().cloned().collect(),
         };
         let placed: Vec<Placed> = self.gauges.iter().map(place).collect();
-        for (host, graph) in &mut self.graphs {
+        for (host, graph) in self.graphs.iter_mut().filter(|(host, _)| self.hub == "a" || **host != name("a")) {
             self.outside.host = host.to_string();
-            graph.rebuild(&placed, &self.taps, &self.outside);
+            graph.rebuild(&placed, &self.taps, &mut self.outside);
         }
     }
 

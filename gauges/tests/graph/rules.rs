@@ -150,3 +150,34 @@ fn keys_that_would_have_no_effect_are_refused() {
         assert!(error.contains(why), "{parts}: {error}");
     }
 }
+
+#[test]
+fn neither_a_recovery_nor_later_trouble_overtakes_a_long_run() {
+    let mut rig = rule("from = 'p', when = 'event.data', budget = '5/10s', on_recovery = { dispatch = 'w' }");
+    rig.outside.in_flight = true;
+    rig.samples(0..1, json!(true));
+    rig.samples(1..100, json!(false));
+    assert_eq!(rig.seconds(), [0]);
+    rig.outside.in_flight = false;
+    while rig.seconds().len() < 2 {
+        rig.until((rig.outside.now.as_millis() / 1000) as u32 + 1);
+    }
+    rig.outside.in_flight = true;
+    rig.samples(110..150, json!(false));
+    rig.samples(150..160, json!(true));
+    assert_eq!(rig.seconds().len(), 2);
+}
+
+#[test]
+fn a_rule_does_not_recover_by_its_own_event_nor_before_its_notification_has_gone() {
+    let mut rig = rule(
+        "from = 'events', when = 'event.type == \"full\"', emit = 'page', notify = 'pager', on_recovery = { notify = 'pager' }",
+    );
+    rig.event(0, "full", json!({}));
+    assert_eq!(rig.until(10).seconds(), [0]);
+    rig.outside.in_flight = true;
+    rig.event(20, "ok", json!({}));
+    assert_eq!(rig.until(60).seconds(), [0]);
+    rig.outside.in_flight = false;
+    assert_eq!(rig.until(70).seconds().len(), 2);
+}

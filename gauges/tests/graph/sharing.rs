@@ -14,7 +14,7 @@ fn one_filter_serves_all_who_want_it_and_goes_with_the_last() {
     let filter = rig.node("when");
     assert_eq!(
         (filter.taken, Vec::from_iter(filter.users)),
-        (1, ["g0/errors", "g1/errors", "operator sam via a"].map(String::from).into())
+        (1, ["g0/errors", "g1/errors", "operator sam via a (0)"].map(String::from).into())
     );
     rig.gauges.clear();
     rig.rebuild();
@@ -52,4 +52,11 @@ fn a_rule_for_one_type_of_event_is_not_asked_about_others() {
     let mut rig = Rig::of(&["rule = [{ from = 'events', when = \"event.data.bad && event.type == 'x'\" }]"]);
     ["y", "x", "z"].into_iter().for_each(|kind| rig.event(0, kind, json!({"bad": true})));
     assert_eq!((rig.node("rule").taken, rig.seconds()), (1, vec![0]));
+}
+
+#[test]
+fn a_rule_on_the_hub_is_sent_only_the_occurrences_that_it_is_about() {
+    let mut rig = Rig::of(&["rule = [{ from = 'events', scope = 'fleet', when = 'event.data > 1' }]"]);
+    (0..3).for_each(|n| rig.give(("b", "t"), 0, json!(n)));
+    assert_eq!((rig.outside.crossed, rig.launches()), (1, vec!["b@0".into()]));
 }

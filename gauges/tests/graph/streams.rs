@@ -86,3 +86,27 @@ fn keys_past_the_limit_push_out_the_least_recent_and_are_counted() {
     let node = rig.node("changes");
     assert_eq!((node.held, node.dropped), (limits::KEYS, 5));
 }
+
+#[test]
+fn the_present_state_of_a_window_leaves_out_what_has_lapsed() {
+    let mut rig = stream("from = 'events', window = '10s', aggregate = { n = 'count()' }");
+    [1, 2, 11].into_iter().for_each(|second| rig.event(second, "t", json!({})));
+    assert_eq!(rig.graphs[&name("a")].current(&rig.taps[0], &rig.outside)[0]["data"]["n"], 1.0);
+}
+
+#[test]
+fn the_times_that_logs_have_are_read_and_one_without_an_offset_is_not_guessed_at() {
+    let mut rig = stream("from = 'events', time = 'event.data'");
+    rig.forgetful = false;
+    let times = json!([
+        "2030-01-01T01:00:00+0100",
+        "2030-01-01 00:00:00Z",
+        "31/Dec/2029:19:00:00 -0500",
+        1893456000.0,
+        "1893456000000",
+        "2030-01-01 00:00:00"
+    ]);
+    times.as_array().unwrap().iter().for_each(|time| rig.event(0, "t", time.clone()));
+    assert!(rig.outside.shown.iter().map(|event| &event["time"]).eq(["2030-01-01T00:00:00.000Z"; 5]));
+    assert!(rig.node("time").error.unwrap().contains("lacks its offset"));
+}

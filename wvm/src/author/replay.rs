@@ -5,13 +5,13 @@ use std::{
     path::PathBuf,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
-use wvm_gauges::{Audience, Crossing, Graph, Host, Launch, Placed, Signal};
+use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Digest, Event, Identity, Name, Object, Problems, RunId, Span, Time, limits};
+use wvm_types::{Digest, Event, Identity, Name, Object, Problems, RunId, Span, Time, limits, text::hint};
 use wvm_worklet::Cause;
 
 use super::{GAUGE_FILE, GaugeFiles, Own, Verdict, script::mismatch};
@@ -40,7 +40,8 @@ struct Script {
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
 struct Expect {
-    dispatches: Value,
+    #[serde(default)]
+    dispatches: Vec<Value>,
     events: Option<Value>,
     /// How many events may be set aside.
     #[serde(default)]
@@ -185,6 +186,19 @@ impl Fleet<'_> {
     }
 }
 
+/// A slip must not make a test pass. A line with a `source` is a whole CloudEvent, which may have any type and attributes.
+fn check_line(gauge: &Gauge, (kind, has_source): (&str, bool), attributes: &BTreeMap<String, Value>) -> Result<()> {
+    if let Some(key) = attributes.keys().next().filter(|_| !has_source) {
+        bail!("unknown key `{key}`: {}", hint(key, ["at", "time", "host", "type", "data", "id", "source"]));
+    }
+    let (id, ids) =
+        (kind.strip_prefix(&format!("{}.", gauge.name)), || gauge.probes.iter().map(|probe| probe.id.as_str()));
+    if let Some(id) = id.filter(|id| !has_source && !gauge.probes.is_empty() && ids().all(|it| it != *id)) {
+        bail!("the gauge has no probe `{id}`: {}. For another event of that type, give a \"source\"", hint(id, ids()));
+    }
+    Ok(())
+}
+
 pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
     let script = files::source(&file)?.load(|script: Script| {
         let mut problems = Problems::default();
@@ -216,7 +230,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
         .enrol(&Enrolment::host(default_host.clone(), Default::default()), new_key(), clock::now())?
         .signer;
     let (runs, raised, crossings, dispatches, events) = Default::default();
-    let outside = Outside {
+    let mut outside = Outside {
         files: &files,
         start,
         now: start,
@@ -236,7 +250,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
         hosts: hosts.clone(),
     }];
     let mut graphs: BTreeMap<Name, Graph> = hosts.into_iter().map(|host| (host.clone(), Graph::new(host))).collect();
-    graphs.values_mut().for_each(|graph| graph.rebuild(&placed, &[], &outside));
+    graphs.values_mut().for_each(|graph| graph.rebuild(&placed, &[], &mut outside));
     let mut fleet = Fleet { graphs, outside, identity: &signer.identity, sandbox, wakes: 0 };
     for (index, Line { at, time, host, kind, id, source, data, mut attributes }) in lines {
         let arrival = at
@@ -250,6 +264,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
         );
         fleet.advance(arrival).await?;
         attributes.remove("specversion");
+        check_line(&files.gauge, (&kind, source.is_some()), &attributes).with_context(|| place(index))?;
         let (id, source) = (id.unwrap_or((index + 1).to_string()), source.unwrap_or("/replay".into()));
         let event = Event::new(&kind, source, id, time.unwrap_or(arrival), host.unwrap_or(default_host.clone()), data);
         fleet.take(Event { attributes, ..event }).map_err(anyhow::Error::msg).with_context(|| place(index))?;
@@ -259,7 +274,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
     let nodes: Vec<_> =
         graphs.values_mut().flat_map(|graph| graph.status(outside.now)).filter(|node| node.set_aside > 0).collect();
     let (replay, expect) = (json!({"dispatches": outside.dispatches, "events": outside.events}), script.expect);
-    let mut failures = Vec::from_iter(mismatch("dispatches", &expect.dispatches, &replay["dispatches"]));
+    let mut failures = Vec::from_iter(mismatch("dispatches", &expect.dispatches.into(), &replay["dispatches"]));
     failures.extend(expect.events.and_then(|events| mismatch("events", &events, &replay["events"])));
     if nodes.iter().map(|node| node.set_aside).sum::<u64>() != expect.set_aside {
         failures.push(format!("set_aside: expected {} events", expect.set_aside));

@@ -50,7 +50,7 @@ pub struct Events {
     /// Print how each key of a probe or a stream stands now; with --follow, before what comes
     #[arg(long, requires = "from")]
     once: bool,
-    /// GAUGE/PROBE, GAUGE/STREAM, `alerts` or `events` [default: the last two]
+    /// GAUGE/PROBE, GAUGE/STREAM, `alerts` or `events` [default: the last two, and the probe or stream of --type]
     #[arg(long, value_name = "SOURCE", requires = "live")]
     from: Vec<Source>,
     /// A condition on `event`, which each host applies before it sends
@@ -87,9 +87,8 @@ impl Events {
         let mut terms: Vec<String> =
             terms.into_iter().filter_map(|(field, text)| Some(format!("event.{field} == {}", json!(text?)))).collect();
         terms.extend(self.when.map(|when| if terms.is_empty() { when } else { format!("({when})") }));
-        let from = if self.from.is_empty() { vec![Source::Alerts, Source::Events] } else { self.from };
         let wish = Subscribe {
-            from: from.into(),
+            from: self.from.into(),
             when: (!terms.is_empty()).then(|| join(&terms, " && ")),
             current: self.once,
             follow: self.follow,
@@ -107,6 +106,7 @@ impl Events {
             if delivery.dropped > 0 {
                 paint::warn(format_args!("{} events were dropped, since they were not read in time", delivery.dropped));
             }
+            delivery.problems.iter().for_each(paint::warn);
             for event in &delivery.events {
                 let line =
                     if self.remote.output.json { json!(event).to_string() } else { printable(&row(event).join("  ")) };

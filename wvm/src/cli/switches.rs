@@ -37,7 +37,13 @@ impl FromStr for Part {
 
 impl Part {
     /// A slip of the pen must not pass for a silence. `ids` gives the rules or the probes that a host has.
-    async fn check(&self, operator: &Operator, host: Option<&Name>, ids: fn(&GaugeOnHost) -> Vec<&Name>) -> Result<()> {
+    async fn check(
+        &self,
+        operator: &Operator,
+        host: Option<&Name>,
+        what: &str,
+        ids: fn(&GaugeOnHost) -> Vec<&Name>,
+    ) -> Result<()> {
         let (Self(name, part), listed) = (self, operator.get::<Gauges>("/v1/gauges").await?);
         let gauge = listed.gauges.iter().find(|gauge| gauge.name == *name);
         let gauge = gauge.with_context(|| {
@@ -45,7 +51,7 @@ impl Part {
         })?;
         let known: std::collections::BTreeSet<&Name> = gauge.hosts.iter().flat_map(ids).collect();
         if let Some(part) = part.as_ref().filter(|part| !known.contains(part) && !gauge.hosts.is_empty()) {
-            anyhow::bail!("gauge {name} has no `{part}` of that kind: {}", hint(part.as_str(), known));
+            anyhow::bail!("gauge {name} has no such {what}: {}", hint(part.as_str(), known));
         }
         let hosts = || gauge.hosts.iter().map(|it| &it.host).chain(&listed.unreachable);
         if let Some(host) = host {
@@ -97,7 +103,7 @@ impl Silence {
             limits::LONGEST_SILENCE
         );
         let operator = self.remote.operator().await?;
-        self.rules.check(&operator, self.host.as_ref(), |here| here.rules.keys().collect()).await?;
+        self.rules.check(&operator, self.host.as_ref(), "rule", |here| here.rules.keys().collect()).await?;
         let (Part(gauge, part), until) =
             (self.rules, if self.lift { Default::default() } else { clock::now() + self.lasts });
         let switch = Switch { gauge, part, host: self.host, key: self.key, until: Some(until), active: None };
@@ -156,7 +162,7 @@ impl Probes {
             None => return self.list(operator.get("/v1/gauges").await?),
         };
         let (gauge, probe) = (name.0.clone(), name.1.clone().context("name the probe as GAUGE/PROBE")?);
-        name.check(&operator, self.host.as_ref(), |here| here.probes.keys().collect()).await?;
+        name.check(&operator, self.host.as_ref(), "probe", |here| here.probes.keys().collect()).await?;
         if let Some(is_on) = active {
             let done = format!("Turned {gauge}/{probe} {}", if is_on { "on" } else { "off" });
             return issue(

@@ -42,6 +42,25 @@ pub fn remove(db: &Connection, host: &Name, position: i64) -> Result<Amount> {
     })
 }
 
+/// Leaves only these events in a row, if it is still there, and says how much less that is.
+pub fn reduce(db: &Connection, position: i64, (count, json): (u64, &str)) -> Result<Amount> {
+    let mut delete =
+        db.prepare_cached("DELETE FROM outbox WHERE position = ? RETURNING host, count, octet_length(json)")?;
+    let row = delete
+        .query_row([position], |row| Ok((row.get::<_, String>(0)?, row.get::<_, u32>(1)?, row.get::<_, u32>(2)?)));
+    let Some((host, had, bytes)) = row.optional()? else { return Ok((0, 0)) };
+    if count == 0 {
+        return Ok((had.into(), bytes.into()));
+    }
+    db.prepare_cached("INSERT INTO outbox VALUES (?, ?, ?, ?)")?.execute(params![
+        position,
+        host,
+        count as i64,
+        json
+    ])?;
+    Ok((u64::from(had) - count, u64::from(bytes).saturating_sub(json.len() as u64)))
+}
+
 pub fn backlogs(db: &Connection) -> Result<Vec<(Name, Amount)>> {
     let mut select = db.prepare("SELECT host, sum(count), sum(octet_length(json)) FROM outbox GROUP BY host")?;
     let amount = |row: &rusqlite::Row<'_>, column: usize| row.get::<_, i64>(column).map(i64::unsigned_abs);

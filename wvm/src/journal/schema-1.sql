@@ -107,7 +107,7 @@ CREATE TABLE gauges (
     deployment TEXT NOT NULL
 ) STRICT;
 
--- What the parts of gauges remember. `part` is `rule/ID`, `shadow/ID` or `probe/ID`; or `stream/ID/`
+-- What the parts of gauges remember. `part` is `rule/ID` or `shadow/ID`; or `probe/ID/`, `stream/ID/`
 -- or `pattern/ID/` and the digest of its definition.
 CREATE TABLE gauge_state (
     gauge TEXT NOT NULL,

@@ -73,6 +73,7 @@ pub struct Events {
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Subscribe {
+    #[serde(default)]
     pub from: Several<Source>,
     pub when: Option<String>,
     /// Whether to answer with how each key stands now, and whether to keep what comes later.
@@ -89,6 +90,8 @@ pub struct Delivery {
     pub events: Vec<Event>,
     /// How many were lost since the last delivery, because they were not collected in time.
     pub dropped: u64,
+    /// Why else some may be missing.
+    pub problems: Vec<String>,
     pub unreachable: Vec<Name>,
 }
 

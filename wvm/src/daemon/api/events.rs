@@ -1,16 +1,13 @@
 //! The routes that raise, list and follow events.
 
-use std::sync::Arc;
-
 use axum::{Extension, Json, body::Body, extract::Path};
 use http::{StatusCode, Uri};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use wvm_types::{Event, Fault, Identity, Name, Span, limits};
 
 use super::{Caller, Error, Result, Shared, query, read_for, read_json, whole};
 use crate::{
-    daemon::{Node, peers::QUESTION},
+    daemon::{Node, gauges::Tapped, peers::QUESTION},
     protocol::{Delivery, Emit, Events},
 };
 
@@ -97,7 +94,7 @@ pub async fn collect(
         .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, "the subscription has lapsed, or was made on another host"))
 }
 
-pub async fn tap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Arc<Value>>>> {
+pub async fn tap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Tapped>> {
     let (reader, tapping) = read_for(&node, body).await?;
     Ok(Json(node.tap(reader, tapping, caller.identity.name.clone()).await?))
 }

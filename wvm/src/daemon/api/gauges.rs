@@ -27,7 +27,7 @@ pub async fn learn(node: Shared, Extension(caller): Extension<Caller>, body: Bod
 }
 
 pub async fn sync(node: Shared, body: Body) -> Result<Json<Vec<Signed>>> {
-    Ok(Json(node.gauges_after(&read_json::<Versions>(body, "the list of gauges", limits::MIB).await?)))
+    Ok(Json(node.gauges_after(&read_json::<Versions>(body, "the list of gauges", limits::DEPLOYMENT_BYTES).await?)))
 }
 
 pub async fn list_here(node: Shared) -> Result<Json<Vec<GaugeStatus>>> {

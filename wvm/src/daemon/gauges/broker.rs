@@ -63,13 +63,16 @@ impl Broker {
             max_age: KEPT,
             ..Default::default()
         });
+        let (stream, mine) = (stream.await?, format!("wvm.{}.parcels.{}.*", self.fleet, self.me));
+        // What was sent while this host was away may since have gone to another hub. The rest is sent again.
+        stream.purge().filter(&mine).await?;
         let config = pull::Config {
             durable_name: Some(self.me.clone()),
-            filter_subject: format!("wvm.{}.parcels.{}.*", self.fleet, self.me),
+            filter_subject: mine,
             inactive_threshold: KEPT,
             ..Default::default()
         };
-        let consumer = stream.await?.get_or_create_consumer(&self.me, config).await?;
+        let consumer = stream.get_or_create_consumer(&self.me, config).await?;
         let messages = consumer
             .stream()
             .max_messages_per_batch(AT_ONCE)

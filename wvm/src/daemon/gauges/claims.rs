@@ -1,6 +1,6 @@
 //! Of the hosts of a gauge that are sent one alert, the first to claim it keeps it, and the others pass it on.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
@@ -19,6 +19,22 @@ fn row(episode: &Digest) -> String {
     format!("alert/{episode}")
 }
 
+/// Those that name `alerts`, or a part of another that does.
+fn readers_of_alerts(mut rest: Vec<Arc<Gauge>>) -> Vec<Arc<Gauge>> {
+    let mut readers: Vec<Arc<Gauge>> = Vec::new();
+    loop {
+        let leads_there = |source: &Source| match source {
+            Source::Part(Some(gauge), _) => readers.iter().any(|it| it.name == *gauge),
+            _ => *source == Source::Alerts,
+        };
+        let more: Vec<_> = rest.extract_if(.., |gauge| gauge.sources().any(leads_there)).collect();
+        if more.is_empty() {
+            return readers;
+        }
+        readers.extend(more);
+    }
+}
+
 impl Node {
     /// For each event, the gauges that leave it to another host, with that host.
     pub(super) async fn owners(&self, events: &[Event]) -> Result<Vec<Vec<(Name, Name)>>> {
@@ -28,7 +44,8 @@ impl Node {
             return Ok(owners);
         }
         let mut gauges: Vec<_> = self.gauges.deployed.read().values().filter_map(|it| it.gauge.clone()).collect();
-        gauges.retain(|gauge| gauge.on.matches(&me) && gauge.sources().any(|source| *source == Source::Alerts));
+        gauges.retain(|gauge| gauge.on.matches(&me));
+        let gauges = readers_of_alerts(gauges);
         for (gauge, theirs) in
             gauges.iter().zip(try_join_all(gauges.iter().map(|gauge| self.claim(gauge, &alerts))).await?)
         {

@@ -30,22 +30,27 @@ pub struct Engine {
     /// Each with the time that it lapses.
     pub taps: BTreeMap<String, (Tap, Time)>,
     pub placed: Vec<Placed>,
+    /// The hosts that were stranded when the outbox was last looked through.
+    pub given_up: Vec<Name>,
+    /// Since when each sender's events have waited for a gauge.
+    pub stalls: BTreeMap<Name, Time>,
 }
 
 impl Inbox {
     pub async fn serve(mut self, node: Arc<Node>) {
         let (graph, host, mut members) =
             (Graph::new(node.name.clone()), Pending::new(node.clone()), node.members.changes());
-        let mut engine = Engine { graph, host, running: BTreeMap::new(), taps: BTreeMap::new(), placed: Vec::new() };
+        let (running, taps, placed, given_up, stalls) = Default::default();
+        let mut engine = Engine { graph, host, running, taps, placed, given_up, stalls };
         let (mut works, mut not_before) = (Vec::new(), Time::default());
         engine.reconcile();
         loop {
             let due = engine.graph.due().into_iter().chain(engine.taps.values().map(|(_, lapses)| *lapses)).min();
-            let has_hubs = engine.placed.iter().any(|it| it.gauge.hub.is_some());
+
             tokio::select! {
                 _ = self.0.recv_many(&mut works, BATCHES) => {}
                 () = clock::sleep_until(due.unwrap_or_default().max(not_before)), if due.is_some() => {}
-                _ = members.changed(), if has_hubs => engine.follow_hubs(),
+                _ = members.changed() => engine.follow_hubs(),
             }
             let mut replies = Vec::new();
             for work in works.drain(..) {
@@ -103,7 +108,7 @@ impl Engine {
         let (known, taps): (_, Vec<Tap>) =
             (self.graph.problems.clone(), self.taps.values().map(|(tap, _)| tap.clone()).collect());
         self.host.now = clock::now();
-        self.graph.rebuild(&self.placed, &taps, &self.host);
+        self.graph.rebuild(&self.placed, &taps, &mut self.host);
         self.graph.problems.iter().filter(|it| !known.contains(it)).for_each(|(_, why)| warn!("{why}"));
     }
 
@@ -128,6 +133,8 @@ impl Engine {
         if !placed.iter().map(|it| (&it.hub, &it.hosts)).eq(self.placed.iter().map(|it| (&it.hub, &it.hosts))) {
             self.placed = placed;
             self.rebuild();
+            self.readdress();
+        } else if self.stranded() != self.given_up {
             self.readdress();
         }
     }

@@ -1,5 +1,6 @@
 //! Gauges on this host: keeping and spreading them, running their probes, and driving their graph.
 
+mod arrivals;
 mod broker;
 mod claims;
 mod deployed;
@@ -37,7 +38,7 @@ pub use engine::Inbox;
 pub use outbox::{PARCEL_BYTES, PARCELS_PATH};
 pub use raising::Author;
 pub use spread::{GAUGES_PATH, SYNC_PATH, Versions};
-pub use subscribers::TAPS_PATH;
+pub use subscribers::{TAPS_PATH, Tapped};
 
 const QUEUE: usize = 256;
 

@@ -7,12 +7,11 @@ use parking_lot::Mutex;
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
-use tracing::{error, warn};
+use tracing::warn;
 use wvm_fleet::clock;
-use wvm_gauges::{Crossing, Target};
+use wvm_gauges::Crossing;
 use wvm_types::{Document, Identity, Kind, Name, Time, limits, to_json};
 
-use super::engine::Engine;
 use crate::{
     daemon::{Node, peers::TRANSFER},
     journal::outbox::{self, Amount},
@@ -66,7 +65,8 @@ pub enum Movement {
 pub struct Shipment {
     rows: BTreeMap<Name, Vec<Vec<String>>>,
     bytes: BTreeMap<Name, usize>,
-    withdrawn: Vec<(Name, i64)>,
+    /// Rows, each with what is to stay in it.
+    pub withdrawn: Vec<(Name, i64, Vec<Crossing>)>,
 }
 
 impl Shipment {
@@ -92,8 +92,8 @@ impl Shipment {
         now: Time,
     ) -> Result<Vec<(Name, Movement, Amount)>> {
         let mut movements = Vec::new();
-        for (host, position) in self.withdrawn {
-            let amount = outbox::remove(db, &host, position)?;
+        for (host, position, rest) in self.withdrawn {
+            let amount = outbox::reduce(db, position, (rest.len() as u64, &serde_json::to_string(&rest)?))?;
             sizes.entry(host.clone()).and_modify(|size| *size = size.saturating_sub(amount.1));
             movements.push((host, Movement::Readdressed, amount));
         }
@@ -112,62 +112,6 @@ impl Shipment {
             movements.push((host.clone(), Movement::Dropped, amount));
         }
         Ok(movements)
-    }
-}
-
-impl Engine {
-    /// Takes back what waits for hosts that are down, so that it goes to whoever is the hub now.
-    pub(super) fn readdress(&mut self) {
-        let node = self.host.node.clone();
-        let is_stranded = |host: &Name| {
-            node.members.get(host).is_some_and(|member| !member.alive)
-                && self.host.shipment.withdrawn.iter().all(|(it, _)| it != host)
-        };
-        let stranded: Vec<Name> = node.gauges.outbox.sizes().into_keys().filter(is_stranded).collect();
-        for host in stranded {
-            let rows = node.journal.look(|db| outbox::oldest(db, &host, usize::MAX));
-            let rows = rows.inspect_err(|why| error!("{why:#}")).unwrap_or_default();
-            self.host.shipment.withdrawn.extend(rows.last().map(|(position, _)| (host, *position)));
-            for crossing in rows.iter().flat_map(|(_, json)| serde_json::from_str::<Vec<Crossing>>(json)).flatten() {
-                self.graph.receive(crossing, &mut self.host);
-            }
-        }
-    }
-
-    /// Gives how far the sender's outbox has been taken.
-    fn unpack(&mut self, sender: &Identity, rows: Vec<(i64, Box<RawValue>)>) -> Result<i64> {
-        let (node, from) = (self.host.node.clone(), &sender.name);
-        let mut mark =
-            self.host.marks.get(from).copied().map_or_else(|| node.journal.look(|db| outbox::mark(db, from)), Ok)?;
-        for (position, json) in rows {
-            if position <= mark {
-                continue;
-            }
-            let crossings = serde_json::from_str::<Vec<Crossing>>(json.get())
-                .inspect_err(|why| warn!(%from, "set events aside: {why}"));
-            let mut crossings = crossings.unwrap_or_default();
-            let count = crossings.len();
-            crossings.retain(|it| limits::check_json("", &it.signal.event, 2 * limits::EVENT_BYTES).is_ok());
-            self.graph.strays += (count - crossings.len()) as u64;
-            // Whether each may be sent. Nothing if that turns on a gauge that has yet to come here.
-            let judge = |target: &Target| match target {
-                Target::Tap(_) => Some(true),
-                Target::Alert { gauge } => Some(node.gauges.get(gauge)?.admits(sender)),
-                Target::Inlet { gauge, issued, .. } => {
-                    node.gauges.get(gauge).filter(|it| it.deployment.issued >= *issued).map(|it| it.admits(sender))
-                }
-            };
-            if crossings.iter().flat_map(|it| &it.targets).any(|target| judge(target).is_none()) {
-                break;
-            }
-            for mut crossing in crossings {
-                crossing.targets.retain(|target| judge(target) == Some(true));
-                self.graph.strays += u64::from(crossing.targets.is_empty());
-                self.graph.receive(crossing, &mut self.host);
-            }
-            mark = *self.host.marks.entry(from.clone()).and_modify(|it| *it = position).or_insert(position);
-        }
-        Ok(mark)
     }
 }
 

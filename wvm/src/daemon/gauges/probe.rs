@@ -142,7 +142,7 @@ impl Sampler<'_> {
                     self.source(),
                     json!({"gauge": gauge, "probe": probe, "error": why}),
                 );
-                drop(self.node.ingest(vec![event]).await);
+                drop((self.give(Vec::new(), None).await, self.node.ingest(vec![event]).await));
             }
             None if was_unknown => info!(%gauge, %probe, "sampling again"),
             _ => {}
@@ -150,12 +150,15 @@ impl Sampler<'_> {
     }
 
     async fn sample(&mut self) -> Result<Vec<Signal>> {
-        let (node, gauge, id, part) =
-            (self.node, self.gauge.clone(), self.probe.id.clone(), Gauge::probe_part(&self.probe.id));
+        let (node, gauge, id, part) = (self.node, self.gauge.clone(), &self.probe.id, self.probe.part.clone());
         let before = match self.state.take() {
             Some(state) => state,
-            None => (node.journal.look(|db| gauges::load_state(db, &gauge, &part))?.pop())
-                .map_or(Ok(json!({})), |(_, json)| serde_json::from_slice(&json))?,
+            None => {
+                // The last sample of a probe that this one replaces may be on its way to the journal.
+                node.gauges.act(|_| ()).await?;
+                let stored = node.journal.look(|db| gauges::load_state(db, &gauge, &part))?.pop();
+                stored.map_or(Ok(json!({})), |(_, json)| serde_json::from_slice(&json))?
+            }
         };
         let job = self.job(before).map_err(anyhow::Error::msg)?;
         let ended = attempt(node.sandbox(), node.module(job.module, &[]), &job, self, std::future::pending()).await;
@@ -173,15 +176,21 @@ impl Sampler<'_> {
             row: String::new(),
             json: Some(to_json(after)),
         });
-        let given = signals.clone();
-        node.gauges
-            .act(move |engine| {
-                engine.host.rows.extend(row);
-                engine.graph.sample((&gauge, &id), given, &mut engine.host);
-            })
-            .await?;
+        self.give(signals.clone(), row).await?;
         self.state = Some(after.unwrap_or(job.state));
         Ok(signals)
+    }
+
+    /// Commits a sample with the probe's new state, unless the gauge has been replaced meanwhile.
+    async fn give(&self, signals: Vec<Signal>, row: Option<Row>) -> Result<()> {
+        let (gauge, id, version) = (self.gauge.clone(), self.probe.id.clone(), self.deployed.version());
+        let given = self.node.gauges.act(move |engine| {
+            if engine.running.get(&gauge).is_some_and(|(running, _)| running.version() == version) {
+                engine.host.rows.extend(row);
+                engine.graph.sample((&gauge, &id), signals, &mut engine.host);
+            }
+        });
+        given.await
     }
 
     fn keep(&self, signals: &[Signal]) {

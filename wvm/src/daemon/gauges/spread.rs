@@ -88,14 +88,19 @@ impl Node {
                 .because(format!("the clock of {} said {issued} and that of {} says {now}", new.signer, self.name))
                 .into());
         }
-        let is_alike = |it: &Deployed| {
-            (it.gauge.is_some(), it.deployment.switch.is_some())
-                == (new.gauge.is_some(), new.deployment.switch.is_some())
+        let sort = |it: &Deployed| (it.gauge.is_some(), it.deployment.switch.as_ref().map(|it| it.until.is_some()));
+        let is_alike = |it: &Deployed| sort(it) == sort(&new);
+        let goes_with_it = |it: &Deployed| {
+            new.gauge.is_none()
+                && it.deployment.issued <= issued
+                && it.deployment.switch.as_ref().is_some_and(|it| it.gauge == name)
         };
         let (known, others, spent) = {
             let deployed = self.gauges.deployed.read();
-            let (spent, others): (Vec<_>, Vec<_>) =
-                deployed.iter().filter(|(other, _)| **other != name).partition(|(_, it)| it.deployment.is_spent(now));
+            let (spent, others): (Vec<_>, Vec<_>) = deployed
+                .iter()
+                .filter(|(other, _)| **other != name)
+                .partition(|(_, it)| it.deployment.is_spent(now) || goes_with_it(it));
             let spent: Vec<Name> = spent.into_iter().map(|(name, _)| name.clone()).collect();
             (
                 deployed.get(&name).map(|known| known.version()),

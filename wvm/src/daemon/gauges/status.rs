@@ -32,8 +32,8 @@ impl Engine {
                     .users
                     .iter()
                     .find(|user| user.split_once('/').is_some_and(|(gauge, _)| gauge == name.as_str()))?;
-                let why = it.error.as_deref().unwrap_or("there was no room");
-                Some(format!("{user}: {} events or keys were lost, the last because {why}", it.dropped + it.set_aside))
+                let why = it.error.as_deref().unwrap_or("there was no room, or the hub moved");
+                Some(format!("{user} has lost events or keys ({}), the last because {why}", it.dropped + it.set_aside))
             });
             let here = GaugeOnHost {
                 host: node.name.clone(),

@@ -1,7 +1,7 @@
 //! Operators who follow streams. Every host taps its graph for them, and the host that they talk to keeps what comes.
 
 use std::{
-    collections::{HashMap, VecDeque},
+    collections::{BTreeSet, HashMap, VecDeque},
     sync::Arc,
     time::Duration,
 };
@@ -35,11 +35,21 @@ pub struct Tapping {
     wish: Subscribe,
 }
 
+#[derive(Serialize, Deserialize)]
+pub struct Tapped {
+    host: Name,
+    current: Vec<Arc<Value>>,
+    is_new: bool,
+    /// Why the host last set an event aside.
+    error: Option<String>,
+}
+
 struct Subscriber {
     reader: Name,
     waiting: VecDeque<Vec<u8>>,
     bytes: usize,
     dropped: u64,
+    problems: BTreeSet<String>,
     arrived: Arc<Notify>,
     asked: Instant,
 }
@@ -75,13 +85,14 @@ impl Subscribers {
                     id: Some(id.into()),
                     events,
                     dropped: std::mem::take(&mut it.dropped),
+                    problems: std::mem::take(&mut it.problems).into_iter().collect(),
                     unreachable: Vec::new(),
                 },
                 it.arrived.clone(),
             ))
         };
         let (delivery, arrived) = take()?;
-        if !delivery.events.is_empty() {
+        if !delivery.events.is_empty() || !delivery.problems.is_empty() {
             return Some(delivery);
         }
         drop(tokio::time::timeout(wait.min(2 * RENEW), arrived.notified()).await);
@@ -89,8 +100,19 @@ impl Subscribers {
     }
 }
 
+impl Subscribe {
+    fn condition(&self) -> Result<Option<Expression>, NotTaken> {
+        let when =
+            self.when.as_ref().map(|when| Expression::parse(when, &Vocabulary::default().with(&["event", "now"])));
+        Ok(when.transpose().map_err(|why| Reason::Malformed.because(why))?)
+    }
+}
+
 impl Node {
-    pub async fn subscribe(self: Arc<Self>, reader: Arc<Identity>, wish: Subscribe) -> Result<Delivery, NotTaken> {
+    pub async fn subscribe(self: Arc<Self>, reader: Arc<Identity>, mut wish: Subscribe) -> Result<Delivery, NotTaken> {
+        if wish.from.is_empty() {
+            wish.from = self.sources_for(wish.condition()?).into();
+        }
         wish.from
             .iter()
             .try_for_each(|source| self.check_source(source))
@@ -98,42 +120,54 @@ impl Node {
         let (id, follows) = (new_id(), wish.follow);
         let tapping = Tapping { id: id.clone(), wish };
         if follows {
-            let (waiting, arrived) = Default::default();
+            let (waiting, problems, arrived) = Default::default();
             let subscriber = Subscriber {
                 reader: reader.name.clone(),
                 waiting,
                 bytes: 0,
                 dropped: 0,
+                problems,
                 arrived,
                 asked: Instant::now(),
             };
             self.gauges.subscribers.0.lock().insert(id.clone(), subscriber);
         }
-        let mut events = self
+        let here = self
             .tap(reader.clone(), tapping.clone(), self.name.clone())
             .await
             .inspect_err(|_| drop(self.gauges.subscribers.0.lock().remove(&id)))?;
-        let (others, unreachable) = self.gather_for::<Vec<Arc<Value>>>((&reader, &tapping), TAPS_PATH, QUESTION).await;
-        events.extend(others.into_iter().flatten());
-        let events: Vec<_> = events.into_iter().filter_map(|event| Deserialize::deserialize(&*event).ok()).collect();
+        let (others, unreachable) = self.gather_for::<Tapped>((&reader, &tapping), TAPS_PATH, QUESTION).await;
+        let current = [here].into_iter().chain(others).flat_map(|it| it.current);
+        let events: Vec<_> = current.filter_map(|event| Deserialize::deserialize(&*event).ok()).collect();
         if follows {
             tokio::spawn(
                 self.keep_tapping(reader, Tapping { wish: Subscribe { current: false, ..tapping.wish }, ..tapping }),
             );
         }
-        Ok(Delivery { id: follows.then_some(id), events, dropped: 0, unreachable })
+        Ok(Delivery { id: follows.then_some(id), events, dropped: 0, problems: Vec::new(), unreachable })
+    }
+
+    /// Each probe and stream, with the type of its own events.
+    fn parts(&self) -> Vec<(Source, String)> {
+        let (deployed, mut parts) = (self.gauges.deployed.read(), Vec::new());
+        for gauge in deployed.values().filter_map(|it| it.gauge.as_ref()) {
+            let ids = gauge.probes.iter().map(|it| &it.id).chain(gauge.streams.iter().map(|it| &it.id));
+            parts.extend(
+                ids.map(|id| (Source::Part(Some(gauge.name.clone()), id.clone()), format!("{}.{id}", gauge.name))),
+            );
+        }
+        parts
+    }
+
+    /// Where the events come from that a subscriber can mean who names no source.
+    fn sources_for(&self, when: Option<Expression>) -> Vec<Source> {
+        let kind = when.as_ref().and_then(|when| when.demands(&["event", "type"]));
+        let parts = self.parts().into_iter().filter(|(_, its)| Some(its.as_str()) == kind);
+        parts.map(|(source, _)| source).chain([Source::Alerts, Source::Events]).collect()
     }
 
     fn check_source(&self, source: &Source) -> Result<(), String> {
-        let deployed = self.gauges.deployed.read();
-        let parts = deployed.values().filter_map(|it| it.gauge.as_ref()).flat_map(|gauge| {
-            gauge
-                .probes
-                .iter()
-                .map(|it| &it.id)
-                .chain(gauge.streams.iter().map(|it| &it.id))
-                .map(|id| format!("{}/{id}", gauge.name))
-        });
+        let parts = self.parts().into_iter().map(|(source, _)| source.to_string());
         let (known, wanted): (Vec<String>, _) =
             (parts.chain(["alerts".into(), "events".into()]).collect(), source.to_string());
         known
@@ -143,14 +177,27 @@ impl Node {
     }
 
     async fn keep_tapping(self: Arc<Self>, reader: Arc<Identity>, tapping: Tapping) {
+        let mut known = BTreeSet::new();
         loop {
             tokio::time::sleep(RENEW).await;
             self.gauges.subscribers.0.lock().retain(|_, it| it.asked.elapsed() < LEASE.duration());
             if !self.gauges.subscribers.0.lock().contains_key(&tapping.id) {
                 return;
             }
-            drop(self.tap(reader.clone(), tapping.clone(), self.name.clone()).await);
-            self.gather_for::<Value>((&reader, &tapping), TAPS_PATH, QUESTION).await;
+            let here = self.tap(reader.clone(), tapping.clone(), self.name.clone()).await;
+            let (others, unreachable) = self.gather_for::<Tapped>((&reader, &tapping), TAPS_PATH, QUESTION).await;
+            let mut problems = BTreeSet::from_iter(unreachable.iter().map(|host| format!("{host} does not answer")));
+            for Tapped { host, is_new, error, .. } in others.into_iter().chain(here) {
+                problems.extend(
+                    is_new.then(|| format!("{host} is heard from now on, and its events until now were missed")),
+                );
+                problems.extend(error.map(|why| format!("{host} sets events aside: {why}")));
+            }
+            if let Some(it) = self.gauges.subscribers.0.lock().get_mut(&tapping.id) {
+                it.problems.extend(problems.difference(&known).cloned());
+                it.arrived.notify_one();
+            }
+            known = problems;
         }
     }
 
@@ -160,9 +207,8 @@ impl Node {
         reader: Arc<Identity>,
         Tapping { id, wish }: Tapping,
         via: Name,
-    ) -> Result<Vec<Arc<Value>>, NotTaken> {
-        let when = wish.when.map(|when| Expression::parse(&when, &Vocabulary::default().with(&["event", "now"])));
-        let when = when.transpose().map_err(|why| Reason::Malformed.because(why))?;
+    ) -> Result<Tapped, NotTaken> {
+        let (when, host) = (wish.condition()?, self.name.clone());
         let tap = Tap { id, via, reader, from: wish.from.to_vec(), when };
         let tapped = self.gauges.act(move |engine| {
             let mut bytes = 0;
@@ -175,11 +221,13 @@ impl Node {
             if wish.follow && engine.taps.len() >= limits::SUBSCRIBERS && !engine.taps.contains_key(&tap.id) {
                 return Err(NotTaken::Busy(format!("the fleet has its limit of {} subscribers", limits::SUBSCRIBERS)));
             }
-            if wish.follow && engine.taps.insert(tap.id.clone(), (tap, clock::now() + LEASE)).is_none() {
+            let error = engine.graph.error_of(&tap);
+            let is_new = wish.follow && engine.taps.insert(tap.id.clone(), (tap, clock::now() + LEASE)).is_none();
+            if is_new {
                 engine.rebuild();
             }
             current.sort_by(|a, b| a["id"].as_str().cmp(&b["id"].as_str()));
-            Ok(current)
+            Ok(Tapped { host, current, is_new, error })
         });
         tapped.await?
     }
