@@ -9,7 +9,7 @@ enum Resource {
     Path,
 }
 
-const ADAPTERS: [(&str, Resource, &[&str]); 11] = [
+const ADAPTERS: [(&str, Resource, &[&str]); 17] = [
     ("host", Resource::None, &["facts", "metrics"]),
     ("files", Resource::Path, &["read", "list", "tail", "follow", "stat", "certificate", "write", "append", "remove"]),
     ("exec", Resource::Name, &["run"]),
@@ -18,7 +18,14 @@ const ADAPTERS: [(&str, Resource, &[&str]); 11] = [
     ("http", Resource::Name, &["get", "head", "scrape", "post", "put", "patch", "delete"]),
     ("tcp", Resource::Name, &["check", "certificate", "request"]),
     ("events", Resource::Name, &["publish", "subscribe"]),
-    // These act on runs and gauges and not on the host, so the daemon serves them.
+    // Its operations are for the host's file to name.
+    ("app", Resource::Name, &[]),
+    // These act on the daemon and not on the host, so it serves them.
+    ("store", Resource::Name, &["read", "query", "write", "put", "delete", "batch"]),
+    ("tuples", Resource::None, &["read", "query", "put", "delete", "batch"]),
+    ("names", Resource::Path, &["list", "bind"]),
+    ("messages", Resource::Path, &["send", "watch"]),
+    ("resident", Resource::None, &["move"]),
     ("route", Resource::None, &["edit"]),
     ("runs", Resource::Name, &["list", "edit"]),
     ("rules", Resource::Path, &["launch"]),
@@ -30,7 +37,7 @@ pub fn check(pattern: &CapabilityPattern) -> Result<(), String> {
     let Some((_, resource, operations)) = ADAPTERS.iter().find(|(name, ..)| *name == adapter) else {
         return Err(format!("there is no adapter `{adapter}`: {}", hint(adapter, ADAPTERS.map(|(name, ..)| name))));
     };
-    if let Some(operation) = operation.filter(|operation| !operations.contains(operation)) {
+    if let Some(operation) = operation.filter(|operation| adapter != "app" && !operations.contains(operation)) {
         return Err(format!("`{adapter}` has no operation `{operation}`: {}", hint(operation, *operations)));
     }
     match (resource, pattern.depth()) {
@@ -46,6 +53,14 @@ pub fn check(pattern: &CapabilityPattern) -> Result<(), String> {
 /// Refuses the name of an argument that a call does not take.
 pub fn check_argument(call: &Capability, name: &str) -> Result<(), String> {
     let known: &[&str] = match (call.adapter(), call.operation()) {
+        ("app", _) => return Ok(()),
+        ("store" | "tuples", "read" | "delete") => &["key"],
+        ("store" | "tuples", "query") => &["prefix", "where", "after", "limit"],
+        ("store" | "tuples", "put") => &["key", "value", "ttl"],
+        ("store" | "tuples", "batch") => &["expect", "put", "delete"],
+        ("names", "list") => &["query"],
+        ("messages", "send") => &["to", "data", "all", "id", "reply", "timeout"],
+        ("resident", _) => &["to"],
         ("files", "list") => &["after"],
         ("files", "tail") => &["lines"],
         ("files", "follow") => &["cursor"],

@@ -27,12 +27,12 @@ pub struct Http {
 
 #[derive(Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Endpoint {
+pub(crate) struct Endpoint {
     url: String,
     timeout: Option<Span>,
     /// Sent with every request, in place of a worklet's of the same name.
     #[serde(default)]
-    headers: BTreeMap<String, String>,
+    pub headers: BTreeMap<String, String>,
     /// Trusted in place of the system's certificates.
     ca: Option<PathBuf>,
     #[serde(skip)]
@@ -64,16 +64,23 @@ struct Request {
 impl Http {
     pub fn check(&mut self, base: &Path, problems: &mut Problems) {
         for (name, Short(endpoint)) in &mut self.endpoints {
-            endpoint.ca = endpoint.ca.as_ref().map(|path| base.join(path));
-            let checked = endpoint.url("", &BTreeMap::new()).and_then(|_| endpoint.certificates());
-            problems.take(format!("adapters/http/endpoints/{name}"), checked);
+            problems.take(format!("adapters/http/endpoints/{name}"), endpoint.check(base));
         }
     }
 }
 
 impl Endpoint {
+    pub fn check(&mut self, base: &Path) -> Result<(), Fault> {
+        self.ca = self.ca.as_ref().map(|path| base.join(path));
+        self.url("", &BTreeMap::new()).and_then(|_| self.certificates()).map(drop)
+    }
+
+    pub fn timeout(&self) -> Span {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
     /// The URL of `path` beneath this endpoint.
-    fn url(&self, path: &str, pairs: &BTreeMap<String, String>) -> Result<Url, Fault> {
+    pub fn url(&self, path: &str, pairs: &BTreeMap<String, String>) -> Result<Url, Fault> {
         let base = Url::parse(&self.url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
         let base = base.ok_or_else(|| failed("write an endpoint as a URL, such as \"http://127.0.0.1:8080\""))?;
         let (path, query) = path.split_once('?').map_or((path, None), |(path, query)| (path, Some(query)));
@@ -106,7 +113,7 @@ impl Endpoint {
         found.map(Some).ok_or_else(|| failed(format!("{} holds no PEM certificate", path.display())))
     }
 
-    fn client(&self, url: &Url) -> Result<&Client, Fault> {
+    pub fn client(&self, url: &Url) -> Result<&Client, Fault> {
         if let Some(client) = self.client.get() {
             return Ok(client);
         }
@@ -133,7 +140,7 @@ impl Adapter for Http {
         let method = Method::from_bytes(if is_scrape { "get" } else { call.operation() }.to_uppercase().as_bytes())
             .map_err(failed)?;
         let effect = if method.is_safe() { Effect::Read } else { Effect::Change };
-        let timeout = given.timeout.or(endpoint.timeout).unwrap_or(DEFAULT_TIMEOUT);
+        let timeout = given.timeout.unwrap_or(endpoint.timeout());
         let client = endpoint.client(&url)?.clone();
         let mut request = client.request(method, url).timeout(timeout.duration());
         let lowered = |(name, value): (&String, &String)| (name.to_lowercase(), value.clone());
@@ -191,15 +198,15 @@ async fn scrape(
     Ok(json!({"series": exposition::series(&String::from_utf8_lossy(&body), metrics)?}))
 }
 
-struct Reply {
-    status: Option<u16>,
-    body: Vec<u8>,
-    error: Option<String>,
-    settled: bool,
+pub(crate) struct Reply {
+    pub status: Option<u16>,
+    pub body: Vec<u8>,
+    pub error: Option<String>,
+    pub settled: bool,
 }
 
 /// It stops reading once the body is over `limit`.
-async fn fetch(client: &Client, request: reqwest::Request, timeout: Span, limit: usize) -> Reply {
+pub(crate) async fn fetch(client: &Client, request: reqwest::Request, timeout: Span, limit: usize) -> Reply {
     let (mut status, mut body) = (None, Vec::new());
     let result: reqwest::Result<_> = async {
         let mut reply = client.execute(request).await?;

@@ -4,6 +4,7 @@
 
 pub mod catalogue;
 
+mod app;
 mod certificate;
 mod command;
 mod exec;
@@ -18,6 +19,7 @@ mod lines;
 mod process;
 mod scalar;
 mod service;
+mod store;
 mod tcp;
 mod topics;
 
@@ -30,6 +32,7 @@ use wvm_types::{Capability, Effect, Fault, Identity, Name, Problems, text::hint}
 
 pub use family::end_leftovers;
 pub use grants::{Grant, check_needs};
+pub use store::Store;
 
 pub trait Adapter: Send + Sync {
     /// Checks a call's resource and arguments. Nothing is done until [`Prepared::perform`] is awaited.
@@ -93,6 +96,8 @@ pub struct AdaptersSpec {
     http: http::Http,
     tcp: tcp::Tcp,
     events: topics::Topics,
+    app: app::Apps,
+    store: store::Stores,
 }
 
 /// A host's adapters, behind its grants.
@@ -112,6 +117,8 @@ impl AdaptersSpec {
         self.process.check(base, problems);
         self.http.check(base, problems);
         self.tcp.check(base, problems);
+        self.app.check(base, problems);
+        self.store.check(problems);
     }
 
     /// What the grants allow that is not configured, which is probably a slip.
@@ -134,6 +141,8 @@ impl AdaptersSpec {
             "http" => &self.http,
             "tcp" => &self.tcp,
             "events" => &self.events,
+            "app" => &self.app,
+            "store" => &self.store,
             _ => return None,
         })
     }
@@ -171,6 +180,10 @@ impl Adapters {
 
     /// Refuses an operator who may not `publish` or `subscribe` to events of this type.
     pub fn guard(&self, operator: &Identity, operation: &str, kind: &str) -> Result<(), Fault> {
+        let implied = [("wvm.tuple/", "store.read:"), ("wvm.message/", "messages.watch:")].into_iter();
+        let mut implied =
+            implied.filter_map(|(start, right)| format!("{right}{}", kind.strip_prefix(start)?).parse().ok());
+        implied.try_for_each(|need| self.permits(operator, &need))?;
         self.configured
             .events
             .needs(operation, kind)
@@ -179,7 +192,13 @@ impl Adapters {
 
     /// Whether a call that this right covers would be a change on this host.
     pub fn may_change(&self, need: &Capability) -> bool {
-        need.effect().or_else(|| self.configured.exec.effect(need)) != Some(Effect::Read)
+        need.effect().or_else(|| {
+            if need.adapter() == "app" { self.configured.app.effect(need) } else { self.configured.exec.effect(need) }
+        }) != Some(Effect::Read)
+    }
+
+    pub fn stores(&self) -> &BTreeMap<Name, Store> {
+        &self.configured.store.0
     }
 
     /// The value of `host` in conditions.

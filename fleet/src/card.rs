@@ -25,6 +25,9 @@ pub struct Wishes {
     /// Whether it takes events through the broker.
     #[serde(skip_serializing_if = "wvm_types::is_default")]
     pub brokered: bool,
+    /// Whether it is to be passed over wherever there is a choice.
+    #[serde(skip_serializing_if = "wvm_types::is_default")]
+    pub draining: bool,
 }
 
 impl Document for Card {

@@ -10,13 +10,13 @@ pub fn private_dir(dir: &Path) -> Result<()> {
 }
 
 /// Replaces a file in one step, durably. Only its owner can read it.
-pub fn write_private(path: &Path, contents: &str) -> Result<()> {
+pub fn write_private(path: &Path, contents: &(impl AsRef<[u8]> + ?Sized)) -> Result<()> {
     let write = || -> Result<()> {
         let path = std::path::absolute(path)?;
         let dir = path.parent().context("it has no folder")?;
         private_dir(dir)?;
         let mut file = tempfile::NamedTempFile::new_in(dir)?;
-        file.write_all(contents.as_bytes())?;
+        file.write_all(contents.as_ref())?;
         file.as_file().sync_all()?;
         file.persist(&path)?;
         Ok(std::fs::File::open(dir)?.sync_all()?)

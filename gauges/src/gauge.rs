@@ -104,6 +104,16 @@ impl Gauge {
         self.hub.as_ref().filter(|_| rule.reach == Reach::Fleet).unwrap_or(&self.on)
     }
 
+    /// The probes and streams that each of its hosts has. Those on the hub have no name, so none can make a loop between hosts.
+    pub fn named_parts(&self) -> impl Iterator<Item = &Name> {
+        let streams = self.streams.iter().filter(|it| it.reach == Reach::Host).map(|it| &it.id);
+        self.probes.iter().map(|it| &it.id).chain(streams)
+    }
+
+    pub fn reads_names(&self) -> bool {
+        self.sources().any(|source| matches!(source, Source::Named(_)))
+    }
+
     pub fn sources(&self) -> impl Iterator<Item = &Source> {
         self.streams.iter().flat_map(|stream| &stream.from).chain(self.rules.iter().flat_map(|rule| &rule.from))
     }

@@ -1,10 +1,10 @@
 //! What a graph asks of the host that it runs on.
 
 use serde_json::Value;
-use wvm_types::{Event, Identity, Name, RunId, Time};
+use wvm_types::{Event, Identity, Name, Query, RunId, Time};
 use wvm_worklet::Cause;
 
-use crate::{Crossing, Launch};
+use crate::{Alias, Crossing, Launch};
 
 pub trait Host {
     fn now(&self) -> Time;
@@ -23,6 +23,15 @@ pub trait Host {
 
     /// Raises an event for a gauge. It has no `id` yet.
     fn raise(&mut self, gauge: &Name, event: Event) -> Result<(), String>;
+
+    /// The gauge and the id of each probe and stream of this host that a query finds.
+    fn find(&self, _query: &Query) -> Vec<(Name, Name)> {
+        Vec::new()
+    }
+
+    fn bind(&mut self, _gauge: &Name, _alias: Alias) -> Result<(), String> {
+        Err("there is no name tree here".into())
+    }
 
     fn send(&mut self, to: &Name, crossing: Crossing);
 

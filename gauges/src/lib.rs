@@ -4,6 +4,7 @@
 
 pub mod ingest;
 
+mod binder;
 mod deployment;
 mod gauge;
 mod graph;
@@ -17,6 +18,7 @@ mod stage;
 mod store;
 mod stream;
 
+pub use binder::{Alias, Binder};
 pub use deployment::{Deployment, Switch};
 pub use gauge::{Gauge, GaugeSpec};
 pub use graph::{Audience, Crossing, Graph, NodeStatus, Placed, Row, Tap, Target, Task};

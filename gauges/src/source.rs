@@ -3,12 +3,18 @@
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Name, Problems, text::hint};
+use wvm_types::{Name, Problems, Query, text::hint};
+
+use crate::Host;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Alerts,
     Events,
+    /// Those that residents are sent.
+    Messages,
+    /// The probes and streams, of any host, that this finds in the name tree.
+    Named(Query),
     /// The calls of `rules.launch`, for a rule.
     Junctions,
     /// A probe or a stream, of the same gauge unless one is named.
@@ -22,10 +28,20 @@ impl FromStr for Source {
         Ok(match (text.trim(), text.trim().split_once('/')) {
             ("alerts", _) => Self::Alerts,
             ("events", _) => Self::Events,
+            ("messages", _) => Self::Messages,
+            (name, Some(("", _))) => Self::Named(name.parse()?),
             ("junctions", _) => Self::Junctions,
             (_, Some((gauge, part))) => Self::Part(Some(gauge.parse()?), part.parse()?),
             (part, None) => Self::Part(None, part.parse()?),
         })
+    }
+}
+
+impl Source {
+    /// What it stands for on this host now.
+    pub(crate) fn here(&self, host: &dyn Host) -> Vec<Self> {
+        let Self::Named(query) = self else { return vec![self.clone()] };
+        host.find(query).into_iter().map(|(gauge, id)| Self::Part(Some(gauge), id)).collect()
     }
 }
 
@@ -34,6 +50,8 @@ impl fmt::Display for Source {
         match self {
             Self::Alerts => f.write_str("alerts"),
             Self::Events => f.write_str("events"),
+            Self::Messages => f.write_str("messages"),
+            Self::Named(query) => query.fmt(f),
             Self::Junctions => f.write_str("junctions"),
             Self::Part(Some(gauge), part) => write!(f, "{gauge}/{part}"),
             Self::Part(None, part) => write!(f, "{part}"),
@@ -60,7 +78,7 @@ pub(crate) struct Upstream<'a> {
 }
 
 impl Upstream<'_> {
-    /// Gives [`Reach::Fleet`] if any of them is on the hub.
+    /// Gives [`Reach::Fleet`] if any of them is on the hub, or may be on any host.
     pub fn check(&self, sources: &[Source], path: &str, problems: &mut Problems) -> Reach {
         let mut reach = Reach::Host;
         for (index, source) in sources.iter().enumerate() {
@@ -78,6 +96,10 @@ impl Upstream<'_> {
                         format!("there is no such source above: {}", hint(id.as_str(), known))
                     }
                 },
+                Source::Named(_) => {
+                    reach = Reach::Fleet;
+                    continue;
+                }
                 _ => continue,
             };
             problems.add(path, why);

@@ -10,6 +10,7 @@ use wvm_worklet::{Action, ActionSpec};
 
 use crate::{
     Source,
+    binder::{Binder, BinderSpec},
     operators::{Design, Recipe, Windowing},
     source::{Reach, Upstream},
     stage::Stage,
@@ -50,6 +51,8 @@ pub(crate) struct StreamSpec {
     run: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     with: Object,
+    #[serde(skip_serializing_if = "is_default")]
+    bind: Option<BinderSpec>,
 }
 
 #[derive(Debug)]
@@ -60,6 +63,7 @@ pub struct Stream {
     /// Where its events are in the end.
     pub(crate) reach: Reach,
     pub(crate) operator: Option<Recipe>,
+    pub binder: Option<Arc<Binder>>,
 }
 
 impl Stream {
@@ -76,7 +80,10 @@ pub(crate) fn about_an_event() -> Vocabulary {
 /// Where a part runs, given its `scope` and where its sources are.
 pub(crate) fn settle(scope: Option<Reach>, upstream: Reach, path: &str, problems: &mut Problems) -> Reach {
     if (scope, upstream) == (Some(Reach::Host), Reach::Fleet) {
-        problems.add(format!("{path}/scope"), "one of its sources is on the hub, so it must be too: remove `scope`");
+        problems.add(
+            format!("{path}/scope"),
+            "one of its sources is on the hub or is a /name, so it runs on the hub: remove `scope`",
+        );
     }
     scope.unwrap_or(upstream)
 }
@@ -118,6 +125,7 @@ impl StreamSpec {
         let recipe = |design| Recipe::new(format!("stream/{}", self.id), self, design, (key, self.late));
         Stream {
             id: self.id.clone(),
+            binder: self.bind.as_ref().and_then(|bind| bind.compile(&at("bind"), problems)).map(Arc::new),
             from: self.from.to_vec(),
             stages: [parser, when.map(Stage::Filter), time.map(Stage::Retime), map]
                 .into_iter()

@@ -4,7 +4,9 @@ use std::num::NonZeroU32;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Name, Outcome, Problems, Several, Short, Span, Time, is_default, limits};
+use wvm_types::{
+    Attributes, Export, Name, Outcome, Path, Problems, Query, Selector, Several, Short, Span, Time, is_default, limits,
+};
 
 use crate::{
     Calendar, Expression, Missed, Period, Schedule, Scope, Template, Vocabulary, Wake, Zone,
@@ -63,6 +65,19 @@ pub struct JacketSpec {
     too_slow: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
     drop_off: bool,
+    #[serde(skip_serializing_if = "is_default")]
+    export: Option<Short<Export>>,
+    #[serde(skip_serializing_if = "is_default")]
+    follow: Option<Query>,
+    #[serde(skip_serializing_if = "is_default")]
+    bound: Option<BoundSpec>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table such as { name = \"/services/db/primary\", to = \"here\" }")]
+struct BoundSpec {
+    name: Query,
+    to: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -125,6 +140,10 @@ pub struct Jacket {
     priority: i8,
     pub too_slow: Option<Span>,
     pub drop_off: bool,
+    pub export: Option<(Path, Attributes)>,
+    pub follow: Option<Query>,
+    /// A name, and the hosts of which it must find one. Without those, the host that the step is on.
+    pub bound: Option<(Query, Option<Selector>)>,
 }
 
 impl JacketSpec {
@@ -159,6 +178,14 @@ impl JacketSpec {
             priority: self.priority,
             too_slow: self.too_slow,
             drop_off: self.drop_off,
+            export: self.export.as_ref().and_then(|Short(export)| problems.take(at("export"), export.parse())),
+            follow: self.follow.clone(),
+            bound: self.bound.as_ref().and_then(|BoundSpec { name, to }| {
+                Some((
+                    name.clone(),
+                    problems.take(at("bound/to"), (to.trim() != "here").then(|| to.parse()).transpose())?,
+                ))
+            }),
             schedule,
             lock,
         };
@@ -220,10 +247,13 @@ impl JacketSpec {
         let check = |is_wrong: bool, key: &'static str, why: &str| is_wrong.then(|| (key, why.to_owned()));
         [
             check(
-                self.wait.is_some() && self.when.is_none() && self.lock.is_none() && jacket.wake.events.is_empty(),
+                self.wait.is_some() && self.when.is_none() && self.lock.is_none() && self.bound.is_none() && jacket.wake.events.is_empty(),
                 "wait",
-                "`wait` bounds the wait for `when`, `lock` or an event, and there is none. To start later, use `delay`",
+                "`wait` bounds the wait for `when`, `bound`, `lock` or an event, and there is none. To start later, use `delay`",
             ),
+            check(self.export.is_some() && !self.drop_off, "export", "only a resident has a name: add `drop_off = true`"),
+            check(self.follow.is_some() && !self.drop_off, "follow", "only a resident can move: add `drop_off = true`"),
+            check(jacket.wake.takes_messages() && !self.drop_off, "wake", "only a resident gets messages: add `drop_off = true`"),
             check(self.timeout == Some(Span::ZERO), "timeout", "a timeout of zero would let nothing run"),
             check(self.too_slow == Some(Span::ZERO), "too_slow", "a limit of zero would let nothing run"),
             check(
@@ -273,7 +303,11 @@ impl Jacket {
     /// The types of the events that it waits for or reads.
     pub fn event_types(&self) -> impl Iterator<Item = &String> {
         let conditions = [&self.when, &self.until, &self.ensure].into_iter().flatten();
-        self.wake.events.iter().chain(conditions.flat_map(|condition| condition.keys("events")))
+        self.wake
+            .events
+            .iter()
+            .filter(|kind| *kind != crate::MESSAGE)
+            .chain(conditions.flat_map(|condition| condition.keys("events")))
     }
 
     /// Whether a step may have reason to last for years.

@@ -18,5 +18,5 @@ pub use jacket::{Jacket, JacketSpec, Lock, Retry};
 pub use schedule::{Missed, Schedule};
 pub use scope::{Scope, Vocabulary};
 pub use template::{Template, Text};
-pub use wake::{ENDED, Wake};
+pub use wake::{ENDED, MESSAGE, TUPLE, Wake};
 pub use zone::Zone;

@@ -7,7 +7,11 @@ use crate::{Expression, Vocabulary};
 
 /// The type of the event that says a run has ended starts with this, and ends with the worklet's name.
 pub const ENDED: &str = "wvm.ended.";
-const KEYS: [&str; 4] = ["event", "worklet", "step", "if"];
+/// The type of a message, as its resident reads it.
+pub const MESSAGE: &str = "wvm.message";
+/// That of a tuple starts with this, and ends with the name of its store.
+pub const TUPLE: &str = "wvm.tuple/";
+const KEYS: [&str; 6] = ["event", "worklet", "step", "message", "tuple", "if"];
 
 #[derive(Debug, Default)]
 pub struct Wake {
@@ -19,6 +23,10 @@ pub struct Wake {
 }
 
 impl Wake {
+    pub fn takes_messages(&self) -> bool {
+        self.events.iter().any(|kind| kind == MESSAGE)
+    }
+
     pub(crate) fn parse(wake: &Value, known: &Vocabulary) -> Result<Self, String> {
         let names = |value: Option<&Value>| {
             let names = value.map_or(Ok(Several::default()), serde::Deserialize::deserialize);
@@ -33,11 +41,23 @@ impl Wake {
                 for worklet in names(table.get("worklet"))? {
                     events.push(format!("{ENDED}{}", worklet.parse::<Name>()?));
                 }
+                match &names(table.get("tuple"))?[..] {
+                    [] => {}
+                    [store] if events.is_empty() => events.push(format!("{TUPLE}{}", store.parse::<Name>()?)),
+                    _ => return Err("`tuple` names one store, and does not go with `event` or `worklet`".into()),
+                }
                 let filter = match table.get("if") {
                     Some(Value::String(source)) if !events.is_empty() => Some(Expression::parse(source, known)?),
-                    Some(_) => return Err("`if` is a condition in quotes, on an `event` or a `worklet`".into()),
+                    Some(_) => {
+                        return Err("`if` is a condition in quotes, on an `event`, a `worklet` or a `tuple`".into());
+                    }
                     None => None,
                 };
+                match table.get("message") {
+                    Some(Value::Bool(true)) => events.push(MESSAGE.into()),
+                    Some(_) => return Err("write `message = true`, or leave it out".into()),
+                    None => {}
+                }
                 Self { events, filter, steps: names(table.get("step"))? }
             }
             _ => Self { events: names(Some(wake))?, ..Self::default() },

@@ -1,8 +1,9 @@
 //! The benchmark: release daemons with their defaults, so mutual TLS, signatures and syncs are all on.
 //!
-//! `cargo bench --bench workloads [gauges]` prints one JSON object. `docs/performance.md` describes each workload.
+//! `cargo bench --bench workloads [runs] [gauges] [residents]` prints one JSON object. `docs/performance.md` describes each workload.
 
 mod events;
+mod residents;
 mod scale;
 
 use std::{
@@ -24,6 +25,7 @@ use wvm_fleet::Enrolment;
 use wvm_types::{Digest, Labels, Object};
 use wvm_worklet::Status;
 
+const PARTS: [&str; 3] = ["runs", "gauges", "residents"];
 const SAMPLES: usize = 200;
 const WARM_UP: usize = SAMPLES / 10;
 const REACT_GAP: Duration = Duration::from_millis(100);
@@ -35,25 +37,45 @@ const LOAD: Duration = Duration::from_secs(10);
 async fn main() -> Result<()> {
     let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
     let args: Vec<String> = std::env::args().skip(1).filter(|arg| arg != "--bench").collect();
-    let only_gauges = match &args[..] {
-        [] => false,
-        [part] if part == "gauges" => true,
-        [part, count] if part == "keys" => return events::keys(count.parse()?),
-        _ => anyhow::bail!("give no argument, or `gauges` for those workloads alone"),
-    };
+    if let [part, count] = &args[..]
+        && part == "keys"
+    {
+        return events::keys(count.parse()?);
+    }
+    ensure!(args.iter().all(|arg| PARTS.contains(&arg.as_str())), "name some of {PARTS:?}, or none for all");
+    let (before, mut results) = (cpu_ticks()?, Object::new());
+    for part in PARTS.into_iter().filter(|part| args.is_empty() || args.iter().any(|arg| arg == part)) {
+        results.extend(match part {
+            "runs" => on_a_fleet(3, measure).await?.as_object().cloned().unwrap_or_default(),
+            "gauges" => Object::from_iter([(part.into(), on_a_fleet(3, gauges).await?)]),
+            _ => Object::from_iter([
+                ("moving".into(), on_a_fleet(2, residents::moving).await?),
+                ("names".into(), on_a_fleet(10, residents::names).await?),
+            ]),
+        });
+    }
+    let after = cpu_ticks()?;
+    let steal = (100.0 * (after.0 - before.0) / (after.1 - before.1)).round();
+    println!(
+        "{:#}",
+        json!({"peer": "wvm", "version": env!("CARGO_PKG_VERSION"), "cpu_steal_pct": steal, "results": results})
+    );
+    Ok(())
+}
+
+async fn on_a_fleet(hosts: usize, measure: impl AsyncFnOnce(&Fleet) -> Result<Value>) -> Result<Value> {
     // Not the system's temporary folder, which may be in memory, where a sync costs nothing.
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let (mut fleet, lifeline) = (Fleet::open(dir.path())?, dir.path().join("lifeline"));
     let held = File::create(&lifeline)?;
     held.lock()?;
-    for name in ["host-1", "host-2", "host-3"] {
+    for name in (1..=hosts).map(|number| format!("host-{number}")) {
         fleet.add(&Enrolment::host(name.parse().map_err(anyhow::Error::msg)?, Labels::new()), "")?;
     }
     fleet.start(env!("CARGO_BIN_EXE_wvm").as_ref(), Some(&lifeline)).await?;
-    let results = if only_gauges { gauges(&fleet).await } else { measure(&fleet).await };
+    let results = measure(&fleet).await;
     fleet.stop().await?;
-    println!("{:#}", results?);
-    Ok(())
+    results
 }
 
 async fn gauges(fleet: &Fleet) -> Result<Value> {
@@ -63,7 +85,6 @@ async fn gauges(fleet: &Fleet) -> Result<Value> {
 async fn measure(fleet: &Fleet) -> Result<Value> {
     let (files, operator) =
         (Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/bench"), Operator::open(&fleet.home())?);
-    let before = cpu_ticks()?;
     let react = react(fleet, &operator, &files.join("react.toml")).await?;
     tokio::time::sleep(QUIET).await;
     let idle =
@@ -84,18 +105,12 @@ async fn measure(fleet: &Fleet) -> Result<Value> {
         anyhow::Ok(jobs)
     };
     let jobs: u32 = try_join_all((0..CALLERS).map(caller)).await?.iter().sum();
-    let (rate, after) = (f64::from(jobs) / start.elapsed().as_secs_f64(), cpu_ticks()?);
+    let rate = f64::from(jobs) / start.elapsed().as_secs_f64();
     let mut results =
         json!({"react": react, "tour": summary(times), "tour_c32": {"jobs_per_s": rate.round()}, "idle": idle});
     results["long_route"] = scale::long_route(fleet, &operator).await?;
-    results["gauges"] = gauges(fleet).await?;
     results["parked"] = scale::parked(fleet, &operator).await?;
-    Ok(json!({
-        "peer": "wvm",
-        "version": env!("CARGO_PKG_VERSION"),
-        "cpu_steal_pct": (100.0 * (after.0 - before.0) / (after.1 - before.1)).round(),
-        "results": results,
-    }))
+    Ok(results)
 }
 
 /// From posting an alert to host-1 until its line can be seen on host-2.

@@ -21,13 +21,13 @@ use crate::{CALLERS, QUIET, memory};
 const PARKED: usize = 100_000;
 const WATCHED: Duration = Duration::from_secs(20);
 
-fn worklet(fleet: &Fleet, text: &str) -> Result<Worklet> {
+pub fn worklet(fleet: &Fleet, text: &str) -> Result<Worklet> {
     let file = fleet.dir.join("scale.toml");
     fs::write(&file, format!("name = \"scale\"\nexpires = \"1d\"\n{text}"))?;
     Worklet::load(&file, Own::Skip)
 }
 
-async fn launch(operator: &Operator, worklet: &Worklet, query: &str) -> Result<Report> {
+pub async fn launch(operator: &Operator, worklet: &Worklet, query: &str) -> Result<Report> {
     let id = Digest::of(&rand::random::<[u8; 16]>()).into();
     Ok(operator.launch(worklet, &Object::new(), (id, false), query).await?)
 }

@@ -234,3 +234,39 @@ fn a_service_can_be_a_table_of_commands() {
     refused(&fleet.call("service.start:app", ""), "failed", "exited with code 1: mkdir");
     refused(&fleet.call("service.reload:app", ""), "denied", "no `reload` command");
 }
+
+#[test]
+fn an_application_in_python_is_an_adapter_and_a_worklet_repairs_its_job_table() {
+    let Some(python) = program(&["python3"]) else { return };
+    let (mut fleet, address, example) =
+        (TestFleet::empty(), wvm::local::free_port().unwrap(), in_repository("agents/examples/job-table"));
+    let file =
+        std::fs::read_to_string(example.join("host.toml")).unwrap().replace("127.0.0.1:8750", &address.to_string());
+    fleet.add("a", "role=lb", "");
+    fleet.add("app-1", "role=app", &file[file.find("[adapters").unwrap()..]);
+    fleet.write("app-1/wvm.toml", &format!("export = [\"/services/jobs\"]\n{}", fleet.read("app-1/wvm.toml")));
+    fleet.start_all();
+    let mut command = std::process::Command::new(python);
+    command
+        .arg(example.join("jobs.py"))
+        .arg(fleet.path("jobs.db"))
+        .arg(address.port().to_string())
+        .env("JOBS_TOKEN", "change-me");
+    let _app = crate::servers::serve(&mut command, address);
+    let db = rusqlite::Connection::open(fleet.path("jobs.db")).unwrap();
+    db.execute_batch("INSERT INTO jobs VALUES (1, 'running', 0), (2, 'running', unixepoch()), (3, 'done', 0)").unwrap();
+    let states =
+        || db.query_row("SELECT group_concat(state ORDER BY id) FROM jobs", [], |row| row.get::<_, String>(0)).unwrap();
+    wait_for("the export", || fleet.wvm(&["ls", "/services/jobs"]).status == Some(0));
+
+    fleet.wvm(&["run", example.to_str().unwrap(), "--dry-run"]).code(0).says("app.requeue:jobs");
+    person(&fleet, "sam", "guest")(&["run", example.to_str().unwrap()]).code(1).says("does not grant `app.stuck:jobs`");
+    assert_eq!(states(), "running,running,done");
+    fleet.wvm(&["run", example.to_str().unwrap()]).code(0).says("requeued=1");
+    assert_eq!(states(), "queued,running,done");
+    let step = |call: &str| {
+        fleet.run(&format!("[[step]]\nid = \"s\"\non = \"app-1\"\ncall = \"app.{call}:jobs\""), &[])["error"].take()
+    };
+    has(&step("stuck"), "bad arguments");
+    has(&step("requeu"), "`requeue`?");
+}

@@ -52,11 +52,13 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
     ] {
         in_agents(&["check", path]).code(0);
     }
-    for example in ["stuck-job", "error-rate", "node-exporter", "nagios"] {
+    for example in ["stuck-job", "error-rate", "node-exporter", "nagios", "job-table", "follow-primary"] {
         in_agents(&["check", example]).code(0);
         in_agents(&["check", &format!("{example}/host.toml")]).code(0);
     }
-    ["free-disk", "stuck-job", "error-rate"].into_iter().for_each(|example| _ = in_agents(&["test", example]).code(0));
+    ["free-disk", "stuck-job", "error-rate", "follow-primary"]
+        .into_iter()
+        .for_each(|example| _ = in_agents(&["test", example]).code(0));
     for example in ["heal-web", "rolling-restart", "trace-fault"] {
         if build(&in_repository("agents/examples").join(example)).is_some() {
             in_agents(&["test", example]).code(0).says("0 failed");
@@ -100,7 +102,15 @@ fn the_files_in_the_manual_are_sound() {
         text.split("```toml\n").skip(1).map(|rest| rest.split("```").next().unwrap().to_owned()).collect()
     };
     fleet.write("restart-api/worklet.toml", &blocks("worklets")[0]);
-    for (index, worklet) in ["worklets", "routes", "jackets", "rerouting"].map(blocks).concat().iter().enumerate() {
+    for (index, worklet) in ["worklets", "routes", "jackets", "rerouting", "residents", "tuples"]
+        .map(blocks)
+        .concat()
+        .into_iter()
+        .chain(blocks("names").pop())
+        .collect::<Vec<_>>()
+        .iter()
+        .enumerate()
+    {
         fleet.write(&format!("{index}/worklet.toml"), worklet);
         fleet.wvm(&["check", &index.to_string()]).code(0);
     }
@@ -108,7 +118,7 @@ fn the_files_in_the_manual_are_sound() {
     fleet.wvm(&["test", "0/tests/doc.toml"]).code(0).says("1 passed");
 
     let gauges = blocks("gauges");
-    let parts = ["probes", "streams", "rules"].map(blocks).concat().concat();
+    let parts = ["probes", "streams", "rules"].map(blocks).concat().concat() + &blocks("names")[0];
     fleet.write("gauge/gauge.toml", &(gauges[0].clone() + &parts).replace("../heal-web", "../0"));
     fleet.write("gauge/tests/doc.toml", &gauges[2].replace("6h", "1m"));
     let page = fs::read_to_string(in_repository("docs/gauges.md")).unwrap();

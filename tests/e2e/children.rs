@@ -121,3 +121,20 @@ fn resolving_a_parent_cancels_the_child_that_it_waited_for() {
     fleet.wvm(&["resolve", id.as_str().unwrap(), "--fail", "--via", "a"]).code(0);
     wait_for("the child to undo", || fleet.read("c/data/log") == "work undo-work ");
 }
+
+#[test]
+fn a_parent_sees_the_calls_of_its_descendants_and_refuses_those_that_it_does_not_permit() {
+    let fleet = TestFleet::of(&["a", "b"], "");
+    fleet.write("grandchild.toml", &format!("name = \"grandchild\"\n{}{}", note("fine", "b"), note("secret", "b")));
+    fleet.write(
+        "child.toml",
+        &format!("name = \"child\"\n{}[[step]]\nid = \"more\"\nworklet = \"grandchild.toml\"", note("own", "a")),
+    );
+    let run = fleet.run("[[step]]\nid = \"s\"\nworklet = \"child.toml\"\npermit = \"call.host == 'a' || !args.text.startsWith('secret')\"", &[]);
+    has(&run["error"], "does not permit `files.append:data/log`");
+    assert_eq!([fleet.read("a/data/log"), fleet.read("b/data/log")], ["own ", "fine "]);
+    assert_eq!(
+        run["trail"][0]["output"]["calls"][0],
+        serde_json::json!({"step": "own", "host": "a", "capability": "files.append:data/log", "result": "done", "count": 1})
+    );
+}

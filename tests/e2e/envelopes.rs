@@ -22,6 +22,10 @@ struct Member {
 }
 
 impl World for Member {
+    fn locate(&self, query: &wvm_types::Query) -> Result<Vec<wvm_types::Name>, String> {
+        Err(format!("there is no {query}"))
+    }
+
     fn now(&self) -> Time {
         self.now
     }
@@ -70,6 +74,7 @@ impl Member {
             charter: charter.digest(),
             at: self.now,
             cause,
+            bound: Default::default(),
             certificates: Vec::new(),
             next: vec!["a".parse().unwrap()],
         };

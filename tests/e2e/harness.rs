@@ -2,10 +2,11 @@
 
 use std::{
     fs::{self, File},
-    io::{Read as _, Write as _},
+    io::{BufRead as _, BufReader, Read as _, Write as _},
     net::TcpStream,
     path::{Path, PathBuf},
     process::{Child, Command, Stdio},
+    sync::{Arc, mpsc},
     time::{Duration, Instant},
 };
 
@@ -159,7 +160,7 @@ pub struct TestFleet {
     pub fleet: Fleet,
     pub runtime: Runtime,
     _lifeline: File,
-    _dir: TempDir,
+    pub dir: Arc<TempDir>,
 }
 
 impl TestFleet {
@@ -169,7 +170,7 @@ impl TestFleet {
         let lifeline = File::create(dir.path().join("lifeline")).unwrap();
         lifeline.lock().unwrap();
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        Self { fleet: Fleet::open(dir.path()).unwrap(), runtime, _lifeline: lifeline, _dir: dir }
+        Self { fleet: Fleet::open(dir.path()).unwrap(), runtime, _lifeline: lifeline, dir: Arc::new(dir) }
     }
 
     /// Running hosts of these names, labelled `fleet=test`, each with `adapters` in its file.
@@ -317,6 +318,22 @@ impl TestFleet {
         self.finish(until("a run", || self.runs().pop())["id"].as_str().unwrap())
     }
 
+    pub fn residents(&self) -> Vec<Value> {
+        self.wvm(&["residents", "--json"]).code(0).json()["residents"].as_array().unwrap().clone()
+    }
+
+    /// Gives the id of the first resident for which this holds, once there is one.
+    #[track_caller]
+    pub fn await_resident(&self, holds: impl Fn(&Value) -> bool) -> String {
+        until("a resident", || self.residents().into_iter().find(&holds))["id"].as_str().unwrap().to_owned()
+    }
+
+    /// Sends a message, and gives its reply.
+    #[track_caller]
+    pub fn send(&self, to: &str, data: &Value) -> Value {
+        self.wvm(&["send", to, "--data", &data.to_string(), "--json"]).code(0).json()["residents"][0]["output"].take()
+    }
+
     /// Posts to a host's ingest listener, and gives the status.
     pub fn ingest(&self, name: &str, request_line: &str, body: &Value) -> u16 {
         let Host { ingest, ingest_token, .. } = self.host(name);
@@ -361,4 +378,44 @@ pub fn note(id: &str, on: &str) -> String {
 /// The same, with an undo that appends too.
 pub fn undoable(id: &str, on: &str) -> String {
     note(id, on) + &format!("undo = {{ call = \"files.append:data/log\", with = {{ text = \"undo-{id} \" }} }}\n")
+}
+
+/// A resident called `/services/ID` that makes this call for each message.
+pub fn listener(id: &str, on: &str, action: &str) -> String {
+    let jacket =
+        format!("drop_off = true, export = \"/services/{id}\", wake = {{ message = true }}, repeat = \"forever\"");
+    format!("[[step]]\nid = \"{id}\"\non = \"{on}\"\n{action}\non_failure = \"continue\"\njacket = {{ {jacket} }}\n")
+}
+
+/// A command that goes on printing, and what it has printed.
+pub struct Follower {
+    pub process: Guard,
+    lines: mpsc::Receiver<String>,
+}
+
+impl Follower {
+    /// Its standard error goes to the file `name`.
+    pub fn spawn(fleet: &TestFleet, name: &str, args: &[&str]) -> Self {
+        let mut child =
+            fleet.command(args).stdout(Stdio::piped()).stderr(File::create(fleet.path(name)).unwrap()).spawn().unwrap();
+        let (printed, (sender, lines)) = (BufReader::new(child.stdout.take().unwrap()), mpsc::sync_channel(0));
+        std::thread::spawn(move || printed.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));
+        Self { lines, process: Guard(child) }
+    }
+
+    /// The same for a command that subscribes, once it has.
+    pub fn start(fleet: &TestFleet, name: &str, args: &[&str]) -> Self {
+        let follower = Self::spawn(fleet, name, &[args, &["--json", "--via", "a"]].concat());
+        wait_for("the subscription", || fleet.read(name).contains("Following"));
+        follower
+    }
+
+    pub fn line(&mut self) -> String {
+        self.lines.recv_timeout(PATIENCE).unwrap()
+    }
+
+    /// The data of the next event.
+    pub fn next(&mut self) -> Value {
+        serde_json::from_str::<Value>(&self.line()).unwrap()["data"].take()
+    }
 }

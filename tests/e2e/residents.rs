@@ -1,23 +1,15 @@
 //! Junctions that stay on a host while their run moves on.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::*;
-
-fn residents(fleet: &TestFleet) -> Vec<Value> {
-    fleet.wvm(&["residents", "--json"]).code(0).json()["residents"].as_array().unwrap().clone()
-}
-
-fn await_resident(fleet: &TestFleet, holds: impl Fn(&Value) -> bool) -> String {
-    until("a resident", || residents(fleet).into_iter().find(&holds))["id"].as_str().unwrap().to_owned()
-}
 
 #[test]
 fn a_resident_is_listed_paused_woken_resumed_and_cancelled_across_a_restart() {
     let mut fleet = TestFleet::of(&["a", "b"], "");
     let id =
         fleet.launch(&(note("tick", "b") + "jacket = { drop_off = true, every = \"1h\" }\n" + &note("after", "a")));
-    let resident = await_resident(&fleet, |it| it["rounds"] == 1);
+    let resident = fleet.await_resident(|it| it["rounds"] == 1);
     wait_for("the run to move on", || fleet.read("a/data/log") == "after ");
     fleet.wvm(&["residents", "pause", &resident]).code(0).says("Paused step tick of test on b");
     fleet.await_parked("b", 2);
@@ -27,15 +19,15 @@ fn a_resident_is_listed_paused_woken_resumed_and_cancelled_across_a_restart() {
     fleet.wvm(&["residents", "--run", &id]).says("paused");
 
     fleet.wvm(&["residents", "wake", &resident]).code(0);
-    await_resident(&fleet, |it| it["rounds"] == 2 && it["paused"] == true);
+    fleet.await_resident(|it| it["rounds"] == 2 && it["paused"] == true);
     fleet.wvm(&["residents", "resume", &resident]).code(0);
-    await_resident(&fleet, |it| it["waiting_for"].as_str().is_some_and(|text| text.starts_with("round 3")));
+    fleet.await_resident(|it| it["waiting_for"].as_str().is_some_and(|text| text.starts_with("round 3")));
     fleet.wvm(&["residents", "cancel", &resident]).code(0);
 
     let run = fleet.finish(&id);
     assert_eq!(trail(&run), ["tick@b ok", "after@a ok", "tick@b ok"]);
     assert_eq!((&run["trail"][2]["resident"], &run["trail"][2]["rounds"]), (&json!("ended"), &json!(2)));
-    assert_eq!((residents(&fleet).len(), fleet.read("b/data/log")), (0, "tick tick ".to_owned()));
+    assert_eq!((fleet.residents().len(), fleet.read("b/data/log")), (0, "tick tick ".to_owned()));
     fleet.wvm(&["residents", "wake", &resident]).code(2).says("no host has that resident");
 }
 
@@ -44,14 +36,14 @@ fn a_run_that_aborts_ends_its_residents_and_undoes_what_they_changed() {
     let fleet = TestFleet::of(&["a", "b", "c"], GATE);
     let stay = undoable("stay", "fleet=test") + "visit = \"all\"\njacket = { drop_off = true, every = \"1h\" }\n";
     let id = fleet.launch(&(stay + &gate("a")));
-    wait_for("three residents", || residents(&fleet).iter().filter(|it| it["rounds"] == 1).count() == 3);
+    wait_for("three residents", || fleet.residents().iter().filter(|it| it["rounds"] == 1).count() == 3);
     let page = fleet.wvm(&["residents", "--limit", "2", "--json"]).json();
     let rest = fleet.wvm(&["residents", "--from", page["next"].as_str().unwrap(), "--json"]).json();
     assert_eq!([page, rest].map(|it| it["residents"].as_array().unwrap().len()), [2, 1]);
 
     assert_eq!(fleet.wvm(&["cancel", &id, "--json"]).json()["status"], "cancelled");
     assert_eq!(["a", "b", "c"].map(|host| fleet.read(&format!("{host}/data/log"))), ["stay undo-stay "; 3]);
-    assert_eq!(residents(&fleet).len(), 0);
+    assert_eq!(fleet.residents().len(), 0);
 }
 
 #[test]
@@ -96,5 +88,5 @@ fn a_resident_that_its_run_has_given_up_ends_when_its_host_is_back() {
     fleet.wvm(&["resolve", &id, "--fail", "--via", "a"]).code(0);
     assert_eq!(fleet.finish(&id)["status"], "failed");
     fleet.start("b");
-    wait_for("the resident to end", || residents(&fleet).is_empty());
+    wait_for("the resident to end", || fleet.residents().is_empty());
 }

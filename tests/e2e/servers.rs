@@ -4,10 +4,12 @@ use std::{
     net::{SocketAddr, TcpStream},
     path::PathBuf,
     process::Command,
+    sync::Arc,
 };
 
 use rustix::process::Signal;
 use serde_json::json;
+use tempfile::TempDir;
 use wvm::local::free_port;
 
 use crate::harness::*;
@@ -18,6 +20,8 @@ pub struct Nginx {
     /// The table of a host's file that makes it the service `nginx`.
     pub unit: String,
     prefix: PathBuf,
+    /// Its pid file must outlast the fleet.
+    _dir: Arc<TempDir>,
 }
 
 impl Nginx {
@@ -33,7 +37,7 @@ impl Nginx {
         let stop = [&start[..], &["-s", "stop"]].concat();
         let unit = format!("[adapters.service.units.nginx]\nstart = {}\nstop = {}\n", json!(start), json!(stop));
         assert!(Command::new(start[0]).args(&start[1..]).status().unwrap().success());
-        Some(Self { address, unit, prefix })
+        Some(Self { address, unit, prefix, _dir: fleet.dir.clone() })
     }
 
     pub fn pid(&self) -> Option<u32> {

@@ -1,36 +1,12 @@
 //! Streams on real daemons: hubs, subscribers, grants and custom operators.
 
-use std::{
-    io::{BufRead as _, BufReader},
-    process::{ChildStdout, Stdio},
-};
-
 use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::harness::*;
 
-/// `wvm events --follow`, once it has subscribed.
-struct Follower {
-    process: Guard,
-    lines: BufReader<ChildStdout>,
-}
-
-impl Follower {
-    fn start(fleet: &TestFleet, name: &str, args: &[&str]) -> Self {
-        let mut command = fleet.command(&[&["events", "--follow", "--json", "--via", "a"], args].concat());
-        let mut child =
-            command.stdout(Stdio::piped()).stderr(std::fs::File::create(fleet.path(name)).unwrap()).spawn().unwrap();
-        let follower = Self { lines: BufReader::new(child.stdout.take().unwrap()), process: Guard(child) };
-        wait_for("the subscription", || fleet.read(name).contains("Following"));
-        follower
-    }
-
-    fn next(&mut self) -> Value {
-        let mut line = String::new();
-        self.lines.read_line(&mut line).unwrap();
-        serde_json::from_str::<Value>(&line).unwrap()["data"].take()
-    }
+fn follow(fleet: &TestFleet, name: &str, args: &[&str]) -> Follower {
+    Follower::start(fleet, name, &[&["events", "--follow"], args].concat())
 }
 
 #[test]
@@ -59,7 +35,7 @@ rule = [{ id = "quiet", from = "p", scope = "fleet", missing = "8s", emit = "hos
 fn subscribers_share_a_filter_at_the_source_and_an_event_crosses_once() {
     let fleet = TestFleet::of(&["a", "b"], "");
     let wanted = ["--from", "events", "--when", "event.data > 1"];
-    let mut followers = ["one", "two"].map(|name| Follower::start(&fleet, name, &wanted));
+    let mut followers = ["one", "two"].map(|name| follow(&fleet, name, &wanted));
     (0..4).for_each(|n| fleet.emit("b", "n", &json!(n)));
     followers.iter_mut().for_each(|it| assert_eq!([it.next(), it.next()], [2, 3]));
     let filter = fleet.node("b", "when").unwrap();
@@ -77,7 +53,7 @@ fn a_new_subscriber_gets_the_state_and_then_what_comes() {
     );
     fleet.emit("b", "running", &json!("v1"));
     assert_eq!(fleet.current("g/version")["value"], "v1");
-    let mut follower = Follower::start(&fleet, "follower", &["--once", "--from", "g/version"]);
+    let mut follower = follow(&fleet, "follower", &["--once", "--from", "g/version"]);
     fleet.emit("b", "running", &json!("v2"));
     assert_eq!([follower.next()["value"].take(), follower.next()["value"].take()], ["v1", "v2"]);
     fleet.wvm(&["events", "--once", "--from", "g/verison"]).code(2).says("`g/version`?");
@@ -87,7 +63,7 @@ fn a_new_subscriber_gets_the_state_and_then_what_comes() {
 fn a_subscriber_that_does_not_read_stalls_nothing_and_is_told_what_it_lost() {
     let fleet = TestFleet::of(&["a"], "");
     fleet.apply("name = \"g\"\non = \"a\"\nrule = [{ id = \"r\", from = \"events\", when = \"event.type == 'last'\", dispatch = \"note\", params = { text = \"done\" } }]");
-    let mut follower = Follower::start(&fleet, "follower", &["--type", "big"]);
+    let mut follower = follow(&fleet, "follower", &["--type", "big"]);
     signal(follower.process.0.id(), Signal::STOP);
     let event = |n: u32| json!({"specversion": "1.0", "id": n.to_string(), "source": "s", "type": "big", "data": {"n": n, "pad": "x".repeat(60_000)}});
     assert_eq!(fleet.ingest("a", "POST /v1/events", &(0..100).map(event).collect()), 200);

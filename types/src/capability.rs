@@ -43,16 +43,30 @@ impl Capability {
         self.0.resource.split_first().map_or(("", &[]), |(name, path)| (name, path))
     }
 
-    /// What it does however a host is configured. Only for `exec.run` is that up to the host.
+    /// What it does however a host is configured. Only for `exec.run` and `app` is that up to the host.
     pub fn effect(&self) -> Option<Effect> {
         match self.operation() {
             "run" => None,
+            _ if self.adapter() == "app" => None,
+            // What a junction does to its own tuples, or its own place, changes no host.
+            _ if matches!(self.adapter(), "tuples" | "resident") => Some(Effect::Read),
             // A run that edits its own route changes no host.
             "edit" if self.adapter() == "route" => Some(Effect::Read),
             "facts" | "metrics" | "read" | "list" | "tail" | "follow" | "status" | "get" | "head" | "check"
-            | "stat" | "certificate" | "scrape" => Some(Effect::Read),
+            | "stat" | "certificate" | "scrape" | "query" => Some(Effect::Read),
             _ => Some(Effect::Change),
         }
+    }
+
+    /// `action`, such as `names.bind`, on a name and all beneath it.
+    pub fn on_name(action: (&str, &str), name: &crate::Path) -> Self {
+        let resource = name.0.iter().map(ToString::to_string).collect();
+        Self(CapabilityPattern { adapter: action.0.into(), operation: action.1.into(), resource })
+    }
+
+    /// Its resource, as a name in the tree.
+    pub fn name(&self) -> Result<crate::Path, String> {
+        self.0.resource.iter().map(|level| level.parse()).collect::<Result<_, _>>().map(crate::Path)
     }
 
     pub fn covers(&self, call: &Self) -> bool {
@@ -109,9 +123,12 @@ impl CapabilityPattern {
     pub fn covers(&self, call: &Capability) -> bool {
         let call = &call.0;
         let fits = |pattern: &str, part: &str| pattern == ANY || pattern == part;
-        let reads_files = call.adapter == "files"
-            && self.operation == "read"
-            && matches!(call.operation.as_str(), "list" | "tail" | "follow" | "stat" | "certificate");
+        let is_included = matches!(
+            (call.adapter.as_str(), self.operation.as_str(), call.operation.as_str()),
+            ("files", "read", "list" | "tail" | "follow" | "stat" | "certificate")
+                | ("store", "read", "query")
+                | ("store", "write", "put" | "delete" | "batch")
+        );
         let fits_segment = |(i, segment): (usize, &String)| fits(segment, call.resource.get(i).map_or("", |s| s));
         // A bare `exec.run` must not stand for every command.
         let fits_resource = match self.resource.as_slice() {
@@ -119,7 +136,7 @@ impl CapabilityPattern {
             [any] if any == ANY => true,
             segments => segments.len() <= call.resource.len() && segments.iter().enumerate().all(fits_segment),
         };
-        fits(&self.adapter, &call.adapter) && (fits(&self.operation, &call.operation) || reads_files) && fits_resource
+        fits(&self.adapter, &call.adapter) && (fits(&self.operation, &call.operation) || is_included) && fits_resource
     }
 }
 

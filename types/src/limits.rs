@@ -90,6 +90,29 @@ pub const MEMBERS: usize = 20_000;
 pub const PAGE: usize = 1000;
 pub const PAGE_BYTES: usize = 16 * MIB;
 
+// Names, messages and tuples.
+pub const PATH_BYTES: usize = KIB;
+pub const PATH_LEVELS: usize = 16;
+pub const ALIAS_TARGETS: usize = 32;
+pub const ALIAS_DEPTH: usize = 16;
+/// The places that one lookup may come to.
+pub const LOOKUP_STEPS: usize = 1_000_000;
+/// Those of the fleet, and of one signer.
+pub const BINDINGS: usize = 200_000;
+pub const BINDINGS_SIGNED: usize = 20_000;
+pub const MAILBOX: usize = 1000;
+pub const MAILBOX_BYTES: usize = 8 * MIB;
+pub const MESSAGE_WAIT: Span = Span::minutes(5);
+/// How long after a message was handled a repeat of it is recognised.
+pub const RECEIPT_KEPT: Span = Span::minutes(10);
+pub const RECIPIENTS: usize = 1000;
+pub const TUPLE_BYTES: usize = 64 * KIB;
+pub const OWN_TUPLE_BYTES: usize = 16 * MIB;
+pub const STORE_BYTES: usize = 256 * MIB;
+pub const LUGGAGE_BYTES: usize = 48 * MIB;
+/// Each is an entry in the trail of the resident's run.
+pub const MOVES: u32 = 4000;
+
 // Gauges and events.
 pub const GAUGES: usize = 1000;
 pub const DEPLOYMENT_BYTES: usize = 8 * MIB;

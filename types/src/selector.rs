@@ -11,7 +11,7 @@ pub enum Selector {
     Labels(Vec<Term>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Term {
     key: Name,
     equal: bool,
@@ -27,7 +27,7 @@ impl Selector {
     pub fn fits(&self, host: &Name, labels: &Labels) -> bool {
         match self {
             Self::Host(name) => name == host,
-            Self::Labels(terms) => terms.iter().all(|t| (labels.get(&t.key) == Some(&t.value)) == t.equal),
+            Self::Labels(terms) => terms.iter().all(|term| term.holds(|key| labels.get(key).map(Name::as_str))),
         }
     }
 }
@@ -42,12 +42,28 @@ impl FromStr for Selector {
         if !text.contains('=') {
             return Name::of_host(text.trim()).map(Self::Host);
         }
+        Term::parse_all(text).map(Self::Labels)
+    }
+}
+
+impl Term {
+    pub(crate) fn parse_all(text: &str) -> Result<Vec<Self>, String> {
         let term = |term: &str| {
             let (key, value) = term.split_once('=').ok_or("write each label as `key=value`, with commas between")?;
             let (key, equal) = key.strip_suffix('!').map_or((key, true), |key| (key, false));
-            Ok(Term { key: key.trim().parse()?, equal, value: value.trim().parse()? })
+            Ok(Self { key: key.trim().parse()?, equal, value: value.trim().parse()? })
         };
-        text.split(',').map(term).collect::<Result<_, String>>().map(Self::Labels)
+        text.split(',').map(term).collect()
+    }
+
+    pub(crate) fn holds<'a>(&self, value_of: impl FnOnce(&Name) -> Option<&'a str>) -> bool {
+        (value_of(&self.key) == Some(self.value.as_str())) == self.equal
+    }
+}
+
+impl fmt::Display for Term {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}{}", self.key, if self.equal { "=" } else { "!=" }, self.value)
     }
 }
 
@@ -56,10 +72,7 @@ impl fmt::Display for Selector {
         match self {
             Self::Host(name) => write!(f, "{name}"),
             Self::Labels(terms) if terms.is_empty() => f.write_str("*"),
-            Self::Labels(terms) => {
-                let term = |t: &Term| format!("{}{}{}", t.key, if t.equal { "=" } else { "!=" }, t.value);
-                f.write_str(&text::join(terms.iter().map(term), ","))
-            }
+            Self::Labels(terms) => f.write_str(&text::join(terms, ",")),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! The two documents that start a run: an operator's charter, and a host's launch under it.
 
+use std::collections::BTreeMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use wvm_types::{Blob, Digest, Document, Event, Kind, Name, Object, Rate, RunId, Selector, Signed, Time, is_default};
@@ -73,6 +75,9 @@ pub struct Launch {
     /// The certificates of the hosts that parameters name, so that `within` can be checked anywhere.
     #[serde(default, skip_serializing_if = "is_default")]
     pub certificates: Vec<Blob>,
+    /// The hosts of each step that binds early.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub bound: BTreeMap<String, Vec<Name>>,
     /// The hosts chosen for the first step.
     pub next: Vec<Name>,
 }

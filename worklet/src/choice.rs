@@ -4,10 +4,13 @@ use std::{borrow::Cow, cmp::Reverse};
 
 use serde::Deserialize as _;
 use serde_json::Value;
-use wvm_types::{Digest, Name, Selector, Several, limits};
+use wvm_types::{
+    Digest, Name, Selector, Several, limits,
+    text::{clip, join},
+};
 
 use crate::{
-    Errand, Run, Visit, World,
+    Errand, Run, Step, Visit, World,
     target::{self, Target},
 };
 
@@ -34,18 +37,40 @@ impl Preference {
     }
 }
 
+impl Step {
+    /// The hosts that its labels or its name find now.
+    pub(crate) fn look_up(&self, world: &dyn World) -> Result<Vec<Name>, String> {
+        let names = |hosts: &Selector| Vec::from_iter(world.members(hosts).iter().map(|it| it.identity.name.clone()));
+        let found = match &self.target {
+            Target::Tree(query) => world.locate(query)?,
+            Target::Labels(labels) => Some(names(labels))
+                .filter(|it| !it.is_empty())
+                .ok_or_else(|| format!("no host matches `{labels}`: `wvm hosts` lists the labels"))?,
+            _ => Vec::new(),
+        };
+        let Some(within) = &self.within else { return Ok(found) };
+        let (inside, outside): (Vec<Name>, Vec<Name>) = found.into_iter().partition(|host| world.has(host, within));
+        if inside.is_empty() {
+            Err(format!("`on` finds {}, and not within `{within}`", clip(&join(outside, ", "), 200)))
+        } else {
+            Ok(inside)
+        }
+    }
+}
+
 impl Run {
     /// The hosts of a step where the charter and the trail settle them, so that any host can check a choice.
     pub(crate) fn settled_hosts(&self, step: usize) -> Option<Cow<'_, [Name]>> {
         Some(match &self.plan.steps[step].target {
             _ if let Some(given) = self.route.edits.hosts_of(step) => given.into(),
+            _ if let Some(bound) = self.bound.get(&self.plan.steps[step].id) => bound.into(),
             Target::Here => std::slice::from_ref(&self.here).into(),
             Target::Origin => std::slice::from_ref(&self.origin).into(),
             Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
             Target::Names(names) if names.reads_only(&["params", "event"]) && names.is_repeatable() => {
                 target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
             }
-            Target::Names(_) | Target::Labels(_) => return None,
+            Target::Names(_) | Target::Labels(_) | Target::Tree(_) => return None,
         })
     }
 
@@ -54,14 +79,8 @@ impl Run {
         let step = &self.plan.steps[index];
         let mut hosts = match &step.target {
             _ if let Some(given) = self.route.edits.hosts_of(index) => given.to_vec(),
-            Target::Labels(selector) => {
-                let mut members = world.members(selector);
-                members.retain(|member| !self.route.tried().contains(&member.identity.name));
-                if members.is_empty() && self.route.tried().is_empty() {
-                    return Err(format!("no host matches `{selector}`: `wvm hosts` lists the labels"));
-                }
-                members.iter().map(|member| member.identity.name.clone()).collect()
-            }
+            _ if let Some(bound) = self.bound.get(&step.id) => bound.clone(),
+            Target::Labels(_) | Target::Tree(_) => step.look_up(world)?,
             Target::Names(names) => {
                 let host = if names.reads("host") { world.facts() } else { Value::Null };
                 target::names(names, &self.scope(world.now(), &host))?

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use serde_json::{Value, json};
+use wvm_jacket::Expression;
 use wvm_types::{Digest, Identity, Kind, Name, Object, Outcome, RunId, Selector, Signed, Time, limits};
 
 use crate::{
     Cause, Charter, Child, Descent, Entry, Errand, Halt, Launch, Mandate, Plan,
     Reason::{Expired, Forged, TooLarge, Unauthorized},
-    Record, Refusal, Run, Status, Verifier, World,
+    Record, Refusal, Run, Status, Step, Verifier, World,
     route::Route,
     verifier::{check_clock, check_dates, check_host},
     wire::Envelope,
@@ -23,6 +24,8 @@ pub struct Ancestor {
     pub origin: Name,
     pub launched: Time,
     pub epoch: i64,
+    /// The `permit` of its step, and the parameters that that reads.
+    pub(crate) permit: Option<(Expression, Value)>,
 }
 
 /// What the charter allows a launch.
@@ -70,8 +73,14 @@ impl Verifier {
     ) -> Result<Run, Refusal> {
         let named = plan.params.bounded_hosts(params).flat_map(|(_, host, _)| world.members(&Selector::Host(host)));
         let certificates = named.map(|host| host.identity.certificate.clone()).collect();
+        let bind = |step: &Step| {
+            step.look_up(world)
+                .map(|hosts| (step.id.clone(), hosts))
+                .map_err(|why| Unauthorized.because(format!("step `{}` binds early: {why}", step.id)))
+        };
+        let bound = plan.steps.iter().filter(|step| step.binds_early).map(bind).collect::<Result<_, _>>()?;
         let mut launch =
-            Launch { charter: charter.digest(), at: world.now(), cause, parent, certificates, next: Vec::new() };
+            Launch { charter: charter.digest(), at: world.now(), cause, parent, certificates, bound, next: Vec::new() };
         // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
         let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: FIRST_STATE.into() };
         let mut run = self.begin(draft, &launch, &world.signer().identity)?;
@@ -131,7 +140,8 @@ impl Verifier {
             heads: Vec::new(),
             signed_state: Digest::of(FIRST_STATE),
             route: Route::new(&plan),
-            stays: false,
+            stays: None,
+            bound: launch.bound.clone(),
             plan,
             charter,
             envelope,
@@ -156,8 +166,14 @@ impl Verifier {
                 Unauthorized.because(format!("{} gave the child other parameters than the charter does", origin.name))
             );
         }
-        let ancestor =
-            Ancestor { id: parent.id, origin: parent.origin.clone(), launched: parent.launched, epoch: parent.epoch() };
+        let permit = parent.plan.steps[stop.step].permit.clone().map(|permit| (permit, parent.params.clone()));
+        let ancestor = Ancestor {
+            id: parent.id,
+            origin: parent.origin.clone(),
+            launched: parent.launched,
+            epoch: parent.epoch(),
+            permit,
+        };
         Ok(Terms {
             id: parent.offspring_id(stop, parent.epoch(), &child.id),
             plan: child.plan.clone(),

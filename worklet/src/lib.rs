@@ -4,6 +4,7 @@
 
 pub mod custody;
 pub mod mail;
+pub mod tuples;
 pub mod wire;
 
 mod action;
@@ -26,6 +27,7 @@ mod resolution;
 mod route;
 mod run;
 mod step;
+mod summons;
 mod target;
 mod trail;
 mod verifier;
@@ -48,6 +50,7 @@ pub use reroute::{Amendment, Edit, Editor, HostAmendment, Rerouting};
 pub use resolution::Resolution;
 pub use run::Run;
 pub use step::Step;
+pub use summons::{ADMIN_ROLE, Summons, Traveller};
 pub use target::Target;
 pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record, Residence};
 pub use verifier::Verifier;

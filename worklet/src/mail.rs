@@ -3,7 +3,7 @@
 //! | Topic | Keys |
 //! | --- | --- |
 //! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH` |
-//! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end` |
+//! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `summons`, `checkpoint`, `leaving`, `moved/MOVES` |
 //! | [`awaited`] | Each host that is to be told when a run of that worklet ends |
 
 use wvm_types::{Digest, Name, RunId, Time};
@@ -13,6 +13,24 @@ pub const AMENDMENTS: &str = "amendment/";
 pub const EPOCHS: &str = "epoch/";
 /// Stirred when a host's file is read again.
 pub const MAINTENANCE: &str = "maintenance";
+/// Stirred when the name tree changes, and when the host is to be drained.
+pub const NAMES: &str = "names";
+pub const DRAIN: &str = "drain";
+pub const ORDERS: &str = "order/";
+pub const WOKEN: &str = "woken";
+pub const DISMISSED: &str = "dismissed";
+pub const END: &str = "end";
+pub const MESSAGES: &str = "message/";
+pub const RECEIPTS: &str = "receipt/";
+pub const TUPLES: &str = "tuples/";
+/// An operator's order to move or to be restored, and what to be restored from.
+pub const SUMMONS: &str = "summons";
+pub const CHECKPOINT: &str = "checkpoint";
+/// From when a resident sets out until it stays or comes back. Meanwhile it takes nothing, which would be left behind.
+pub const LEAVING: &str = "leaving";
+pub const MOVED: &str = "moved/";
+/// The starts of the keys that go where a resident goes, and into its checkpoints.
+pub const BELONGINGS: [&str; 6] = [DISMISSED, MESSAGES, ORDERS, RECEIPTS, TUPLES, WOKEN];
 /// The start of the topics that [`event`] makes.
 pub const EVENT: &str = "event/";
 
@@ -23,6 +41,20 @@ pub struct Letter {
     pub key: String,
     pub body: Vec<u8>,
     pub keep_until: Time,
+}
+
+/// A change to the mail that shares a commit with a custody.
+#[derive(Clone, Debug)]
+pub enum Chore {
+    /// In the place of any with its topic and key.
+    Put(Letter),
+    /// Those of a topic whose keys start so.
+    Remove(String, String),
+}
+
+/// Where a resident went from the host that it had come to by its move of this number.
+pub fn moved(moves: u32) -> String {
+    format!("{MOVED}{moves:010}")
 }
 
 pub fn run(id: RunId) -> String {

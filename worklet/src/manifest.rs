@@ -6,7 +6,7 @@ use std::{collections::BTreeMap, fmt, num::NonZeroU32, str::FromStr};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
-use wvm_types::{Name, Object, Portion, Problems, Several, Span, is_default};
+use wvm_types::{Name, Object, Portion, Problems, Selector, Several, Span, is_default};
 
 use crate::{ActionSpec, Approval, Params, Rerouting, Rule, child::ChildSpec, flow::OnFailure};
 
@@ -98,6 +98,10 @@ pub struct StepSpec {
     #[serde(skip_serializing_if = "is_default")]
     pub on: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
+    pub within: Option<Selector>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub bind: Option<Bind>,
+    #[serde(skip_serializing_if = "is_default")]
     pub visit: Option<Visit>,
     #[serde(skip_serializing_if = "is_default")]
     pub batch: Option<Portion>,
@@ -121,6 +125,8 @@ pub struct StepSpec {
     pub worklet: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub children: Vec<ChildSpec>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub permit: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub needs: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -195,4 +201,14 @@ pub enum Visit {
     Each,
     /// At once.
     All,
+}
+
+/// When a step's labels or name are turned into hosts.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Bind {
+    /// At the launch.
+    Early,
+    /// When the run sets out for the step.
+    Late,
 }

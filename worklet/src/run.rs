@@ -1,15 +1,15 @@
 //! A verified run: its charter, its trail so far, and where it goes next.
 
-use std::sync::Arc;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Value;
 use wvm_jacket::Scope;
-use wvm_types::{Digest, Identity, Name, Outcome, RunId, Signed, Time};
+use wvm_types::{Attributes, Digest, Identity, Name, Outcome, Path, RunId, Signed, Time};
 
 use crate::{
-    Ancestor, Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, World,
+    Ancestor, Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, Step, World,
     mail::{self, Letter},
-    route::{Business, Route, Stop},
+    route::{Business, Resident, Route, Stop},
     wire::{self, Envelope, Sequel},
 };
 
@@ -51,8 +51,10 @@ pub struct Run {
     /// The digest of the state that was last signed.
     pub(crate) signed_state: Digest,
     pub(crate) route: Route,
-    /// Whether this copy has stayed behind, to be the resident of the stop that is due.
-    pub(crate) stays: bool,
+    /// The resident that this copy is, if it has stayed behind at the stop that is due.
+    pub(crate) stays: Option<RunId>,
+    /// The hosts of each step that binds early.
+    pub(crate) bound: BTreeMap<String, Vec<Name>>,
     pub(crate) envelope: Envelope,
 }
 
@@ -126,20 +128,34 @@ impl Run {
         if self.clones_out().contains(host) { self.into_clone(host.clone()) } else { self }
     }
 
-    pub fn into_resident(self) -> Self {
-        Self { stays: true, ..self }
+    pub fn into_resident(self, id: RunId) -> Self {
+        Self { stays: Some(id), ..self }
     }
 
     /// The resident that this copy is, if it is one.
     pub fn resident(&self) -> Option<RunId> {
-        self.due_resident().filter(|_| self.stays)
+        self.stays
     }
 
     /// The resident that the stop which is due would leave, or goes back to.
     pub(crate) fn due_resident(&self) -> Option<RunId> {
-        let stop = self.route.stop()?;
-        let epoch = self.route.called().map_or(self.epoch(), |resident| resident.epoch);
-        Some(self.offspring_id(&stop, epoch, RESIDENT))
+        match self.route.called() {
+            Some(resident) => Some(self.id_of(resident)),
+            None => Some(self.offspring_id(&self.route.stop()?, self.epoch(), RESIDENT)),
+        }
+    }
+
+    fn id_of(&self, it: &Resident) -> RunId {
+        self.id_beneath((it.epoch, it.step, it.pass), it.home.as_str(), RESIDENT)
+    }
+
+    /// The step of this copy, if it is a resident.
+    pub fn resident_step(&self) -> Option<&Step> {
+        Some(&self.plan.steps[self.stays.and(self.route.stop())?.step])
+    }
+
+    pub fn export(&self) -> Option<&(Path, Attributes)> {
+        self.resident_step()?.jacket.export.as_ref()
     }
 
     /// The id of what a stop leaves or launches. No host can choose it, so none can make two of one.
@@ -153,8 +169,7 @@ impl Run {
 
     /// Whether it is yet to go back to this resident.
     pub fn will_collect(&self, resident: RunId) -> bool {
-        let mut left = self.route.residents.iter();
-        left.any(|it| self.id_beneath((it.epoch, it.step, it.pass), it.host.as_str(), RESIDENT) == resident)
+        self.route.residents.iter().any(|it| self.id_of(it) == resident)
     }
 
     /// How many rules in a row have led to it, and so to the events that it raises.
@@ -168,8 +183,13 @@ impl Run {
 
     /// The run that the charter itself launched: this one, unless it is a child.
     pub fn root(&self) -> Ancestor {
-        let own =
-            || Ancestor { id: self.id, origin: self.origin.clone(), launched: self.launched, epoch: self.epoch() };
+        let own = || Ancestor {
+            id: self.id,
+            origin: self.origin.clone(),
+            launched: self.launched,
+            epoch: self.epoch(),
+            permit: None,
+        };
         self.ancestors.first().cloned().unwrap_or_else(own)
     }
 
@@ -180,7 +200,7 @@ impl Run {
 
     /// Whether this is the run itself, and not a clone or a resident.
     pub fn is_whole(&self) -> bool {
-        self.branch().is_none() && !self.stays
+        self.branch().is_none() && self.stays.is_none()
     }
 
     /// The hosts of the present wave whose entries are not back.
@@ -250,7 +270,19 @@ impl Run {
             Some(_) => "/await",
             None => "",
         };
-        Some(format!("{}/{}/{}/{}{direction}", self.id, self.epoch(), self.name_of(&stop), self.route.pass(&stop)))
+        let moves = self
+            .route
+            .called()
+            .filter(|it| it.moves > 0)
+            .map(|it| format!("/{}/{}", it.home, it.moves))
+            .unwrap_or_default();
+        Some(format!(
+            "{}/{}/{}/{}{direction}{moves}",
+            self.id,
+            self.epoch(),
+            self.name_of(&stop),
+            self.route.pass(&stop)
+        ))
     }
 
     pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {

@@ -4,14 +4,14 @@ use std::{cmp::Ordering, collections::BTreeMap, num::NonZeroU32, sync::Arc};
 
 use serde_json::Value;
 use wvm_jacket::{Expression, Jacket, Vocabulary};
-use wvm_types::{Capability, Portion, Problems, Span, limits};
+use wvm_types::{Capability, Portion, Problems, Selector, Span, limits};
 
 use crate::{
     Action, Approval, Child, Plan, Rule, Visit,
     choice::Preference,
     flow::{self, Next, OnFailure},
     join::Join,
-    manifest::StepSpec,
+    manifest::{Bind, StepSpec},
     target::Target,
 };
 
@@ -36,6 +36,9 @@ impl Setting {
 pub struct Step {
     pub id: String,
     pub target: Target,
+    /// The certified labels that bound it, wherever a name or a move leads.
+    pub within: Option<Selector>,
+    pub binds_early: bool,
     pub visit: Visit,
     pub batch: Option<Portion>,
     pub canary: Option<Portion>,
@@ -49,6 +52,8 @@ pub struct Step {
     /// Nothing if it has children.
     pub action: Option<Action>,
     pub children: Vec<Child>,
+    /// What each adapter call of its children must meet.
+    pub permit: Option<Expression>,
     pub(crate) prefer: Preference,
     /// Where the run goes on if the step is skipped.
     pub below: usize,
@@ -113,6 +118,29 @@ impl Step {
         if jacket.drop_off && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
             problems.add(at("on_failure"), "a resident cannot be reassigned: by then the run has gone on");
         }
+        let is_looked_up = matches!(target, None | Some(Target::Labels(_) | Target::Tree(_)));
+        let mistakes = [
+            (spec.bind.is_some() && !is_looked_up, "bind", "`bind` is for an `on` with labels or a /name"),
+            (
+                jacket.follow.is_some() && spec.undo.is_some(),
+                "undo",
+                "a resident that moves leaves its changes on several hosts, so it takes no `undo`",
+            ),
+            (
+                spec.permit.is_some() && spec.child_specs().next().is_none(),
+                "permit",
+                "`permit` is for the calls of children, and there are none",
+            ),
+        ];
+        mistakes.iter().filter(|(is_wrong, ..)| *is_wrong).for_each(|(_, key, why)| problems.add(at(key), why));
+        let about_a_call = fixed
+            .clone()
+            .with(&["args"])
+            .with_fields("call", ["capability", "adapter", "operation", "resource", "worklet", "step", "host", "undo"]);
+        let permit = spec
+            .permit
+            .as_ref()
+            .and_then(|permit| problems.take(at("permit"), Expression::parse(permit, &about_a_call)));
         let is_wired = spec.next.is_some()
             || spec.max_passes.is_some()
             || !spec.dismiss.is_empty()
@@ -129,6 +157,9 @@ impl Step {
             join,
             id: spec.id.clone(),
             target: target?,
+            within: spec.within.clone(),
+            binds_early: spec.bind == Some(Bind::Early),
+            permit,
             batch: spec.batch,
             canary: spec.canary,
             max_failures: spec.max_failures.unwrap_or(Portion::Count(0)),
@@ -160,6 +191,18 @@ impl Step {
 
     pub fn undo_needs(&self, params: &Value) -> Result<Vec<Capability>, String> {
         self.undo.as_ref().map_or(Ok(Vec::new()), |undo| undo.needs(params))
+    }
+
+    /// The hosts that its resident may move to unbidden. There are none if it is tied to its host.
+    pub fn range(&self) -> Option<Selector> {
+        match &self.target {
+            _ if self.undo.is_some() || !self.jacket.drop_off => None,
+            _ if self.within.is_some() => self.within.clone(),
+            Target::Labels(labels) if self.visit == Visit::One => Some(labels.clone()),
+            _ if self.jacket.follow.is_some() => Some(Selector::Labels(Vec::new())),
+            Target::Tree(_) if self.visit == Visit::One => Some(Selector::Labels(Vec::new())),
+            _ => None,
+        }
     }
 
     pub(crate) fn may_change(&self) -> bool {

@@ -3,7 +3,7 @@
 use serde_json::Value;
 use wvm_jacket::{Scope, Template, Vocabulary};
 use wvm_types::{
-    Name, Selector,
+    Name, Query, Selector,
     text::{clip, hint},
 };
 
@@ -15,6 +15,8 @@ pub enum Target {
     /// The hosts that an earlier step visited.
     Step(usize),
     Labels(Selector),
+    /// The hosts of all that this finds in the name tree.
+    Tree(Query),
     /// A template yields names and never a selector, so a value cannot widen a route.
     Names(Template),
 }
@@ -36,6 +38,12 @@ impl Target {
         match on {
             Value::String(text) if text.trim() == "here" => Ok(Self::Here),
             Value::String(text) if text.trim() == "origin" => Ok(Self::Origin),
+            Value::String(text) if text.trim().starts_with('/') && text.contains("${") => {
+                Err("a name in the tree takes no `${ }`, so that a value cannot widen a route".into())
+            }
+            Value::String(text) if text.trim().starts_with('/') => {
+                text.parse().map(|query: Query| query.as_labels().map_or(Self::Tree(query), Self::Labels))
+            }
             Value::String(text) if text.split("${").next().is_some_and(|literal| literal.contains(['=', '*'])) => {
                 if text.contains("${") {
                     return Err(
@@ -55,7 +63,10 @@ impl Target {
                 let index = earlier.iter().position(|earlier| earlier == id);
                 index.map(Self::Step).ok_or_else(|| format!("no earlier step is called `{id}`: {}", hint(id, earlier)))
             }
-            _ => Err("`on` is a host, a list of hosts, labels, \"here\", \"origin\" or { step = \"id\" }".into()),
+            _ => {
+                Err("`on` is a host, a list of hosts, labels, a /name, \"here\", \"origin\" or { step = \"id\" }"
+                    .into())
+            }
         }
     }
 }

@@ -112,6 +112,8 @@ pub enum Residence {
     Left,
     /// It was told that the steps of its `wake` have finished.
     Woken,
+    /// It has gone to the `host` of the output, and the run follows it.
+    Moved,
     /// The entry is the resident's own account.
     Ended,
 }

@@ -10,6 +10,7 @@ use crate::{
     Charter, Editor, Entry, Errand, Launch, Plan,
     Reason::{Abridged, Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
     Refusal, Residence, Run, Visit, World,
+    custody::Moved,
     route::{Business, Stop},
     target::Target,
     wire::{self, Envelope, Parcel, Sequel},
@@ -193,7 +194,11 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     if record.calls.withheld() && !run.is_dry() {
         return Err(Unauthorized.because(format!("{} left a change out, and this is no dry run", signer.name)));
     }
+    let is_later =
+        |moved: Moved| run.route.called().is_some_and(|it| moved.moves == it.moves + 1 && moved.moves <= limits::MOVES);
+    let has_moved = run.plan.steps[stop.step].undo.is_none() && Moved::of(record).is_some_and(is_later);
     let residence = match stop.business {
+        Some(_) if has_moved => Some(Residence::Moved),
         Some(Business::Wake) => Some(Residence::Woken),
         Some(_) => Some(Residence::Ended),
         None => Some(Residence::Left).filter(|_| run.plan.steps[stop.step].jacket.drop_off && stop.undoes.is_none()),
@@ -230,6 +235,11 @@ pub(crate) fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), 
             "an edit sent step `{}` to {}, which is not among the `hosts` of the charter's [reroute]",
             step.id, host.name
         ),
+        _ if let Some(within) =
+            step.within.iter().chain(&run.plan.steps[index].within).find(|it| !it.matches(host)) =>
+        {
+            format!("step `{}` stays within `{within}`, and {} is not certified as that", step.id, host.name)
+        }
         Target::Labels(selector) if !is_given && !selector.matches(host) => {
             format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)
         }

@@ -1,16 +1,17 @@
 //! The envelope's bytes: `WVM`, a version byte, then bincode. Nothing else may know of bincode.
 //!
 //! The frame holds only signed documents and the state, each as the bytes that were signed, so the
-//! documents can gain fields without a new version of the frame. A [`Sequel`] starts with `WVS`.
+//! documents can gain fields without a new version of the frame. A [`Sequel`] starts with `WVS`, and [`Luggage`] with `WVR`.
 
 use bincode::config::{self, Config};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use wvm_types::{Blob, Digest, Signed, limits};
+use wvm_types::{Blob, Digest, Name, RunId, Signed, limits};
 
 use crate::{Reason, Refusal};
 
 const MAGIC: &[u8] = b"WVM";
 const SEQUEL_MAGIC: &[u8] = b"WVS";
+const LUGGAGE_MAGIC: &[u8] = b"WVR";
 const VERSION: u8 = 1;
 /// A trail of this many entries is long enough to be sent and stored in parts.
 pub const PAGE: usize = 16;
@@ -33,13 +34,37 @@ pub struct Sequel {
     pub state: Blob,
 }
 
+/// A whole resident: as it moves, and as a checkpoint.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Luggage {
+    /// That of its run when it was left, and the host of the clone that left it, if one did.
+    pub envelope: Envelope,
+    pub branch: Option<Name>,
+    pub id: RunId,
+    /// JSON: its state, its timers and its moves.
+    pub work: Blob,
+    /// The key, the last moment in milliseconds and the body of each of its [belongings](crate::mail::BELONGINGS).
+    pub letters: Vec<(String, i64, Blob)>,
+}
+
+impl Luggage {
+    pub fn encode(&self) -> Vec<u8> {
+        let letters: usize = self.letters.iter().map(|(key, _, body)| key.len() + body.len() + 32).sum();
+        encode(LUGGAGE_MAGIC, self, 2 * self.envelope.size() + self.work.len() + letters)
+    }
+
+    pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
+        decode((LUGGAGE_MAGIC, "resident", limits::LUGGAGE_BYTES), bytes)
+    }
+}
+
 pub enum Parcel {
     Whole(Envelope),
     Sequel(Sequel),
 }
 
 fn format() -> impl Config {
-    config::standard().with_limit::<{ 2 * limits::ENVELOPE_BYTES }>()
+    config::standard().with_limit::<{ 2 * limits::LUGGAGE_BYTES }>()
 }
 
 fn encode(magic: &[u8], value: &impl Serialize, capacity: usize) -> Vec<u8> {
@@ -49,29 +74,28 @@ fn encode(magic: &[u8], value: &impl Serialize, capacity: usize) -> Vec<u8> {
     bytes
 }
 
-fn decode<T: DeserializeOwned>(magic: &[u8], bytes: &[u8]) -> Result<T, Refusal> {
-    limits::check_size("the envelope", bytes.len(), limits::ENVELOPE_BYTES)
-        .map_err(|why| Reason::TooLarge.because(why))?;
+fn decode<T: DeserializeOwned>((magic, what, limit): (&[u8], &str, usize), bytes: &[u8]) -> Result<T, Refusal> {
+    limits::check_size(&format!("the {what}"), bytes.len(), limit).map_err(|why| Reason::TooLarge.because(why))?;
     let body = match bytes.strip_prefix(magic) {
         Some([VERSION, body @ ..]) => body,
         Some([version, ..]) => {
-            let why = format!("the envelope is of version {version} and this host reads {VERSION}: upgrade its wvm");
+            let why = format!("the {what} is of version {version} and this host reads {VERSION}: upgrade its wvm");
             return Err(Reason::Version.because(why));
         }
-        _ => return Err(Reason::Malformed.because("this is not an envelope")),
+        _ => return Err(Reason::Malformed.because(format!("this is no {what}"))),
     };
     // The borrowing decoder checks each length against the input before anything is allocated.
     match bincode::serde::borrow_decode_from_slice::<T, _>(body, format()) {
         Ok((value, used)) if used == body.len() => Ok(value),
-        Ok((_, used)) => Err(Reason::Malformed.because(format!("{} bytes follow the envelope", body.len() - used))),
-        Err(error) => Err(Reason::Malformed.because(format!("the envelope is truncated or damaged: {error}"))),
+        Ok((_, used)) => Err(Reason::Malformed.because(format!("{} bytes follow the {what}", body.len() - used))),
+        Err(error) => Err(Reason::Malformed.because(format!("the {what} is truncated or damaged: {error}"))),
     }
 }
 
 impl Parcel {
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
         match bytes.starts_with(SEQUEL_MAGIC) {
-            true => decode(SEQUEL_MAGIC, bytes).map(Self::Sequel),
+            true => decode((SEQUEL_MAGIC, "envelope", limits::ENVELOPE_BYTES), bytes).map(Self::Sequel),
             false => Envelope::decode(bytes).map(Self::Whole),
         }
     }
@@ -98,7 +122,7 @@ impl Envelope {
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        decode(MAGIC, bytes)
+        decode((MAGIC, "envelope", limits::ENVELOPE_BYTES), bytes)
     }
 
     pub fn size(&self) -> usize {
@@ -126,6 +150,14 @@ mod tests {
         let sequel = Sequel { after, trail, state }.encode();
         assert_eq!(sequel, format!("WVS\x01\x40{after}\x01\x01e\x01c\x01s\x02{{}}").as_bytes());
         assert_eq!(Parcel::decode(&sequel).unwrap().fingerprint(), Parcel::Whole(sample()).fingerprint());
+    }
+
+    #[test]
+    fn a_resident_of_version_one_keeps_its_bytes() {
+        let (id, letters) = (Digest::of(b"").into(), vec![("k".into(), 1, b"b"[..].into())]);
+        let luggage = Luggage { envelope: sample(), branch: "h".parse().ok(), id, work: b"w"[..].into(), letters };
+        let golden = [b"WVR", &GOLDEN[3..], format!("\x01\x01h\x14{id}\x01w\x01\x01k\x02\x01b").as_bytes()].concat();
+        assert_eq!((Luggage::decode(&golden), luggage.encode()), (Ok(luggage), golden));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use wvm_types::{Capability, Identity, Name, Selector, Signer, Time};
+use wvm_types::{Capability, Identity, Name, Query, Selector, Signer, Time};
 
 use crate::Verifier;
 
@@ -18,10 +18,19 @@ pub trait World {
 
     /// The known members that match, this host included, in the order of their names.
     fn members(&self, selector: &Selector) -> Vec<Candidate>;
+
+    /// The hosts of all that a query finds in the name tree, or why there are none.
+    fn locate(&self, query: &Query) -> Result<Vec<Name>, String>;
+
+    /// Whether a host is a member that matches.
+    fn has(&self, host: &Name, selector: &Selector) -> bool {
+        self.members(&Selector::Host(host.clone())).iter().any(|member| selector.matches(&member.identity))
+    }
 }
 
 pub struct Candidate {
     pub identity: Arc<Identity>,
+    /// Whether it is up, and not being drained.
     pub alive: bool,
     /// The worklets that it wants to see.
     pub interest: Arc<[Name]>,
@@ -40,8 +49,18 @@ pub trait Site: World {
     /// The keys and bodies of a topic's [letters](crate::mail) whose keys start with `prefix`, in the order of the keys.
     fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)>;
 
+    /// The first of those.
+    fn first_letter(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
+        self.letters(topic, prefix).into_iter().next()
+    }
+
     /// One of the events of a type that have come to this host since a time, with its position among all events.
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)>;
+
+    /// Refuses an operator whom this host does not grant this.
+    fn permits(&self, _operator: &Identity, _right: &Capability) -> Result<(), String> {
+        Ok(())
+    }
 
     /// Refuses an operator who may not subscribe to events of this type here.
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String>;

@@ -8,10 +8,11 @@ use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 use wvm_adapters::{Answer, Prepared, arguments, check_needs};
 use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
-use wvm_types::{Capability, Effect, Fault, Outcome, Span, Time, limits};
+use wvm_types::{Capability, Effect, Fault, Name, Outcome, Span, Time, limits};
 use wvm_worklet::{
     CallResult, Calls, Edit,
     custody::{Attempt, Failure, Job, Success},
+    tuples::{Changes, Load, Operation, Own},
 };
 
 /// How long a halted attempt waits for a write that the kernel has begun.
@@ -28,6 +29,11 @@ pub trait Surroundings: Send {
     fn mark(&mut self, change: &Capability) -> impl Future<Output = Result<(), Fault>> + Send;
 
     fn emit(&mut self, kind: &str, data: Value) -> impl Future<Output = Result<(), Fault>> + Send;
+
+    /// What reads the pages of a resident's tuples.
+    fn pages(&self) -> Load {
+        Box::new(|_, _| Ok(None))
+    }
 
     fn sleep(&mut self, duration: Duration) -> impl Future<Output = ()> + Send {
         tokio::time::sleep(duration)
@@ -52,6 +58,8 @@ pub async fn attempt(
 ) -> Attempt {
     let mut gate = Gate {
         job,
+        tuples: Own::new(&job.state, job.pages, surroundings.pages()),
+        move_to: None,
         surroundings,
         calls: Calls::default(),
         edits: Vec::new(),
@@ -80,14 +88,32 @@ pub async fn attempt(
     if let Some((call, effect)) = gate.under_way.take() {
         gate.record(call, Some(effect), CallResult::Unfinished);
     }
+    let (mut tuples, now) = (Changes::default(), gate.surroundings.now());
     let result = ending.and_then(|ending| match ending {
-        Ending::Succeeded { output, state } => Ok(Success { output, state }),
+        Ending::Succeeded { output, mut state } => {
+            tuples = gate.tuples.close(&mut state, now).map_err(|why| Failure::new(Outcome::Failed, why))?;
+            Ok(Success { output, state })
+        }
         // A guest cannot name its own outcome: that follows from what the host saw.
         Ending::Failed { error, output } => {
             Err(Failure { output, ..Failure::new(gate.last_fault.unwrap_or(Outcome::Failed), error) })
         }
     });
-    Attempt { result, calls: gate.calls, logs: logs.take(), edits: gate.edits, unsettled: gate.unsettled }
+    Attempt {
+        result,
+        calls: gate.calls,
+        logs: logs.take(),
+        edits: gate.edits,
+        tuples,
+        move_to: gate.move_to,
+        unsettled: gate.unsettled,
+    }
+}
+
+#[derive(serde::Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Destination {
+    to: Name,
 }
 
 struct Gate<'a, S> {
@@ -95,6 +121,8 @@ struct Gate<'a, S> {
     surroundings: &'a mut S,
     calls: Calls,
     edits: Vec<Edit>,
+    tuples: Own<'a>,
+    move_to: Option<Name>,
     under_way: Option<(Capability, Effect)>,
     /// The change under way, if dropping it would not stop it.
     unstoppable: Option<BoxFuture<'static, Result<Answer, Fault>>>,
@@ -109,7 +137,23 @@ impl<S: Surroundings> Gate<'_, S> {
     }
 
     async fn perform(&mut self, call: &Capability, args: Value) -> Result<Answer, Fault> {
+        let now = self.surroundings.now();
+        // They are its own, as its state is.
+        if call.adapter() == "tuples" {
+            return Operation::parse(call.operation(), args)
+                .and_then(|it| it.perform(&mut self.tuples, now))
+                .map(Answer::from)
+                .map_err(Fault::Failed);
+        }
         check_needs(&self.job.needs, call)?;
+        self.job.permits.iter().try_for_each(|permit| permit.check(call, &args, now)).map_err(Fault::Denied)?;
+        if (call.adapter(), call.operation()) == ("resident", "move") {
+            if self.job.pages.is_none() && !self.job.dry_run {
+                return Err(Fault::Failed("only a resident can move: give the step `drop_off = true`".into()));
+            }
+            self.move_to = Some(arguments::<Destination>(call, args)?.to);
+            return Ok(json!({"ok": true}).into());
+        }
         if S::HAS_ROUTE && (call.adapter(), call.operation()) == ("route", "edit") {
             if self.edits.len() >= limits::EDITS {
                 return Err(Fault::Failed(format!("a run takes at most {} edits", limits::EDITS)));

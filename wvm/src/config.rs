@@ -10,7 +10,7 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use wvm_adapters::{AdaptersSpec, Grant};
 use wvm_jacket::Calendar;
-use wvm_types::{Labels, Name, Problems, Several, Short, Span, limits};
+use wvm_types::{Export, Labels, Name, Problems, Several, Short, Span, limits};
 
 use crate::files;
 
@@ -40,6 +40,9 @@ pub struct HostFile {
     pub authority: Option<PathBuf>,
     pub ingest: Option<Ingest>,
     pub nats: Option<Short<Nats>>,
+    /// The services that it offers by name.
+    #[serde(default)]
+    pub export: Vec<Short<Export>>,
     #[serde(default)]
     pub limits: Limits,
     /// When steps that may change this host can start.
@@ -169,6 +172,12 @@ impl HostFile {
         }
         if let Some(ingest) = &mut self.ingest {
             problems.take("ingest", ingest.resolve(base));
+        }
+        let mut exported = std::collections::BTreeSet::new();
+        for (index, Short(export)) in self.export.iter().enumerate() {
+            let once =
+                |(name, _)| exported.insert(name).then_some(()).ok_or("an earlier export has that name".to_owned());
+            problems.take(format!("export/{index}"), export.parse().and_then(once));
         }
         if let Some(Short(nats)) = &mut self.nats {
             problems.take("nats", nats.resolve(base));

@@ -55,6 +55,8 @@ pub async fn operate<F: Future<Output = Result<Arc<Module>, String>>>(
         context: Job::context(&gauge.name, stream.id.as_str(), 1, me, false),
         needs: Vec::new(),
         undo_needs: Vec::new(),
+        pages: None,
+        permits: Vec::new(),
         dry_run: false,
         timeout: limits::OPERATOR_TIMEOUT,
         args,

@@ -185,6 +185,14 @@ impl Operator {
         self.first_that_answers(async |link| post(&link, path, &body, uploads).await).await
     }
 
+    /// A request and an answer that are not JSON.
+    pub async fn exchange(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Trouble> {
+        self.first_that_answers(async |link| {
+            success(&link, link.request(method.clone(), path, body.clone(), 4 * REQUEST_TIMEOUT).await)
+        })
+        .await
+    }
+
     /// Signs a charter for the first host that answers, and launches it there. `query` may ask to wait.
     pub async fn launch(
         &self,

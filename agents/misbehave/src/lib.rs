@@ -62,8 +62,16 @@ fn count(ctx: &mut Context) -> Result<u32> {
 /// An operator that adds its events up, and panics at one that it cannot.
 #[wvm::junction]
 fn total(ctx: &mut Context, args: Value) -> Result<i64> {
-    let numbers = args["events"].as_array().into_iter().flatten().map(|event| event["data"].as_i64().expect("not a number"));
+    let numbers =
+        args["events"].as_array().into_iter().flatten().map(|event| event["data"].as_i64().expect("not a number"));
     let total = ctx.get("total")?.unwrap_or(0) + numbers.sum::<i64>();
     ctx.set("total", total)?;
     Ok(total)
+}
+
+/// Says where it is and what has happened to it, and goes where it is told.
+#[wvm::junction]
+fn roam(ctx: &mut Context, args: Value) -> Result<Value> {
+    args["to"].as_str().into_iter().try_for_each(|host| ctx.move_to(host))?;
+    Ok(json!([ctx.host_name(), ctx.arrival()]))
 }

@@ -5,13 +5,14 @@ use std::{
 };
 
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use crate::{
     Error, Result,
     adapters::{Exec, Files, Host, Http, Process, Service, Tcp},
     bindings::wvm::junction::host,
     route::Route,
+    tuples::Tuples,
 };
 
 /// A junction's view of its run and its host.
@@ -29,6 +30,18 @@ struct About {
     host: String,
     labels: BTreeMap<String, String>,
     dry_run: bool,
+    resident: Option<String>,
+    arrival: Option<Arrival>,
+}
+
+/// What has happened to a resident between two rounds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Arrival {
+    Moved,
+    Copied,
+    Restored,
 }
 
 impl Context {
@@ -64,6 +77,50 @@ impl Context {
     /// In a dry run, a call that would change the host does nothing and answers as if it had succeeded.
     pub fn is_dry_run(&self) -> bool {
         self.about.dry_run
+    }
+
+    /// Its own id, if it is a resident.
+    pub fn resident_id(&self) -> Option<&str> {
+        self.about.resident.as_deref()
+    }
+
+    /// What has happened to this resident since its last round that succeeded.
+    pub fn arrival(&self) -> Option<Arrival> {
+        self.about.arrival
+    }
+
+    /// Moves this resident once the round has succeeded. It needs `resident.move`.
+    pub fn move_to(&self, host: &str) -> Result<()> {
+        self.call::<Value>("resident.move", json!({"to": host})).map(drop)
+    }
+
+    /// Sends a message to one resident of a name, and gives its reply. It needs `messages.send:NAME`.
+    pub fn send<T: DeserializeOwned>(&self, name: &str, data: impl Serialize) -> Result<T> {
+        let capability = format!("messages.send:{}", name.trim_start_matches('/'));
+        let mut answer: Value = self.call(&capability, json!({"data": serde_json::to_value(data)?}))?;
+        match answer["error"].as_str() {
+            Some(why) => Err(Error::new(format!("{name}: {why}"))),
+            None => Ok(serde_json::from_value(answer["output"].take())?),
+        }
+    }
+
+    /// The worklet's own. Like those to the state, changes are kept only if the junction succeeds.
+    pub fn tuples(&self) -> Tuples<'_> {
+        Tuples(self, None)
+    }
+
+    /// A store of the host. It needs `store.read:NAME` or `store.write:NAME`.
+    pub fn store<'a>(&'a self, name: &'a str) -> Tuples<'a> {
+        Tuples(self, Some(name))
+    }
+
+    /// Calls an operation of an application. It needs `app.OPERATION:NAME`.
+    pub fn app<T: DeserializeOwned>(&self, name: &str, operation: &str, args: impl Serialize) -> Result<T> {
+        let answer: Value = self.call(&format!("app.{operation}:{name}"), args)?;
+        match answer["error"].as_str().filter(|_| answer["ok"] == false) {
+            Some(why) => Err(Error::new(format!("{operation} of {name}: {why}"))),
+            None => Ok(serde_json::from_value(answer)?),
+        }
     }
 
     /// The object that the worklet carries from host to host.

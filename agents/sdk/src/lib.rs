@@ -17,12 +17,13 @@
 
 pub mod adapters;
 pub mod route;
+pub mod tuples;
 
 mod context;
 mod entry;
 mod error;
 
-pub use context::Context;
+pub use context::{Arrival, Context};
 pub use error::{Error, ErrorKind, Result};
 pub use serde_json::{Value, json};
 pub use wvm_macros::junction;

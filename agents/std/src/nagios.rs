@@ -32,12 +32,18 @@ fn nagios(ctx: &mut Context, plugin: Plugin) -> Result<Check> {
         Some(1) => "warning",
         Some(2) => "critical",
         _ => {
-            let why = [text.trim(), output.stderr.trim()].into_iter().find(|it| !it.is_empty()).or(output.error.as_deref());
+            let why =
+                [text.trim(), output.stderr.trim()].into_iter().find(|it| !it.is_empty()).or(output.error.as_deref());
             return Err(Error::new(format!("the plugin does not know: {}", why.unwrap_or_default())));
         }
     };
     let more = rest.split_once('|').map_or("", |(_, more)| more);
-    Ok(Check { ok: status == "ok", status, text: text.trim().into(), perf: figures(perf).chain(figures(more)).collect() })
+    Ok(Check {
+        ok: status == "ok",
+        status,
+        text: text.trim().into(),
+        perf: figures(perf).chain(figures(more)).collect(),
+    })
 }
 
 /// Each is `'label'=value[unit];warn;crit;min;max`. A value of `U` is unknown, and is left out.

@@ -197,10 +197,18 @@ impl Builder<'_> {
     }
 
     fn source(&mut self, placed: Option<&Placed>, source: &Source, user: &str) -> Feed {
-        let foreign = Feed { is_foreign: true, is_lasting: *source != Source::Events, ..Feed::default() };
+        let foreign = Feed {
+            is_foreign: true,
+            is_lasting: !matches!(source, Source::Events | Source::Messages),
+            ..Feed::default()
+        };
         match (source, placed) {
             (Source::Part(None, id), Some(placed)) => {
                 self.part(&Source::Part(Some(placed.gauge.name.clone()), id.clone())).unwrap_or_default()
+            }
+            (Source::Named(_), _) => {
+                let feeds: Vec<Feed> = source.here(self.host).iter().filter_map(|part| self.part(part)).collect();
+                Feed { node: self.merge(&feeds, user).node, ..foreign }
             }
             (_, Some(placed)) if !placed.runs_here => foreign,
             (Source::Part(..), _) => match self.part(source) {
@@ -252,7 +260,17 @@ impl Builder<'_> {
             feed = self.gather(placed, feed, format!("stream/{}", stream.id), user);
         }
         let names = (&stream.id, "streams", user);
-        stream.operator.as_ref().map_or(feed, |recipe| self.operator((placed, index), recipe, &[feed], names))
+        let feed =
+            stream.operator.as_ref().map_or(feed, |recipe| self.operator((placed, index), recipe, &[feed], names));
+        if let Some(binder) = stream.binder.as_ref().filter(|_| feed.node.is_some()) {
+            let node =
+                self.owned((placed, &format!("bind/{}", stream.id), user), binder.label.clone(), &[feed], || {
+                    Kind::Pipe(Vec::new())
+                });
+            self.graph.nodes[node].kind = Kind::Binder(binder.clone());
+            self.connect(&[feed], node, None);
+        }
+        feed
     }
 
     fn operator(

@@ -129,7 +129,11 @@ impl Graph {
 
     /// Takes an alert or an event from outside any gauge.
     pub fn take(&mut self, signal: Signal, audience: Audience<'_>, host: &mut dyn Host) {
-        let source = if signal.nature == Nature::Alert { Source::Alerts } else { Source::Events };
+        let source = match signal.nature {
+            Nature::Alert => Source::Alerts,
+            _ if signal.kind().starts_with(wvm_jacket::MESSAGE) => Source::Messages,
+            _ => Source::Events,
+        };
         if let Some(&node) = self.entries.get(&Entry::Source(source)) {
             self.flow(node, signal, audience, host);
         }

@@ -9,7 +9,7 @@ use wvm_types::{Identity, Name, Time};
 
 use super::Target;
 use crate::{
-    Gauge, Host, Signal,
+    Binder, Gauge, Host, Signal,
     operators::{Custom, Moment, Operator},
     rule::{Judge, Memory},
     signal::Maker,
@@ -42,6 +42,7 @@ pub(super) enum Kind {
     /// With the place of its stream in its gauge.
     Custom(Box<Custom>, Maker, usize),
     Rule(Box<Memory>, usize),
+    Binder(Arc<Binder>),
     /// With no host, there is none that could be the hub.
     Outlet(Option<Name>, Target),
 }
@@ -107,7 +108,7 @@ impl Kind {
                 visit(&mut memory.keys);
                 visit(&mut memory.whole);
             }
-            Self::Pipe(_) | Self::Stage(_) | Self::Outlet(..) => {}
+            Self::Pipe(_) | Self::Stage(_) | Self::Binder(_) | Self::Outlet(..) => {}
         }
     }
 }
@@ -159,7 +160,12 @@ impl Node {
             Kind::Stage(stage) => out.extend(stage.apply(&signal, now)?),
             Kind::Operator(operator, maker) => operator.observe(port, &signal, &mut Moment { now, maker, out })?,
             Kind::Custom(custom, maker, _) => custom.observe(port, &signal, &mut Moment { now, maker, out })?,
-            Kind::Rule(..) => self.judge(me, host).map_or(Ok(()), |mut judge| judge.observe(&signal))?,
+            Kind::Binder(binder) if let Some(Owner::Gauge(gauge)) = &self.owner => {
+                host.bind(&gauge.name, binder.alias(&signal, now)?)?
+            }
+            Kind::Binder(_) | Kind::Rule(..) => {
+                self.judge(me, host).map_or(Ok(()), |mut judge| judge.observe(&signal))?
+            }
         }
         Ok(())
     }

@@ -14,7 +14,7 @@ use super::{
     node::{Kind, Owner},
 };
 use crate::{
-    Host, Signal, Summary,
+    Host, Signal, Source, Summary,
     operators::{Moment, Operator},
 };
 
@@ -96,7 +96,8 @@ impl Graph {
 
     /// How each key of a subscriber's sources stands now.
     pub fn current(&self, tap: &Tap, host: &dyn Host) -> Vec<Arc<Value>> {
-        let (now, nodes) = (host.now(), tap.from.iter().filter_map(|source| self.outputs.get(source)));
+        let sources: Vec<Source> = tap.from.iter().flat_map(|source| source.here(host)).collect();
+        let (now, nodes) = (host.now(), sources.iter().filter_map(|source| self.outputs.get(source)));
         let is_wanted = |signal: &Signal| {
             host.may_read(&tap.reader, signal.kind()).is_ok()
                 && tap.when.as_ref().is_none_or(|when| when.holds(&signal.scope(now)) == Ok(true))
@@ -116,7 +117,7 @@ impl Graph {
             Kind::Stage(stage) => out.extend(upstream.filter_map(|signal| stage.apply(&signal, now).ok()?)),
             Kind::Operator(operator, maker) => operator.current(&mut Moment { now, maker, out: &mut out }),
             Kind::Custom(custom, maker, _) => custom.current(&mut Moment { now, maker, out: &mut out }),
-            Kind::Rule(..) | Kind::Outlet(..) => {}
+            Kind::Rule(..) | Kind::Binder(_) | Kind::Outlet(..) => {}
         }
         out
     }

@@ -110,8 +110,12 @@ impl RuleSpec {
         let sourced = if is_called { Reach::Host } else { upstream.check(&from, &at("from"), problems) };
         let reach = settle(self.scope, sourced, &path, problems);
         let when = expression(self.when.as_deref(), &known, at("when"), problems);
-        let key = expression(self.key.as_deref(), &known, at("key"), problems);
-        let expected = self.expect.as_ref().map(|keys| keys.to_vec()).or(self.key.as_ref().map(|_| Vec::new()));
+        // What a name stands for is one thing, on whichever host.
+        let name =
+            from.iter().find(|it| matches!(it, Source::Named(_)) && self.missing.is_some() && self.key.is_none());
+        let (name, literal) = (name.map(Source::to_string), name.map(|name| format!("'{name}'")));
+        let key = expression(self.key.as_deref().or(literal.as_deref()), &known, at("key"), problems);
+        let expected = self.expect.as_ref().map(|keys| keys.to_vec()).or(key.as_ref().map(|_| Vec::from_iter(name)));
         let design = (self.missing.map(|period| Design::Heartbeat(period, expected)))
             .or(self.count.map(|count| Design::Burst(count, self.within.unwrap_or_default())))
             .or((!steps.is_empty()).then(|| Design::Sequence(steps.into())));

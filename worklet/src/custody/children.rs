@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use wvm_types::{Outcome, RunId, limits, text::join};
 
 use super::{Custody, Ending, Failure, Next, Success, Work};
-use crate::{CallResult, Run, Site, Status, mail, route::Stop};
+use crate::{Call, CallResult, Record, Run, Site, Status, mail, route::Stop};
 
 fn failed(why: impl ToString) -> Ending {
     Ending::failure(Outcome::Failed, why)
@@ -82,7 +82,13 @@ impl Custody {
             }
             work.remains.extend(child.standing_changes().map(|left| left.within(&report.name)));
             let last = report.trail.iter().rfind(|it| it.errand.is_none() && !it.undo).map(|it| &it.output);
-            let summary = json!({"id": report.id, "status": report.status, "state": report.state, "output": last});
+            let mut summary = json!({"id": report.id, "status": report.status, "state": report.state, "output": last});
+            if step.permit.is_some() {
+                let calls =
+                    child.trail.iter().flat_map(|it| it.calls.iter().map(move |call| (it, call))).take(limits::PAGE);
+                let describe = |(it, call): (&Record, &Call)| json!({"step": it.step, "host": it.host, "capability": call.capability, "result": call.result, "count": call.count});
+                summary["calls"] = calls.map(describe).collect();
+            }
             *if spec.id.is_empty() { &mut output } else { &mut output[&spec.id] } = summary;
         }
         let withheld = self.run.route.withheld || work.calls.withheld();

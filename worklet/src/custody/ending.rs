@@ -1,7 +1,10 @@
 //! How a stop ended, and signing that into the trail.
 
 use serde_json::Value;
-use wvm_types::{Outcome, Signed, limits, text::clip};
+use wvm_types::{
+    Outcome, Signed, limits,
+    text::{clip, join},
+};
 
 use super::{Custody, Next, Work};
 use crate::{Calls, Halt, Record, Residence, Site, route::Stop};
@@ -41,7 +44,8 @@ impl Custody {
     /// Signs the end of a stop into the trail, and sets out for the next.
     pub(super) fn conclude(&mut self, stop: &Stop, work: Work, ending: Ending, site: &dyn Site) -> Next {
         if let Some(id) = self.run.resident() {
-            return self.bequeath(id, self.record(stop, work, ending, site).0);
+            let (record, _) = self.record(stop, work, ending, site);
+            return self.bequeath(id, record, site);
         }
         self.sign(stop, work, ending, site);
         self.depart(site)
@@ -62,6 +66,12 @@ impl Custody {
         let (undo, mut notes, round) = (stop.undoes.is_some(), work.notes, work.round);
         if !self.run.is_whole() && ending.state.is_some() {
             notes.push("its changes to the state were dropped, since it ran beside its run: use its output".into());
+        }
+        if !work.abode.earlier.is_empty() {
+            notes.push(format!(
+                "it has also been on {}, and these are its calls on all",
+                join(&work.abode.earlier, ", ")
+            ));
         }
         if round.failed > 0 && round.ended > 1 {
             notes.push(format!("{} of its {} rounds failed", round.failed, round.ended));

@@ -1,8 +1,8 @@
 //! Whether a step's jacket lets an attempt start now, and if not what it waits for.
 
 use serde_json::Value;
-use wvm_jacket::{ENDED, Expression, Missed, Scope};
-use wvm_types::{Outcome, Span, Time, text::join};
+use wvm_jacket::{ENDED, Expression, MESSAGE, Missed, Scope, TUPLE};
+use wvm_types::{Capability, Outcome, Selector, Span, Time, text::join};
 
 use super::{Custody, Ending, Holding, Wait, Work};
 use crate::{Site, Watch, Which, mail, route::Stop};
@@ -27,6 +27,11 @@ impl Custody {
             .try_for_each(|kind| site.may_read(&self.run.signer, kind))
             .map_err(|why| Ending::failure(Outcome::Denied, why))?;
         drop(kinds);
+        let right = self.run.export().map(|(name, _)| Capability::on_name(("names", "bind"), name));
+        right
+            .iter()
+            .try_for_each(|right| site.permits(&self.run.signer, right))
+            .map_err(|why| Ending::failure(Outcome::Denied, why))?;
         let has_exited = self.exit(stop, work, site).map_or(Ok(false), |exit| exit.holds(site));
         let has_exited = has_exited.map_err(|why| failed(format!("until {why}")))?;
         if let Some(why) = self.dismissed(site).or_else(|| has_exited.then(|| self.exit_note(stop))) {
@@ -39,9 +44,16 @@ impl Custody {
         }
         // A retry has passed the others already.
         let gates: &[Gatekeeper] = match work.round.attempts.began {
-            _ if self.run.is_dry() => &[Self::rehearse, Self::await_when],
+            _ if self.run.is_dry() => &[Self::rehearse, Self::await_name, Self::await_when],
             Some(_) => &[Self::await_opening],
-            None => &[Self::await_orders, Self::await_time, Self::await_opening, Self::await_event, Self::await_when],
+            None => &[
+                Self::await_orders,
+                Self::await_time,
+                Self::await_opening,
+                Self::await_event,
+                Self::await_name,
+                Self::await_when,
+            ],
         };
         for gate in gates {
             if let Some(wait) = gate(self, stop, work, site)? {
@@ -131,13 +143,16 @@ impl Custody {
         if wake.events.is_empty() || work.round.event.is_some() || work.round.is_forced {
             return Ok(None);
         }
+        if wake.takes_messages() && self.take_message(work, site) {
+            return Ok(None);
+        }
         for _ in 0..EVENTS_A_TURN {
             let after = Which::FirstAfter(work.round.position);
             let next = wake.events.iter().filter_map(|kind| site.event(kind, since, after)).min_by_key(|it| it.0);
             let Some((position, event)) = next else {
                 let awaited = describe(&wake.events);
                 let mut wait = self.be_patient(stop, work, site, || format!("gave up waiting for {awaited}"))?;
-                wait.topics.extend(wake.events.iter().map(|kind| mail::event(kind)));
+                wait.topics.extend(wake.events.iter().filter(|kind| *kind != MESSAGE).map(|kind| mail::event(kind)));
                 self.situation.waiting_for = Some(awaited);
                 return Ok(Some(wait));
             };
@@ -149,6 +164,21 @@ impl Custody {
             }
         }
         Ok(Some(self.wait(site.now())))
+    }
+
+    fn await_name(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Gate {
+        let bound =
+            self.run.plan.steps[stop.step].jacket.bound.as_ref().filter(|_| work.round.attempts.began.is_none());
+        let Some((name, to)) = bound else { return Ok(None) };
+        let to = to.clone().unwrap_or_else(|| Selector::Host(site.signer().identity.name.clone()));
+        if site.locate(name).unwrap_or_default().iter().any(|host| site.has(host, &to)) {
+            return Ok(None);
+        }
+        let awaited = format!("{name} to be bound to {to}");
+        let mut wait = self.be_patient(stop, work, site, || format!("gave up waiting for {awaited}"))?;
+        wait.topics.push(mail::NAMES.into());
+        self.situation.waiting_for = Some(awaited);
+        Ok(Some(wait))
     }
 
     fn await_when(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Gate {
@@ -225,13 +255,15 @@ impl Custody {
         let id = &self.run.plan.steps[stop.step].id;
         let earlier = self.run.trail.iter().rev().take(if self.run.route.pass(stop) > 1 { usize::MAX } else { 0 });
         let mut earlier = earlier.filter(|it| it.step == *id && it.errand.is_none() && it.host == stop.host);
-        earlier.next().map_or(self.run.launched.min(work.since), |record| record.ended)
+        work.abode.since.or(earlier.next().map(|record| record.ended)).unwrap_or(self.run.launched.min(work.since))
     }
 }
 
 fn describe(kinds: &[String]) -> String {
     let one = |kind: &String| match kind.strip_prefix(ENDED) {
         Some(worklet) => format!("a run of {worklet} to end"),
+        None if kind == MESSAGE => "a message".into(),
+        None if let Some(store) = kind.strip_prefix(TUPLE) => format!("a tuple in {store}"),
         None => format!("the event `{kind}`"),
     };
     join(kinds.iter().map(one), " or ")

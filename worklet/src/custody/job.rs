@@ -2,10 +2,15 @@
 
 use serde::Serialize;
 use serde_json::{Value, json};
-use wvm_types::{Capability, Digest, Identity, Outcome, Span, Time};
+use wvm_jacket::{Expression, Scope};
+use wvm_types::{Capability, Digest, Identity, Name, Outcome, RunId, Span, Time};
 
 use super::{Custody, Wait, Work};
-use crate::{Action, Calls, Edit, Plan, Site, Watch, route::Stop};
+use crate::{
+    Action, Calls, Edit, Plan, Site, Watch,
+    route::Stop,
+    tuples::{Changes, Pages},
+};
 
 /// One attempt of a junction, with all that it may see and do.
 #[derive(Debug)]
@@ -22,6 +27,37 @@ pub struct Job {
     pub undo_needs: Vec<Capability>,
     /// Counted from the start of the junction.
     pub timeout: Span,
+    /// Where its tuples are, if it is a resident.
+    pub pages: Option<Pages>,
+    /// Those of the steps that it descends from.
+    pub permits: Vec<Permit>,
+}
+
+/// A parent's condition on the calls of a child.
+#[derive(Debug)]
+pub struct Permit {
+    parent: RunId,
+    condition: Expression,
+    params: Value,
+    /// What is the same for all the calls of the attempt.
+    call: Value,
+}
+
+impl Permit {
+    pub fn check(&self, capability: &Capability, args: &Value, now: Time) -> Result<(), String> {
+        let (mut call, text) = (self.call.clone(), capability.to_string());
+        (call["adapter"], call["operation"]) = (json!(capability.adapter()), json!(capability.operation()));
+        (call["resource"], call["capability"]) = (json!(text.split_once(':').unwrap_or_default().1), json!(text));
+        let why = match self
+            .condition
+            .holds(&Scope::at(now).with("params", &self.params).with("call", &call).with("args", args))
+        {
+            Ok(true) => return Ok(()),
+            Ok(false) => format!("`{}` is false", self.condition),
+            Err(why) => why,
+        };
+        Err(format!("its parent, run {}, does not permit `{capability}`: {why}", self.parent))
+    }
 }
 
 impl Job {
@@ -38,6 +74,9 @@ pub struct Attempt {
     pub logs: Vec<String>,
     /// What it asked to have made of the route, if it succeeds.
     pub edits: Vec<Edit>,
+    /// The same for a resident's tuples, and for its place.
+    pub tuples: Changes,
+    pub move_to: Option<Name>,
     /// Whether it began a change whose end is unknown.
     pub unsettled: bool,
 }
@@ -113,7 +152,21 @@ impl Custody {
         let host = if action.reads("host") { site.facts() } else { Value::Null };
         let output = stop.undoes.map_or(&Value::Null, |place| &run.trail[place].output);
         let needs = action.needs(&run.params)?;
+        let mut context = Job::context(&run.id, &step.id, work.attempts + 1, me, run.is_dry());
+        (context["resident"], context["arrival"]) = (json!(run.resident()), json!(work.abode.untold));
+        let call =
+            || json!({"worklet": run.plan.name, "step": step.id, "host": me.name, "undo": stop.undoes.is_some()});
+        let permit = |parent: &crate::Ancestor| {
+            parent.permit.clone().map(|(condition, params)| Permit {
+                parent: parent.id,
+                condition,
+                params,
+                call: call(),
+            })
+        };
         Ok(Job {
+            pages: run.resident().map(|resident| Pages { resident, bytes: work.tuple_bytes }),
+            permits: run.ancestors.iter().filter_map(permit).collect(),
             module: *run
                 .charter
                 .modules
@@ -122,7 +175,7 @@ impl Custody {
             junction: action.junction.name.clone(),
             args: action.arguments(&self.scope(work, site).with("host", &host).with("output", output), &needs)?,
             state: work.round.state.as_ref().unwrap_or(&run.state).clone(),
-            context: Job::context(&run.id, &step.id, work.attempts + 1, me, run.is_dry()),
+            context,
             needs,
             dry_run: run.is_dry(),
             undo_needs: step.undo_needs(&run.params)?,

@@ -83,7 +83,7 @@ impl Custody {
     /// Whether this is a clone that its run has gone on without.
     pub(super) fn is_recalled(&self, site: &dyn Site) -> bool {
         let run = &self.run;
-        let is_out = run.branch().is_some() && !run.stays && run.route.stop().is_some();
+        let is_out = run.branch().is_some() && run.stays.is_none() && run.route.stop().is_some();
         is_out && !site.letters(&mail::run(run.id), &mail::recall(run.fork_point(), run.witness())).is_empty()
     }
 }

@@ -3,6 +3,7 @@
 //! The driver calls [`Custody::handle`], commits if told to, performs [`Next`] and feeds the result
 //! back. A crash at any point resumes from the last commit with [`Custody::recover`].
 
+mod abode;
 mod amend;
 mod children;
 mod decide;
@@ -11,8 +12,9 @@ mod gate;
 mod job;
 mod join;
 mod lock;
+mod mailbox;
 mod resident;
-mod rounds;
+pub(crate) mod rounds;
 mod travel;
 mod work;
 
@@ -20,10 +22,16 @@ use serde::{Deserialize, Serialize};
 use wvm_types::{Name, Outcome, Time};
 
 use self::{ending::Ending, lock::Holding};
-use crate::{Errand, Halt, Refusal, Run, Site, Situation, Stage, Watch, mail, mail::Letter, route::Stop};
+use crate::{
+    Errand, Halt, Refusal, Run, Site, Situation, Stage, Watch,
+    mail::{self, Chore, Letter},
+    route::Stop,
+};
 
-pub use job::{Attempt, Failure, Job, Sentry, Success};
+pub use abode::{Abode, Arrival, Moved};
+pub use job::{Attempt, Failure, Job, Permit, Sentry, Success};
 pub use lock::LockRequest;
+pub use mailbox::{Reply, receipt};
 pub use resident::{Order, Verb};
 pub use rounds::Past;
 pub use travel::Travel;
@@ -93,7 +101,7 @@ pub enum Next {
     /// Post the [recall](mail::recall) of the present wave here, and if they answer on these hosts.
     Recall(Vec<Name>),
     Connect(Name),
-    /// Send the envelope over the connection just made.
+    /// Send the envelope, or all that a resident is, over the connection just made.
     Send(Name),
     /// Send the final report, or a clone's entry. The host may be this one.
     Report(Name),
@@ -132,6 +140,7 @@ pub struct Custody {
     holding: Holding,
     /// The key of a visit that was claimed here, and that an edit put off before it began.
     given_back: Option<String>,
+    chores: Vec<Chore>,
     dirty: bool,
 }
 
@@ -148,7 +157,11 @@ impl Custody {
     pub fn recover(run: Run, phase: Phase, waiting_for: Option<String>, site: &dyn Site) -> Self {
         let mut custody = Self::new(run, phase, site);
         custody.situation.waiting_for = waiting_for;
-        custody.in_doubt = matches!(&custody.phase, Phase::Sending(travel) if travel.maybe_sent);
+        custody.in_doubt = match &custody.phase {
+            Phase::Sending(travel) => travel.maybe_sent,
+            Phase::Working(work) => work.abode.is_in_doubt(),
+            _ => false,
+        };
         custody.dirty = true;
         custody
     }
@@ -169,6 +182,7 @@ impl Custody {
             in_doubt: false,
             holding: Holding::No,
             given_back: None,
+            chores: Vec::new(),
             dirty: false,
         }
     }
@@ -191,12 +205,17 @@ impl Custody {
 
     /// The visit key to commit with it, if its stop is on this host.
     pub fn claim(&self) -> Option<String> {
-        self.run.visit_key().filter(|_| matches!(self.phase, Phase::Working(_)) && !self.run.stays)
+        self.run.visit_key().filter(|_| matches!(self.phase, Phase::Working(_)) && self.run.stays.is_none())
     }
 
     /// A visit key to forget in the next commit, before any claim in it.
     pub fn given_back(&self) -> Option<&String> {
         self.given_back.as_ref()
+    }
+
+    /// What the next commit is to do to the mail. Doing it again changes nothing.
+    pub fn chores(&self) -> &[Chore] {
+        &self.chores
     }
 
     /// A wait until this time, or until a letter comes for the run.
@@ -211,10 +230,11 @@ impl Custody {
             || self.is_disowned(site)
             || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
         self.given_back = None;
+        self.chores.clear();
         let is_diverted = self.amend_on(&mut input, site);
         let next = match (self.run.route.stop(), self.phase.clone()) {
             _ if is_diverted => self.depart(site),
-            _ if self.has_bequeathed(site) || self.is_recalled(site) => Next::Release,
+            _ if self.has_gone(site) || self.is_recalled(site) => Next::Release,
             (Some(stop), Phase::Working(work)) => self.work(&stop, *work, input, site),
             (Some(stop), Phase::Sending(travel)) => self.send(&stop, travel, input, site),
             (Some(stop), Phase::Asking { since }) if stop.errand == Some(Errand::Survey) => {
@@ -225,7 +245,7 @@ impl Custody {
             (None, Phase::Reporting { since, owed }) => self.report(since, owed, &input, site),
             _ => Next::Release,
         };
-        let changed = std::mem::take(&mut self.dirty) || self.situation != before;
+        let changed = std::mem::take(&mut self.dirty) || self.situation != before || !self.chores.is_empty();
         Turn { commit: changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::Release), next }
     }
 

@@ -4,17 +4,12 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_types::{Document, Kind, Name, Outcome, RunId, Time, to_json};
 
-use super::{Custody, Ending, Next, Past, Phase, Wait, Work};
+use super::{Abode, Custody, Ending, Moved, Next, Past, Phase, Wait, Work};
 use crate::{
     Record, Residence, Site,
-    mail::{self, Letter},
+    mail::{self, Chore, DISMISSED, END, Letter, ORDERS, WOKEN},
     route::{Business, Stop},
 };
-
-const ORDERS: &str = "order/";
-const WOKEN: &str = "woken";
-const DISMISSED: &str = "dismissed";
-const END: &str = "end";
 
 /// An operator's order to one resident.
 #[derive(Clone, Serialize, Deserialize)]
@@ -67,6 +62,14 @@ fn read(resident: RunId, key: &str, site: &dyn Site) -> Option<Vec<u8>> {
 }
 
 impl Phase {
+    pub fn work(&self) -> Option<&Work> {
+        if let Self::Working(work) = self { Some(work) } else { None }
+    }
+
+    pub fn abode(&self) -> Option<&Abode> {
+        self.work().map(|work| &work.abode)
+    }
+
     /// How many rounds have ended here, and the latest of them.
     pub fn rounds(&self) -> (u32, Option<&Past>) {
         if let Self::Working(work) = self { (work.round.ended, work.round.last.as_ref()) } else { (0, None) }
@@ -77,6 +80,15 @@ impl Custody {
     fn write(&self, resident: RunId, key: &str, body: Vec<u8>) -> Next {
         let keep_until = self.run.last_moment();
         Next::Post(Letter { topic: mail::resident(resident), key: key.into(), body, keep_until })
+    }
+
+    pub(super) fn put(&mut self, resident: RunId, key: &str, body: Vec<u8>) {
+        let keep_until = self.run.last_moment();
+        self.chores.push(Chore::Put(Letter { topic: mail::resident(resident), key: key.into(), body, keep_until }));
+    }
+
+    pub(super) fn discard(&mut self, resident: RunId, prefix: &str) {
+        self.chores.push(Chore::Remove(mail::resident(resident), prefix.into()));
     }
 
     /// Sees to what comes before a step's jacket: its `if` on the host, and leaving its resident.
@@ -90,7 +102,7 @@ impl Custody {
         }
         if let Some(guard) = step.guard.as_ref().filter(|it| it.reads(&["host"]))
             && work.attempts == 0
-            && !run.stays
+            && run.stays.is_none()
             && !work.forked
         {
             let holds = guard.holds(&run.scope(site.now(), &site.facts()));
@@ -99,14 +111,20 @@ impl Custody {
             }
         }
         // A dry run does the step there and then.
-        let leaves = step.jacket.drop_off && !run.stays && !run.is_dry();
+        let leaves = step.jacket.drop_off && run.stays.is_none() && !run.is_dry();
         work.forked |= leaves;
-        Ok(leaves.then(|| Next::Fork(vec![run.clone().into_resident()])))
+        Ok(leaves.then(|| Next::Fork(Vec::from_iter(run.due_resident().map(|id| run.clone().into_resident(id))))))
     }
 
     /// Why this resident is to end, if it is.
     pub(super) fn dismissed(&self, site: &dyn Site) -> Option<String> {
         Some(String::from_utf8_lossy(&read(self.run.resident()?, DISMISSED, site)?).into_owned())
+    }
+
+    /// The later step that this resident waits for, until its run has come back to wake it.
+    pub(super) fn asleep_for(&self, stop: &Stop, site: &dyn Site) -> Option<&str> {
+        let later = self.run.plan.steps[stop.step].after.iter().find(|other| **other > stop.step)?;
+        read(self.run.resident()?, WOKEN, site).is_none().then(|| &*self.run.plan.steps[*later].id)
     }
 
     pub(super) fn await_orders(
@@ -120,13 +138,10 @@ impl Custody {
         if wakes > work.round.forced {
             (work.round.forced, work.round.is_forced) = (wakes, true);
         }
-        let later = self.run.plan.steps[stop.step].after.iter().find(|other| **other > stop.step);
-        self.situation.waiting_for = Some(match later {
+        self.situation.waiting_for = Some(match self.asleep_for(stop, site) {
             _ if work.round.is_forced => return Ok(None),
             _ if is_paused => "an operator to resume it".into(),
-            Some(later) if read(id, WOKEN, site).is_none() => {
-                format!("step `{}` to finish", self.run.plan.steps[*later].id)
-            }
+            Some(later) => format!("step `{later}` to finish"),
             _ => return Ok(None),
         });
         work.round.ready = None;
@@ -134,18 +149,27 @@ impl Custody {
     }
 
     /// Leaves a resident's account of itself. Its next turn finds that, and releases it.
-    pub(super) fn bequeath(&self, id: RunId, record: Record) -> Next {
-        self.write(id, END, to_json(&Record { resident: Some(Residence::Ended), ..record }))
+    pub(super) fn bequeath(&mut self, id: RunId, record: Record, site: &dyn Site) -> Next {
+        [mail::MESSAGES, mail::TUPLES].iter().for_each(|prefix| self.discard(id, prefix));
+        self.put(id, END, to_json(&Record { resident: Some(Residence::Ended), ..record }));
+        Next::Sleep(site.now())
     }
 
-    pub(super) fn has_bequeathed(&self, site: &dyn Site) -> bool {
-        self.run.resident().is_some_and(|id| read(id, END, site).is_some())
+    /// Whether this is a resident that has ended, or that another host has taken.
+    pub(super) fn has_gone(&self, site: &dyn Site) -> bool {
+        let Some((id, abode)) = self.run.resident().zip(self.phase.abode()) else { return false };
+        read(id, END, site).is_some() || abode.leaving.is_some() && read(id, &mail::moved(abode.moves), site).is_some()
     }
 
     /// The run is back on a resident's host.
     pub(super) fn call_on(&mut self, stop: &Stop, business: Business, work: Work, site: &dyn Site) -> Next {
         let Some(id) = self.run.due_resident() else { return Next::Release };
         let account = read(id, END, site).and_then(|record| serde_json::from_slice::<Record>(&record).ok());
+        let moved = self
+            .run
+            .route
+            .called()
+            .and_then(|it| serde_json::from_slice(&read(id, &mail::moved(it.moves), site)?).ok());
         match (business, account) {
             (Business::Wake, _) if read(id, WOKEN, site).is_none() => self.write(id, WOKEN, Vec::new()),
             (Business::Wake, _) => {
@@ -155,8 +179,15 @@ impl Custody {
             (_, Some(record)) => {
                 // An entry is dated within the certificate that signs it, which may have been renewed since.
                 let ended = record.ended.max(site.signer().identity.not_before).min(site.now());
-                self.sign_record(stop, Record { ended, ..record }, (None, Vec::new()), site);
+                self.sign_record(stop, Record { ended, host: stop.host.clone(), ..record }, (None, Vec::new()), site);
                 self.depart(site)
+            }
+            _ if let Some(Moved { host, moves }) = moved => {
+                let follows = Ending {
+                    resident: Some(Residence::Moved),
+                    ..Ending::success(json!({"id": id, "host": host, "moves": moves}))
+                };
+                self.conclude(stop, work, follows, site)
             }
             _ if let Some((halt, why)) = self.halt(site.now()) => {
                 self.conclude(stop, work, self.not_begun(halt, why), site)

@@ -18,6 +18,9 @@ pub struct Round {
     /// The event that woke it, and the position of the last one that has been looked at.
     pub event: Option<Value>,
     pub position: i64,
+    /// Its key in the mailbox, if that event is a message.
+    #[serde(skip_serializing_if = "is_default")]
+    pub message: Option<String>,
     /// Whether an operator has called for it ahead of its time, and how many such calls have been heeded.
     pub is_forced: bool,
     pub forced: usize,
@@ -70,6 +73,7 @@ impl Custody {
         ending: Ending,
         site: &dyn Site,
     ) -> Result<Next, Ending> {
+        self.reply(work, &ending, site);
         let (step, round, now) = (&self.run.plan.steps[stop.step], &mut work.round, site.now());
         let schedule = &step.jacket.schedule;
         if !stop.is_action() || !schedule.repeats() {
@@ -92,6 +96,7 @@ impl Custody {
             state: ending.state.or(round.state.take()),
             ready: None,
             event: None,
+            message: None,
             is_forced: false,
             attempts: Attempts::default(),
             ..*round

@@ -85,7 +85,9 @@ impl Custody {
             _ if stop.undoes.is_some() || stop.business.is_some() => None,
             _ if stop.errand.is_some() => is_stranger().then_some(REACH_A_STRANGER),
             _ if step.reach.is_some() => step.reach,
-            Target::Labels(_) if self.run.route.edits.hosts_of(stop.step).is_none() => Some(REACH_A_MATCH),
+            Target::Labels(_) | Target::Tree(_) if self.run.route.edits.hosts_of(stop.step).is_none() => {
+                Some(REACH_A_MATCH)
+            }
             _ => is_stranger().then_some(REACH_A_STRANGER),
         }
     }
@@ -143,7 +145,7 @@ impl Custody {
 }
 
 /// Tries grow apart with the length of the outage, so a return is noticed within an eighth of it.
-fn retry_at(since: Time, now: Time) -> Time {
+pub(super) fn retry_at(since: Time, now: Time) -> Time {
     let eighth = u32::try_from(now.since(since).duration().as_millis() / 8).unwrap_or(u32::MAX);
     now + Span::millis(eighth.clamp(50, 15_000))
 }

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Capability, Effect, Outcome, RunId, Time, is_default, limits, text::join};
 
-use super::{Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Success, rounds::Round};
+use super::{Abode, Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Success, rounds::Round};
 use crate::{CallResult, Calls, Edit, Editor, Remainder, Site, Watch, route::Stop};
 
 /// What has happened at this stop so far.
@@ -20,7 +20,7 @@ pub struct Work {
     pub(super) logs: Vec<String>,
     pub(super) notes: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub(super) round: Round,
+    pub(crate) round: Round,
     /// Whether what this stop leaves behind it has been committed.
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) forked: bool,
@@ -28,6 +28,11 @@ pub struct Work {
     pub(super) edits: Vec<Edit>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) children: Vec<RunId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub abode: Abode,
+    /// The size of a resident's pages of tuples.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tuple_bytes: usize,
     #[serde(skip)]
     pub(super) remains: Vec<Remainder>,
 }
@@ -35,6 +40,16 @@ pub struct Work {
 impl Work {
     pub(super) fn since(since: Time) -> Self {
         Self { since, ..Self::default() }
+    }
+
+    /// The state, if a round has changed it.
+    pub fn state(&self) -> Option<&Value> {
+        self.round.state.as_ref()
+    }
+
+    /// What it has done, and when it is to do more.
+    pub(crate) fn essence(&self) -> impl Serialize {
+        (self.round.ended, self.round.slot, &self.round.last, self.round.forced)
     }
 
     /// Whether anything may have come of it.
@@ -73,11 +88,18 @@ impl Custody {
                 Err(Ending::failure(Outcome::Denied, "this host has had this step of the run before"))
             }
             _ if let Some(business) = stop.business => return self.call_on(stop, business, work, site),
+            _ if let Some(leaving) = work.abode.leaving.clone() => Ok(self.emigrate(leaving, &mut work, input, site)),
             Input::Ended(attempt) => self
                 .judge(stop, &mut work, attempt, site)
                 .or_else(|ending| self.end_round(stop, &mut work, ending, site)),
             _ => match self.resume(stop, &mut work, site) {
-                Ok(()) => self.enter(stop, &mut work, site),
+                // One message that the jacket cannot read need not end a resident.
+                Ok(()) => self.enter(stop, &mut work, site).or_else(|ending| {
+                    match ending.outcome.is_failure() && work.round.message.is_some() {
+                        true => self.end_round(stop, &mut work, ending, site),
+                        false => Err(ending),
+                    }
+                }),
                 Err(ending) => self.end_round(stop, &mut work, ending, site),
             },
         };
@@ -178,8 +200,11 @@ impl Custody {
             if let Some(ending) = self.too_slow(stop, work, now) {
                 return Err(Ending { error: ending.error.map(while_waiting), ..ending });
             }
+            if let Some(next) = self.relocate(stop, work, site) {
+                return Ok(next);
+            }
             if let Some(wait) = self.admit(stop, work, site)? {
-                return Ok(Next::Wait(wait));
+                return Ok(Next::Wait(self.ready_to_move(stop, work, wait, now)));
             }
         }
         if let Some(due) = work.round.attempts.retry_at.filter(|due| now < *due) {
@@ -198,8 +223,10 @@ impl Custody {
         let Some(action) = step.undo.as_ref().filter(|_| stop.undoes.is_some()).or(step.action.as_ref()) else {
             return self.tend_children(stop, work, site);
         };
-        let job = self.job(stop, action, work, site).map_err(|why| Ending::failure(Outcome::Failed, why))?;
-        Ok(Next::Run(Box::new((job, self.sentry(stop, work, site)))))
+        match self.job(stop, action, work, site) {
+            Ok(job) => Ok(Next::Run(Box::new((job, self.sentry(stop, work, site))))),
+            Err(why) => self.end_round(stop, work, Ending::failure(Outcome::Failed, why), site),
+        }
     }
 
     /// Decides what an attempt's result means: the end of the round, or another attempt.
@@ -215,6 +242,10 @@ impl Custody {
         let withheld = self.run.route.withheld || work.calls.withheld();
         let failure = match attempt.result.and_then(|success| self.ensure(stop, work, success, withheld, site)) {
             Ok(Success { output, state }) => {
+                if let Some(id) = self.run.resident() {
+                    attempt.tuples.0.into_iter().for_each(|(key, page)| self.put(id, &key, page));
+                    (work.tuple_bytes, work.abode.wish, work.abode.untold) = (attempt.tuples.1, attempt.move_to, None);
+                }
                 work.edits.extend(attempt.edits.into_iter().take((limits::EDITS + 1).saturating_sub(work.edits.len())));
                 return Err(Ending { state, ..Ending::success(output) });
             }
@@ -228,7 +259,7 @@ impl Custody {
         }
         if failure.is_halt {
             let why = self.dismissed(site).unwrap_or_else(|| self.exit_note(stop));
-            work.round.is_last = true;
+            (work.round.is_last, work.round.message) = (true, None);
             if unsettled {
                 return Err(Ending::failure(
                     Outcome::Interrupted,

@@ -4,14 +4,17 @@ use serde_json::Value;
 use wvm_types::Name;
 
 use super::{Cursor, Route};
-use crate::{Plan, Record, Residence, Rule, Step};
+use crate::{Plan, Record, Residence, Rule, Step, custody::Moved};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Resident {
     pub step: usize,
     pub epoch: i64,
     pub pass: u32,
+    /// Where it was left, where it is as far as the run has followed it, and the number of the move that took it there.
+    pub home: Name,
     pub host: Name,
+    pub moves: u32,
     pub input: Value,
     /// The later steps that it still waits for. Nothing once it has been told that they have finished.
     asleep: Option<Vec<usize>>,
@@ -49,7 +52,16 @@ impl Route {
         let later: Vec<usize> = step.after.iter().copied().filter(|other| *other > index).collect();
         let (pass, input) = (self.passes[index], self.steps[&step.id]["input"].clone());
         let asleep = Some(later).filter(|later| !later.is_empty());
-        self.residents.push(Resident { step: index, epoch: self.epoch, pass, host, input, asleep });
+        self.residents.push(Resident {
+            step: index,
+            epoch: self.epoch,
+            pass,
+            home: host.clone(),
+            host,
+            moves: 0,
+            input,
+            asleep,
+        });
     }
 
     /// The first resident that must be seen to before `then`, if any.
@@ -82,6 +94,12 @@ impl Route {
         let step = &plan.steps[index];
         match record.resident {
             Some(Residence::Woken) => self.residents[which].asleep = None,
+            Some(Residence::Moved) => {
+                let resident = &mut self.residents[which];
+                Moved::of(record)
+                    .into_iter()
+                    .for_each(|moved| (resident.host, resident.moves) = (moved.host, moved.moves));
+            }
             // It is still there, and is dismissed next.
             None if is_halted => {}
             _ => {

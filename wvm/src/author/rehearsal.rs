@@ -6,10 +6,10 @@ use wvm_fleet::Enrolment;
 use wvm_sandbox::Sandbox;
 use wvm_types::{Digest, Name, Span, Time, to_json};
 use wvm_worklet::{
-    Decision, Mandate, Report, Run, Site as _,
-    custody::{Custody, Input, Next, Wait},
-    mail::{self, Letter},
-    wire::Parcel,
+    Decision, Mandate, Report, Run, Site as _, Traveller, World as _,
+    custody::{Custody, Input, Next, Phase, Wait},
+    mail::{self, Chore, Letter},
+    wire::{Luggage, Parcel},
 };
 
 use super::{Worklet, script::Script, stage::Stage};
@@ -71,16 +71,55 @@ impl Troupe<'_> {
     /// Says whether the letter is new.
     fn post(&mut self, host: &Name, letter: Letter) -> bool {
         let is_new = self.stage.post(host, letter);
-        for actor in self.actors.iter_mut().filter(|actor| is_new && actor.is_waiting && actor.host == *host) {
-            actor.due = actor.due.min(self.stage.now);
+        if is_new {
+            self.rouse(host);
         }
         is_new
+    }
+
+    fn rouse(&mut self, host: &Name) {
+        for actor in self.actors.iter_mut().filter(|actor| actor.is_waiting && actor.host == *host) {
+            actor.due = actor.due.min(self.stage.now);
+        }
+    }
+
+    fn emigrate(&mut self, custody: &Custody, to: Name) -> Result<Input> {
+        let (run, sender) = (custody.run(), self.stage.signer().identity.clone());
+        let (id, work) = run.resident().zip(custody.phase().work()).context("it is no resident")?;
+        let letters = mail::BELONGINGS.iter().flat_map(|prefix| self.stage.letters(&mail::resident(id), prefix));
+        let letters = letters.map(|(key, body)| (key, i64::MAX, body.into())).collect();
+        let luggage = Luggage {
+            envelope: run.envelope().clone(),
+            branch: run.branch().cloned(),
+            id,
+            work: to_json(work).into(),
+            letters,
+        };
+        self.stage.here = to.clone();
+        Ok(match self.stage.verifier().admit_resident(luggage, &sender, &self.stage) {
+            Ok(Traveller { run, work, letters }) => {
+                letters.into_iter().for_each(|letter| self.stage.perform(Chore::Put(letter)));
+                let custody = Custody::recover(run, Phase::Working(Box::new(work)), None, &self.stage);
+                // The one that left must first hear that it has been taken.
+                let due = self.stage.now + Span::millis(1);
+                (
+                    Input::Acknowledged,
+                    self.actors.push(Actor { host: to, custody, input: Input::Wake, due, is_waiting: false }),
+                )
+                    .0
+            }
+            Err(refusal) => Input::Refused(refusal),
+        })
     }
 
     /// One turn. Gives the custody if it has been released.
     async fn play(&mut self, Actor { host, mut custody, input, due, .. }: Actor) -> Result<Option<Custody>> {
         (self.stage.here, self.stage.now) = (host.clone(), due);
         let (next, run, mut until) = (custody.handle(input, &self.stage).next, custody.run(), None);
+        for chore in custody.chores() {
+            self.stage.perform(chore.clone());
+            self.rouse(&host);
+        }
         let letter = |key: String, body: Vec<u8>| Letter { topic: mail::run(run.id), key, body, keep_until: due };
         let input = match next {
             Next::Sleep(time) => (Input::Wake, until = Some(time)).0,
@@ -105,6 +144,7 @@ impl Troupe<'_> {
             }
             Next::Connect(other) if self.stage.is_up(&other) => Input::Connected,
             Next::Connect(_) => Input::NotSent("it is down, or not under [hosts]".into()),
+            Next::Send(other) if run.resident().is_some() => self.emigrate(&custody, other)?,
             Next::Send(other) => {
                 self.stage.here = other;
                 match self.stage.verifier().admit(Parcel::Whole(run.envelope().clone()), &host, &self.stage) {

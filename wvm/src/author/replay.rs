@@ -9,7 +9,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
-use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
+use wvm_gauges::{Alias, Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Digest, Event, Identity, Name, Object, Problems, RunId, Span, Time, limits, text::hint};
 use wvm_worklet::Cause;
@@ -43,6 +43,7 @@ struct Expect {
     #[serde(default)]
     dispatches: Vec<Value>,
     events: Option<Value>,
+    bindings: Option<Value>,
     /// How many events may be set aside.
     #[serde(default)]
     set_aside: u64,
@@ -74,6 +75,7 @@ struct Outside<'a> {
     crossings: VecDeque<(Name, Crossing)>,
     dispatches: Vec<Value>,
     events: Vec<Value>,
+    bindings: Vec<Value>,
 }
 
 impl Host for Outside<'_> {
@@ -113,6 +115,14 @@ impl Host for Outside<'_> {
             json!({"at": self.now.since(self.start), "type": event.kind, "host": event.host, "data": event.data}),
         );
         self.raised.push_back(Event { id: format!("raised-{}", self.events.len()), ..event });
+        Ok(())
+    }
+
+    fn bind(&mut self, _: &Name, Alias { name, to, .. }: Alias) -> Result<(), String> {
+        let last = self.bindings.iter().rfind(|it| it["name"] == json!(name));
+        if last.is_none_or(|it| it["to"] != json!(to)) {
+            self.bindings.push(json!({"at": self.now.since(self.start), "name": name, "to": to}));
+        }
         Ok(())
     }
 
@@ -210,6 +220,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
         GaugeFiles::load(&dir.join(script.gauge.unwrap_or(PathBuf::from("..").join(GAUGE_FILE))), Own::Build)?,
         dir.join(&script.replay),
     );
+    ensure!(!files.gauge.reads_names(), "a replay has no name tree, so it cannot feed a gauge that reads from a /name");
     let (text, place) =
         (files::text(&path, limits::REPLAY_BYTES)?, |index: usize| format!("{}:{}", path.display(), index + 1));
     let lines = text.trim_start_matches('\u{feff}').lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
@@ -229,7 +240,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
     let signer = Authority::new(clock::now())?
         .enrol(&Enrolment::host(default_host.clone(), Default::default()), new_key(), clock::now())?
         .signer;
-    let (runs, raised, crossings, dispatches, events) = Default::default();
+    let (runs, raised, crossings, dispatches, events, bindings) = Default::default();
     let mut outside = Outside {
         files: &files,
         start,
@@ -240,6 +251,7 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
         crossings,
         dispatches,
         events,
+        bindings,
     };
     let placed = [Placed {
         gauge: files.gauge.clone(),
@@ -273,9 +285,13 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
     let Fleet { mut graphs, outside, .. } = fleet;
     let nodes: Vec<_> =
         graphs.values_mut().flat_map(|graph| graph.status(outside.now)).filter(|node| node.set_aside > 0).collect();
-    let (replay, expect) = (json!({"dispatches": outside.dispatches, "events": outside.events}), script.expect);
+    let (replay, expect) = (
+        json!({"dispatches": outside.dispatches, "events": outside.events, "bindings": outside.bindings}),
+        script.expect,
+    );
     let mut failures = Vec::from_iter(mismatch("dispatches", &expect.dispatches.into(), &replay["dispatches"]));
     failures.extend(expect.events.and_then(|events| mismatch("events", &events, &replay["events"])));
+    failures.extend(expect.bindings.and_then(|bindings| mismatch("bindings", &bindings, &replay["bindings"])));
     if nodes.iter().map(|node| node.set_aside).sum::<u64>() != expect.set_aside {
         failures.push(format!("set_aside: expected {} events", expect.set_aside));
         failures.extend(

@@ -22,6 +22,7 @@ const SDK: &[(&str, &str)] = embed!("":
     "agents/sdk/src/error.rs",
     "agents/sdk/src/lib.rs",
     "agents/sdk/src/route.rs",
+    "agents/sdk/src/tuples.rs",
     "agents/sdk/macros/Cargo.toml",
     "agents/sdk/macros/src/lib.rs",
 );

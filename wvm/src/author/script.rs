@@ -31,6 +31,9 @@ pub struct Script {
     /// The worklets that each host wants to see.
     #[serde(default)]
     pub interest: BTreeMap<Name, Several<Name>>,
+    /// The hosts that each name or query finds.
+    #[serde(default)]
+    pub names: BTreeMap<String, Several<Name>>,
     /// The value of `host` in conditions, besides the name and the labels.
     #[serde(default)]
     pub facts: Object,

@@ -9,11 +9,12 @@ use tokio::sync::oneshot;
 use wvm_adapters::Prepared;
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Effect, Event, Fault, Identity, Name, Outcome, Selector, Signer, Span, Time};
+use wvm_types::{Capability, Effect, Event, Fault, Identity, Name, Outcome, Query, Selector, Signer, Span, Time};
 use wvm_worklet::{
     Candidate, Site, Verifier, Which, World,
     custody::{Attempt, Failure, Job, Sentry},
-    mail::Letter,
+    mail::{self, Chore, Letter},
+    tuples::Load,
 };
 
 use super::{
@@ -93,6 +94,17 @@ impl<'a> Stage<'a> {
         !letters.contains_key(&key) && letters.insert(key, body).is_none()
     }
 
+    pub fn perform(&mut self, chore: Chore) {
+        match chore {
+            Chore::Put(Letter { topic, key, body, .. }) => {
+                drop(self.letters.entry((self.here.clone(), topic)).or_default().insert(key, body))
+            }
+            Chore::Remove(topic, prefix) => {
+                self.letters.entry((self.here.clone(), topic)).or_default().retain(|key, _| !key.starts_with(&prefix))
+            }
+        }
+    }
+
     fn raise(&mut self, kind: &str, data: Value, host: Name, time: Time) {
         let event = Event::new(kind, "/test".into(), self.events.len().to_string(), time, host, data);
         self.events.insert(self.events.partition_point(|earlier| earlier.time <= time), event);
@@ -138,6 +150,11 @@ impl World for Stage<'_> {
         self.script.facts.iter().for_each(|(name, value)| facts[name] = value.clone());
         (facts["name"], facts["labels"]) = (json!(self.here), json!(self.signer().identity.labels));
         facts
+    }
+
+    fn locate(&self, query: &Query) -> Result<Vec<Name>, String> {
+        let found = self.script.names.iter().find(|(name, _)| name.parse().as_ref() == Ok(query));
+        found.map(|(_, hosts)| hosts.to_vec()).ok_or_else(|| format!("{query} is not under [names]"))
     }
 
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
@@ -221,6 +238,13 @@ impl Surroundings for Stage<'_> {
 
     async fn mark(&mut self, _: &Capability) -> Result<(), Fault> {
         Ok(())
+    }
+
+    fn pages(&self) -> Load {
+        let (here, letters) = (self.here.clone(), self.letters.clone());
+        Box::new(move |id, key| {
+            Ok(letters.get(&(here.clone(), mail::resident(id))).and_then(|letters| letters.get(key)).cloned())
+        })
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {

@@ -13,7 +13,7 @@ use wvm_types::{
 
 use super::{Exit, Remote, paint};
 use crate::{
-    operator::Uploads,
+    operator::{Operator, Uploads},
     protocol::{self, Delivery, Subscribe},
 };
 
@@ -50,7 +50,7 @@ pub struct Events {
     /// Print how each key of a probe or a stream stands now; with --follow, before what comes
     #[arg(long, requires = "from")]
     once: bool,
-    /// GAUGE/PROBE, GAUGE/STREAM, `alerts` or `events` [default: the last two, and the probe or stream of --type]
+    /// A /name, GAUGE/PROBE, GAUGE/STREAM, `alerts` or `events` [default: the last two, and the probe or stream of --type]
     #[arg(long, value_name = "SOURCE", requires = "live")]
     from: Vec<Source>,
     /// A condition on `event`, which each host applies before it sends
@@ -93,30 +93,41 @@ impl Events {
             current: self.once,
             follow: self.follow,
         };
-        let mut delivery: Delivery = operator.post("/v1/subscriptions", &wish, &Uploads::new()).await?;
-        let Some(id) = delivery.id.take() else {
+        let first: Delivery = operator.post("/v1/subscriptions", &wish, &Uploads::new()).await?;
+        if first.id.is_none() {
             return self
                 .remote
                 .output
-                .show(&protocol::Events { events: delivery.events, unreachable: delivery.unreachable }, list);
-        };
-        paint::warn_unreachable(&delivery.unreachable);
-        anstream::eprintln!("{}", paint::dim("Following. Ctrl-C stops."));
-        loop {
-            if delivery.dropped > 0 {
-                paint::warn(format_args!("{} events were dropped, since they were not read in time", delivery.dropped));
-            }
-            delivery.problems.iter().for_each(paint::warn);
-            for event in &delivery.events {
-                let line =
-                    if self.remote.output.json { json!(event).to_string() } else { printable(&row(event).join("  ")) };
-                // Whoever reads through `head` has had enough.
-                if std::io::Write::write_all(&mut std::io::stdout(), (line + "\n").as_bytes()).is_err() {
-                    return Ok(Exit::Succeeded);
-                }
-            }
-            delivery = operator.get(&format!("/v1/subscriptions/{id}?wait=10s")).await?;
+                .show(&protocol::Events { events: first.events, unreachable: first.unreachable }, list);
         }
+        let line = |event: &Event| {
+            Some(if self.remote.output.json { json!(event).to_string() } else { printable(&row(event).join("  ")) })
+        };
+        follow(&operator, first, line).await
+    }
+}
+
+/// Prints the `line` of each event of a subscription, until that cannot be done.
+pub(super) async fn follow(
+    operator: &Operator,
+    mut delivery: Delivery,
+    line: impl Fn(&Event) -> Option<String>,
+) -> Result<Exit> {
+    let path = format!("/v1/subscriptions/{}?wait=10s", delivery.id.take().unwrap_or_default());
+    paint::warn_unreachable(&delivery.unreachable);
+    anstream::eprintln!("{}", paint::dim("Following. Ctrl-C stops."));
+    loop {
+        if delivery.dropped > 0 {
+            paint::warn(format_args!("{} events were dropped, since they were not read in time", delivery.dropped));
+        }
+        delivery.problems.iter().for_each(paint::warn);
+        for line in delivery.events.iter().filter_map(&line) {
+            // Whoever reads through `head` has had enough.
+            if std::io::Write::write_all(&mut std::io::stdout(), (line + "\n").as_bytes()).is_err() {
+                return Ok(Exit::Succeeded);
+            }
+        }
+        delivery = operator.get(&path).await?;
     }
 }
 

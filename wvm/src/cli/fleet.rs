@@ -266,7 +266,12 @@ pub(super) async fn hosts(remote: &Remote) -> Result<Exit> {
     remote.output.show(&remote.operator().await?.hosts().await?, |listed| {
         let row = |host: &Host| {
             let labels = join(host.labels.iter().map(|(key, value)| format!("{key}={value}")), ",");
-            [host.name.to_string(), (if host.alive { "up" } else { "down" }).into(), host.address.clone(), labels]
+            [
+                host.name.to_string(),
+                format!("{}{}", if host.alive { "up" } else { "down" }, if host.draining { ", draining" } else { "" }),
+                host.address.clone(),
+                labels,
+            ]
         };
         paint::table(["HOST", "STATE", "ADDRESS", "LABELS"], listed.hosts.iter().map(row));
     })

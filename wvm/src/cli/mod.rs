@@ -9,6 +9,9 @@ mod fleet;
 mod follow;
 mod gauges;
 mod graph;
+mod messages;
+mod moves;
+mod names;
 mod plan;
 mod render;
 mod reroute;
@@ -102,6 +105,26 @@ enum Command {
     Resolve(decide::Resolve),
     /// List the junctions that runs have left on hosts; or pause, resume, wake or cancel one
     Residents(residents::List),
+    /// Send a message to a resident, and print its reply
+    Send(messages::Send),
+    /// Watch the messages that residents are sent
+    Messages(messages::Watch),
+    /// Move a resident to another host, with all that it has
+    Move(moves::Place),
+    /// Start a copy of a resident on a host
+    Copy(moves::Place),
+    /// Save a resident to a file
+    Checkpoint(moves::Checkpoint),
+    /// Put a resident back as it was saved
+    Restore(moves::Restore),
+    /// Move a host's residents away and keep new work off it, for maintenance
+    Drain(moves::Drain),
+    /// Show the tree of names: hosts, labels, streams, services and aliases
+    Ls(names::List),
+    /// Make a name stand for others
+    Bind(names::Bind),
+    /// Remove an alias
+    Unbind(names::Unbind),
     /// Check a saved report against its signatures, offline
     Verify(verify::Verify),
     /// Sign a gauge and spread it to the fleet
@@ -205,6 +228,16 @@ impl Command {
             Self::Reroute(it) => it.main().await,
             Self::Resolve(it) => it.main().await,
             Self::Residents(it) => it.main().await,
+            Self::Send(it) => it.main().await,
+            Self::Messages(it) => it.main().await,
+            Self::Move(it) => it.relocate().await,
+            Self::Copy(it) => it.copy().await,
+            Self::Checkpoint(it) => it.main().await,
+            Self::Restore(it) => it.main().await,
+            Self::Drain(it) => it.main().await,
+            Self::Ls(it) => it.main().await,
+            Self::Bind(it) => it.main().await,
+            Self::Unbind(it) => it.main().await,
             Self::Verify(it) => it.main(),
             Self::Apply(it) => it.main().await,
             Self::Gauges(it) => it.main().await,

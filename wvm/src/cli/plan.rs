@@ -50,10 +50,22 @@ impl Plan {
             println!("{}", mermaid(steps, worklet.plan.main, &params));
             return Ok(Exit::Succeeded);
         }
-        let members = self.remote.operator().await?.hosts().await?.hosts;
+        let operator = self.remote.operator().await?;
+        let members = operator.hosts().await?.hosts;
         let mut planned = Vec::new();
         for step in steps {
-            planned.push(plan(step, &worklet.plan, &planned, (&params, &members)).map_err(anyhow::Error::msg)?);
+            let mut it = plan(step, &worklet.plan, &planned, (&params, &members)).map_err(anyhow::Error::msg)?;
+            if let Target::Tree(query) = &step.target {
+                let found = super::names::look_up(&operator, query, None).await?.names.into_iter();
+                let hosts = found
+                    .filter(|it| it.name.0.len() <= query.0.len() || query.stem().0.len() < query.0.len())
+                    .filter_map(|it| it.entry.host);
+                it.hosts = Some(std::collections::BTreeSet::from_iter(hosts).into_iter().collect());
+            }
+            for (hosts, within) in it.hosts.iter_mut().zip(&step.within) {
+                hosts.retain(|host| members.iter().any(|it| it.name == *host && within.fits(host, &it.labels)));
+            }
+            planned.push(it);
         }
         let whole = json!({"name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned});
         self.remote.output.show(&whole, |_| {
@@ -104,6 +116,7 @@ fn describe(step: &Step, steps: &[Step], params: &Value) -> String {
         Target::Origin => "origin".into(),
         Target::Step(index) => format!("the hosts of {}", steps[*index].id),
         Target::Labels(selector) => selector.to_string(),
+        Target::Tree(query) => query.to_string(),
         names => {
             names.named(params).and_then(Result::ok).map_or("hosts learnt on the way".into(), |names| join(names, ", "))
         }

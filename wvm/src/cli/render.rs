@@ -68,6 +68,7 @@ pub fn record(record: &Record) {
     let resident = record.resident.map(|residence| match residence {
         Residence::Left => ", left a resident".to_owned(),
         Residence::Woken => ", woke its resident".to_owned(),
+        Residence::Moved => ", followed its resident".to_owned(),
         Residence::Ended => ", as a resident".to_owned(),
     });
     let attempts =

@@ -75,19 +75,27 @@ fn list(page: &Residents) {
             _ if it.paused => "paused".to_owned(),
             Some(awaited) => format!("waiting for {}", printable(&clip(awaited, 200))),
             None => "running".to_owned(),
-        };
+        } + &it
+            .error
+            .as_ref()
+            .map(|why| format!("; it could not move: {}", printable(&clip(why, 300))))
+            .unwrap_or_default();
         let last = it.last.as_ref().map_or("-".to_owned(), |last| last.outcome.to_string());
         [
             it.id.to_string(),
             it.worklet.to_string(),
             it.step.clone(),
+            it.name.as_ref().map_or("-".to_owned(), ToString::to_string),
             it.host.to_string(),
             it.rounds.to_string(),
             last,
             state,
         ]
     };
-    paint::table(["RESIDENT", "WORKLET", "STEP", "HOST", "ROUNDS", "LAST", "STATE"], page.residents.iter().map(row));
+    paint::table(
+        ["RESIDENT", "WORKLET", "STEP", "NAME", "HOST", "ROUNDS", "LAST", "STATE"],
+        page.residents.iter().map(row),
+    );
     page.next.iter().for_each(|next| println!("There are more: add --from {next}"));
     paint::warn_unreachable(&page.unreachable);
 }

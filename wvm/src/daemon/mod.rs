@@ -4,11 +4,13 @@ mod api;
 mod gauges;
 mod listener;
 mod modules;
+mod names;
 mod node;
 mod peers;
 mod post;
 mod runs;
 mod settings;
+mod stores;
 mod upkeep;
 
 use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
@@ -21,7 +23,7 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tracing::{error, info, warn};
-use wvm_fleet::{Links, Member, Membership, Swim, SwimInput, clock, files::private_dir};
+use wvm_fleet::{Links, Member, Membership, Swim, Wishes, clock, files::private_dir};
 use wvm_registry::Registry;
 use wvm_sandbox::Sandbox;
 use wvm_worklet::{Verifier, mail::MAINTENANCE};
@@ -115,7 +117,11 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     info!(host = %name, %listen, "serving as {address}");
     let swim = Swim::start(
         (credentials.signer, trust.clone()),
-        (address.clone(), settings.peers.clone(), settings.wishes.clone()),
+        (
+            address.clone(),
+            settings.peers.clone(),
+            Wishes { draining: runs::is_draining(&journal), ..settings.wishes.clone() },
+        ),
         table.clone(),
         links.clone(),
     );
@@ -134,6 +140,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         asked: Default::default(),
         started: clock::now(),
         forewarned: Default::default(),
+        names: Default::default(),
         stopping: Default::default(),
         changing: Default::default(),
         name,
@@ -149,11 +156,15 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         Box::pin(node.connect_broker(nats)).await.context("cannot use the broker")?;
     }
     node.restore_outbox()?;
+    node.restore_names()?;
     node.recover()?;
     // Only now, when all that is needed has been pinned.
     set_budgets(&node);
     node.stir(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
     tokio::spawn(node.clone().tend_lot());
+    tokio::spawn(node.clone().tend_names());
+    tokio::spawn(node.clone().tend_exports());
+    tokio::spawn(node.clone().tend_mirrors());
     tokio::spawn(node.clone().tend_watches());
     tokio::spawn(inbox.serve(node.clone()));
     tokio::spawn(node.clone().keep_gauges_current());
@@ -184,9 +195,9 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     if new.credentials.signer.identity.certificate != old.credentials.signer.identity.certificate {
         node.links.renew(&new.credentials)?;
     }
-    let renewal = SwimInput::Renew(Box::new(new.credentials.signer.clone()), new.peers.clone(), new.wishes.clone());
     *node.settings.write() = Arc::new(new);
-    ensure!(node.swim.send(renewal).await.is_ok(), "membership has stopped");
+    node.show_card().await?;
+    node.names.review_exports();
     set_budgets(node);
     node.turnstile.nudge();
     node.stir(MAINTENANCE).await?;

@@ -6,24 +6,27 @@ use std::{
 };
 
 use parking_lot::RwLock;
-use serde_json::Value;
+use serde_json::{Value, json};
 use tokio::sync::mpsc;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::error;
+use wvm_adapters::Prepared;
 use wvm_fleet::{Links, Membership, SwimInput, clock};
+use wvm_jacket::TUPLE;
 use wvm_registry::{Pin, Registry};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Identity, Name, Selector, Signer, Time, Trust};
+use wvm_types::{Capability, Event, Fault, Identity, Name, Query, Selector, Signer, Time, Trust};
 use wvm_worklet::{Candidate, Site, Verifier, Which, World};
 
 use super::{
     gauges::Gauges,
     modules::Forewarned,
+    names::Names,
     post::Bell,
     runs::{Asked, Board, Locks, Lot, Turnstile},
     settings::Settings,
 };
-use crate::journal::{Journal, events, mail};
+use crate::journal::{Journal, events, mail, tuples};
 
 pub struct Node {
     pub name: Name,
@@ -45,6 +48,7 @@ pub struct Node {
     pub asked: Asked,
     pub started: Time,
     pub gauges: Gauges,
+    pub names: Names,
     pub forewarned: Forewarned,
     /// Once this is cancelled, no attempt begins a first change.
     pub stopping: CancellationToken,
@@ -60,6 +64,15 @@ impl Node {
     /// The sandbox, and the memory that one junction may have.
     pub fn sandbox(&self) -> (&Sandbox, usize) {
         (&self.sandbox, self.settings().limits.junction_memory.as_u64().try_into().unwrap_or(usize::MAX))
+    }
+
+    /// Checks a call of a step or a probe against this host's grants, and then against whatever serves it.
+    pub fn prepare(self: &Arc<Self>, operator: &Identity, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        match call.adapter() {
+            "store" => self.clone().prepare_store(operator, call, args),
+            "names" => self.prepare_listing(operator, call, args),
+            _ => self.settings().adapters.prepare(operator, call, args),
+        }
     }
 
     /// This host at this moment, for the pure crates.
@@ -106,12 +119,16 @@ impl World for View<'_> {
         self.facts.get_or_init(|| self.settings.adapters.host_variable()).clone()
     }
 
+    fn locate(&self, query: &Query) -> Result<Vec<Name>, String> {
+        self.node.names.tree().hosts(query)
+    }
+
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
         let members = self.node.members.matching(selector).into_iter();
         members
             .map(|member| Candidate {
                 identity: member.identity,
-                alive: member.alive,
+                alive: member.alive && !member.wishes.draining,
                 interest: member.wishes.interest,
             })
             .collect()
@@ -136,8 +153,28 @@ impl Site for View<'_> {
         letters.inspect_err(|why| error!("{why:#}")).unwrap_or_default()
     }
 
+    fn first_letter(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
+        self.node.journal.look(|db| mail::first(db, topic, prefix)).inspect_err(|why| error!("{why:#}")).ok()?
+    }
+
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {
-        self.node.journal.look(|db| events::one(db, kind, since, which)).inspect_err(|why| error!("{why:#}")).ok()?
+        let as_event = |it: tuples::Change| {
+            let (time, data) =
+                (Time::from_millis(it.stamp), json!({"key": it.key, "value": it.tuple.map(|tuple| tuple.value)}));
+            (
+                it.position,
+                Event::new(kind, "/stores".into(), it.position.to_string(), time, it.writer, data).into_value(),
+            )
+        };
+        let found = self.node.journal.look(|db| match kind.strip_prefix(TUPLE) {
+            Some(store) => Ok(tuples::one(db, store, which, self.now)?.map(as_event)),
+            None => events::one(db, kind, since, which),
+        });
+        found.inspect_err(|why| error!("{why:#}")).ok()?
+    }
+
+    fn permits(&self, operator: &Identity, right: &Capability) -> Result<(), String> {
+        self.settings.adapters.permits(operator, right).map_err(|why| why.to_string())
     }
 
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {

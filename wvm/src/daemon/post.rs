@@ -70,6 +70,10 @@ impl Node {
         Ok(())
     }
 
+    pub async fn rung(&self, topic: &str, heard: u64) {
+        self.bell.rung(topic, heard).await;
+    }
+
     /// Ends when the wait may be over. `heard` is [`Bell::rings`] from before it was decided on.
     pub async fn listen(&self, wait: &Wait, heard: u64) {
         let mut rung: FuturesUnordered<_> = wait.topics.iter().map(|topic| self.bell.rung(topic, heard)).collect();

@@ -8,7 +8,7 @@ use tracing::{info, warn};
 use wvm_adapters::Adapters;
 use wvm_fleet::{Authority, Credentials, Enrolment, Wishes, clock, tls};
 use wvm_jacket::Calendar;
-use wvm_types::{Kind, Labels, Short, Span, text::join};
+use wvm_types::{Attributes, Kind, Labels, Path, Short, Span, text::join};
 
 use crate::config::{HostFile, Limits, Nats};
 
@@ -27,6 +27,7 @@ pub struct Settings {
     pub wishes: Wishes,
     pub limits: Limits,
     pub maintenance: Calendar,
+    pub exports: Vec<(Path, Attributes)>,
     pub ingest_token: Option<String>,
 }
 
@@ -99,7 +100,8 @@ impl Settings {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| ingest.token),
             peers,
-            wishes: Wishes { interest: file.interest.to_vec().into(), brokered: fixed.nats.is_some() },
+            wishes: Wishes { interest: file.interest.to_vec().into(), brokered: fixed.nats.is_some(), draining: false },
+            exports: file.export.iter().filter_map(|Short(export)| export.parse().ok()).collect(),
             limits: file.limits,
             maintenance: file.maintenance,
             fixed,

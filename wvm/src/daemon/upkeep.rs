@@ -7,7 +7,7 @@ use tracing::error;
 use wvm_fleet::clock;
 
 use super::Node;
-use crate::journal::{mail, members, once, runs};
+use crate::journal::{mail, members, once, runs, tuples};
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 const ASK_EVERY: Duration = Duration::from_secs(300);
@@ -56,7 +56,8 @@ async fn forget_some(node: &Node) -> Result<usize> {
         .write(move |db| {
             Ok(runs::forget(db, now - history, now, FORGET_AT_ONCE)?
                 + once::forget(db, now, FORGET_AT_ONCE)?
-                + mail::forget(db, now, FORGET_AT_ONCE)?)
+                + mail::forget(db, now, FORGET_AT_ONCE)?
+                + tuples::forget(db, now, FORGET_AT_ONCE)?)
         })
         .await
 }

@@ -2,8 +2,9 @@
 
 use anyhow::Result;
 use rusqlite::{Connection, params};
-use wvm_types::{Name, RunId, Time};
-use wvm_worklet::{Rank, custody::Phase, wire::Envelope};
+use serde::{Deserialize, Serialize};
+use wvm_types::{Attributes, Blob, Name, Path, Query, RunId, Time};
+use wvm_worklet::{Rank, Run, custody::Phase, wire::Envelope};
 
 use super::{
     pages, parse,
@@ -15,9 +16,31 @@ pub struct Stay {
     pub leg: u32,
     pub branch: Option<Name>,
     pub resident: Option<RunId>,
+    pub profile: Option<Profile>,
     pub step: Option<String>,
     pub phase: Phase,
     pub news: News,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Profile {
+    /// With the certificate of the operator who answers for it.
+    pub export: Option<(Path, Attributes, Blob)>,
+    pub takes_messages: bool,
+    pub may_move: bool,
+    pub follow: Option<Query>,
+}
+
+impl Profile {
+    pub fn of(run: &Run) -> Option<Self> {
+        let step = run.resident_step()?;
+        Some(Self {
+            export: run.export().cloned().map(|(name, attributes)| (name, attributes, run.signer.certificate.clone())),
+            takes_messages: step.jacket.wake.takes_messages(),
+            may_move: step.range().is_some(),
+            follow: step.jacket.follow.clone(),
+        })
+    }
 }
 
 impl Stay {
@@ -35,7 +58,7 @@ impl Stay {
 
 pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
     let News { heading, situation, envelope } = &stay.news;
-    db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
+    db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
         stay.key(),
         heading.id.to_string(),
         stay.leg,
@@ -45,6 +68,7 @@ pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
         situation.waiting_for,
         serde_json::to_string(&stay.phase)?,
         envelope.store(db, heading.id)?,
+        stay.profile.as_ref().map(serde_json::to_string).transpose()?,
     ])?;
     if stay.whole().is_some() {
         // Only a report that is stored ranks as final, since nothing replaces that.
@@ -62,7 +86,7 @@ pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
 pub struct Stored {
     pub leg: u32,
     pub branch: Option<Name>,
-    pub is_resident: bool,
+    pub resident: Option<RunId>,
     pub waiting_for: Option<String>,
     pub phase: Phase,
     pub envelope: Envelope,
@@ -76,14 +100,14 @@ pub fn active(db: &Connection) -> Result<Vec<String>> {
 
 pub fn load(db: &Connection, stay: &str) -> Result<Stored> {
     let mut select = db.prepare_cached(
-        "SELECT leg, branch, resident IS NOT NULL, waiting_for, phase, run, envelope FROM custody WHERE stay = ?",
+        "SELECT leg, branch, resident, waiting_for, phase, run, envelope FROM custody WHERE stay = ?",
     )?;
     select.query_row([stay], |row| {
         let read = || {
             Ok(Stored {
                 leg: row.get(0)?,
                 branch: row.get_ref(1)?.as_str_or_null()?.map(parse).transpose()?,
-                is_resident: row.get(2)?,
+                resident: row.get_ref(2)?.as_str_or_null()?.map(parse).transpose()?,
                 waiting_for: row.get(3)?,
                 phase: serde_json::from_str(row.get_ref(4)?.as_str()?)?,
                 envelope: pages::load(db, row.get_ref(5)?.as_str()?, row.get_ref(6)?.as_blob()?)?,
@@ -102,12 +126,13 @@ pub struct Resident {
     pub phase: Phase,
     pub last_moment: Time,
     pub stay: String,
+    pub profile: Profile,
 }
 
 /// Up to `count` residents by their ids, starting at `from`.
 pub fn residents(db: &Connection, run: Option<RunId>, from: Option<RunId>, count: usize) -> Result<Vec<Resident>> {
     let mut select = db.prepare_cached(
-        "SELECT resident, run, name, step, waiting_for, phase, over, stay FROM custody JOIN runs ON id = run
+        "SELECT resident, run, name, step, waiting_for, phase, over, stay, profile FROM custody JOIN runs ON id = run
          WHERE resident >= ?1 AND (?2 IS NULL OR run = ?2) ORDER BY resident LIMIT ?3",
     )?;
     let (run, from) = (run.map(|id| id.to_string()), from.map(|id| id.to_string()).unwrap_or_default());
@@ -121,7 +146,30 @@ pub fn residents(db: &Connection, run: Option<RunId>, from: Option<RunId>, count
             phase: serde_json::from_str(row.get_ref(5)?.as_str()?)?,
             last_moment: Time::from_millis(row.get(6)?),
             stay: row.get(7)?,
+            profile: serde_json::from_str(row.get_ref(8)?.as_str()?)?,
         })
     })?;
     rows.collect()
+}
+
+/// The stay and the profile of a resident, if it is here.
+pub fn resident(db: &Connection, id: RunId) -> Result<Option<(String, Profile, Time)>> {
+    let mut select =
+        db.prepare_cached("SELECT stay, profile, over FROM custody JOIN runs ON id = run WHERE resident = ?")?;
+    let read = |row: &rusqlite::Row<'_>| {
+        Ok((row.get(0)?, serde_json::from_str(row.get_ref(1)?.as_str()?)?, Time::from_millis(row.get(2)?)))
+    };
+    select.query_and_then([id.to_string()], read)?.next().transpose()
+}
+
+/// The residents that export a name, each with the number of its latest move.
+pub fn exporters(db: &Connection) -> Result<Vec<(RunId, u32, Profile)>> {
+    let mut select = db.prepare_cached(
+        "SELECT resident, coalesce(phase ->> '$.working.abode.moves', 0), profile FROM custody WHERE profile ->> 'export' IS NOT NULL",
+    )?;
+    select
+        .query_and_then([], |row| {
+            Ok((parse(row.get_ref(0)?.as_str()?)?, row.get(1)?, serde_json::from_str(row.get_ref(2)?.as_str()?)?))
+        })?
+        .collect()
 }

@@ -1,9 +1,9 @@
 //! Letters for runs. A letter and the waking of the parked runs that wait for it share a commit.
 
 use anyhow::Result;
-use rusqlite::{Connection, params};
-use wvm_types::Time;
-use wvm_worklet::mail::Letter;
+use rusqlite::{Connection, OptionalExtension as _, params};
+use wvm_types::{Blob, Time};
+use wvm_worklet::mail::{Chore, Letter};
 
 use super::parked;
 
@@ -13,6 +13,44 @@ pub fn read(db: &Connection, topic: &str, prefix: &str) -> Result<Vec<(String, V
         "SELECT key, body FROM mail WHERE topic = ?1 AND key >= ?2 AND key < ?2 || char(127) ORDER BY key",
     )?;
     select.query_and_then([topic, prefix], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+}
+
+pub fn first(db: &Connection, topic: &str, prefix: &str) -> Result<Option<(String, Vec<u8>)>> {
+    let mut select = db.prepare_cached(
+        "SELECT key, body FROM mail WHERE topic = ?1 AND key >= ?2 AND key < ?2 || char(127) ORDER BY key LIMIT 1",
+    )?;
+    Ok(select.query_row([topic, prefix], |row| Ok((row.get(0)?, row.get(1)?))).optional()?)
+}
+
+/// The same letters as [`read`] gives, with their last moments, but for those whose time has passed.
+pub fn pack(db: &Connection, (topic, prefix): (&str, &str), now: Time) -> Result<Vec<(String, i64, Blob)>> {
+    let mut select = db.prepare_cached(
+        "SELECT key, keep_until, body FROM mail WHERE topic = ?1 AND key >= ?2 AND key < ?2 || char(127) AND keep_until >= ?3 ORDER BY key",
+    )?;
+    select
+        .query_and_then(params![topic, prefix, now.as_millis()], |row| {
+            Ok((row.get(0)?, row.get(1)?, row.get_ref(2)?.as_blob()?.into()))
+        })?
+        .collect()
+}
+
+/// How many such letters there are, their bytes, and the last of their keys.
+pub fn measure(db: &Connection, topic: &str, prefix: &str) -> Result<(usize, usize, Option<String>)> {
+    let mut select = db.prepare_cached("SELECT count(*), total(length(body)), max(key) FROM mail WHERE topic = ?1 AND key >= ?2 AND key < ?2 || char(127)")?;
+    Ok(select.query_row([topic, prefix], |row| {
+        Ok((row.get::<_, u32>(0)? as usize, row.get::<_, f64>(1)? as usize, row.get(2)?))
+    })?)
+}
+
+pub fn perform(db: &Connection, chore: &Chore) -> Result<()> {
+    match chore {
+        Chore::Put(letter) => replace(db, letter),
+        Chore::Remove(topic, prefix) => {
+            let mut delete =
+                db.prepare_cached("DELETE FROM mail WHERE topic = ?1 AND key >= ?2 AND key < ?2 || char(127)")?;
+            Ok(delete.execute([topic, prefix]).map(drop)?)
+        }
+    }
 }
 
 /// Keeps a letter. If there is one of that topic and key already, that stands and its body is returned.

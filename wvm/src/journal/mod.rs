@@ -1,5 +1,6 @@
 //! The host's one SQLite file. A single writer commits whatever is queued with one sync.
 
+pub mod bindings;
 pub mod custody;
 pub mod events;
 pub mod gauges;
@@ -11,6 +12,7 @@ pub mod outbox;
 pub mod pages;
 pub mod parked;
 pub mod runs;
+pub mod tuples;
 
 use std::{
     path::Path,
@@ -115,7 +117,7 @@ impl Journal {
 
 fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     let db = Connection::open_with_flags(path, flags)?;
-    db.set_prepared_statement_cache_capacity(64);
+    db.set_prepared_statement_cache_capacity(96);
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY")?;
     Ok(db)
 }

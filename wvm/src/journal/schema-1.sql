@@ -13,8 +13,11 @@ CREATE TABLE custody (
     step TEXT,
     waiting_for TEXT,
     phase TEXT NOT NULL,
-    envelope BLOB NOT NULL
+    envelope BLOB NOT NULL,
+    -- JSON: what is asked of a resident without opening its envelope.
+    profile TEXT
 ) STRICT;
+CREATE INDEX custody_with_export ON custody (resident) WHERE profile ->> 'export' IS NOT NULL;
 CREATE INDEX custody_by_resident ON custody (resident) WHERE resident IS NOT NULL;
 
 -- The stays that are in no task's hands until `wake`, or until one of their topics is stirred.
@@ -142,3 +145,41 @@ CREATE TABLE inbox (
     host TEXT PRIMARY KEY,
     position INTEGER NOT NULL
 ) STRICT, WITHOUT ROWID;
+
+-- The latest signed binding for each signer, author and name.
+CREATE TABLE bindings (
+    key TEXT PRIMARY KEY,
+    signed TEXT NOT NULL
+) STRICT;
+
+-- `position` orders the changes to a store on this host, and starts from the time in microseconds. Of two
+-- writes on different hosts, the greater `stamp` and `writer` stands. Without `json` it was deleted.
+CREATE TABLE tuples (
+    store TEXT NOT NULL,
+    key TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    stamp INTEGER NOT NULL,
+    writer TEXT NOT NULL,
+    expires INTEGER,
+    json TEXT,
+    UNIQUE (store, key)
+) STRICT;
+CREATE INDEX tuples_by_position ON tuples (store, position);
+CREATE INDEX tuples_by_expiry ON tuples (expires) WHERE expires IS NOT NULL;
+
+-- A mirror also has how far it has taken its owner's changes and given its own, and when it last did.
+CREATE TABLE stores (
+    name TEXT PRIMARY KEY,
+    position INTEGER NOT NULL DEFAULT 0,
+    bytes INTEGER NOT NULL DEFAULT 0,
+    taken INTEGER NOT NULL DEFAULT 0,
+    given INTEGER NOT NULL DEFAULT 0,
+    reconciled INTEGER
+) STRICT, WITHOUT ROWID;
+
+CREATE TRIGGER tuple_added AFTER INSERT ON tuples BEGIN
+    UPDATE stores SET bytes = bytes + 64 + octet_length(new.key) + coalesce(octet_length(new.json), 0) WHERE name = new.store;
+END;
+CREATE TRIGGER tuple_removed AFTER DELETE ON tuples BEGIN
+    UPDATE stores SET bytes = bytes - 64 - octet_length(old.key) - coalesce(octet_length(old.json), 0) WHERE name = old.store;
+END;

@@ -1,18 +1,18 @@
 //! The JSON of the API, apart from a run's report. `docs/api.md` lists the routes.
 
 mod gauges;
+mod residents;
 
 use std::{fmt, str::FromStr};
 
 use serde::{Deserialize, Serialize};
 use wvm_fleet::{Enrolment, Member};
 use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time};
-use wvm_worklet::{Reason, Report, custody::Past};
+use wvm_worklet::{Reason, Report};
 
 pub use gauges::*;
-
-/// The role that may invite.
-pub const ADMIN_ROLE: &str = "admin";
+pub use residents::*;
+pub use wvm_worklet::ADMIN_ROLE;
 
 /// The body of every answer that is not 2xx.
 #[derive(Debug, Serialize, Deserialize)]
@@ -107,6 +107,7 @@ pub struct Host {
     pub name: Name,
     pub address: String,
     pub alive: bool,
+    pub draining: bool,
     pub labels: Labels,
     pub interest: Vec<Name>,
     pub certificate_expires: Time,
@@ -121,6 +122,7 @@ impl From<Member> for Host {
             alive,
             labels,
             interest: wishes.interest.to_vec(),
+            draining: wishes.draining,
             certificate_expires: identity.not_after,
         }
     }
@@ -152,27 +154,4 @@ pub struct Joined {
     /// The address that the request came from.
     pub seen_at: std::net::IpAddr,
     pub peers: Vec<String>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Residents {
-    pub residents: Vec<Resident>,
-    pub unreachable: Vec<Name>,
-    /// The `from` of the next page.
-    pub next: Option<RunId>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Resident {
-    pub id: RunId,
-    pub run: RunId,
-    pub worklet: Name,
-    pub step: String,
-    pub host: Name,
-    pub paused: bool,
-    /// Nothing while its junction runs.
-    pub waiting_for: Option<String>,
-    /// How many have ended, and the latest of them.
-    pub rounds: u32,
-    pub last: Option<Past>,
 }

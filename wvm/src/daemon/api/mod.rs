@@ -5,6 +5,8 @@ mod events;
 mod fleet;
 mod gauges;
 mod ingest;
+mod names;
+mod residents;
 mod runs;
 
 use std::{sync::Arc, time::Duration};
@@ -31,10 +33,12 @@ use super::{
     gauges::{CLAIMS_PATH, GAUGES_PATH, PARCELS_PATH, SYNC_PATH, TAPS_PATH},
     listener::Caller,
     modules::PREFETCH_PATH,
+    names::{BINDINGS_PATH, NAMES_SYNC_PATH},
     runs::{
-        AMENDMENTS_PATH, AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH, JOINS_PATH, LOAD_PATH,
-        NEWS_PATH, RECALLS_PATH, RESIDENTS_PATH, RUNS_PATH,
+        AMENDMENTS_PATH, ARRIVALS_PATH, AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH,
+        JOINS_PATH, LOAD_PATH, MESSAGES_PATH, NEWS_PATH, RECALLS_PATH, RESIDENTS_PATH, RUNS_PATH,
     },
+    stores::MIRRORS_PATH,
 };
 
 pub use ingest::ingest_router;
@@ -50,7 +54,13 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route("/v1/resolutions", post(runs::resolve))
         .route("/v1/amendments", post(runs::amend))
         .route("/v1/decisions", post(runs::decide))
-        .route("/v1/residents", get(runs::residents).post(runs::order))
+        .route("/v1/residents", get(residents::list).post(residents::order))
+        .route("/v1/residents/here", get(residents::list_here))
+        .route("/v1/checkpoints/{id}", get(residents::checkpoint))
+        .route("/v1/summonses", post(residents::summon))
+        .route("/v1/drain", post(residents::drain))
+        .route("/v1/messages", post(residents::send))
+        .route("/v1/names", get(names::list).post(names::bind))
         .route("/v1/cancellations", post(runs::cancel_everywhere))
         .route("/v1/modules/{digest}", put(fleet::put_module))
         .route("/v1/hosts", get(fleet::hosts))
@@ -71,7 +81,12 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(NEWS_PATH, post(runs::hear))
         .route(RECALLS_PATH, post(runs::recall))
         .route(AWAITED_PATH, post(runs::note_awaited))
-        .route(RESIDENTS_PATH, get(runs::residents_here).post(runs::order_here))
+        .route(RESIDENTS_PATH, get(residents::list_here).post(residents::order_here))
+        .route(ARRIVALS_PATH, post(residents::arrive))
+        .route(MESSAGES_PATH, post(residents::take_message))
+        .route(BINDINGS_PATH, post(names::learn))
+        .route(NAMES_SYNC_PATH, post(names::sync))
+        .route(MIRRORS_PATH, post(names::swap))
         .route(CANCEL_PATH, post(runs::cancel_here))
         .route(RUNS_PATH, get(runs::headings))
         .route(&format!("{RUNS_PATH}/{{id}}"), get(runs::known))
@@ -150,7 +165,7 @@ async fn read_json<T: DeserializeOwned>(body: Body, what: &str, limit: usize) ->
 
 /// A host's question, and the operator for whom it asks.
 async fn read_for<T: DeserializeOwned>(node: &Node, body: Body) -> Result<(Arc<Identity>, T)> {
-    let (certificate, question): (Blob, T) = read_json(body, "the question", limits::DECISION_BYTES).await?;
+    let (certificate, question): (Blob, T) = read_json(body, "the question", limits::EVENT_BYTES).await?;
     Ok((node.trust.identify(&certificate).map_err(Error::bad)?, question))
 }
 

@@ -12,10 +12,10 @@ use super::{Caller, Error, Result, Shared, query, read, read_json, whole};
 use crate::{
     daemon::{
         Node,
-        runs::{PageQuery, ResidentQuery, frame},
+        runs::{PageQuery, frame},
     },
     journal::runs::Heading,
-    protocol::{Amended, Ordered, Resident, Residents, Runs},
+    protocol::{Amended, Ordered, Runs},
 };
 
 const LONGEST_WAIT: Span = Span::minutes(5);
@@ -125,23 +125,6 @@ pub async fn recall(node: Shared, Extension(caller): Extension<Caller>, body: Bo
 
 pub async fn note_awaited(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
     Ok(node.note_awaited(&read_json(body, "the name", limits::KIB).await?, &caller.identity.name).await?)
-}
-
-pub async fn residents(node: Shared, uri: Uri) -> Result<Json<Residents>> {
-    Ok(Json(node.residents(&query(&uri)?, uri.query().unwrap_or_default()).await?))
-}
-
-pub async fn residents_here(node: Shared, uri: Uri) -> Result<Json<Vec<Resident>>> {
-    Ok(Json(node.residents_here(&query::<ResidentQuery>(&uri)?).await?))
-}
-
-pub async fn order(node: Shared, body: Body) -> Result<Json<Resident>> {
-    whole(node.0.order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
-}
-
-pub async fn order_here(node: Shared, body: Body) -> Result<Json<Option<Resident>>> {
-    let signed = read_json(body, "the order", limits::DECISION_BYTES).await?;
-    whole(async move { node.order_here(&signed).await }).await.map(Json)
 }
 
 pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {

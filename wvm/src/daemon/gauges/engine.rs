@@ -6,7 +6,7 @@ use anyhow::Result;
 use tokio::sync::mpsc;
 use tracing::{error, warn};
 use wvm_fleet::clock;
-use wvm_gauges::{Audience, Graph, Nature, Placed, Signal, Tap, Task};
+use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
 use wvm_types::{Event, Name, Span, Time};
 
 use super::{Deployed, pending::Pending, probe::Sampling};
@@ -30,6 +30,7 @@ pub struct Engine {
     /// Each with the time that it lapses.
     pub taps: BTreeMap<String, (Tap, Time)>,
     pub placed: Vec<Placed>,
+    found: Vec<Vec<(Name, Name)>>,
     /// The hosts that were stranded when the outbox was last looked through.
     pub given_up: Vec<Name>,
     /// Since when each sender's events have waited for a gauge.
@@ -40,8 +41,8 @@ impl Inbox {
     pub async fn serve(mut self, node: Arc<Node>) {
         let (graph, host, mut members) =
             (Graph::new(node.name.clone()), Pending::new(node.clone()), node.members.changes());
-        let (running, taps, placed, given_up, stalls) = Default::default();
-        let mut engine = Engine { graph, host, running, taps, placed, given_up, stalls };
+        let (running, taps, placed, found, given_up, stalls) = Default::default();
+        let mut engine = Engine { graph, host, running, taps, placed, found, given_up, stalls };
         let (mut works, mut not_before) = (Vec::new(), Time::default());
         engine.reconcile();
         loop {
@@ -108,6 +109,7 @@ impl Engine {
         let (known, taps): (_, Vec<Tap>) =
             (self.graph.problems.clone(), self.taps.values().map(|(tap, _)| tap.clone()).collect());
         self.host.now = clock::now();
+        self.found = self.find_all();
         self.graph.rebuild(&self.placed, &taps, &mut self.host);
         self.graph.problems.iter().filter(|it| !known.contains(it)).for_each(|(_, why)| warn!("{why}"));
     }
@@ -115,6 +117,7 @@ impl Engine {
     /// Starts and stops gauges until those that match this host are running.
     pub fn reconcile(&mut self) {
         let node = self.host.node.clone();
+        node.refresh_names();
         let me = node.settings().credentials.signer.identity.clone();
         let mut wanted = node.gauges.deployed.read().clone();
         wanted.retain(|_, it| it.gauge.as_ref().is_some_and(|gauge| gauge.on.matches(&me)));
@@ -126,6 +129,24 @@ impl Engine {
         self.rebuild();
         self.readdress();
         self.switch_probes();
+    }
+
+    /// What this host has of the sources that are names.
+    fn find_all(&self) -> Vec<Vec<(Name, Name)>> {
+        let sources = self
+            .placed
+            .iter()
+            .flat_map(|it| it.gauge.sources())
+            .chain(self.taps.values().flat_map(|(tap, _)| &tap.from));
+        sources
+            .filter_map(|source| if let Source::Named(query) = source { Some(self.host.find(query)) } else { None })
+            .collect()
+    }
+
+    pub fn follow_names(&mut self) {
+        if self.find_all() != self.found {
+            self.rebuild();
+        }
     }
 
     fn follow_hubs(&mut self) {

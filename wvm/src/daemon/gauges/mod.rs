@@ -21,8 +21,8 @@ use std::{
 use anyhow::{Context as _, Result, ensure};
 use parking_lot::RwLock;
 use tokio::sync::{mpsc, oneshot};
-use wvm_gauges::Switch;
-use wvm_types::{Name, limits};
+use wvm_gauges::{Audience, Gauge, Signal, Switch};
+use wvm_types::{Identity, Name, limits};
 use wvm_worklet::{Reason, Refusal, Run};
 
 use self::{
@@ -92,6 +92,25 @@ impl Gauges {
         });
         ensure!(self.engine.send(work).await.is_ok(), "the gauges have stopped");
         answer.await.context("the gauges have stopped")?.map_err(anyhow::Error::msg)
+    }
+
+    /// Has the graph see an event that is not kept. It waits for room in the queue, and for nothing else.
+    pub async fn observe(&self, signal: Signal) -> Result<()> {
+        let work: Work = Box::new(|engine| {
+            engine.graph.take(signal, Audience::AllBut(&[]), &mut engine.host);
+            Box::new(drop)
+        });
+        self.engine.send(work).await.ok().context("the gauges have stopped")
+    }
+
+    /// Has gauges and subscribers read what their names now find.
+    pub async fn follow_names(&self) -> Result<()> {
+        self.act(Engine::follow_names).await
+    }
+
+    /// Each with the operator who applied it.
+    pub fn all(&self) -> Vec<(Arc<Gauge>, Arc<Identity>)> {
+        self.deployed.read().values().filter_map(|it| Some((it.gauge.clone()?, it.signer.clone()))).collect()
     }
 
     /// Starts and stops gauges until those that match this host are running.

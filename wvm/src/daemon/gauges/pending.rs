@@ -8,15 +8,15 @@ use std::{
 use anyhow::Result;
 use serde_json::Value;
 use tracing::{error, info, warn};
-use wvm_fleet::clock;
-use wvm_gauges::{Crossing, Host, Launch, Row};
-use wvm_types::{Event, Identity, Name, RunId, Time, text::printable};
+use wvm_fleet::{Sort, clock};
+use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
+use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
 use wvm_worklet::{Cause, Site as _, mail};
 
 use super::{new_id, outbox::Shipment};
 use crate::{
     daemon::{Node, runs::Held},
-    journal::{events, gauges, mail::stir, outbox, runs},
+    journal::{bindings, events, gauges, mail::stir, outbox, runs},
 };
 
 pub struct Pending {
@@ -32,12 +32,14 @@ pub struct Pending {
     events: Vec<Event>,
     identities: HashSet<String>,
     runs: Vec<Held>,
+    /// The latest for each gauge and name.
+    aliases: BTreeMap<(Name, Path), Alias>,
 }
 
 impl Pending {
     pub fn new(node: Arc<Node>) -> Self {
-        let (raised, rows, marks, shipment, events, identities, runs) = Default::default();
-        Self { node, now: clock::now(), raised, rows, marks, shipment, events, identities, runs }
+        let (raised, rows, marks, shipment, events, identities, runs, aliases) = Default::default();
+        Self { node, now: clock::now(), raised, rows, marks, shipment, events, identities, runs, aliases }
     }
 
     /// Keeps an event, and says whether it is new.
@@ -49,8 +51,17 @@ impl Pending {
     }
 
     pub async fn commit(self) -> Result<()> {
-        let Self { node, events, rows, marks, shipment, runs, .. } = self;
-        if events.is_empty() && rows.is_empty() && marks.is_empty() && shipment.is_empty() && runs.is_empty() {
+        let Self { node, events, rows, marks, shipment, runs, aliases, .. } = self;
+        let bindings: Vec<_> =
+            aliases.into_iter().filter_map(|((gauge, _), alias)| node.sign_alias(gauge, alias)).collect();
+        let stored = bindings.clone();
+        if events.is_empty()
+            && rows.is_empty()
+            && marks.is_empty()
+            && shipment.is_empty()
+            && runs.is_empty()
+            && bindings.is_empty()
+        {
             return Ok(());
         }
         let commits: Vec<_> = runs.iter().map(Held::first_commit).collect();
@@ -60,6 +71,7 @@ impl Pending {
             events::add(db, &events, now)?;
             stirred.iter().try_for_each(|topic| stir(db, topic, now))?;
             gauges::save_state(db, &rows)?;
+            stored.iter().try_for_each(|bound| bindings::save(db, bound))?;
             marks.iter().try_for_each(|(host, position)| outbox::set_mark(db, host, *position))?;
             Ok((
                 commits.iter().map(|commit| commit.apply(db)).collect::<Result<Vec<bool>>>()?,
@@ -70,6 +82,7 @@ impl Pending {
         topics.iter().for_each(|topic| node.ring(topic));
         runs.into_iter().zip(taken).filter(|(_, taken)| *taken).for_each(|(run, _)| run.start());
         node.note_movements(movements);
+        node.publish(bindings);
         Ok(())
     }
 }
@@ -134,6 +147,26 @@ impl Host for Pending {
             _ => return Err("the gauge's signature has run out: apply it again".into()),
         }
         self.raised.push_back(event);
+        Ok(())
+    }
+
+    fn find(&self, query: &Query) -> Vec<(Name, Name)> {
+        let found = self.node.names.tree().find(query).unwrap_or_default().into_iter();
+        let here = found.filter(|it| it.entry.kind == Sort::Stream && it.entry.host.as_ref() == Some(&self.node.name));
+        here.filter_map(|it| Some((it.entry.attributes.get("gauge")?.parse().ok()?, it.own_name().0.last()?.clone())))
+            .collect()
+    }
+
+    fn bind(&mut self, gauge: &Name, alias: Alias) -> Result<(), String> {
+        let deployed = self
+            .node
+            .gauges
+            .get(gauge)
+            .filter(|it| self.now <= it.expires())
+            .ok_or("the gauge's signature has run out: apply it again")?;
+        self.node.world_at(self.now).permits(&deployed.signer, &Capability::on_name(("names", "bind"), &alias.name))?;
+        self.node.names.check_room(&self.node.name, self.aliases.len(), &alias.name)?;
+        self.aliases.insert((gauge.clone(), alias.name.clone()), alias);
         Ok(())
     }
 

@@ -226,6 +226,8 @@ impl Sampler<'_> {
             needs,
             dry_run: false,
             undo_needs: Vec::new(),
+            pages: None,
+            permits: Vec::new(),
             timeout: self.probe.timeout,
         })
     }
@@ -242,7 +244,7 @@ impl Surroundings for Sampler<'_> {
         if call.adapter() == "rules" {
             return self.node.clone().prepare_launch((&self.deployed.signer, self.source(), 0), call, args);
         }
-        let prepared = self.node.settings().adapters.prepare(&self.deployed.signer, call, args)?;
+        let prepared = self.node.prepare(&self.deployed.signer, call, args)?;
         if prepared.effect == Effect::Read { Ok(prepared) } else { Err(may_only_read(call)) }
     }
 

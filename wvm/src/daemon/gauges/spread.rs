@@ -153,7 +153,7 @@ impl Node {
         later.map(|(_, it)| it.signed.clone()).take_while(fits).collect()
     }
 
-    /// Compares gauges with one member after another: often while the fleet is changing, and seldom once it is still.
+    /// Compares gauges and names with one member after another: often while the fleet is changing, and seldom once it is still.
     pub async fn keep_gauges_current(self: Arc<Self>) {
         let (mut changes, mut pause) = (self.members.changes(), SYNC_SOON);
         loop {
@@ -161,9 +161,9 @@ impl Node {
                 self.members.all().into_iter().filter(|it| it.alive && it.identity.name != self.name).collect();
             let peer = others.choose(&mut rand::rng()).map(|member| member.identity.name.clone());
             if let Some(peer) = peer
-                && let Err(why) = self.pull_gauges(&peer).await
+                && let Err(why) = self.pull_gauges(&peer).await.and(self.pull_names(&peer).await)
             {
-                debug!(%peer, "cannot compare gauges: {why}");
+                debug!(%peer, "cannot compare gauges and names: {why}");
             }
             tokio::time::sleep(SYNC_SOON).await;
             pause = match tokio::time::timeout(pause - SYNC_SOON, changes.changed()).await {

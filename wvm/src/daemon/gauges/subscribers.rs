@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tokio::{sync::Notify, time::Instant};
-use wvm_fleet::clock;
+use wvm_fleet::{Found, Sort, clock};
 use wvm_gauges::{Source, Tap};
 use wvm_jacket::{Expression, Vocabulary};
 use wvm_types::{Identity, Name, Span, limits, text::hint, to_json};
@@ -115,7 +115,7 @@ impl Node {
         }
         wish.from
             .iter()
-            .try_for_each(|source| self.check_source(source))
+            .try_for_each(|source| self.check_source(source, wish.follow))
             .map_err(|why| Reason::Malformed.because(why))?;
         let (id, follows) = (new_id(), wish.follow);
         let tapping = Tapping { id: id.clone(), wish };
@@ -166,10 +166,18 @@ impl Node {
         parts.map(|(source, _)| source).chain([Source::Alerts, Source::Events]).collect()
     }
 
-    fn check_source(&self, source: &Source) -> Result<(), String> {
+    /// A name that finds nothing may yet, so it can be followed.
+    fn check_source(&self, source: &Source, follows: bool) -> Result<(), String> {
+        if let Source::Named(query) = source {
+            let has_streams = |found: Vec<Found>| found.iter().any(|it| it.entry.kind == Sort::Stream).then_some(());
+            let found = self.names.tree().find(query).and_then(|found| {
+                has_streams(found).ok_or(format!("{query} finds no probe or stream: try `wvm ls {query}`"))
+            });
+            return found.or_else(|why| if follows { Ok(()) } else { Err(why) });
+        }
         let parts = self.parts().into_iter().map(|(source, _)| source.to_string());
         let (known, wanted): (Vec<String>, _) =
-            (parts.chain(["alerts".into(), "events".into()]).collect(), source.to_string());
+            (parts.chain(["alerts".into(), "events".into(), "messages".into()]).collect(), source.to_string());
         known
             .contains(&wanted)
             .then_some(())

@@ -33,7 +33,7 @@ pub fn frame(news: &News) -> Bytes {
 }
 
 /// What an answer says about whether the receiver has committed what was sent.
-fn outcome(reply: Result<Reply, LinkError>) -> Input {
+pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
     match reply {
         Ok(reply) if reply.status.is_success() => Input::Acknowledged,
         Ok(reply) if reply.status == StatusCode::UNPROCESSABLE_ENTITY => {

@@ -32,6 +32,7 @@ impl Held {
             self.show(self.news());
             self.node.forewarn(self.run());
         }
+        self.node.see_to_export(self.run(), self.custody.phase().abode().map_or(0, |abode| abode.moves));
         tokio::spawn(async move {
             let (node, id, origin) = (self.node.clone(), self.run().id, self.run().origin.clone());
             let (seat, epoch, is_resident) = (node.board.seat(id), self.run().epoch(), self.run().resident().is_some());
@@ -103,11 +104,13 @@ impl Held {
                     Ok(made) => (Input::Connected, link = Some(made)).0,
                     Err(error) => Input::NotSent(error.to_string()),
                 },
+                Next::Send(_) if self.run().resident().is_some() => Box::pin(self.emigrate(link.take())).await,
                 Next::Send(host) => self.deliver(&host, link.take()).await,
                 Next::Report(host) => Box::pin(self.report(&host)).await,
                 Next::Release => return None,
             };
-            if matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded) {
+            if matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded && self.run().resident().is_none())
+            {
                 self.insist(|| node.supersede(self.run().id, self.run().epoch() + 1)).await;
                 return std::future::pending().await;
             }

@@ -8,14 +8,18 @@ use tokio::sync::OwnedSemaphorePermit;
 use tracing::error;
 use wvm_registry::Pin;
 use wvm_types::{RunId, Span, Time, limits};
-use wvm_worklet::{Run, custody::Custody};
+use wvm_worklet::{
+    Run, Situation, Stage,
+    custody::{Custody, Phase, Work},
+    mail::Chore,
+};
 
 use super::board::Seat;
 use crate::{
     daemon::Node,
     journal::{
-        custody::{self, Stay},
-        once,
+        custody::{self, Profile, Stay},
+        mail, once,
         runs::News,
     },
 };
@@ -41,6 +45,7 @@ pub struct Commit {
     claim: Option<String>,
     /// One that an edit has put off, so that it may come again.
     given_back: Option<String>,
+    pub(super) chores: Vec<Chore>,
     pub(super) keep_until: Time,
 }
 
@@ -53,6 +58,7 @@ impl Commit {
         {
             return Ok(false);
         }
+        self.chores.iter().try_for_each(|chore| mail::perform(db, chore))?;
         custody::hold(db, &self.stay).map(|()| true)
     }
 }
@@ -60,7 +66,11 @@ impl Commit {
 impl Held {
     /// Makes room for a run. It is not this host's until [`Held::first_commit`] has been applied.
     pub fn take(node: &Arc<Node>, run: Run) -> Result<Self, String> {
-        let held = Self::take_regardless(node, run);
+        Self::take_regardless(node, run).if_room()
+    }
+
+    fn if_room(self) -> Result<Self, String> {
+        let (node, held) = (self.node.clone(), self);
         let limit = match held.room {
             None => format!("{} runs or {}", limits::RUNS_HELD, limits::size(limits::BYTES_HELD)),
             Some(_) if node.lot.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
@@ -73,6 +83,12 @@ impl Held {
     pub(super) fn take_regardless(node: &Arc<Node>, run: Run) -> Self {
         let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
         Self::new(node, Custody::take(run, &node.world()), leg)
+    }
+
+    /// Makes room for a resident that has come from elsewhere.
+    pub(super) fn take_in(node: &Arc<Node>, run: Run, work: Work) -> Result<Self, String> {
+        let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
+        Self::new(node, Custody::recover(run, Phase::Working(Box::new(work)), None, &node.world()), leg).if_room()
     }
 
     pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32) -> Self {
@@ -94,6 +110,12 @@ impl Held {
         News::of(self.run(), self.custody.situation())
     }
 
+    /// The news of its run as it was when this copy parted from it.
+    pub(super) fn parting(&self) -> News {
+        let custodian = self.run().witness().clone();
+        News::of(self.run(), &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None })
+    }
+
     pub(super) fn show(&self, news: News) {
         if self.run().is_whole() {
             self.seat.show(news);
@@ -106,6 +128,7 @@ impl Held {
             leg: self.leg,
             branch: run.branch().cloned(),
             resident: run.resident(),
+            profile: Profile::of(run),
             step: run.due_step().map(str::to_owned),
             phase: self.custody.phase().clone(),
             news: self.news(),
@@ -114,7 +137,7 @@ impl Held {
 
     pub(super) fn to_commit(&self, claim: Option<String>) -> Commit {
         let (given_back, keep_until) = (self.custody.given_back().cloned(), self.run().last_moment() + REMEMBER);
-        Commit { stay: self.stay(), claim, given_back, keep_until }
+        Commit { stay: self.stay(), claim, given_back, chores: self.custody.chores().to_vec(), keep_until }
     }
 
     pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {
@@ -123,6 +146,9 @@ impl Held {
         let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
         if applied {
             self.show(news);
+        }
+        if let Some(id) = self.run().resident().filter(|_| !self.custody.chores().is_empty()) {
+            self.node.ring(&wvm_worklet::mail::resident(id));
         }
         Ok(applied)
     }
@@ -141,6 +167,10 @@ impl Held {
         if stay.news.heading.is_final() && self.run().origin == self.node.name {
             self.insist(|| self.node.journal.write(change())).await;
             return self.show(stay.news.clone());
+        }
+        if self.run().resident().is_some() {
+            self.insist(|| self.node.journal.write(change())).await;
+            return self.run().export().iter().for_each(|_| self.node.names.review_exports());
         }
         self.show(stay.news.clone());
         self.node.verifier.remember(self.custody.into_run());

@@ -8,7 +8,7 @@ use tracing::warn;
 use wvm_fleet::clock;
 use wvm_registry::Error as ModuleError;
 use wvm_types::{Digest, Name, RunId, Signed, Span, Time, text::printable, to_json};
-use wvm_worklet::{Reason, Refusal, Run, Situation, Stage, wire::Parcel};
+use wvm_worklet::{Reason, Refusal, Run, wire::Parcel};
 
 use super::held::{Commit, Held};
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
 };
 
 /// How long a refusal stands, in case an earlier copy of the envelope is still on its way.
-const REMEMBER_REFUSAL: Span = Span::days(1);
+pub(super) const REMEMBER_REFUSAL: Span = Span::days(1);
 
 /// How many of the latest hops are asked for a module before the origin is.
 const HOPS_ASKED: usize = 16;
@@ -38,7 +38,7 @@ pub enum NotTaken {
 }
 
 /// How a delivery was answered: nothing if it was taken.
-type Answer = Option<Refusal>;
+pub(super) type Answer = Option<Refusal>;
 
 impl Node {
     /// Launches an operator's charter, unless it has been launched.
@@ -101,7 +101,11 @@ impl Node {
         self.gauges.check_template(&run)?;
         self.check_epoch(&run).await?;
         let held = Held::take(self, run).map_err(NotTaken::Busy)?;
-        // Once this host acknowledges, it may be the only one left that has them.
+        self.fetch_for(held).await
+    }
+
+    /// Once this host acknowledges, it may be the only one left that has the modules.
+    pub(super) async fn fetch_for(self: &Arc<Self>, held: Held) -> Result<Held, NotTaken> {
         let hops: Vec<Name> = held.run().hops().take(HOPS_ASKED).chain([&held.run().origin]).cloned().collect();
         for digest in held.run().charter.modules.values().filter(|digest| !self.is_ready(digest)) {
             self.module_bytes(*digest, &hops).await.map_err(|error| match error {
@@ -115,13 +119,7 @@ impl Node {
     async fn accept(&self, held: Held, key: String) -> Result<Answer> {
         let (commit, launch) = (held.first_commit(), template_launch(held.run()));
         // If the host that a clone left is lost, this is where the run can still be found.
-        let fork = held.run().branch().map(|_| {
-            let custodian = held.run().witness().clone();
-            runs::News::of(
-                held.run(),
-                &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None },
-            )
-        });
+        let fork = held.run().branch().map(|_| held.parting());
         let decide = move |db: &Connection| match once::answer(db, &key)? {
             Some(earlier) => Ok((serde_json::from_slice(&earlier)?, false)),
             None => {
@@ -140,7 +138,7 @@ impl Node {
 }
 
 /// The answer that stands: an earlier one, or else this.
-fn settle(db: &Connection, key: &str, answer: Answer, keep_until: Time) -> Result<Answer> {
+pub(super) fn settle(db: &Connection, key: &str, answer: Answer, keep_until: Time) -> Result<Answer> {
     once::settle(db, key, &to_json(&answer), keep_until)?
         .map_or(Ok(answer), |earlier| Ok(serde_json::from_slice(&earlier)?))
 }

@@ -96,10 +96,10 @@ impl Node {
 
     fn reopen(self: &Arc<Self>, stay: &str) -> Option<Held> {
         let open = || {
-            let Stored { leg, branch, is_resident, waiting_for, phase, envelope } =
+            let Stored { leg, branch, resident, waiting_for, phase, envelope } =
                 self.journal.look(|db| custody::load(db, stay))?;
             let run = branch.into_iter().fold(self.verifier.open_envelope(envelope)?, Run::into_clone);
-            let run = if is_resident { run.into_resident() } else { run };
+            let run = resident.into_iter().fold(run, Run::into_resident);
             anyhow::Ok(Held::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg))
         };
         open()

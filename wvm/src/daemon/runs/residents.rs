@@ -10,17 +10,19 @@ use wvm_types::{RunId, Signed, limits, text::join, to_json};
 use wvm_worklet::{
     Reason, Refusal, Run,
     custody::{Order, Verb},
+    mail::{self, Letter},
 };
 
-use super::NotTaken;
+use super::{NotTaken, moves::has_gone};
 use crate::{
     daemon::{Node, peers::QUESTION},
-    journal::custody,
+    journal::{self, custody},
     protocol::{Resident, Residents},
 };
 
 pub const RESIDENTS_PATH: &str = "/peer/v1/residents";
 const DEFAULT_PAGE: usize = 100;
+const GOING: usize = 16;
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -31,6 +33,10 @@ pub struct ResidentQuery {
 }
 
 impl ResidentQuery {
+    pub fn page(from: Option<RunId>, limit: usize) -> Self {
+        Self { run: None, from, limit: Some(limit) }
+    }
+
     fn count(&self) -> usize {
         self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE)
     }
@@ -38,15 +44,47 @@ impl ResidentQuery {
 
 impl Node {
     fn describe(&self, stored: custody::Resident) -> Resident {
-        let custody::Resident { id, run, worklet, step, waiting_for, phase, .. } = stored;
+        let custody::Resident { id, run, worklet, step, waiting_for, phase, profile, .. } = stored;
         let ((rounds, last), (paused, _)) = (phase.rounds(), Order::standing(id, &self.world()));
-        Resident { id, run, worklet, step, host: self.name.clone(), paused, waiting_for, rounds, last: last.cloned() }
+        let (abode, work) = (phase.abode().cloned().unwrap_or_default(), phase.work());
+        let waiting = self.journal.look(|db| journal::mail::measure(db, &mail::resident(id), mail::MESSAGES));
+        Resident {
+            host: self.name.clone(),
+            last: last.cloned(),
+            name: profile.export.map(|(name, ..)| name),
+            may_move: profile.may_move,
+            follow: profile.follow,
+            moves: abode.moves,
+            heeded: abode.heeded,
+            error: abode.error,
+            messages: waiting.map_or(0, |(count, ..)| count),
+            tuple_bytes: work.map_or(0, |work| work.tuple_bytes),
+            id,
+            run,
+            worklet,
+            step,
+            paused,
+            waiting_for,
+            rounds,
+        }
     }
 
     /// This host's part of a page, and one more to show whether there is another.
     pub async fn residents_here(&self, query: &ResidentQuery) -> Result<Vec<Resident>> {
         let (run, from, count) = (query.run, query.from, query.count() + 1);
-        let stored = self.journal.scan(move |db| custody::residents(db, run, from, count)).await?;
+        let stored = self
+            .journal
+            .scan(move |db| {
+                let (db, mut here) = (db.unchecked_transaction()?, Vec::new());
+                // One that has gone is released in a moment, so a few more make up for those.
+                for it in custody::residents(&db, run, from, count + GOING)? {
+                    if here.len() < count && !has_gone(&db, it.id, it.phase.abode().map_or(0, |abode| abode.moves))? {
+                        here.push(it);
+                    }
+                }
+                Ok(here)
+            })
+            .await?;
         let mut residents: Vec<Resident> = stored.into_iter().map(|stored| self.describe(stored)).collect();
         for last in residents.iter_mut().filter_map(|resident| resident.last.as_mut()) {
             if to_json(&last.output).len() > limits::PAGE_BYTES / limits::PAGE / 2 {
@@ -60,7 +98,9 @@ impl Node {
         let (others, unreachable) = self.gather::<Vec<Resident>>(&format!("{RESIDENTS_PATH}?{query_text}")).await;
         let mut residents = self.residents_here(query).await?;
         residents.extend(others.into_iter().flat_map(|(_, theirs)| theirs));
-        residents.sort_by_key(|resident| resident.id);
+        // Until a host hears that its resident has arrived, it has it too.
+        residents.sort_by_key(|resident| (resident.id, std::cmp::Reverse(resident.moves)));
+        residents.dedup_by_key(|resident| resident.id);
         let next = residents.get(query.count()).map(|resident| resident.id);
         residents.truncate(query.count());
         Ok(Residents { residents, unreachable, next })
@@ -89,7 +129,10 @@ impl Node {
         signer.valid_at(clock::now()).map_err(Refusal::from)?;
         let first = self.journal.look(|db| custody::residents(db, None, Some(order.resident), 1))?.pop();
         let Some(stored) = first.filter(|stored| stored.id == order.resident) else { return Ok(None) };
-        self.post(order.letter(&signer.name, stored.last_moment)).await?;
+        let Letter { key, body, .. } = order.letter(&signer.name, stored.last_moment);
+        if !self.write_to(order.resident, None, vec![(key, body)]).await? {
+            return Ok(None);
+        }
         info!(resident = %order.resident, by = %signer.name, "order: {:?}", order.verb);
         Ok(Some(self.describe(stored)))
     }

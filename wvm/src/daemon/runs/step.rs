@@ -4,12 +4,17 @@ use serde_json::Value;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use wvm_adapters::Prepared;
 use wvm_types::{Capability, Fault, Name, Outcome};
-use wvm_worklet::custody::{Attempt, Failure, Job, Sentry};
+use wvm_worklet::{
+    custody::{Attempt, Failure, Job, Sentry},
+    mail,
+    tuples::Load,
+};
 
 use super::Held;
 use crate::{
     attempt::{Surroundings, attempt},
     daemon::gauges::Author,
+    journal,
 };
 
 /// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
@@ -69,8 +74,9 @@ impl Surroundings for Step<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         match call.adapter() {
             "runs" => self.held.node.clone().prepare_runs(self.held.run(), call, args),
+            "messages" => self.held.node.clone().prepare_send(self.author(), call, args),
             "rules" => self.held.node.clone().prepare_launch(self.author(), call, args),
-            _ => self.held.node.settings().adapters.prepare(&self.held.run().signer, call, args),
+            _ => self.held.node.prepare(&self.held.run().signer, call, args),
         }
     }
 
@@ -87,6 +93,14 @@ impl Surroundings for Step<'_> {
             self.held.commit(None).await;
         }
         Ok(())
+    }
+
+    fn pages(&self) -> Load {
+        let node = self.held.node.clone();
+        Box::new(move |id, key| {
+            let letter = node.journal.look(|db| journal::mail::first(db, &mail::resident(id), key));
+            letter.map(|it| it.map(|(_, body)| body)).map_err(|why| format!("{why:#}"))
+        })
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {

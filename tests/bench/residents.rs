@@ -1,0 +1,173 @@
+//! The workloads of names and residents.
+
+use std::{
+    fs::File,
+    io::Write as _,
+    time::{Duration, Instant},
+};
+
+use anyhow::{Context as _, Error, Result, ensure};
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use http::{Method, Request, Response};
+use http_body_util::{BodyExt as _, Empty};
+use hyper::{body::Incoming, server::conn::http2, service::service_fn};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use serde_json::{Value, json};
+use wvm::{
+    local::Fleet,
+    operator::{Operator, Uploads},
+    protocol::{Listed, Resident, Sent, Spread},
+};
+use wvm_fleet::{Author, Binding, Credentials, Links, Meaning, clock, tls};
+use wvm_types::{Signed, to_json};
+use wvm_worklet::{Summons, custody::Arrival};
+
+use crate::scale::{launch, worklet};
+
+const SAMPLES: usize = 21;
+const TUPLE_BYTES: usize = 8_000_000;
+const NAMES: usize = 10_000;
+const PAUSE: Duration = Duration::from_millis(300);
+
+fn millis(mut times: Vec<Duration>) -> Value {
+    times.sort();
+    let round = |time: &Duration| (time.as_secs_f64() * 1e5).round() / 100.0;
+    json!({"p50_ms": round(&times[times.len() / 2]), "max_ms": times.last().map(round)})
+}
+
+/// An operator for each host, who talks to that one alone.
+async fn at_each(fleet: &Fleet) -> Result<Vec<Operator>> {
+    let open = async |host: &wvm::local::Host| {
+        let operator = Operator::open(&fleet.home())?;
+        operator.only_via(&host.address).await.map(|()| operator)
+    };
+    try_join_all(fleet.hosts.iter().map(open)).await
+}
+
+/// A server with a host's TLS and HTTP/2, on a thread of its own, that writes each body to a file and syncs it.
+fn serve_floor(fleet: &Fleet) -> Result<String> {
+    let acceptor = tls::acceptor(&Credentials::load(&fleet.dir.join("host-2/state/identity"))?)?;
+    let (listener, file) = (std::net::TcpListener::bind("127.0.0.1:0")?, fleet.dir.join("floor"));
+    let address = listener.local_addr()?.to_string();
+    let store = move |request: Request<Incoming>| {
+        let file = file.clone();
+        async move {
+            let (body, mut file) = (request.into_body().collect().await?.to_bytes(), File::create(file)?);
+            file.write_all(&body).and_then(|()| file.sync_all())?;
+            anyhow::Ok(Response::new(Empty::<Bytes>::new()))
+        }
+    };
+    let serve = async move {
+        let (stream, _) =
+            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener))?.accept().await?;
+        stream.set_nodelay(true)?;
+        let stream = TokioIo::new(acceptor.accept(stream).await?);
+        http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service_fn(store)).await.map_err(Error::from)
+    };
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    std::thread::spawn(move || runtime.block_on(serve));
+    Ok(address)
+}
+
+/// From posting the summons until the other host lists the resident, by turns with the floor.
+pub async fn moving(fleet: &Fleet) -> Result<Value> {
+    let step = "[[step]]\nid = \"s\"\non = \"host-1\"\nwithin = \"*\"\ncall = \"tuples.batch\"\nwith = { put = \"${ event.data }\" }\n\
+        jacket = { drop_off = true, export = \"/keeper\", wake = { message = true }, repeat = \"forever\" }";
+    let (operators, mut count) = (at_each(fleet).await?, 0);
+    launch(&operators[0], &worklet(fleet, step)?, "").await?;
+    let resident = loop {
+        let tuple = |n: usize| json!({"key": format!("item/{n}"), "value": format!("{n:0>80}")});
+        let message = json!({"to": "/keeper", "data": (count..count + 500).map(tuple).collect::<Value>()});
+        let sent: Sent = operators[0].post("/v1/messages", &message, &Uploads::new()).await?;
+        ensure!(sent.residents[0].error.is_none(), "the tuples were not put: {:?}", sent.residents[0].error);
+        count += 500;
+        let here: Vec<Resident> = operators[0].get("/v1/residents/here").await?;
+        if let Some(full) = here.into_iter().find(|it| it.tuple_bytes >= TUPLE_BYTES) {
+            break full;
+        }
+    };
+    let (link, bytes) = (
+        Links::new(&operators[0].credentials)?.to_address(&serve_floor(fleet)?).await?,
+        Bytes::from(vec![b'x'; resident.tuple_bytes]),
+    );
+    let (mut moves, mut floors) = (Vec::new(), Vec::new());
+    for n in 0..SAMPLES {
+        let (from, to) = (n % 2, (n + 1) % 2);
+        let summons = Summons {
+            resident: resident.id,
+            verb: Arrival::Moved,
+            at: clock::now(),
+            host: Some(fleet.hosts[to].name.clone()),
+            checkpoint: None,
+        };
+        let start = Instant::now();
+        operators[from]
+            .exchange(Method::POST, "/v1/summonses", to_json(&operators[from].signer().sign(&summons)).into())
+            .await?;
+        while !operators[to]
+            .get::<Vec<Resident>>("/v1/residents/here")
+            .await?
+            .iter()
+            .any(|it| it.tuple_bytes == resident.tuple_bytes)
+        {
+            ensure!(start.elapsed() < Duration::from_secs(30), "the resident never came");
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        moves.push(start.elapsed());
+        tokio::time::sleep(PAUSE).await;
+        let start = Instant::now();
+        link.request(Method::POST, "/", bytes.clone(), Duration::from_secs(30)).await?;
+        floors.push(start.elapsed());
+        tokio::time::sleep(PAUSE).await;
+    }
+    Ok(json!({"tuples": count, "bytes": resident.tuple_bytes, "move": millis(moves), "floor": millis(floors)}))
+}
+
+fn alias(operator: &Operator, name: &str, host: usize) -> Result<Signed> {
+    let (name, to) =
+        (name.parse().map_err(Error::msg)?, format!("/hosts/host-{}", host + 1).parse().map_err(Error::msg)?);
+    Ok(operator.signer().sign(&Binding {
+        name,
+        at: clock::now(),
+        until: None,
+        author: Author::Operator,
+        meaning: Some(Meaning::Alias(vec![to])),
+    }))
+}
+
+/// With 10,000 aliases bound: a lookup through the API, and from a rebinding until a subscriber on each host has it.
+pub async fn names(fleet: &Fleet) -> Result<Value> {
+    let operators = at_each(fleet).await?;
+    let bind = async |signed: Vec<Signed>| operators[0].post::<Spread>("/v1/names", &signed, &Uploads::new()).await;
+    let name = |n: usize| format!("/services/group-{}/item-{n}", n % 100);
+    for some in (0..NAMES).collect::<Vec<_>>().chunks(500) {
+        bind(some.iter().map(|n| alias(&operators[0], &name(*n), n % operators.len())).collect::<Result<_>>()?).await?;
+    }
+    let mut lookups = Vec::new();
+    for n in (0..NAMES).step_by(10) {
+        let start = Instant::now();
+        let listed: Listed = operators[0].get(&format!("/v1/names?query={}", name(n))).await?;
+        ensure!(listed.names.first().is_some_and(|it| it.entry.host.is_some()), "{} was not found", name(n));
+        lookups.push(start.elapsed());
+    }
+    let mut rebindings = Vec::new();
+    for host in (1..=SAMPLES).map(|n| n % operators.len()) {
+        let path = format!("/v1/names?query={}", name(0));
+        let before = try_join_all(operators.iter().map(|it| it.get::<Listed>(&path))).await?;
+        let subscribe = async |(operator, before): (&Operator, Listed)| {
+            let after: Listed = operator.get(&format!("{path}&after={}&wait=20s", before.version)).await?;
+            (after.names[0].entry.host.as_ref() == Some(&fleet.hosts[host].name))
+                .then(Instant::now)
+                .context("a subscriber missed the rebinding")
+        };
+        let rebind = async {
+            tokio::time::sleep(PAUSE).await;
+            let start = Instant::now();
+            anyhow::Ok(bind(vec![alias(&operators[0], &name(0), host)?]).await.map(|_| start)?)
+        };
+        let (seen, start) = tokio::try_join!(try_join_all(operators.iter().zip(before).map(subscribe)), rebind)?;
+        rebindings.extend(seen.into_iter().max().map(|last| last - start));
+    }
+    Ok(json!({"hosts": operators.len(), "lookup": millis(lookups), "rebinding": millis(rebindings)}))
+}

@@ -1,0 +1,258 @@
+//! Where a resident is to be, and how it gets there.
+//!
+//! It moves between rounds, and as a run does: it is this host's until the other has acknowledged it, and
+//! if that is in doubt it neither works nor goes elsewhere. Its run then follows it.
+
+use serde::{Deserialize, Serialize};
+use wvm_types::{Digest, Name, RunId, Selector, Signed, Span, Time, limits, text::clip, to_json};
+
+use super::{Custody, Holding, Input, Next, Wait, Work, travel::retry_at};
+use crate::{
+    Record, Site, Summons,
+    mail::{self, Chore},
+    route::Stop,
+    wire::Luggage,
+};
+
+/// How long a host that cannot be reached is tried, and how long after that a resident tries again unbidden.
+const REACH: Span = Span::seconds(5);
+/// The same, after a refusal.
+const REST: Span = Span::minutes(1);
+
+/// What a resident is told in its first round afterwards.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Arrival {
+    Moved,
+    Copied,
+    Restored,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Abode {
+    pub moves: u32,
+    /// When it came here, unless it was left here.
+    pub since: Option<Time>,
+    pub untold: Option<Arrival>,
+    /// The other hosts that it has been on.
+    pub earlier: Vec<Name>,
+    /// When the latest summons that it has seen to was signed, and why its latest move or restoration failed.
+    pub heeded: Option<Time>,
+    pub error: Option<String>,
+    pub(crate) leaving: Option<Leaving>,
+    /// The summons that made it, if it is a copy, and the last two that have sent it somewhere.
+    pub(crate) birth: Option<Signed>,
+    pub(crate) warrants: Vec<Signed>,
+    /// Where its junction has asked to go.
+    pub(crate) wish: Option<Name>,
+    /// Until when it stays, after a move that failed.
+    pub(crate) rests: Option<Time>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Leaving {
+    pub to: Name,
+    /// It tells this try from others.
+    pub since: Time,
+    maybe_sent: bool,
+    /// When the summons for it was signed.
+    summoned: Option<Time>,
+}
+
+/// Where a resident has gone, and how many moves it has made with that.
+#[derive(Serialize, Deserialize)]
+pub struct Moved {
+    pub host: Name,
+    pub moves: u32,
+}
+
+impl Moved {
+    pub(crate) fn of(record: &Record) -> Option<Self> {
+        Self::deserialize(&record.output).ok().filter(|_| record.resident == Some(crate::Residence::Moved))
+    }
+}
+
+impl Work {
+    /// It has come from a host, or from a checkpoint. Positions among events and tuples are those of one host.
+    pub(crate) fn settle(&mut self, arrival: Arrival, from: &Name, now: Time) {
+        let abode = &mut self.abode;
+        abode.heeded = abode.leaving.take().and_then(|it| it.summoned).or(abode.heeded);
+        (abode.since, abode.untold, abode.error, abode.rests, self.round.position) =
+            (Some(now), Some(arrival), None, None, 0);
+        if arrival == Arrival::Moved && !abode.earlier.contains(from) && abode.earlier.len() < limits::LIST_ITEMS {
+            abode.earlier.push(from.clone());
+        }
+    }
+
+    /// What tells one try at a move from every other.
+    pub fn passage(&self) -> Option<String> {
+        self.abode.leaving.as_ref().map(|it| format!("{}/{}", self.abode.moves, it.since.as_millis()))
+    }
+}
+
+impl Custody {
+    /// Sees to a summons, to its junction's wish, to `follow` and to a drain, if this is a moment between rounds.
+    pub(super) fn relocate(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Option<Next> {
+        let (id, now) = (self.run.resident().filter(|_| work.round.attempts.began.is_none())?, site.now());
+        if self.dismissed(site).is_some() {
+            return None;
+        }
+        let mut summoned = None;
+        let goal = match site.first_letter(&mail::resident(id), mail::SUMMONS) {
+            Some((_, json)) => {
+                self.discard(id, mail::SUMMONS);
+                let signed: Signed = serde_json::from_slice(&json).ok()?;
+                let (summons, _) = site.verifier().trust.open::<Summons>(&signed).ok()?;
+                summoned = Some(summons.at);
+                match summons.host {
+                    Some(host) => {
+                        if site.verifier().warrant(&self.run, &signed).is_ok() {
+                            // The one that names this host vouches for the sender.
+                            let me = Some(&site.signer().identity.name);
+                            work.abode.warrants.retain(|it| {
+                                site.verifier().warrant(&self.run, it).is_ok_and(|it| it.host.as_ref() == me)
+                            });
+                            work.abode.warrants.truncate(1);
+                            work.abode.warrants.push(signed);
+                        }
+                        Ok(Some(host))
+                    }
+                    None => self.restore(id, &signed, work, site).map(|()| None),
+                }
+            }
+            None if work.abode.wish.is_some() => Ok(work.abode.wish.take()),
+            None if work.abode.rests.is_some_and(|until| now < until) => return None,
+            None => Ok(Some(self.better_host(id, stop, site)?)),
+        };
+        let goal = goal.and_then(|goal| {
+            goal.filter(|to| *to != site.signer().identity.name)
+                .map(|to| self.check_move(to, stop, work, site))
+                .transpose()
+        });
+        self.dirty = true;
+        match goal {
+            Ok(Some(to)) => {
+                self.put(id, mail::LEAVING, Vec::new());
+                (self.holding, self.situation.waiting_for) = (Holding::No, Some(format!("{to} to take it")));
+                work.abode.leaving =
+                    Some(Leaving { maybe_sent: site.is_linked(&to), to: to.clone(), since: now, summoned });
+                return Some(Next::Connect(to));
+            }
+            Ok(None) => (work.abode.heeded, work.abode.error) = (summoned.or(work.abode.heeded), None),
+            Err(why) => work.abode.stay(summoned, why, now + REST),
+        }
+        Some(Next::Sleep(now))
+    }
+
+    /// One that its name has gone to, or that can take it from a host that is being drained.
+    fn better_host(&self, id: RunId, stop: &Stop, site: &dyn Site) -> Option<Name> {
+        let (step, me) = (&self.run.plan.steps[stop.step], &site.signer().identity.name);
+        let range = step.range()?;
+        let member = |host: &Name| site.members(&Selector::Host(host.clone())).pop();
+        let is_welcome = site.first_letter(mail::DRAIN, mail::DRAIN).is_none();
+        let hosts = match step.jacket.follow.as_ref().map(|name| site.locate(name).unwrap_or_default()) {
+            Some(hosts) if is_welcome && hosts.contains(me) => return None,
+            Some(hosts) => hosts,
+            None if is_welcome => return None,
+            None => step
+                .look_up(site)
+                .ok()
+                .filter(|_| step.within.is_none())
+                .unwrap_or_else(|| site.members(&range).iter().map(|it| it.identity.name.clone()).collect()),
+        };
+        // One that is out of range is tried last, so that the resident says why it stays.
+        let rank = |host: &Name| (site.has(host, &range), Digest::of(format!("{id}/{host}").as_bytes()));
+        hosts.into_iter().filter(|host| host != me && member(host).is_some_and(|it| it.alive)).max_by_key(rank)
+    }
+
+    fn check_move(&self, to: Name, stop: &Stop, work: &Work, site: &dyn Site) -> Result<Name, String> {
+        let member = site
+            .members(&Selector::Host(to.clone()))
+            .pop()
+            .ok_or_else(|| format!("the fleet has no host called {to}"))?;
+        site.verifier().check_abode(&self.run, &work.abode, &member.identity).map_err(|why| why.message)?;
+        match self.asleep_for(stop, site) {
+            Some(step) => Err(format!("it stays where its run will wake it, once step `{step}` has finished")),
+            None if work.abode.moves >= limits::MOVES => {
+                Err(format!("it has made its limit of {} moves", limits::MOVES))
+            }
+            None => Ok(to),
+        }
+    }
+
+    fn restore(&mut self, id: RunId, signed: &Signed, work: &mut Work, site: &dyn Site) -> Result<(), String> {
+        let (_, bytes) = site.first_letter(&mail::resident(id), mail::CHECKPOINT).ok_or("the checkpoint is missing")?;
+        self.discard(id, mail::CHECKPOINT);
+        let summons = site.verifier().warrant(&self.run, signed).map_err(|why| why.message)?;
+        let saved =
+            Luggage::decode(&bytes).and_then(|it| site.verifier().open_luggage(it)).map_err(|why| why.message)?;
+        if summons.checkpoint != Some(Digest::of(&bytes)) || saved.run.resident() != Some(id) {
+            return Err("the checkpoint is that of another resident".into());
+        }
+        mail::BELONGINGS.iter().for_each(|prefix| self.discard(id, prefix));
+        self.chores.extend(saved.letters.into_iter().map(Chore::Put));
+        let (has_stayed, position) = (saved.work.abode.moves == work.abode.moves, work.round.position);
+        *work =
+            Work { abode: Abode { untold: Some(Arrival::Restored), ..std::mem::take(&mut work.abode) }, ..saved.work };
+        work.round.position = if has_stayed { work.round.position } else { position };
+        Ok(())
+    }
+
+    /// Adds to a wait whatever may call for a move.
+    pub(super) fn ready_to_move(&self, stop: &Stop, work: &Work, mut wait: Wait, now: Time) -> Wait {
+        let step = &self.run.plan.steps[stop.step];
+        if self.run.resident().is_some() && step.range().is_some() {
+            wait.topics.push(if step.jacket.follow.is_some() { mail::NAMES } else { mail::DRAIN }.into());
+            wait.until =
+                work.abode.rests.filter(|until| now < *until).map_or(wait.until, |until| until.min(wait.until));
+        }
+        wait
+    }
+
+    pub(super) fn emigrate(&mut self, mut leaving: Leaving, work: &mut Work, input: Input, site: &dyn Site) -> Next {
+        let (Some(id), to, now) = (self.run.resident(), leaving.to.clone(), site.now()) else { return Next::Release };
+        let (why, rest) = match input {
+            Input::Acknowledged => {
+                mail::BELONGINGS.iter().for_each(|prefix| self.discard(id, prefix));
+                self.put(id, &mail::moved(work.abode.moves), to_json(&Moved { host: to, moves: work.abode.moves + 1 }));
+                return Next::Sleep(now);
+            }
+            Input::Connected => {
+                self.dirty |= !std::mem::replace(&mut leaving.maybe_sent, true);
+                work.abode.leaving = Some(leaving);
+                return Next::Send(to);
+            }
+            Input::Refused(refusal) => (format!("{to} refused it: {refusal}"), REST),
+            Input::NotSent(why) if !self.in_doubt && now >= leaving.since + REACH => {
+                (format!("{to} could not take it: {why}"), REACH)
+            }
+            Input::NotSent(_) | Input::Unanswered(_) => {
+                self.in_doubt |= matches!(input, Input::Unanswered(_));
+                self.dirty |= std::mem::replace(&mut leaving.maybe_sent, self.in_doubt) != self.in_doubt;
+                let (again, to_do) =
+                    (retry_at(leaving.since, now), if self.in_doubt { "say whether it has it" } else { "take it" });
+                (self.situation.waiting_for, work.abode.leaving) = (Some(format!("{to} to {to_do}")), Some(leaving));
+                return Next::Sleep(again);
+            }
+            _ if now >= self.run.last_moment() => return Next::Release,
+            _ => return Next::Connect(to),
+        };
+        self.discard(id, mail::LEAVING);
+        self.in_doubt = false;
+        work.abode.stay(leaving.summoned, why, now + rest);
+        Next::Sleep(now)
+    }
+}
+
+impl Abode {
+    fn stay(&mut self, summoned: Option<Time>, why: String, until: Time) {
+        (self.leaving, self.heeded, self.error, self.rests) =
+            (None, summoned.or(self.heeded), Some(clip(&why, limits::ERROR_BYTES)), Some(until));
+    }
+
+    pub(super) fn is_in_doubt(&self) -> bool {
+        self.leaving.as_ref().is_some_and(|it| it.maybe_sent)
+    }
+}

@@ -1,0 +1,299 @@
+//! `move`, `copy`, `checkpoint`, `restore` and `drain`. Each talks to the host that has the resident, or is to have it.
+
+use std::{path::PathBuf, time::Duration};
+
+use anstream::println;
+use anyhow::{Context as _, Result, bail};
+use bytes::Bytes;
+use clap::Args;
+use http::Method;
+use serde::Deserialize;
+use serde_json::json;
+use wvm_fleet::{clock, files::write_private};
+use wvm_types::{
+    Digest, Name, RunId, Span, limits,
+    text::{join, printable},
+    to_json,
+};
+use wvm_worklet::{Summons, Traveller, Verifier, custody::Arrival, mail, wire::Luggage};
+
+use super::{Exit, Remote, names::look_up, paint};
+use crate::{
+    files,
+    operator::{Operator, Trouble, Uploads},
+    protocol::{self, Resident, Residents},
+};
+
+const LOOK_EVERY: Duration = Duration::from_millis(20);
+/// How long one that follows a name is given to leave a drained host. It does so only if the name has another.
+const FOLLOWERS: Span = Span::seconds(2);
+
+#[derive(Args)]
+struct Patience {
+    /// How long to wait: a resident finishes its round first
+    #[arg(long, value_name = "DURATION", default_value = "2m")]
+    timeout: Span,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+async fn find(operator: &Operator, id: RunId) -> Result<Resident> {
+    let page: Residents = operator.get(&format!("/v1/residents?from={id}&limit=1")).await?;
+    match page.residents.into_iter().find(|it| it.id == id) {
+        Some(resident) => Ok(resident),
+        None if page.unreachable.is_empty() => bail!("no host has resident {id}: `wvm residents` lists them"),
+        None => Err(Trouble::Unreachable(format!(
+            "no host that answers has resident {id}, and {} did not",
+            join(page.unreachable, ", ")
+        ))
+        .into()),
+    }
+}
+
+/// `text` is an id, or a name that finds one resident.
+async fn identify(operator: &Operator, text: &str) -> Result<Resident> {
+    if !text.starts_with('/') {
+        return find(operator, text.parse().map_err(anyhow::Error::msg)?).await;
+    }
+    let listed = look_up(operator, &text.parse().map_err(anyhow::Error::msg)?, None).await?;
+    match &listed.names.iter().filter_map(|it| it.entry.resident).collect::<Vec<_>>()[..] {
+        [id] => find(operator, *id).await,
+        [] => bail!(listed.error.unwrap_or(format!("{text} finds no resident"))),
+        ids => bail!("{text} finds several residents, so give one's id: {}", join(ids.iter().take(10), ", ")),
+    }
+}
+
+async fn at(remote: &Remote, host: &Name) -> Result<Operator> {
+    let operator = remote.operator().await?;
+    operator.only_via(host.as_str()).await.map(|()| operator)
+}
+
+async fn save(remote: &Remote, resident: &Resident) -> Result<Bytes> {
+    Ok(at(remote, &resident.host)
+        .await?
+        .exchange(Method::GET, &format!("/v1/checkpoints/{}", resident.id), Bytes::new())
+        .await?)
+}
+
+fn open(operator: &Operator, checkpoint: &[u8]) -> Result<Traveller> {
+    Ok(Verifier::new(operator.credentials.trust.clone()).open_luggage(Luggage::decode(checkpoint)?)?)
+}
+
+impl Patience {
+    /// Gives a summons to the host `to`, and waits until the resident has seen to it.
+    async fn summon(&self, operator: &Operator, to: &Name, summons: Summons, checkpoint: &[u8]) -> Result<Exit> {
+        #[derive(Deserialize)]
+        struct Summoned {
+            resident: RunId,
+        }
+        let (deadline, signed) = (summons.at + self.timeout, operator.signer().sign(&summons));
+        let body = [&to_json(&signed)[..], b"\n", checkpoint].concat().into();
+        let Summoned { resident: id } =
+            serde_json::from_slice(&at(&self.remote, to).await?.exchange(Method::POST, "/v1/summonses", body).await?)?;
+        let is_new = id != summons.resident;
+        let resident = loop {
+            match find(operator, id).await {
+                Ok(it) if is_new || it.heeded >= Some(summons.at) => break it,
+                found if clock::now() >= deadline => {
+                    let why = found.map_or_else(
+                        |why| format!("{why:#}"),
+                        |it| it.waiting_for.map_or("its round has not ended".into(), |it| format!("it waits for {it}")),
+                    );
+                    return Err(Trouble::Unknown(format!(
+                        "resident {id} has its orders, and has not carried them out: {why}"
+                    ))
+                    .into());
+                }
+                _ => tokio::time::sleep(LOOK_EVERY).await,
+            }
+        };
+        let done = match summons.verb {
+            Arrival::Moved => "Moved",
+            Arrival::Copied => "Copied",
+            Arrival::Restored => "Restored",
+        };
+        let error = resident.error.as_ref().filter(|_| !is_new);
+        self.remote.output.show(&resident, |it| match error {
+            Some(why) => println!("Resident {id} stays on {} as it was: {}", it.host, printable(why)),
+            None => println!("{done} step {} of {}. It is resident {id}, on {}.", it.step, it.worklet, it.host),
+        })?;
+        Ok(if error.is_some() { Exit::Failed } else { Exit::Succeeded })
+    }
+
+    async fn copy(&self, operator: &Operator, (verb, host): (Arrival, Name), checkpoint: &[u8]) -> Result<Exit> {
+        let resident = open(operator, checkpoint)?.lineage().context("its run has ended")?;
+        let summons = Summons {
+            resident,
+            verb,
+            at: clock::now(),
+            host: Some(host.clone()),
+            checkpoint: Some(Digest::of(checkpoint)),
+        };
+        self.summon(operator, &host, summons, checkpoint).await
+    }
+}
+
+#[derive(Args)]
+pub struct Place {
+    /// Its id, or a name that it exports
+    resident: String,
+    host: Name,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+impl Place {
+    pub(super) async fn relocate(self) -> Result<Exit> {
+        let operator = self.patience.remote.operator().await?;
+        let resident = identify(&operator, &self.resident).await?;
+        if let Some(name) = &resident.follow {
+            bail!("it follows {name}, and would go straight back: bind that name instead");
+        }
+        let summons = Summons {
+            resident: resident.id,
+            verb: Arrival::Moved,
+            at: clock::now(),
+            host: Some(self.host),
+            checkpoint: None,
+        };
+        self.patience.summon(&operator, &resident.host, summons, &[]).await
+    }
+
+    pub(super) async fn copy(self) -> Result<Exit> {
+        let operator = self.patience.remote.operator().await?;
+        let checkpoint = save(&self.patience.remote, &identify(&operator, &self.resident).await?).await?;
+        self.patience.copy(&operator, (Arrival::Copied, self.host), &checkpoint).await
+    }
+}
+
+#[derive(Args)]
+pub struct Checkpoint {
+    /// Its id, or a name that it exports
+    resident: String,
+    /// Where to save it
+    file: PathBuf,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Checkpoint {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let operator = self.remote.operator().await?;
+        let resident = identify(&operator, &self.resident).await?;
+        let checkpoint = save(&self.remote, &resident).await?;
+        let saved = open(&operator, &checkpoint)?;
+        write_private(&self.file, &checkpoint)?;
+        let (messages, digest) =
+            (saved.letters.iter().filter(|it| it.key.starts_with(mail::MESSAGES)).count(), saved.digest());
+        let about = json!({
+            "resident": resident.id, "host": resident.host, "file": self.file, "bytes": checkpoint.len(), "digest": digest,
+            "state": saved.state(), "tuple_bytes": saved.work.tuple_bytes, "messages": messages,
+        });
+        self.remote.output.show(&about, |_| {
+            println!(
+                "Saved resident {} to {}: {} bytes of tuples, {messages} messages, contents {}.",
+                resident.id,
+                self.file.display(),
+                saved.work.tuple_bytes,
+                digest.short()
+            );
+        })
+    }
+}
+
+#[derive(Args)]
+pub struct Restore {
+    /// From `wvm checkpoint`
+    file: PathBuf,
+    /// Start it as a new resident on this host, if the one that was saved is gone
+    #[arg(long, value_name = "HOST")]
+    on: Option<Name>,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+impl Restore {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let (operator, checkpoint) =
+            (self.patience.remote.operator().await?, files::read(&self.file, limits::LUGGAGE_BYTES)?);
+        let id = open(&operator, &checkpoint)
+            .with_context(|| format!("{} is not a checkpoint of this fleet", self.file.display()))?
+            .run
+            .resident();
+        let id = id.context("it is no resident")?;
+        match (find(&operator, id).await, self.on) {
+            (Ok(live), Some(_)) => {
+                bail!("resident {id} is alive on {}: leave --on out to put it back there, or use `wvm copy`", live.host)
+            }
+            (Ok(live), None) => {
+                let summons = Summons {
+                    resident: id,
+                    verb: Arrival::Restored,
+                    at: clock::now(),
+                    host: None,
+                    checkpoint: Some(Digest::of(&checkpoint)),
+                };
+                self.patience.summon(&operator, &live.host, summons, &checkpoint).await
+            }
+            (Err(why), None) => Err(why.context("to start it as a new resident, add --on HOST")),
+            (Err(why), Some(host)) => {
+                if why.is::<Trouble>() {
+                    paint::warn(format_args!(
+                        "if its host comes back, end the old one with `wvm residents cancel {id}`"
+                    ));
+                }
+                self.patience.copy(&operator, (Arrival::Restored, host), &checkpoint).await
+            }
+        }
+    }
+}
+
+#[derive(Args)]
+pub struct Drain {
+    host: Name,
+    /// Put it back in service
+    #[arg(long)]
+    undo: bool,
+    #[command(flatten)]
+    patience: Patience,
+}
+
+impl Drain {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let (Patience { timeout, remote }, start) = (&self.patience, clock::now());
+        let operator = at(remote, &self.host).await?;
+        let drain: protocol::Drain =
+            operator.post("/v1/drain", &protocol::Drain { draining: !self.undo }, &Uploads::new()).await?;
+        if !drain.draining {
+            return remote.output.show(&json!({"host": self.host, "draining": false}), |_| {
+                println!("{} is back in service.", self.host)
+            });
+        }
+        let staying = loop {
+            let here: Vec<Resident> = operator.get(&format!("/v1/residents/here?limit={}", limits::PAGE)).await?;
+            let is_going = |it: &Resident| it.may_move && (it.follow.is_none() || clock::now() < start + FOLLOWERS);
+            if clock::now() >= start + *timeout || !here.iter().any(is_going) {
+                break here;
+            }
+            tokio::time::sleep(5 * LOOK_EVERY).await;
+        };
+        let why = |it: &Resident| match (&it.error, &it.follow, &it.waiting_for) {
+            _ if !it.may_move => "it is tied to this host".to_owned(),
+            (Some(why), ..) => printable(why),
+            (_, Some(name), _) => format!("it follows {name}, which finds no other host"),
+            (.., None) => "its round has not ended".into(),
+            _ => "no other host in its range is up".into(),
+        };
+        remote.output.show(
+            &json!({"host": self.host, "draining": true, "residents": staying}),
+            |_| match &staying[..] {
+                [] => println!("{} is drained. `wvm drain {0} --undo` puts it back in service.", self.host),
+                _ => paint::table(
+                    ["RESIDENT", "WORKLET", "STEP", "STAYS BECAUSE"],
+                    staying.iter().map(|it| [it.id.to_string(), it.worklet.to_string(), it.step.clone(), why(it)]),
+                ),
+            },
+        )?;
+        Ok(if staying.is_empty() { Exit::Succeeded } else { Exit::Failed })
+    }
+}

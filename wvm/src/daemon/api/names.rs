@@ -1,0 +1,62 @@
+//! The routes for the name tree, and for mirrors of stores.
+
+use axum::{Extension, Json, body::Body};
+use http::{StatusCode, Uri};
+use serde::Deserialize;
+use wvm_types::{Digest, Query, Signed, Span, limits, to_json};
+
+use super::{Caller, Error, Result, Shared, query, read_json, whole};
+use crate::{
+    journal::tuples::Change,
+    protocol::{Listed, Spread},
+};
+
+const LONGEST_WAIT: Span = Span::minutes(5);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listing {
+    query: Query,
+    after: Option<Digest>,
+    #[serde(default)]
+    wait: Span,
+}
+
+pub async fn list(node: Shared, uri: Uri) -> Result<Json<Listed>> {
+    let (Listing { query, after, wait }, mut changes) = (query(&uri)?, node.names.changes());
+    let until = tokio::time::Instant::now() + wait.min(LONGEST_WAIT).duration();
+    loop {
+        let found = node.names.list(&query);
+        let json = to_json(&found);
+        limits::check_size("what the query finds", json.len(), 2 * limits::PAGE_BYTES).map_err(Error::bad)?;
+        let version = Digest::of(&json);
+        if after != Some(version) || tokio::time::timeout_at(until, changes.changed()).await.is_err() {
+            return Ok(Json(Listed {
+                error: found.as_ref().err().cloned(),
+                names: found.unwrap_or_default(),
+                version,
+            }));
+        }
+    }
+}
+
+pub async fn bind(node: Shared, body: Body) -> Result<Json<Spread>> {
+    whole(node.0.bind(read_json(body, "the bindings", limits::PAGE_BYTES).await?)).await.map(Json)
+}
+
+pub async fn learn(node: Shared, body: Body) -> Result<Json<Option<String>>> {
+    let signed = read_json(body, "the bindings", limits::PAGE_BYTES).await?;
+    whole(async move { node.learn_names(signed).await }).await.map(Json)
+}
+
+pub async fn sync(node: Shared, body: Body) -> Result<Json<Option<Vec<Signed>>>> {
+    Ok(Json(node.names.compare(read_json(body, "the list of bindings", limits::PAGE_BYTES).await?)))
+}
+
+pub async fn swap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Change>>> {
+    let swap = read_json(body, "the changes", limits::MIB).await?;
+    whole(async move { node.swap(&caller.identity, swap).await })
+        .await?
+        .map(Json)
+        .map_err(|why| Error::new(StatusCode::FORBIDDEN, why))
+}

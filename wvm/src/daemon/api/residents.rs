@@ -1,0 +1,68 @@
+//! The routes for residents and their messages.
+
+use axum::{Extension, Json, body::Body, extract::Path};
+use http::{StatusCode, Uri};
+use serde_json::{Value, json};
+use wvm_types::limits;
+use wvm_worklet::Reason;
+
+use super::{Caller, Error, Result, Shared, query, read, read_for, read_json, whole};
+use crate::{
+    daemon::runs::{ResidentQuery, Taken},
+    protocol::{Drain, Resident, Residents, Sent},
+};
+
+pub async fn list(node: Shared, uri: Uri) -> Result<Json<Residents>> {
+    Ok(Json(node.residents(&query(&uri)?, uri.query().unwrap_or_default()).await?))
+}
+
+pub async fn list_here(node: Shared, uri: Uri) -> Result<Json<Vec<Resident>>> {
+    Ok(Json(node.residents_here(&query::<ResidentQuery>(&uri)?).await?))
+}
+
+pub async fn order(node: Shared, body: Body) -> Result<Json<Resident>> {
+    whole(node.0.order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
+}
+
+pub async fn order_here(node: Shared, body: Body) -> Result<Json<Option<Resident>>> {
+    let signed = read_json(body, "the order", limits::DECISION_BYTES).await?;
+    whole(async move { node.order_here(&signed).await }).await.map(Json)
+}
+
+pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Vec<u8>> {
+    let saved = node.checkpoint(id.parse().map_err(Error::bad)?).await?;
+    saved.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("{} does not have that resident", node.name)))
+}
+
+/// The body is the signed summons as a line of JSON, and then any checkpoint.
+pub async fn summon(node: Shared, body: Body) -> Result<Json<Value>> {
+    let mut line = read(body, "the summons", limits::LUGGAGE_BYTES + limits::MIB).await?;
+    let checkpoint = line.split_off(line.iter().position(|byte| *byte == b'\n').map_or(line.len(), |end| end + 1));
+    let signed = serde_json::from_slice(&line).map_err(Error::bad)?;
+    Ok(Json(json!({"resident": whole(node.0.summon(signed, checkpoint)).await?})))
+}
+
+pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let luggage = read(body, "the resident", limits::LUGGAGE_BYTES).await.map_err(|error| match error.status {
+        StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
+        _ => error,
+    })?;
+    whole(node.0.arrive(luggage, caller.identity)).await
+}
+
+pub async fn drain(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Drain>> {
+    let Drain { draining } = read_json(body, "the request", limits::KIB).await?;
+    tracing::info!(by = %caller.identity.name, "{}", if draining { "draining this host" } else { "this host is back in service" });
+    whole(async move { node.drain(draining).await }).await.map(|()| Json(Drain { draining }))
+}
+
+pub async fn send(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Sent>> {
+    let (message, source) =
+        (read_json(body, "the message", limits::EVENT_BYTES).await?, format!("/operators/{}", caller.identity.name));
+    node.0.send((caller.identity, source, 0), message).await.map(Json).map_err(Error::bad)
+}
+
+pub async fn take_message(node: Shared, body: Body) -> Result<Json<Taken>> {
+    let (sender, offer) = read_for(&node, body).await?;
+    whole(node.0.take_message(sender, offer)).await.map(Json)
+}

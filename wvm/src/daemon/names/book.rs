@@ -1,0 +1,264 @@
+//! Keeps the bindings and gets them to every host: pushed when they are made, and pulled by hosts that missed that.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use tracing::{error, warn};
+use wvm_fleet::{Author, Binding, Bound, HostBinding, Meaning, clock};
+use wvm_gauges::Alias;
+use wvm_types::{Capability, Digest, Name, Path, Signed, Span, Time, limits, to_json};
+use wvm_worklet::Reason;
+
+use super::Names;
+use crate::{
+    daemon::{
+        Node,
+        peers::{QUESTION, TRANSFER},
+        runs::NotTaken,
+    },
+    journal::bindings,
+    protocol::Spread,
+};
+
+pub const BINDINGS_PATH: &str = "/peer/v1/bindings";
+pub const NAMES_SYNC_PATH: &str = "/peer/v1/bindings/sync";
+/// How many go in one request.
+const AT_ONCE: usize = 2000;
+
+type Versions = BTreeMap<String, Time>;
+
+/// The versions follow only if the summaries differ, so hosts that agree swap a few bytes.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Comparison {
+    summary: Digest,
+    versions: Option<Versions>,
+}
+
+impl Names {
+    fn versions(&self) -> Versions {
+        let now = clock::now();
+        self.book
+            .read()
+            .iter()
+            .filter(|(_, it)| !it.binding.is_spent(now))
+            .map(|(key, it)| (key.clone(), it.binding.at))
+            .collect()
+    }
+
+    /// The bindings that another host lacks. Nothing if that takes its versions.
+    pub fn compare(&self, theirs: Comparison) -> Option<Vec<Signed>> {
+        let mine = self.versions();
+        if Digest::of(&to_json(&mine)) == theirs.summary {
+            return Some(Vec::new());
+        }
+        let (theirs, book) = (theirs.versions?, self.book.read());
+        let later = mine.iter().filter(|(key, at)| theirs.get(*key).is_none_or(|known| known < at));
+        Some(later.filter_map(|(key, _)| Some(book.get(key)?.signed.clone())).take(AT_ONCE).collect())
+    }
+
+    /// This signer's, which are next to each other.
+    pub(super) fn signed_by(&self, signer: &Name) -> Vec<Arc<Bound>> {
+        self.book.read().range(format!("{signer} ")..format!("{signer}!")).map(|(_, it)| it.clone()).collect()
+    }
+
+    /// Refuses a new name to a gauge of this host, which has `pending` others on their way, if there is no room.
+    pub fn check_room(&self, me: &Name, pending: usize, name: &Path) -> Result<(), String> {
+        let count = self.book.read().len() + pending;
+        let is_full = count >= limits::BINDINGS
+            || count >= limits::BINDINGS_SIGNED && self.signed_by(me).len() + pending >= limits::BINDINGS_SIGNED;
+        if is_full && !self.standing.lock().aliases.contains_key(name) { Err(no_room()) } else { Ok(()) }
+    }
+
+    fn keep(&self, bindings: &[Arc<Bound>]) {
+        let mut book = self.book.write();
+        for bound in bindings {
+            let known = book.entry(bound.key()).or_insert(bound.clone());
+            *known = if known.binding.at < bound.binding.at { bound.clone() } else { known.clone() };
+        }
+    }
+}
+
+fn no_room() -> String {
+    format!("the fleet takes {} bindings, and {} from one signer", limits::BINDINGS, limits::BINDINGS_SIGNED)
+}
+
+impl Node {
+    pub fn restore_names(&self) -> Result<()> {
+        let open = |signed| {
+            Bound::open(signed, &self.trust)
+                .inspect_err(|why| error!("a binding in the journal cannot be used: {why}"))
+                .ok()
+        };
+        self.names
+            .keep(&self.journal.look(bindings::load)?.into_iter().filter_map(open).map(Arc::new).collect::<Vec<_>>());
+        self.refresh_names();
+        Ok(())
+    }
+
+    /// It is dated after the one that it replaces, whatever the clocks say.
+    pub(super) fn sign_binding(
+        &self,
+        (name, author): (Path, Author),
+        meaning: Option<Meaning>,
+        (lasts, after): (Option<Span>, Option<Time>),
+    ) -> Arc<Bound> {
+        let (signer, mut binding) =
+            (&self.settings().credentials.signer, Binding { name, at: clock::now(), until: None, author, meaning });
+        let own = self.names.book.read().get(&binding.author.key(&self.name, &binding.name)).map(|it| it.binding.at);
+        binding.at = own.max(after).map_or(binding.at, |after| binding.at.max(after + Span::millis(1)));
+        binding.until = lasts.map(|lasts| binding.at + lasts);
+        Arc::new(Bound { signed: signer.sign(&HostBinding(binding.clone())), binding, signer: signer.identity.clone() })
+    }
+
+    /// Nothing if the name stands so already, with half its lease to go.
+    pub fn sign_alias(&self, gauge: Name, Alias { name, to, lasts }: Alias) -> Option<Arc<Bound>> {
+        let (standing, meaning) = (self.names.standing.lock().aliases.get(&name).cloned(), Some(Meaning::Alias(to)));
+        let is_fresh = |until: Option<Time>| {
+            until.zip(lasts).map_or(until.is_none() && lasts.is_none(), |(until, lasts)| {
+                2 * until.since(clock::now()).as_millis() > lasts.as_millis()
+            })
+        };
+        let is_so = standing.as_ref().is_some_and(|it| it.binding.meaning == meaning && is_fresh(it.binding.until));
+        (!is_so).then(|| {
+            self.sign_binding((name, Author::Gauge(gauge)), meaning, (lasts, standing.map(|it| it.binding.at)))
+        })
+    }
+
+    /// Puts this host's own bindings, which are committed, in its tree and on their way.
+    pub fn publish(self: &Arc<Self>, bindings: Vec<Arc<Bound>>) {
+        if !bindings.is_empty() {
+            self.names.keep(&bindings);
+            self.refresh_names();
+            let node = self.clone();
+            tokio::spawn(async move { node.push(&bindings).await });
+        }
+    }
+
+    async fn push(&self, bindings: &[Arc<Bound>]) -> BTreeMap<Name, String> {
+        let mut pending = BTreeMap::new();
+        for some in bindings.chunks(AT_ONCE) {
+            let body = to_json(&some.iter().map(|it| &it.signed).collect::<Vec<_>>());
+            for (host, answer) in self.ask_all(BINDINGS_PATH, Some(body.into()), QUESTION).await {
+                let denial = answer
+                    .and_then(|body| serde_json::from_slice::<Option<String>>(&body).map_err(|why| why.to_string()));
+                pending.extend(
+                    denial
+                        .unwrap_or_else(|why| Some(format!("it will hear of this when it can: {why}")))
+                        .map(|why| (host, why)),
+                );
+            }
+        }
+        pending
+    }
+
+    /// Takes an operator's bindings, and passes them to every host.
+    pub async fn bind(self: Arc<Self>, signed: Vec<Signed>) -> Result<Spread, NotTaken> {
+        let bindings =
+            self.open_bindings(signed).collect::<Result<Vec<_>, _>>().map_err(|why| Reason::Malformed.because(why))?;
+        if let Some(why) = self.denial(&bindings) {
+            return Err(Reason::Unauthorized.because(why).into());
+        }
+        for Bound { binding, .. } in bindings.iter().map(|it| &**it) {
+            let why = match self.names.standing.lock().aliases.get(&binding.name).map(|it| &it.binding) {
+                Some(later) if later.at > binding.at => Reason::Clock.because(format!(
+                    "{} was bound at {}, later than this by the operator's clock",
+                    binding.name, later.at
+                )),
+                standing if binding.meaning.is_some() || standing.is_some_and(|it| it.meaning.is_some()) => continue,
+                _ => Reason::Malformed.because(format!(
+                    "{} is no alias. An export goes with its resident, or from its host's file",
+                    binding.name
+                )),
+            };
+            return Err(why.into());
+        }
+        self.adopt(bindings.clone()).await?;
+        Ok(Spread { pending: self.push(&bindings).await })
+    }
+
+    /// Takes bindings from another host. Gives why this host will not heed an operator's, if it will not.
+    pub async fn learn_names(&self, signed: Vec<Signed>) -> Result<Option<String>, NotTaken> {
+        let bindings: Vec<_> = self
+            .open_bindings(signed)
+            .filter_map(|it| it.inspect_err(|why| warn!("refused a binding: {why}")).ok())
+            .collect();
+        let denial = self.denial(&bindings);
+        self.adopt(bindings).await.map(|()| denial)
+    }
+
+    fn open_bindings(&self, signed: Vec<Signed>) -> impl Iterator<Item = Result<Arc<Bound>, String>> {
+        signed.into_iter().map(|signed| match (Bound::open(signed, &self.trust)?, clock::now()) {
+            (it, now) if it.binding.at > now + limits::CLOCK_SKEW => {
+                Err(format!("the clock of {} said {} and that of {} says {now}", it.signer, it.binding.at, self.name))
+            }
+            (it, _) => Ok(Arc::new(it)),
+        })
+    }
+
+    fn denial(&self, bindings: &[Arc<Bound>]) -> Option<String> {
+        let permits = |it: &Arc<Bound>| {
+            self.settings().adapters.permits(&it.signer, &Capability::on_name(("names", "bind"), &it.binding.name))
+        };
+        bindings
+            .iter()
+            .filter(|it| it.binding.author == Author::Operator)
+            .try_for_each(permits)
+            .err()
+            .map(|why| why.to_string())
+    }
+
+    async fn adopt(&self, mut bindings: Vec<Arc<Bound>>) -> Result<(), NotTaken> {
+        let (_one_at_a_time, now) = (self.names.installing.lock().await, clock::now());
+        let known = |it: &Bound| self.names.book.read().get(&it.key()).map(|known| known.binding.at);
+        bindings.retain(|it| !it.binding.is_spent(now) && known(it).is_none_or(|known| known < it.binding.at));
+        let (mut total, mut signed, mut is_full) = (self.names.book.read().len(), BTreeMap::new(), false);
+        bindings.retain(|it| {
+            let count =
+                signed.entry(it.signer.name.clone()).or_insert_with(|| self.names.signed_by(&it.signer.name).len());
+            let is_new = known(it).is_none();
+            let fits = !is_new || total < limits::BINDINGS && *count < limits::BINDINGS_SIGNED;
+            (total, *count, is_full) =
+                (total + usize::from(is_new && fits), *count + usize::from(is_new && fits), is_full || !fits);
+            fits
+        });
+        if !bindings.is_empty() {
+            bindings.sort_by_key(|it| it.binding.at);
+            let stored = bindings.clone();
+            self.journal.write(move |db| stored.iter().try_for_each(|bound| bindings::save(db, bound))).await?;
+            self.names.keep(&bindings);
+            self.refresh_names();
+        }
+        if is_full { Err(Reason::TooLarge.because(no_room()).into()) } else { Ok(()) }
+    }
+
+    async fn forget_spent_names(&self) -> Result<()> {
+        let (_one_at_a_time, now) = (self.names.installing.lock().await, clock::now());
+        let spent: Vec<String> =
+            self.names.book.write().extract_if(.., |_, it| it.binding.is_spent(now)).map(|(key, _)| key).collect();
+        if spent.is_empty() {
+            Ok(())
+        } else {
+            self.journal.write(move |db| spent.iter().try_for_each(|key| bindings::remove(db, key))).await
+        }
+    }
+
+    pub async fn pull_names(&self, peer: &Name) -> Result<(), String> {
+        self.forget_spent_names().await.map_err(|why| format!("{why:#}"))?;
+        let (mut has_to_list, mut before) = (false, None);
+        loop {
+            let versions = self.names.versions();
+            let summary = Digest::of(&to_json(&versions));
+            let question = to_json(&Comparison { summary, versions: has_to_list.then_some(versions) });
+            let answer = self.ask(peer, NAMES_SYNC_PATH, Some(question.into()), TRANSFER).await?;
+            match serde_json::from_slice::<Option<Vec<Signed>>>(&answer).map_err(|why| why.to_string())? {
+                None if !has_to_list => has_to_list = true,
+                Some(signed) if !signed.is_empty() && before.replace(summary) != Some(summary) => {
+                    drop(self.learn_names(signed).await.map_err(|why| why.to_string())?)
+                }
+                _ => return Ok(()),
+            }
+        }
+    }
+}

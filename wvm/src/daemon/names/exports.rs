@@ -1,0 +1,96 @@
+//! Keeps this host's leases in line with its file and its residents.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use rusqlite::Connection;
+use tracing::error;
+use wvm_fleet::{Author, Binding, Meaning, clock};
+use wvm_types::{Path, Span};
+use wvm_worklet::{Run, custody::Moved, mail};
+
+use crate::{
+    daemon::Node,
+    journal::{self, bindings, custody},
+};
+
+const REVIEW_EVERY: Duration = Duration::from_secs(600);
+const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
+/// A lease with less than this left is renewed.
+const RENEW_WITHIN: Span = Span::minutes(30);
+
+type Wanted = ((Path, Author), Option<Meaning>);
+
+/// What becomes of the export of one that is no longer here. If it has moved, its name leads on at once.
+fn successor(db: &Connection, Binding { name, author, meaning, .. }: Binding) -> Result<Wanted> {
+    let (Author::Resident { id, moves, operator }, Some(Meaning::Export { attributes, .. })) =
+        (author.clone(), meaning)
+    else {
+        return Ok(((name, author), None));
+    };
+    let moved = journal::mail::first(db, &mail::resident(id), &mail::moved(moves))?;
+    Ok(match moved.map(|(_, json)| serde_json::from_slice(&json)).transpose()? {
+        Some(Moved { host, moves }) => {
+            ((name, Author::Resident { id, moves, operator }), Some(Meaning::Export { host, attributes }))
+        }
+        None => ((name, author), None),
+    })
+}
+
+impl Node {
+    /// A resident starts afresh after each long wait, and has its lease already then.
+    pub fn see_to_export(&self, run: &Run, moves: u32) {
+        let (Some(id), Some((name, _))) = (run.resident(), run.export()) else { return };
+        let author = Author::Resident { id, moves, operator: run.signer.certificate.clone() };
+        if self.names.book.read().get(&author.key(&self.name, name)).is_none_or(|it| it.binding.author != author) {
+            self.names.review_exports();
+        }
+    }
+
+    pub async fn tend_exports(self: Arc<Self>) {
+        loop {
+            let result = self.review().await.inspect_err(|why| error!("{why:#}"));
+            drop(
+                tokio::time::timeout(
+                    if result.is_ok() { REVIEW_EVERY } else { PAUSE_AFTER_FAULT },
+                    self.names.exports.notified(),
+                )
+                .await,
+            );
+        }
+    }
+
+    async fn review(self: &Arc<Self>) -> Result<()> {
+        let (now, export) = (clock::now(), |attributes| Some(Meaning::Export { host: self.name.clone(), attributes }));
+        let services = self.settings().exports.clone().into_iter().filter(|_| !self.is_draining());
+        let mut wanted: Vec<Wanted> =
+            services.map(|(name, attributes)| ((name, Author::Host), export(attributes))).collect();
+        for (id, moves, profile) in self.journal.scan(custody::exporters).await? {
+            wanted.extend(profile.export.map(|(name, attributes, operator)| {
+                ((name, Author::Resident { id, moves, operator }), export(attributes))
+            }));
+        }
+        let is_own = |it: &Binding| matches!(&it.meaning, Some(Meaning::Export { host, .. }) if *host == self.name);
+        let own = self.names.signed_by(&self.name).into_iter().filter(|it| is_own(&it.binding));
+        let mut own: HashMap<String, Binding> = own.map(|it| (it.key(), it.binding.clone())).collect();
+        wanted.retain(|((name, author), meaning)| {
+            own.remove(&author.key(&self.name, name))
+                .is_none_or(|it| (&it.author, &it.meaning) != (author, meaning) || it.until < Some(now + RENEW_WITHIN))
+        });
+        wanted.extend(
+            self.journal
+                .scan(move |db| own.into_values().map(|gone| successor(db, gone)).collect::<Result<Vec<_>>>())
+                .await?,
+        );
+        let signed: Vec<_> = wanted
+            .into_iter()
+            .map(|(whose, meaning)| self.sign_binding(whose, meaning, (Some(Binding::LEASE), None)))
+            .collect();
+        if !signed.is_empty() {
+            let stored = signed.clone();
+            self.journal.write(move |db| stored.iter().try_for_each(|bound| bindings::save(db, bound))).await?;
+            self.publish(signed);
+        }
+        Ok(())
+    }
+}

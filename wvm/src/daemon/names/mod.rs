@@ -1,0 +1,138 @@
+//! The name tree. Every host has all the bindings and grows the whole tree for itself, so a lookup asks nobody.
+
+mod book;
+mod exports;
+mod growth;
+
+use std::{
+    collections::{BTreeMap, HashMap},
+    sync::Arc,
+    time::Instant,
+};
+
+use parking_lot::{Mutex, RwLock};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::{Notify, watch};
+use tracing::error;
+use wvm_adapters::{Prepared, arguments};
+use wvm_fleet::{Bound, Found, Sort, Tree, clock};
+use wvm_types::{Capability, Effect, Fault, Identity, Level, Path, Query, Time, limits};
+use wvm_worklet::mail;
+
+use super::Node;
+
+pub use book::{BINDINGS_PATH, NAMES_SYNC_PATH};
+
+#[derive(Default)]
+pub struct Names {
+    /// By their keys, whether this host's grants allow them or not.
+    book: RwLock<BTreeMap<String, Arc<Bound>>>,
+    installing: tokio::sync::Mutex<()>,
+    tree: watch::Sender<Arc<Tree>>,
+    /// Held while the tree is grown.
+    standing: Mutex<Standing>,
+    exports: Notify,
+    /// Told when that first lease is another.
+    leased: Notify,
+}
+
+#[derive(Default)]
+struct Standing {
+    /// The binding that counts for each alias.
+    aliases: HashMap<Path, Arc<Bound>>,
+    /// When the first lease ends.
+    lapses: Option<Time>,
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Listing {
+    query: Option<Query>,
+}
+
+impl Names {
+    pub fn tree(&self) -> Arc<Tree> {
+        self.tree.borrow().clone()
+    }
+
+    pub fn changes(&self) -> watch::Receiver<Arc<Tree>> {
+        self.tree.subscribe()
+    }
+
+    /// Has this host's exports brought in line with its file and its residents.
+    pub fn review_exports(&self) {
+        self.exports.notify_one();
+    }
+
+    /// What a query finds that is still there. One name that is no wildcard also gives all that is directly beneath it.
+    pub fn list(&self, query: &Query) -> Result<Vec<Found>, String> {
+        let tree = self.tree();
+        let mut found = tree.find(query)?;
+        if query.stem().0.len() == query.0.len() {
+            found.retain(|it| it.entry.kind != Sort::Directory);
+            found.extend(
+                tree.find(&Query([&query.0[..], &[Level::One(None, Vec::new())]].concat())).unwrap_or_default(),
+            );
+        }
+        found.retain(|it| !it.is_gone());
+        Ok(found)
+    }
+}
+
+impl Node {
+    /// Grows the tree again as members come and go and leases end, and tells whoever follows a name.
+    pub(super) async fn tend_names(self: Arc<Self>) {
+        let (mut members, mut tree, mut drained) = (self.members.changes(), self.names.changes(), Vec::new());
+        tree.mark_changed();
+        loop {
+            let lapses = self.names.standing.lock().lapses;
+            let is_stale = tokio::select! {
+                _ = tree.changed() => false,
+                _ = members.changed() => true,
+                () = clock::sleep_until(lapses.unwrap_or_default()), if lapses.is_some() => true,
+                () = self.names.leased.notified() => continue,
+            };
+            if is_stale {
+                // In a large fleet that is changing, this takes no more than a fifth of the time.
+                let start = Instant::now();
+                self.refresh_names();
+                tokio::time::sleep(4 * start.elapsed()).await;
+            }
+            let now: Vec<_> = self
+                .members
+                .all()
+                .into_iter()
+                .filter(|it| it.wishes.draining)
+                .map(|it| it.identity.name.clone())
+                .collect();
+            if std::mem::replace(&mut drained, now) != drained || !is_stale {
+                let told = [self.gauges.follow_names().await, self.stir(mail::NAMES).await];
+                let stirred = if self.is_draining() { self.stir(mail::DRAIN).await } else { Ok(()) };
+                told.into_iter().chain([stirred]).filter_map(Result::err).for_each(|why| error!("{why:#}"));
+            }
+        }
+    }
+
+    /// `names.list:NAME`, by which a junction looks at that name or makes a query beneath it.
+    pub(super) fn prepare_listing(
+        &self,
+        operator: &Identity,
+        call: &Capability,
+        args: Value,
+    ) -> Result<Prepared, Fault> {
+        self.settings().adapters.permits(operator, call)?;
+        let name = call.name().map_err(Fault::Failed)?;
+        let query = arguments::<Listing>(call, args)?.query.unwrap_or(name.clone().into());
+        if call.operation() != "list" || !query.stem().0.starts_with(&name.0) {
+            return Err(Fault::Denied(format!("`{call}` does not list {query}")));
+        }
+        let answer = match self.names.list(&query) {
+            Ok(found) => {
+                json!({"ok": true, "truncated": found.len() > limits::PAGE, "names": found[..found.len().min(limits::PAGE)]})
+            }
+            Err(why) => json!({"ok": false, "error": why, "names": []}),
+        };
+        Ok(Prepared::new(Effect::Read, Value::Null, async { Ok(answer) }))
+    }
+}

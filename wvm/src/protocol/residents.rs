@@ -1,0 +1,122 @@
+//! The JSON of the routes for residents, their messages, and names.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use wvm_fleet::Found;
+use wvm_types::{Digest, Name, Outcome, Path, Query, RunId, Span, Time};
+use wvm_worklet::custody::Past;
+
+#[derive(Serialize, Deserialize)]
+pub struct Residents {
+    pub residents: Vec<Resident>,
+    pub unreachable: Vec<Name>,
+    /// The `from` of the next page.
+    pub next: Option<RunId>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Resident {
+    pub id: RunId,
+    pub run: RunId,
+    pub worklet: Name,
+    pub step: String,
+    pub host: Name,
+    /// Its export.
+    pub name: Option<Path>,
+    pub paused: bool,
+    /// Nothing while its junction runs.
+    pub waiting_for: Option<String>,
+    /// How many have ended, and the latest of them.
+    pub rounds: u32,
+    pub last: Option<Past>,
+    /// How many wait.
+    pub messages: usize,
+    pub tuple_bytes: usize,
+    /// Whether it can move unbidden.
+    pub may_move: bool,
+    pub follow: Option<Query>,
+    pub moves: u32,
+    /// When the latest summons that it has seen to was signed, and why its latest move or restoration failed.
+    pub heeded: Option<Time>,
+    pub error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Drain {
+    pub draining: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Message {
+    pub to: Query,
+    #[serde(default)]
+    pub data: Value,
+    #[serde(default)]
+    pub all: bool,
+    /// The one that an earlier try chose.
+    pub resident: Option<RunId>,
+    /// A resident takes the messages of one sender and id once.
+    pub id: Option<String>,
+    /// Whether to wait for the round that handles it.
+    #[serde(default = "Message::default_reply")]
+    pub reply: bool,
+    #[serde(default = "Message::default_timeout")]
+    pub timeout: Span,
+}
+
+impl Message {
+    fn default_reply() -> bool {
+        true
+    }
+
+    pub fn default_timeout() -> Span {
+        Span::seconds(30)
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Sent {
+    pub id: String,
+    pub residents: Vec<Delivered>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Delivered {
+    pub resident: RunId,
+    pub name: Path,
+    pub host: Option<Name>,
+    pub status: Progress,
+    /// Those of the round that handled it.
+    pub outcome: Option<Outcome>,
+    pub output: Value,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Progress {
+    Undelivered,
+    /// It was sent, and nothing came back.
+    Unknown,
+    Queued,
+    Replied,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Listed {
+    pub names: Vec<Found>,
+    /// Why there are none.
+    pub error: Option<String>,
+    /// The `after` of a request that waits for a change.
+    pub version: Digest,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Spread {
+    /// The hosts that do not heed the bindings yet, each with the reason.
+    pub pending: BTreeMap<Name, String>,
+}
