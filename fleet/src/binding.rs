@@ -79,10 +79,16 @@ impl Author {
 impl Binding {
     /// The lease of an export, in case its host is never heard of again.
     pub const LEASE: Span = Span::minutes(60);
+    /// How long the end of an alias is kept, for a host that is away.
+    const REMEMBER: Span = Span::days(90);
 
     /// Whether it has outlasted any that it could have replaced, and can be forgotten.
     pub fn is_spent(&self, now: Time) -> bool {
-        self.author != Author::Operator && self.until.is_some_and(|until| now >= until)
+        match (&self.author, self.until) {
+            (_, None) => self.meaning.is_none() && now >= self.at + Self::REMEMBER,
+            (Author::Operator, Some(until)) => now >= until + Self::REMEMBER,
+            (_, Some(until)) => now >= until,
+        }
     }
 
     pub fn check(&self, signer: &Name) -> Result<(), String> {

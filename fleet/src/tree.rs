@@ -170,7 +170,7 @@ impl<'a> Lookup<'a> {
 
     /// One child of a place or all, each as whatever it leads to.
     fn children(&mut self, place: &Place<'a>, wanted: Option<&Name>, into: &mut Vec<Place<'a>>) {
-        let Ok(node) = place.node else { return };
+        let (Ok(node), ..=limits::LOOKUP_STEPS) = (&place.node, self.steps) else { return };
         let all = node.children.iter().take(if wanted.is_none() { usize::MAX } else { 0 });
         for (name, child) in all.chain(wanted.and_then(|name| node.children.get_key_value(name))) {
             self.enter((place.name.join(name), place.own_name.join(name)), child, into);
@@ -196,7 +196,7 @@ impl<'a> Lookup<'a> {
                     (Vec::new(), error = Some(format!("{own_name} leads to {target}, but {why}"))).0
                 }) {
                     match place.node {
-                        Ok(_) => into.push(Place { name: name.clone(), ..place }),
+                        Ok(_) => (into.push(Place { name: name.clone(), ..place }), self.steps += 1).0,
                         Err(why) => error = Some(why),
                     }
                 }
@@ -213,6 +213,7 @@ impl<'a> Lookup<'a> {
 
     /// A place and all beneath it. An alias on the way is followed, and not gone beneath.
     fn descend(&mut self, place: Place<'a>, goes_on: bool, into: &mut Vec<Place<'a>>) {
+        let goes_on = goes_on && self.steps <= limits::LOOKUP_STEPS;
         for (name, child) in place.node.iter().filter(|_| goes_on).flat_map(|node| &node.children) {
             let mut below = Vec::new();
             self.enter((place.name.join(name), place.own_name.join(name)), child, &mut below);

@@ -58,6 +58,8 @@ fn sending_and_watching_each_take_a_grant() {
     fleet.launch(&(listener("open", "b", ECHO) + &listener("closed", "b", ECHO)));
     fleet.await_resident(|it| it["step"] == "closed");
     person(&fleet, "kim", "auditor")(&["send", "/services/open"]).code(1).says("messages.send:services/open");
+    fleet.write("w.toml", "name = \"w\"\nstep = [{ id = \"s\", on = \"a\", call = \"messages.send:services/open\" }]");
+    person(&fleet, "sam", "guest")(&["run", "w.toml"]).code(1).says("a does not grant `messages.send:services/open`");
     let home = fleet.path("kim");
     let mut auditor =
         Follower::start(&fleet, "auditor", &["messages", "/services/*", "--home", home.to_str().unwrap()]);

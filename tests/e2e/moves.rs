@@ -151,3 +151,27 @@ fn a_drain_moves_what_can_move_names_what_cannot_and_keeps_new_work_away() {
     fleet.wvm(&["drain", "b", "--undo"]).code(0);
     fleet.wvm(&["move", "/services/keep", "b"]).code(0);
 }
+
+#[test]
+fn a_drained_resident_tries_one_host_after_another_until_one_takes_it() {
+    let mut fleet = TestFleet::empty();
+    ["a", "b", "c", "d", "e"]
+        .into_iter()
+        .for_each(|name| fleet.add(name, "role=db", if "ae".contains(name) { "extra = \"data\"" } else { "" }));
+    fleet.start_all();
+    fleet.launch(&listener("keep", "a", "call = \"files.list:extra\"\nwithin = \"role=db\""));
+    fleet.await_resident(|_| true);
+    fleet.wvm(&["drain", "a"]).code(0);
+    assert_eq!(fleet.residents()[0]["host"], "e");
+}
+
+#[test]
+fn a_copy_of_a_resident_that_is_in_the_middle_of_a_change_begins_that_round_again() {
+    let fleet = TestFleet::of(&["a", "b"], GATE);
+    fleet.launch(&(gate("a") + "jacket = { drop_off = true, every = \"1h\" }"));
+    wait_for("the change to begin", || !fleet.read("a/data/begun").is_empty());
+    fleet.write("b/data/go", "");
+    fleet.wvm(&["copy", &fleet.await_resident(|_| true), "b"]).code(0);
+    fleet.await_resident(|it| it["host"] == "b" && it["last"]["outcome"] == "ok");
+    fleet.write("a/data/go", "");
+}

@@ -31,6 +31,8 @@ pub const LEAVING: &str = "leaving";
 pub const MOVED: &str = "moved/";
 /// The starts of the keys that go where a resident goes, and into its checkpoints.
 pub const BELONGINGS: [&str; 6] = [DISMISSED, MESSAGES, ORDERS, RECEIPTS, TUPLES, WOKEN];
+/// Those of them that a restoration puts back. What its run has told it stands.
+pub const SAVED: [&str; 4] = [MESSAGES, ORDERS, RECEIPTS, TUPLES];
 /// The start of the topics that [`event`] makes.
 pub const EVENT: &str = "event/";
 
@@ -41,6 +43,12 @@ pub struct Letter {
     pub key: String,
     pub body: Vec<u8>,
     pub keep_until: Time,
+}
+
+impl Letter {
+    pub(crate) fn is_saved(&self) -> bool {
+        SAVED.iter().any(|start| self.key.starts_with(start))
+    }
 }
 
 /// A change to the mail that shares a commit with a custody.

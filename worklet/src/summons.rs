@@ -44,7 +44,7 @@ pub struct Traveller {
 impl Traveller {
     /// The same for two that have the same state, timers, tuples and waiting messages, wherever they are.
     pub fn digest(&self) -> Digest {
-        let kept = self.letters.iter().filter(|it| !it.key.starts_with(mail::RECEIPTS));
+        let kept = self.letters.iter().filter(|it| it.is_saved() && !it.key.starts_with(mail::RECEIPTS));
         let work = to_json(&(self.state(), self.work.essence()));
         Digest::of_parts(&Vec::from_iter(kept.flat_map(|it| [it.key.as_bytes(), &it.body]).chain([&work[..]])))
     }
@@ -138,7 +138,17 @@ impl Verifier {
     /// Verifies a resident that `sender` asks this host to take now.
     pub fn admit_resident(&self, luggage: Luggage, sender: &Identity, world: &dyn World) -> Result<Traveller, Refusal> {
         let (mut it, me) = (self.open_luggage(luggage)?, &world.signer().identity);
-        [sender, me].into_iter().try_for_each(|host| self.check_abode(&it.run, &it.work.abode, host))?;
+        // An operator can fetch it from a host whose labels have changed.
+        let latest = it.work.abode.warrants.last().and_then(|signed| self.warrant(&it.run, signed).ok());
+        let is_fetched = latest.is_some_and(|summons| {
+            Some(summons.resident) == it.run.resident()
+                && summons.host.as_ref() == Some(&me.name)
+                && world.now() < summons.at + limits::CLOCK_SKEW
+        });
+        [&**me]
+            .into_iter()
+            .chain((!is_fetched).then_some(sender))
+            .try_for_each(|host| self.check_abode(&it.run, &it.work.abode, host))?;
         check_dates(&it.run, world.now())?;
         let abode = &it.work.abode;
         if abode.leaving.as_ref().is_none_or(|leaving| leaving.to != me.name) || abode.moves >= limits::MOVES {
@@ -161,6 +171,14 @@ impl Verifier {
         it.work.abode = Abode { birth: Some(signed.clone()), ..Abode::default() };
         self.check_abode(&it.run, &it.work.abode, me)?;
         check_dates(&it.run, world.now())?;
+        // No run will come to wake it.
+        it.letters.retain(Letter::is_saved);
+        it.letters.push(Letter {
+            topic: mail::resident(signed.digest().into()),
+            key: mail::WOKEN.into(),
+            body: Vec::new(),
+            keep_until: it.run.last_moment(),
+        });
         it.work.settle(summons.verb, &me.name, world.now());
         Ok(it)
     }

@@ -68,6 +68,10 @@ impl Aggregate {
         }
     }
 
+    pub fn is_of_a_counter(&self) -> bool {
+        self.function == Function::Increase
+    }
+
     /// The number that an event adds, if any.
     pub fn read(&self, scope: &Scope<'_>) -> Result<Option<f64>, String> {
         let Some(of) = &self.of else { return Ok(Some(1.0)) };

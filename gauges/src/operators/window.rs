@@ -1,7 +1,7 @@
 //! Tumbling and sliding windows. A key keeps figures for each pane, and never its events.
 
 use std::{
-    collections::{BTreeMap, VecDeque, vec_deque::Iter},
+    collections::{BTreeMap, VecDeque},
     sync::Arc,
 };
 
@@ -55,7 +55,7 @@ impl Windowing {
         Self { length, every, aggregates: written.iter().filter_map(parse).collect() }
     }
 
-    fn report(&self, key: &str, panes: Iter<'_, Pane>, time: Time, at: &mut Moment<'_>) {
+    fn report<'a>(&self, key: &str, panes: impl Iterator<Item = &'a Pane> + Clone, time: Time, at: &mut Moment<'_>) {
         let (mut data, seconds) = (json!({"key": key}), self.length.duration().as_secs_f64());
         for (index, (name, aggregate)) in self.aggregates.iter().enumerate() {
             data[name] = json!(aggregate.result(panes.clone().map(|pane| &pane.figures[index]), seconds));
@@ -72,15 +72,19 @@ struct Pane {
     figures: Vec<Figures>,
 }
 
+/// What an event changes of its key, which is written at each commit.
 #[derive(Default, Serialize, Deserialize)]
-struct Panes {
-    panes: VecDeque<Pane>,
-    /// When it is next reported. The last report is the first that finds it empty.
+struct Open {
+    /// When it is next reported, and its pane ends. The last report is the first that finds it empty.
     due: Option<Time>,
+    chain: u64,
+    /// None until an event has come.
+    figures: Vec<Figures>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
     previous: Vec<Option<f64>>,
 }
 
-impl Keyed for Panes {
+impl Keyed for Open {
     fn is_blank(&self) -> bool {
         self.due.is_none()
     }
@@ -90,16 +94,37 @@ impl Keyed for Panes {
     }
 }
 
+impl Open {
+    fn pane(&self) -> Option<Pane> {
+        Some(Pane {
+            end: self.due.filter(|_| !self.figures.is_empty())?,
+            chain: self.chain,
+            figures: self.figures.clone(),
+        })
+    }
+}
+
+/// The earlier panes that the next report takes in. They are written only at a report.
+#[derive(Default, Serialize, Deserialize)]
+struct Closed(VecDeque<Pane>);
+
+impl Keyed for Closed {
+    fn is_blank(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 pub(super) struct Window {
     windowing: Arc<Windowing>,
     key: Option<Expression>,
-    keys: Store<Panes>,
+    keys: Store<Open>,
+    closed: Store<Closed>,
     numbers: Vec<Option<f64>>,
 }
 
 impl Window {
     pub fn new(windowing: Arc<Windowing>, key: Option<Expression>) -> Self {
-        Self { windowing, key, keys: Store::new('='), numbers: Vec::new() }
+        Self { windowing, key, keys: Store::new('='), closed: Store::new('<'), numbers: Vec::new() }
     }
 }
 
@@ -111,16 +136,15 @@ impl Operator for Window {
             self.numbers.push(aggregate.read(&scope)?);
         }
         let end = Time::from_millis(at.now.as_millis() - at.now.as_millis().rem_euclid(every.as_millis())) + *every;
-        self.keys.update(&signal.key(self.key.as_ref(), at.now)?, |Panes { panes, due, previous }| {
-            if panes.back().is_none_or(|pane| pane.end < end) {
-                panes.reserve_exact(1);
-                panes.push_back(Pane { end, chain: 0, figures: vec![Figures::default(); aggregates.len()] });
+        self.keys.update(&signal.key(self.key.as_ref(), at.now)?, |Open { due, chain, figures, previous }| {
+            (*due, *chain) = (due.or(Some(end)), signal.chain().max(*chain));
+            figures.reserve_exact(aggregates.len().saturating_sub(figures.len()));
+            figures.resize_with(aggregates.len(), Figures::default);
+            if aggregates.iter().any(|(_, it)| it.is_of_a_counter()) {
                 previous.resize(aggregates.len(), None);
             }
-            let Some(pane) = panes.back_mut() else { return };
-            (*due, pane.chain) = (due.or(Some(end)), pane.chain.max(signal.chain()));
             for (index, number) in self.numbers.iter().enumerate().filter_map(|(index, it)| Some((index, (*it)?))) {
-                aggregates[index].1.add(&mut pane.figures[index], number, &mut previous[index]);
+                aggregates[index].1.add(&mut figures[index], number, previous.get_mut(index).unwrap_or(&mut None));
             }
         });
         Ok(())
@@ -128,6 +152,7 @@ impl Operator for Window {
 
     fn each_store(&mut self, visit: &mut dyn FnMut(&mut dyn Rows)) {
         visit(&mut self.keys);
+        visit(&mut self.closed);
     }
 
     fn due(&self) -> Option<Time> {
@@ -136,22 +161,28 @@ impl Operator for Window {
 
     fn wake(&mut self, at: &mut Moment<'_>) {
         let Windowing { length, every, .. } = *self.windowing;
+        let latest = Time::from_millis(at.now.as_millis() - at.now.as_millis().rem_euclid(every.as_millis()));
         while let Some(key) = self.keys.first_due(at.now) {
-            self.keys.update(&key, |Panes { panes, due, .. }| {
-                // After a pause, only the first report that was missed and the last are worth making.
-                let end = due.unwrap_or(at.now);
-                let latest = at.now.as_millis() - at.now.as_millis().rem_euclid(every.as_millis());
-                panes.retain(|pane| pane.end > end - length);
-                self.windowing.report(&key, panes.iter(), end, at);
-                *due = (!panes.is_empty()).then(|| Time::from_millis(latest).max(end + every));
+            self.keys.update(&key, |open| {
+                self.closed.update(&key, |Closed(panes)| {
+                    let end = open.due.unwrap_or(at.now);
+                    panes.extend(open.pane());
+                    panes.retain(|pane| pane.end > end - length);
+                    self.windowing.report(&key, panes.iter(), end, at);
+                    // After a pause, only the first report that was missed and the last are worth making.
+                    let next = latest.max(end + every);
+                    (open.due, open.chain) = ((!panes.is_empty()).then_some(next), 0);
+                    open.figures.clear();
+                    panes.retain(|pane| pane.end > next - length);
+                })
             });
         }
     }
 
     fn current(&self, at: &mut Moment<'_>) {
-        for (key, Panes { panes, due, .. }) in self.keys.iter() {
-            let lapsed = panes.partition_point(|pane| Some(pane.end + self.windowing.length) <= *due);
-            self.windowing.report(key, panes.range(lapsed..), at.now, at);
+        for (key, open) in self.keys.iter() {
+            let closed = self.closed.get(key).into_iter().flat_map(|Closed(panes)| panes);
+            self.windowing.report(key, closed.chain(&open.pane()), at.now, at);
         }
     }
 }

@@ -9,7 +9,7 @@ use wvm_types::{Digest, Name, RunId, Selector, Signed, Span, Time, limits, text:
 use super::{Custody, Holding, Input, Next, Wait, Work, travel::retry_at};
 use crate::{
     Record, Site, Summons,
-    mail::{self, Chore},
+    mail::{self, Chore, Letter},
     route::Stop,
     wire::Luggage,
 };
@@ -46,7 +46,8 @@ pub struct Abode {
     pub(crate) warrants: Vec<Signed>,
     /// Where its junction has asked to go.
     pub(crate) wish: Option<Name>,
-    /// Until when it stays, after a move that failed.
+    /// The hosts that have failed to take it, and until when it does not try them again unbidden.
+    pub(crate) shunned: Vec<Name>,
     pub(crate) rests: Option<Time>,
 }
 
@@ -77,7 +78,10 @@ impl Moved {
 impl Work {
     /// It has come from a host, or from a checkpoint. Positions among events and tuples are those of one host.
     pub(crate) fn settle(&mut self, arrival: Arrival, from: &Name, now: Time) {
+        // A round that was under way when it was saved is begun again.
+        self.marks.clear();
         let abode = &mut self.abode;
+        abode.shunned.clear();
         abode.heeded = abode.leaving.take().and_then(|it| it.summoned).or(abode.heeded);
         (abode.since, abode.untold, abode.error, abode.rests, self.round.position) =
             (Some(now), Some(arrival), None, None, 0);
@@ -123,9 +127,12 @@ impl Custody {
                 }
             }
             None if work.abode.wish.is_some() => Ok(work.abode.wish.take()),
-            None if work.abode.rests.is_some_and(|until| now < until) => return None,
-            None => Ok(Some(self.better_host(id, stop, site)?)),
+            None => {
+                work.abode.shunned.retain(|_| work.abode.rests.is_some_and(|until| now < until));
+                Ok(Some(self.better_host(id, stop, &work.abode.shunned, site)?))
+            }
         };
+        let tried = goal.clone().ok().flatten();
         let goal = goal.and_then(|goal| {
             goal.filter(|to| *to != site.signer().identity.name)
                 .map(|to| self.check_move(to, stop, work, site))
@@ -141,13 +148,13 @@ impl Custody {
                 return Some(Next::Connect(to));
             }
             Ok(None) => (work.abode.heeded, work.abode.error) = (summoned.or(work.abode.heeded), None),
-            Err(why) => work.abode.stay(summoned, why, now + REST),
+            Err(why) => work.abode.stay((summoned, tried), why, now + REST),
         }
         Some(Next::Sleep(now))
     }
 
     /// One that its name has gone to, or that can take it from a host that is being drained.
-    fn better_host(&self, id: RunId, stop: &Stop, site: &dyn Site) -> Option<Name> {
+    fn better_host(&self, id: RunId, stop: &Stop, shunned: &[Name], site: &dyn Site) -> Option<Name> {
         let (step, me) = (&self.run.plan.steps[stop.step], &site.signer().identity.name);
         let range = step.range()?;
         let member = |host: &Name| site.members(&Selector::Host(host.clone())).pop();
@@ -156,15 +163,16 @@ impl Custody {
             Some(hosts) if is_welcome && hosts.contains(me) => return None,
             Some(hosts) => hosts,
             None if is_welcome => return None,
-            None => step
-                .look_up(site)
-                .ok()
-                .filter(|_| step.within.is_none())
-                .unwrap_or_else(|| site.members(&range).iter().map(|it| it.identity.name.clone()).collect()),
+            None => site.members(&range).iter().map(|it| it.identity.name.clone()).collect(),
         };
-        // One that is out of range is tried last, so that the resident says why it stays.
-        let rank = |host: &Name| (site.has(host, &range), Digest::of(format!("{id}/{host}").as_bytes()));
-        hosts.into_iter().filter(|host| host != me && member(host).is_some_and(|it| it.alive)).max_by_key(rank)
+        // One that is out of range is tried last, so that the resident says why it stays. Those of its `on` come first.
+        let found = step.look_up(site).unwrap_or_default();
+        let rank =
+            |host: &Name| (site.has(host, &range), found.contains(host), Digest::of(format!("{id}/{host}").as_bytes()));
+        hosts
+            .into_iter()
+            .filter(|host| host != me && !shunned.contains(host) && member(host).is_some_and(|it| it.alive))
+            .max_by_key(rank)
     }
 
     fn check_move(&self, to: Name, stop: &Stop, work: &Work, site: &dyn Site) -> Result<Name, String> {
@@ -191,11 +199,12 @@ impl Custody {
         if summons.checkpoint != Some(Digest::of(&bytes)) || saved.run.resident() != Some(id) {
             return Err("the checkpoint is that of another resident".into());
         }
-        mail::BELONGINGS.iter().for_each(|prefix| self.discard(id, prefix));
-        self.chores.extend(saved.letters.into_iter().map(Chore::Put));
+        mail::SAVED.iter().for_each(|prefix| self.discard(id, prefix));
+        self.chores.extend(saved.letters.into_iter().filter(Letter::is_saved).map(Chore::Put));
         let (has_stayed, position) = (saved.work.abode.moves == work.abode.moves, work.round.position);
         *work =
             Work { abode: Abode { untold: Some(Arrival::Restored), ..std::mem::take(&mut work.abode) }, ..saved.work };
+        work.marks.clear();
         work.round.position = if has_stayed { work.round.position } else { position };
         Ok(())
     }
@@ -241,13 +250,15 @@ impl Custody {
         };
         self.discard(id, mail::LEAVING);
         self.in_doubt = false;
-        work.abode.stay(leaving.summoned, why, now + rest);
+        work.abode.stay((leaving.summoned, Some(to)), why, now + rest);
         Next::Sleep(now)
     }
 }
 
 impl Abode {
-    fn stay(&mut self, summoned: Option<Time>, why: String, until: Time) {
+    fn stay(&mut self, (summoned, tried): (Option<Time>, Option<Name>), why: String, until: Time) {
+        self.shunned.extend(tried.filter(|host| !self.shunned.contains(host)));
+        self.shunned.drain(..self.shunned.len().saturating_sub(limits::LIST_ITEMS));
         (self.leaving, self.heeded, self.error, self.rests) =
             (None, summoned.or(self.heeded), Some(clip(&why, limits::ERROR_BYTES)), Some(until));
     }

@@ -23,6 +23,11 @@ pub fn receipt(operator: &Name, id: &str) -> String {
     format!("{}{:.32}", mail::RECEIPTS, Digest::of_parts(&[operator.as_str().as_bytes(), id.as_bytes()]).to_string())
 }
 
+/// That key is the end of the message's own.
+pub(super) fn receipt_of(message: &str) -> &str {
+    message.find(mail::RECEIPTS).map_or(message, |start| &message[start..])
+}
+
 impl Custody {
     /// Makes the first message that waits the event of this round, if there is one.
     pub(super) fn take_message(&self, work: &mut Work, site: &dyn Site) -> bool {
@@ -40,7 +45,7 @@ impl Custody {
             Ok(()) => Reply { outcome, output, error },
             Err(why) => Reply { outcome, output: Value::Null, error: error.or(Some(why)) },
         };
-        let key = key.find(mail::RECEIPTS).map(|start| key[start..].to_owned()).unwrap_or_default();
+        let key = receipt_of(&key).to_owned();
         let keep_until = site.now() + limits::RECEIPT_KEPT;
         self.chores.push(Chore::Put(Letter { topic: mail::resident(id), key, body: to_json(&reply), keep_until }));
     }

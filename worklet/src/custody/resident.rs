@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_types::{Document, Kind, Name, Outcome, RunId, Time, to_json};
 
-use super::{Abode, Custody, Ending, Moved, Next, Past, Phase, Wait, Work};
+use super::{Abode, Custody, Ending, Moved, Next, Past, Phase, Wait, Work, mailbox::receipt_of};
 use crate::{
     Record, Residence, Site,
     mail::{self, Chore, DISMISSED, END, Letter, ORDERS, WOKEN},
@@ -150,6 +150,7 @@ impl Custody {
 
     /// Leaves a resident's account of itself. Its next turn finds that, and releases it.
     pub(super) fn bequeath(&mut self, id: RunId, record: Record, site: &dyn Site) -> Next {
+        site.letters(&mail::resident(id), mail::MESSAGES).iter().for_each(|(key, _)| self.discard(id, receipt_of(key)));
         [mail::MESSAGES, mail::TUPLES].iter().for_each(|prefix| self.discard(id, prefix));
         self.put(id, END, to_json(&Record { resident: Some(Residence::Ended), ..record }));
         Next::Sleep(site.now())

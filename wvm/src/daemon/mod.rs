@@ -197,7 +197,6 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     }
     *node.settings.write() = Arc::new(new);
     node.show_card().await?;
-    node.names.review_exports();
     set_budgets(node);
     node.turnstile.nudge();
     node.stir(MAINTENANCE).await?;

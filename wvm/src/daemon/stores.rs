@@ -125,10 +125,11 @@ impl Node {
     async fn reconcile(&self, store: &Name, owner: &Name) -> Result<bool> {
         ensure!(*owner != self.name, "it is its own `owner`");
         let ((taken, given, reconciled), now) =
-            (self.journal.look(self.on_store(store, |store| store.progress()))?, clock::now());
+            (self.journal.look(self.on_store(store, |store| store.progress(owner)))?, clock::now());
         if reconciled.is_some_and(|time| now > time + REMEMBER) {
             self.ask(owner, "/v1/ping", None, TRANSFER).await.map_err(anyhow::Error::msg)?;
-            return self.change_store(store, move |store| store.start_afresh(given)).await.map(|()| true);
+            let owner = owner.clone();
+            return self.change_store(store, move |store| store.start_afresh(&owner, given)).await.map(|()| true);
         }
         let mut changes = self.journal.scan(self.on_store(store, move |store| store.changes(given))).await?;
         let reached = changes.last().map_or(given, |it| it.position);
@@ -138,8 +139,11 @@ impl Node {
         let theirs: Vec<Change> = serde_json::from_slice(&answer).context("its answer cannot be read")?;
         let progress = (theirs.last().map_or(taken, |it| it.position), reached);
         if progress != (taken, given) || reconciled.is_none_or(|time| now > time + NOTE_EVERY) {
-            self.change_store(store, move |store| store.merge(theirs).and_then(|()| store.set_progress(progress)))
-                .await?;
+            let owner = owner.clone();
+            self.change_store(store, move |store| {
+                store.merge(theirs).and_then(|()| store.set_progress(&owner, progress))
+            })
+            .await?;
         }
         Ok(progress != (taken, given))
     }

@@ -172,6 +172,8 @@ CREATE TABLE stores (
     name TEXT PRIMARY KEY,
     position INTEGER NOT NULL DEFAULT 0,
     bytes INTEGER NOT NULL DEFAULT 0,
+    is_mirrored INTEGER NOT NULL DEFAULT 0,
+    owner TEXT,
     taken INTEGER NOT NULL DEFAULT 0,
     given INTEGER NOT NULL DEFAULT 0,
     reconciled INTEGER
@@ -182,4 +184,7 @@ CREATE TRIGGER tuple_added AFTER INSERT ON tuples BEGIN
 END;
 CREATE TRIGGER tuple_removed AFTER DELETE ON tuples BEGIN
     UPDATE stores SET bytes = bytes - 64 - octet_length(old.key) - coalesce(octet_length(old.json), 0) WHERE name = old.store;
+END;
+CREATE TRIGGER tuple_emptied AFTER UPDATE OF json ON tuples BEGIN
+    UPDATE stores SET bytes = bytes - coalesce(octet_length(old.json), 0) WHERE name = old.store;
 END;

@@ -58,10 +58,13 @@ impl Store<'_> {
             return Ok(());
         }
         let mut advance = db.prepare_cached(
-            "INSERT INTO stores (name, position) VALUES (?1, ?2) ON CONFLICT DO UPDATE SET position = max(position + 1, ?2) RETURNING position, bytes",
+            "INSERT INTO stores (name, position, is_mirrored) VALUES (?1, ?2, ?3)
+             ON CONFLICT DO UPDATE SET position = max(position + 1, ?2), is_mirrored = ?3 RETURNING position, bytes",
         )?;
-        let (position, bytes): (i64, i64) =
-            advance.query_row(params![name, self.now.as_millis() * 1000], |row| Ok((row.get(0)?, row.get(1)?)))?;
+        let (position, bytes): (i64, i64) = advance
+            .query_row(params![name, self.now.as_millis() * 1000, self.is_mirrored], |row| {
+                Ok((row.get(0)?, row.get(1)?))
+            })?;
         ensure!(
             tuple.is_none() || bytes < most_bytes as i64,
             "store {name} has its limit of {}: delete tuples, or give them a `ttl`",
@@ -111,26 +114,28 @@ impl Store<'_> {
     }
 
     /// How far a mirror has taken its owner's changes and given its own, and when it last did.
-    pub fn progress(&self) -> Result<(i64, i64, Option<Time>)> {
-        let mut select = self.db.prepare_cached("SELECT taken, given, reconciled FROM stores WHERE name = ?")?;
-        let row = select.query_row([self.name.as_str()], |row| {
+    pub fn progress(&self, owner: &Name) -> Result<(i64, i64, Option<Time>)> {
+        let mut select =
+            self.db.prepare_cached("SELECT taken, given, reconciled FROM stores WHERE name = ? AND owner = ?")?;
+        let row = select.query_row([self.name.as_str(), owner.as_str()], |row| {
             Ok((row.get(0)?, row.get(1)?, row.get::<_, Option<i64>>(2)?.map(Time::from_millis)))
         });
         Ok(row.optional()?.unwrap_or_default())
     }
 
-    pub fn set_progress(&self, (taken, given): (i64, i64)) -> Result<()> {
+    pub fn set_progress(&self, owner: &Name, (taken, given): (i64, i64)) -> Result<()> {
         let mut upsert = self.db.prepare_cached(
-            "INSERT INTO stores (name, taken, given, reconciled) VALUES (?1, ?2, ?3, ?4) ON CONFLICT DO UPDATE SET taken = ?2, given = ?3, reconciled = ?4",
+            "INSERT INTO stores (name, taken, given, reconciled, owner) VALUES (?1, ?2, ?3, ?4, ?5)
+             ON CONFLICT DO UPDATE SET taken = ?2, given = ?3, reconciled = ?4, owner = ?5",
         )?;
-        Ok(upsert.execute(params![self.name.as_str(), taken, given, self.now.as_millis()]).map(drop)?)
+        Ok(upsert.execute(params![self.name.as_str(), taken, given, self.now.as_millis(), owner.as_str()]).map(drop)?)
     }
 
     /// Keeps only what the owner has yet to be given, since that may have forgotten its deletions.
-    pub fn start_afresh(&self, given: i64) -> Result<()> {
+    pub fn start_afresh(&self, owner: &Name, given: i64) -> Result<()> {
         let sql = "DELETE FROM tuples WHERE store = ? AND (writer != ? OR position <= ?)";
         self.db.execute(sql, params![self.name.as_str(), self.me.as_str(), given])?;
-        self.set_progress((0, given))
+        self.set_progress(owner, (0, given))
     }
 }
 
@@ -184,5 +189,10 @@ pub fn forget(db: &Connection, now: Time, count: u32) -> Result<usize> {
             params![time.as_millis(), count],
         )
     };
-    Ok(forget("expires", now)? + forget("json IS NULL AND stamp", now - REMEMBER)?)
+    // The other side may have an earlier tuple of that key, which this one must still put an end to.
+    let emptied = db.execute(
+        "UPDATE tuples SET json = NULL, expires = NULL WHERE expires < ? AND store IN (SELECT name FROM stores WHERE is_mirrored)",
+        [now.as_millis()],
+    )?;
+    Ok(emptied + forget("expires", now)? + forget("json IS NULL AND stamp", now - REMEMBER)?)
 }

@@ -118,6 +118,7 @@ impl Engine {
     pub fn reconcile(&mut self) {
         let node = self.host.node.clone();
         node.refresh_names();
+        node.names.review_exports();
         let me = node.settings().credentials.signer.identity.clone();
         let mut wanted = node.gauges.deployed.read().clone();
         wanted.retain(|_, it| it.gauge.as_ref().is_some_and(|gauge| gauge.on.matches(&me)));

@@ -1,4 +1,4 @@
-//! Keeps this host's leases in line with its file and its residents.
+//! Keeps this host's leases in line with its file and its residents, and ends the aliases of gauges that have gone.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
@@ -82,10 +82,19 @@ impl Node {
                 .scan(move |db| own.into_values().map(|gone| successor(db, gone)).collect::<Result<Vec<_>>>())
                 .await?,
         );
-        let signed: Vec<_> = wanted
+        let mut signed: Vec<_> = wanted
             .into_iter()
             .map(|(whose, meaning)| self.sign_binding(whose, meaning, (Some(Binding::LEASE), None)))
             .collect();
+        let gauges = self.gauges.all();
+        for Binding { name, author, meaning, .. } in self.names.signed_by(&self.name).iter().map(|it| &it.binding) {
+            let is_orphaned =
+                matches!(author, Author::Gauge(its) if gauges.iter().all(|(gauge, _)| gauge.name != *its));
+            signed.extend(
+                (is_orphaned && meaning.is_some())
+                    .then(|| self.sign_binding((name.clone(), author.clone()), None, (None, None))),
+            );
+        }
         if !signed.is_empty() {
             let stored = signed.clone();
             self.journal.write(move |db| stored.iter().try_for_each(|bound| bindings::save(db, bound))).await?;

@@ -148,7 +148,7 @@ impl Node {
                     Ok(Some(found)) => (is_found, missed) = (host.replace(found.clone()) != Some(found), None),
                     Ok(None) if clock::now() >= *missed.get_or_insert(clock::now()) + GRACE => {
                         return Delivered {
-                            status: Progress::Undelivered,
+                            status: it.status.min(Progress::Unknown),
                             error: Some("no host has that resident: it has ended, or never was".into()),
                             ..it
                         };
@@ -227,6 +227,7 @@ impl Node {
         call: &Capability,
         mut args: Value,
     ) -> Result<Prepared, Fault> {
+        self.settings().adapters.permits(operator, call)?;
         let name = call.name().map_err(Fault::Failed)?;
         if let Some(args) = args.as_object_mut() {
             args.entry("to").or_insert(json!(name));

@@ -11,7 +11,7 @@ use wvm_fleet::{Link, SwimInput, clock};
 use wvm_types::{Capability, Digest, Identity, RunId, Signed, Time, limits, to_json};
 use wvm_worklet::{
     Reason, Refusal, Summons, Traveller,
-    custody::{Input, Work},
+    custody::{Input, Reply, Work},
     mail::{self, Chore, Letter},
     wire::Luggage,
 };
@@ -38,7 +38,16 @@ fn pack(db: &Connection, id: RunId) -> Result<Option<Vec<u8>>> {
         return Ok(None);
     }
     let letters = mail::BELONGINGS.iter().map(|prefix| journal::mail::pack(&db, (&topic, prefix), clock::now()));
-    let letters = letters.collect::<Result<Vec<_>>>()?.into_iter().flatten().collect();
+    let (mut letters, mut bytes) = (Vec::from_iter(letters.collect::<Result<Vec<_>>>()?.into_iter().flatten()), 0);
+    for (.., body) in
+        letters.iter_mut().filter(|(key, _, body)| key.starts_with(mail::RECEIPTS) && body.len() > limits::KIB / 4)
+    {
+        bytes += body.len();
+        if bytes > limits::MAILBOX_BYTES {
+            let error = Some("it was handled, and its reply was too large to be taken along".into());
+            *body = to_json(&Reply { output: Default::default(), error, ..serde_json::from_slice(body)? }).into();
+        }
+    }
     Ok(Some(Luggage { envelope, branch, id, work: to_json(work).into(), letters }.encode()))
 }
 
@@ -115,13 +124,19 @@ impl Node {
             if journal::mail::first(db, &topic, mail::LEAVING)?.is_some() {
                 return Ok(Err(NotTaken::Busy("the resident is moving: try again".into())));
             }
-            let is_a_repeat =
-                order.map(|order| once::settle(db, &format!("summons/{order}"), b"", clock::now() + REMEMBER_REFUSAL));
-            if is_a_repeat.transpose()?.flatten().is_none() {
-                letters.into_iter().try_for_each(|(key, body)| {
-                    journal::mail::replace(db, &Letter { topic: topic.clone(), key, body, keep_until })
-                })?;
+            if let Some(key) = order.map(|order| format!("summons/{order}")) {
+                if once::answer(db, &key)?.is_some() {
+                    return Ok(Ok(true));
+                } else if journal::mail::first(db, &topic, mail::SUMMONS)?.is_some() {
+                    return Ok(Err(NotTaken::Busy(
+                        "the resident has yet to carry out an earlier order: try again".into(),
+                    )));
+                }
+                once::settle(db, &key, b"", clock::now() + REMEMBER_REFUSAL)?;
             }
+            letters.into_iter().try_for_each(|(key, body)| {
+                journal::mail::replace(db, &Letter { topic: topic.clone(), key, body, keep_until })
+            })?;
             Ok(Ok(true))
         });
         write.await?.inspect(|_| self.ring(&mail::resident(id)))
@@ -157,7 +172,7 @@ impl Node {
             return Err(refuse(format!("{} is being drained", self.name)));
         }
         let mut needs = run.resident_step().map_or(Ok(Vec::new()), |step| step.needs(&run.params)).map_err(refuse)?;
-        needs.retain(|need| !matches!(need.adapter(), "route" | "resident" | "tuples" | "messages"));
+        needs.retain(|need| !matches!(need.adapter(), "route" | "resident" | "tuples"));
         needs.extend(run.export().map(|(name, _)| Capability::on_name(("names", "bind"), name)));
         needs
             .iter()
