@@ -101,6 +101,7 @@ fn a_restored_checkpoint_is_identical_to_what_was_saved_in_place_or_on_another_h
     assert_eq!((new == id, &save(&fleet, new, "elsewhere")["digest"]), (false, &saved["digest"]));
     fleet.wvm(&["residents", "resume", new]).code(0);
     count(&fleet, new, 11);
+    fleet.wvm(&["checkpoint", new, "worklet.toml"]).code(2).says("is no checkpoint");
     fleet.wvm(&["restore", fleet.write("junk", "WVR").to_str().unwrap()]).code(2).says("not a checkpoint");
     fleet.wvm(&["cancel", &run, "--via", "a", "--timeout", "1s"]);
     wait_for("the new one to end with its run", || fleet.residents().is_empty());

@@ -79,10 +79,15 @@ fn a_store_is_shared_by_grant_with_atomic_batches_paging_and_expiry() {
 #[test]
 fn a_jacket_wakes_for_each_tuple_that_fits_whether_it_is_there_or_yet_to_come() {
     let mut fleet = TestFleet::of(&["a"], "[adapters.store.jobs]");
-    on(&fleet, "a", "batch", "put = [{ key = \"old\", value = \"stuck\" }, { key = \"fine\", value = \"done\" }]");
+    on(
+        &fleet,
+        "a",
+        "batch",
+        "put = [{ key = \"odd\", value = 5 }, { key = \"old\", value = \"stuck\" }, { key = \"fine\", value = \"done\" }]",
+    );
     let step = "[[step]]\nid = \"s\"\ncall = \"files.append:data/log\"\nwith = { text = \"${ event.data.key } \" }\n";
     let id = fleet.launch(&format!(
-        "{step}jacket = {{ repeat = 2, wake = {{ tuple = \"jobs\", if = \"event.data.value == 'stuck'\" }} }}"
+        "{step}jacket = {{ repeat = 2, wake = {{ tuple = \"jobs\", if = \"event.data.value.startsWith('stuck')\" }} }}"
     ));
     fleet.await_waiting(&id, "a tuple in jobs");
     fleet.await_parked("a", 1);

@@ -122,6 +122,9 @@ impl Judge<'_> {
             Some(when) if !resolved || when.reads(&["event", "data", "status"]) => when.holds(&signal.scope(now)),
             _ => Ok(!resolved),
         };
+        if judged == Ok(false) && signal.nature == Nature::Occurrence && !rule.is_episodic() {
+            return Ok(());
+        }
         let (holds, name) = match (judged, signal.key(rule.key.as_ref(), now)) {
             (Ok(holds), Ok(name)) => (holds, name),
             // An event that the rule is not about need not have a key.

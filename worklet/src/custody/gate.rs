@@ -12,6 +12,8 @@ const LATE: Span = Span::minutes(1);
 /// How many events are tried against `wake.if` before other runs have their turn.
 const EVENTS_A_TURN: usize = 64;
 
+const PASSED_OVER: &str = "the last tuple that `if` could not judge was";
+
 /// The way is clear, there is something to wait for, or the step ends.
 type Gate = Result<Option<Wait>, Ending>;
 type Gatekeeper = fn(&mut Custody, &Stop, &mut Work, &dyn Site) -> Gate;
@@ -158,7 +160,16 @@ impl Custody {
             };
             work.round.position = position;
             let fits = |filter| Watch::new(filter, &self.scope(work, site).with("event", &event), since).holds(site);
-            if wake.filter.as_ref().map_or(Ok(true), fits).map_err(|why| failed(format!("wake {why}")))? {
+            let is_fit = match wake.filter.as_ref().map_or(Ok(true), fits) {
+                // A store is shared, and one odd tuple stays in it: that must not stop every worker.
+                Err(why) if wake.events[0].starts_with(TUPLE) => {
+                    work.notes.retain(|note| !note.starts_with(PASSED_OVER));
+                    work.note(format!("{PASSED_OVER} {}: {why}", event["data"]["key"]));
+                    false
+                }
+                is_fit => is_fit.map_err(|why| failed(format!("wake {why}")))?,
+            };
+            if is_fit {
                 work.round.event = Some(event);
                 return Ok(None);
             }

@@ -2,6 +2,8 @@
 
 mod own;
 
+use std::num::NonZeroUsize;
+
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{Object, Span, Time, is_default, limits, text::clip, to_json};
@@ -52,7 +54,7 @@ pub struct Search {
     #[serde(rename = "where")]
     fields: Object,
     after: Option<String>,
-    limit: Option<usize>,
+    limit: Option<NonZeroUsize>,
 }
 
 #[derive(Deserialize)]
@@ -104,7 +106,7 @@ impl Operation {
 impl Search {
     fn perform(self, shelf: &mut dyn Shelf, now: Time) -> Result<Value, String> {
         let (mut found, mut bytes, mut truncated) = (Vec::new(), 0, false);
-        let most = self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE);
+        let most = self.limit.map_or(DEFAULT_PAGE, NonZeroUsize::get).min(limits::PAGE);
         let fits =
             |tuple: &Tuple| tuple.is_live(now) && self.fields.iter().all(|(name, value)| tuple.value[name] == *value);
         shelf.scan(self.after.as_deref().unwrap_or_default().max(&self.prefix), &mut |key, tuple| {

@@ -154,7 +154,9 @@ impl World for Stage<'_> {
 
     fn locate(&self, query: &Query) -> Result<Vec<Name>, String> {
         let found = self.script.names.iter().find(|(name, _)| name.parse().as_ref() == Ok(query));
-        found.map(|(_, hosts)| hosts.to_vec()).ok_or_else(|| format!("{query} is not under [names]"))
+        found.map(|(_, hosts)| hosts.to_vec()).ok_or_else(|| {
+            format!("the test does not say where {query} leads: add names = {{ \"{query}\" = \"host-1\" }}")
+        })
     }
 
     fn members(&self, selector: &Selector) -> Vec<Candidate> {

@@ -144,6 +144,12 @@ impl Watch {
         let (operator, stem) = (self.remote.operator().await?, self.to.stem());
         operator.settle_on_one().await?;
         let id = stem.0.get(1).filter(|_| stem.0[0].as_str() == "residents");
+        let listed = super::names::look_up(&operator, &self.to, None).await?;
+        listed
+            .error
+            .iter()
+            .filter(|_| id.is_none())
+            .for_each(|why| paint::warn(format_args!("nothing has that name yet: {why}")));
         let when =
             id.map_or(format!("event.type.startsWith('{MESSAGE}{stem}')"), |id| format!("event.resident == '{id}'"));
         let wish = Subscribe { from: vec![Source::Messages].into(), when: Some(when), current: false, follow: true };
@@ -154,9 +160,10 @@ impl Watch {
             let is_wanted = id.is_some()
                 || self.to.matches(&name.parse().ok()?, &Attributes::deserialize(attribute("attributes")).ok()?);
             let text = format!(
-                "{}  {} → {name} on {}  {}",
+                "{}  {} → {name} {} on {}  {}",
                 event.time,
                 event.source,
+                attribute("resident").as_str()?,
                 event.host,
                 clip(&event.data.to_string(), 160)
             );

@@ -3,7 +3,7 @@
 use std::{path::PathBuf, time::Duration};
 
 use anstream::println;
-use anyhow::{Context as _, Result, bail};
+use anyhow::{Context as _, Result, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
 use http::Method;
@@ -41,7 +41,7 @@ async fn find(operator: &Operator, id: RunId) -> Result<Resident> {
     let page: Residents = operator.get(&format!("/v1/residents?from={id}&limit=1")).await?;
     match page.residents.into_iter().find(|it| it.id == id) {
         Some(resident) => Ok(resident),
-        None if page.unreachable.is_empty() => bail!("no host has resident {id}: `wvm residents` lists them"),
+        None if page.unreachable.is_empty() => bail!("no host has that resident, {id}: `wvm residents` lists them"),
         None => Err(Trouble::Unreachable(format!(
             "no host that answers has resident {id}, and {} did not",
             join(page.unreachable, ", ")
@@ -51,9 +51,13 @@ async fn find(operator: &Operator, id: RunId) -> Result<Resident> {
 }
 
 /// `text` is an id, or a name that finds one resident.
-async fn identify(operator: &Operator, text: &str) -> Result<Resident> {
+pub(super) async fn identify(operator: &Operator, text: &str) -> Result<Resident> {
     if !text.starts_with('/') {
-        return find(operator, text.parse().map_err(anyhow::Error::msg)?).await;
+        return find(
+            operator,
+            text.parse().ok().with_context(|| format!("{text:?} is neither a resident's id nor a /name"))?,
+        )
+        .await;
     }
     let listed = look_up(operator, &text.parse().map_err(anyhow::Error::msg)?, None).await?;
     match &listed.names.iter().filter_map(|it| it.entry.resident).collect::<Vec<_>>()[..] {
@@ -148,6 +152,12 @@ impl Place {
         let resident = identify(&operator, &self.resident).await?;
         if let Some(name) = &resident.follow {
             bail!("it follows {name}, and would go straight back: bind that name instead");
+        } else if resident.host == self.host {
+            return self
+                .patience
+                .remote
+                .output
+                .show(&resident, |it| println!("Resident {} is on {} already.", it.id, it.host));
         }
         let summons = Summons {
             resident: resident.id,
@@ -161,7 +171,12 @@ impl Place {
 
     pub(super) async fn copy(self) -> Result<Exit> {
         let operator = self.patience.remote.operator().await?;
-        let checkpoint = save(&self.patience.remote, &identify(&operator, &self.resident).await?).await?;
+        let resident = identify(&operator, &self.resident).await?;
+        resident
+            .follow
+            .iter()
+            .for_each(|name| paint::warn(format_args!("the copy follows {name} too, and will go there")));
+        let checkpoint = save(&self.patience.remote, &resident).await?;
         self.patience.copy(&operator, (Arrival::Copied, self.host), &checkpoint).await
     }
 }
@@ -182,6 +197,9 @@ impl Checkpoint {
         let resident = identify(&operator, &self.resident).await?;
         let checkpoint = save(&self.remote, &resident).await?;
         let saved = open(&operator, &checkpoint)?;
+        let is_another = self.file.metadata().is_ok_and(|it| it.len() > 0)
+            && Luggage::decode(&files::read(&self.file, limits::LUGGAGE_BYTES)?).is_err();
+        ensure!(!is_another, "{} is there, and is no checkpoint: choose another name", self.file.display());
         write_private(&self.file, &checkpoint)?;
         let (messages, digest) =
             (saved.letters.iter().filter(|it| it.key.starts_with(mail::MESSAGES)).count(), saved.digest());
@@ -226,6 +244,12 @@ impl Restore {
                 bail!("resident {id} is alive on {}: leave --on out to put it back there, or use `wvm copy`", live.host)
             }
             (Ok(live), None) => {
+                if live.messages > 0 {
+                    paint::warn(format_args!(
+                        "the {} messages that wait for it now are replaced by those that were saved",
+                        live.messages
+                    ));
+                }
                 let summons = Summons {
                     resident: id,
                     verb: Arrival::Restored,

@@ -3,13 +3,13 @@
 use std::{collections::BTreeSet, io::Write as _};
 
 use anstream::println;
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::Args;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use wvm_fleet::{Author, Binding, Found, Meaning, clock};
 use wvm_types::{
-    Digest, Path, Query, Span,
+    Digest, Level, Path, Query, Span,
     text::{clip, join, printable},
 };
 
@@ -22,13 +22,17 @@ use crate::{
 #[derive(Args)]
 pub struct List {
     /// A name, or a query such as '/hosts/*(role=db)' or '/services/...'
-    #[arg(default_value = "/")]
+    #[arg(default_value = "/", value_parser = query_or_labels)]
     query: Query,
     /// Go on printing what comes and goes; with --json, the whole list on a line at each change
     #[arg(long)]
     watch: bool,
     #[command(flatten)]
     remote: Remote,
+}
+
+fn query_or_labels(text: &str) -> Result<Query, String> {
+    if text.contains('=') && !text.contains('/') { format!("/hosts/*({text})").parse() } else { text.parse() }
 }
 
 pub(super) async fn look_up(operator: &Operator, query: &Query, after: Option<Digest>) -> Result<Listed, Trouble> {
@@ -110,6 +114,14 @@ async fn issue(operator: &Operator, name: &Path, meaning: Option<Meaning>, lasts
 impl Bind {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
+        ensure!(self.lasts != Some(Span::ZERO), "an alias for 0s would never be seen");
+        let beneath = Query([Query::from(self.name.clone()).0, vec![Level::AnyDepth]].concat());
+        let mut hidden = look_up(&operator, &beneath, None).await?.names;
+        hidden
+            .retain(|it| it.entry.host.is_some() && (it.target.is_none() || it.own_name().0.starts_with(&self.name.0)));
+        if let Some(first) = hidden.first() {
+            paint::warn(format_args!("this hides exports, {} in all, such as {}", hidden.len(), first.name));
+        }
         let spread = issue(&operator, &self.name, Some(Meaning::Alias(self.to.clone())), self.lasts).await?;
         let listed = look_up(&operator, &self.name.clone().into(), None).await?;
         listed

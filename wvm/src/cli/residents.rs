@@ -37,13 +37,13 @@ pub struct List {
 #[derive(Subcommand)]
 enum Command {
     /// Start no more rounds until it is resumed; one that is under way goes on
-    Pause { id: RunId },
+    Pause { id: String },
     /// Let a paused resident go on
-    Resume { id: RunId },
+    Resume { id: String },
     /// Start a round now, without waiting for its time or its event
-    Wake { id: RunId },
+    Wake { id: String },
     /// End it, halting its junction; its run goes on
-    Cancel { id: RunId },
+    Cancel { id: String },
 }
 
 impl List {
@@ -62,6 +62,7 @@ impl List {
                     .show(&operator.get(&format!("/v1/residents?limit={}{filters}", self.limit)).await?, list);
             }
         };
+        let resident = super::moves::identify(&operator, &resident).await?.id;
         let order = operator.signer().sign(&Order { resident, verb, at: clock::now() });
         output.show(&operator.post("/v1/residents", &order, &Uploads::new()).await?, |it: &Resident| {
             println!("{done} step {} of {} on {}", it.step, it.worklet, it.host);
@@ -88,12 +89,13 @@ fn list(page: &Residents) {
             it.name.as_ref().map_or("-".to_owned(), ToString::to_string),
             it.host.to_string(),
             it.rounds.to_string(),
+            it.messages.to_string(),
             last,
             state,
         ]
     };
     paint::table(
-        ["RESIDENT", "WORKLET", "STEP", "NAME", "HOST", "ROUNDS", "LAST", "STATE"],
+        ["RESIDENT", "WORKLET", "STEP", "NAME", "HOST", "ROUNDS", "MESSAGES", "LAST", "STATE"],
         page.residents.iter().map(row),
     );
     page.next.iter().for_each(|next| println!("There are more: add --from {next}"));
