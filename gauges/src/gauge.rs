@@ -3,7 +3,7 @@
 use std::collections::HashSet;
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Digest, Name, Problems, Selector, Span, is_default, limits};
+use wvm_types::{Digest, Identity, Name, Problems, Selector, Span, is_default, limits};
 use wvm_worklet::Action;
 
 use crate::{
@@ -102,6 +102,16 @@ impl Gauge {
     /// The hosts that may launch a rule's worklets.
     pub fn launchers(&self, rule: &Rule) -> &Selector {
         self.hub.as_ref().filter(|_| rule.reach == Reach::Fleet).unwrap_or(&self.on)
+    }
+
+    /// Whether a host runs it, or could be its hub.
+    pub fn may_run_on(&self, host: &Identity) -> bool {
+        self.hub.iter().chain([&self.on]).any(|hosts| hosts.matches(host))
+    }
+
+    /// Those of its probes and its streams.
+    pub fn source_ids(&self) -> impl Iterator<Item = &Name> {
+        self.probes.iter().map(|it| &it.id).chain(self.streams.iter().map(|it| &it.id))
     }
 
     /// The probes and streams that each of its hosts has. Those on the hub have no name, so none can make a loop between hosts.

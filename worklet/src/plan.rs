@@ -118,17 +118,20 @@ impl Plan {
         self.steps.iter().flat_map(|step| step.action.iter().chain(&step.undo))
     }
 
+    /// By their paths, so each comes once.
+    fn children(&self) -> BTreeMap<&String, &Arc<Self>> {
+        self.steps.iter().flat_map(|step| &step.children).map(|child| (&child.path, &child.plan)).collect()
+    }
+
     /// Its steps, and those of its children and of theirs.
     pub fn family_steps(&self) -> Vec<&Step> {
-        let children = self.steps.iter().flat_map(|step| &step.children);
-        let children: BTreeMap<_, _> = children.map(|child| (&child.path, &child.plan)).collect();
+        let children = self.children();
         self.steps.iter().chain(children.into_values().flat_map(|plan| plan.family_steps())).collect()
     }
 
     /// The keys of the modules that it and its children use. Those of a child start with its path and `#`.
     pub fn modules(&self) -> BTreeSet<String> {
-        let children = self.steps.iter().flat_map(|step| &step.children);
-        let children: BTreeMap<_, _> = children.map(|child| (&child.path, &child.plan)).collect();
+        let children = self.children();
         let theirs = children
             .into_iter()
             .flat_map(|(path, plan)| plan.modules().into_iter().map(move |key| Self::module_key(path, &key)));

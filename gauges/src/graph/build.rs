@@ -45,7 +45,7 @@ impl Graph {
         let mut builder = Builder { graph: self, host, old, places, feeds, nesting: 0, ways };
         for placed in gauges {
             let (gauge, name) = (&placed.gauge, Some(placed.gauge.name.clone()));
-            for id in gauge.probes.iter().map(|it| &it.id).chain(gauge.streams.iter().map(|it| &it.id)) {
+            for id in gauge.source_ids() {
                 builder.part(&Source::Part(name.clone(), id.clone()));
             }
             (0..gauge.rules.len()).for_each(|index| builder.rule(placed, index));

@@ -55,6 +55,10 @@ impl Windowing {
         Self { length, every, aggregates: written.iter().filter_map(parse).collect() }
     }
 
+    fn pane_start(&self, now: Time) -> Time {
+        Time::from_millis(now.as_millis() - now.as_millis().rem_euclid(self.every.as_millis()))
+    }
+
     fn report<'a>(&self, key: &str, panes: impl Iterator<Item = &'a Pane> + Clone, time: Time, at: &mut Moment<'_>) {
         let (mut data, seconds) = (json!({"key": key}), self.length.duration().as_secs_f64());
         for (index, (name, aggregate)) in self.aggregates.iter().enumerate() {
@@ -135,7 +139,7 @@ impl Operator for Window {
         for (_, aggregate) in aggregates {
             self.numbers.push(aggregate.read(&scope)?);
         }
-        let end = Time::from_millis(at.now.as_millis() - at.now.as_millis().rem_euclid(every.as_millis())) + *every;
+        let end = self.windowing.pane_start(at.now) + *every;
         self.keys.update(&signal.key(self.key.as_ref(), at.now)?, |Open { due, chain, figures, previous }| {
             (*due, *chain) = (due.or(Some(end)), signal.chain().max(*chain));
             figures.reserve_exact(aggregates.len().saturating_sub(figures.len()));
@@ -161,7 +165,7 @@ impl Operator for Window {
 
     fn wake(&mut self, at: &mut Moment<'_>) {
         let Windowing { length, every, .. } = *self.windowing;
-        let latest = Time::from_millis(at.now.as_millis() - at.now.as_millis().rem_euclid(every.as_millis()));
+        let latest = self.windowing.pane_start(at.now);
         while let Some(key) = self.keys.first_due(at.now) {
             self.keys.update(&key, |open| {
                 self.closed.update(&key, |Closed(panes)| {

@@ -18,7 +18,7 @@ use wvm_types::{
 use super::{Exit, Remote, events, paint};
 use crate::{
     operator::{Trouble, Uploads},
-    protocol::{Delivery, Message, Progress, Sent, Subscribe},
+    protocol::{Delivery, Message, Progress, Sent, Subscribe, new_id},
 };
 
 /// How long one request may take. The message is then sent again, which is harmless.
@@ -60,7 +60,7 @@ impl Send {
     pub(super) async fn main(self) -> Result<Exit> {
         ensure!(self.timeout <= limits::MESSAGE_WAIT, "--timeout is at most {}", limits::MESSAGE_WAIT);
         let (operator, deadline) = (self.remote.operator().await?, clock::now() + self.timeout);
-        let id = self.id.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>()));
+        let id = self.id.unwrap_or_else(new_id);
         let mut message = Message {
             to: self.to,
             data: self.data,

@@ -155,3 +155,8 @@ pub struct Joined {
     pub seen_at: std::net::IpAddr,
     pub peers: Vec<String>,
 }
+
+/// For an event, a subscription or a message.
+pub fn new_id() -> String {
+    format!("{:032x}", rand::random::<u128>())
+}

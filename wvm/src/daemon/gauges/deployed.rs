@@ -86,8 +86,6 @@ impl Deployed {
 
     /// Whether a host may send events to its parts.
     pub fn admits(&self, host: &Identity) -> bool {
-        self.gauge.as_ref().is_some_and(|gauge| {
-            gauge.reads_names() || gauge.hub.iter().chain([&gauge.on]).any(|hosts| hosts.matches(host))
-        })
+        self.gauge.as_ref().is_some_and(|gauge| gauge.reads_names() || gauge.may_run_on(host))
     }
 }

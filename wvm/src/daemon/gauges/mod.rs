@@ -54,10 +54,6 @@ pub struct Gauges {
     pub subscribers: Subscribers,
 }
 
-fn new_id() -> String {
-    format!("{:032x}", rand::random::<u128>())
-}
-
 impl Gauges {
     pub fn new() -> (Self, Inbox) {
         let ((engine, inbox), (deployed, switches, installing, outbox, broker, subscribers)) =

@@ -13,10 +13,11 @@ use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
 use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
 use wvm_worklet::{Cause, Site as _, mail};
 
-use super::{new_id, outbox::Shipment};
+use super::outbox::Shipment;
 use crate::{
     daemon::{Node, runs::Held},
     journal::{bindings, events, gauges, mail::stir, outbox, runs},
+    protocol::new_id,
 };
 
 pub struct Pending {
@@ -48,6 +49,12 @@ impl Pending {
         let is_new = !self.node.journal.look(|db| events::has(db, &identity))? && self.identities.insert(identity);
         self.events.extend(is_new.then(|| event.clone()));
         Ok(is_new)
+    }
+
+    /// The operator who answers for what a gauge does now.
+    fn signer_of(&self, gauge: &Name) -> Result<Arc<Identity>, String> {
+        let deployed = self.node.gauges.get(gauge).filter(|it| self.now <= it.expires());
+        Ok(deployed.ok_or("the gauge's signature has run out: apply it again")?.signer.clone())
     }
 
     pub async fn commit(self) -> Result<()> {
@@ -133,18 +140,11 @@ impl Host for Pending {
     fn raise(&mut self, gauge: &Name, event: Event) -> Result<(), String> {
         let event = Event { id: new_id(), ..event };
         event.check()?;
-        match self.node.gauges.get(gauge) {
-            _ if event.kind.starts_with("wvm.") => {
-                warn!(%gauge, "{}: {}", event.kind, printable(&event.data.to_string()))
-            }
-            Some(it) if self.now <= it.expires() => {
-                self.node
-                    .settings()
-                    .adapters
-                    .guard(&it.signer, "publish", &event.kind)
-                    .map_err(|why| why.to_string())?;
-            }
-            _ => return Err("the gauge's signature has run out: apply it again".into()),
+        if event.kind.starts_with("wvm.") {
+            warn!(%gauge, "{}: {}", event.kind, printable(&event.data.to_string()));
+        } else {
+            let signer = self.signer_of(gauge)?;
+            self.node.settings().adapters.guard(&signer, "publish", &event.kind).map_err(|why| why.to_string())?;
         }
         self.raised.push_back(event);
         Ok(())
@@ -158,13 +158,8 @@ impl Host for Pending {
     }
 
     fn bind(&mut self, gauge: &Name, alias: Alias) -> Result<(), String> {
-        let deployed = self
-            .node
-            .gauges
-            .get(gauge)
-            .filter(|it| self.now <= it.expires())
-            .ok_or("the gauge's signature has run out: apply it again")?;
-        self.node.world_at(self.now).permits(&deployed.signer, &Capability::on_name(("names", "bind"), &alias.name))?;
+        let signer = self.signer_of(gauge)?;
+        self.node.world_at(self.now).permits(&signer, &Capability::on_name(("names", "bind"), &alias.name))?;
         self.node.names.check_room(&self.node.name, self.aliases.len(), &alias.name)?;
         self.aliases.insert((gauge.clone(), alias.name.clone()), alias);
         Ok(())

@@ -10,8 +10,7 @@ use wvm_fleet::clock;
 use wvm_gauges::{Crossing, Host as _, Signal, Target};
 use wvm_types::{Capability, Effect, Event, Fault, Identity, Name};
 
-use super::new_id;
-use crate::daemon::Node;
+use crate::{daemon::Node, protocol::new_id};
 
 /// How many events go in one piece of the engine's work, so that a storm does not hold the probes up.
 const AT_ONCE: usize = 1000;

@@ -17,10 +17,9 @@ use wvm_jacket::{Expression, Vocabulary};
 use wvm_types::{Identity, Name, Span, limits, text::hint, to_json};
 use wvm_worklet::Reason;
 
-use super::new_id;
 use crate::{
     daemon::{Node, peers::QUESTION, runs::NotTaken},
-    protocol::{Delivery, Subscribe},
+    protocol::{Delivery, Subscribe, new_id},
 };
 
 pub const TAPS_PATH: &str = "/peer/v1/taps";
@@ -151,7 +150,7 @@ impl Node {
     fn parts(&self) -> Vec<(Source, String)> {
         let (deployed, mut parts) = (self.gauges.deployed.read(), Vec::new());
         for gauge in deployed.values().filter_map(|it| it.gauge.as_ref()) {
-            let ids = gauge.probes.iter().map(|it| &it.id).chain(gauge.streams.iter().map(|it| &it.id));
+            let ids = gauge.source_ids();
             parts.extend(
                 ids.map(|id| (Source::Part(Some(gauge.name.clone()), id.clone()), format!("{}.{id}", gauge.name))),
             );

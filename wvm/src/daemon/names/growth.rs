@@ -16,8 +16,8 @@ fn path(levels: &[&str]) -> Path {
 }
 
 /// A host's labels, under these.
-fn attributes(member: &Member, own: &Attributes) -> Arc<Attributes> {
-    let labels = member.identity.labels.iter().map(|(key, value)| (key.clone(), value.to_string()));
+pub fn attributes(host: &Identity, own: &Attributes) -> Arc<Attributes> {
+    let labels = host.labels.iter().map(|(key, value)| (key.clone(), value.to_string()));
     Arc::new(labels.chain(own.clone()).collect())
 }
 
@@ -27,7 +27,7 @@ fn add_host(tree: &mut Tree, member: &Member, gauges: &[Applied]) {
         kind,
         host: Some(host.clone()),
         down: !member.alive,
-        attributes: attributes(member, own),
+        attributes: attributes(&member.identity, own),
         ..Entry::default()
     };
     tree.add(&name, entry(Sort::Host, &Attributes::new()));
@@ -74,7 +74,7 @@ impl Node {
                     kind,
                     host: Some(host.clone()),
                     down: !member.alive,
-                    attributes: attributes(&member, own),
+                    attributes: attributes(&member.identity, own),
                     resident,
                     error: None,
                 },
@@ -106,10 +106,10 @@ impl Node {
                 let binds = |gauge: &Gauge| {
                     gauge.streams.iter().flat_map(|it| &it.binder).any(|it| binding.name.0.starts_with(&it.stem.0))
                 };
-                let runs = |gauge: &Gauge| gauge.hub.iter().chain([&gauge.on]).any(|hosts| hosts.matches(signer));
+
                 gauges
                     .iter()
-                    .find(|(gauge, _)| gauge.name == *name && binds(gauge) && runs(gauge))
+                    .find(|(gauge, _)| gauge.name == *name && binds(gauge) && gauge.may_run_on(signer))
                     .map(|(_, operator)| operator.clone())
             }
         };

@@ -23,6 +23,7 @@ use wvm_worklet::mail;
 use super::Node;
 
 pub use book::{BINDINGS_PATH, NAMES_SYNC_PATH};
+pub use growth::attributes;
 
 #[derive(Default)]
 pub struct Names {

@@ -16,7 +16,7 @@ use wvm_worklet::{
 };
 
 use crate::{
-    daemon::Node,
+    daemon::{Node, names},
     journal::{self, custody},
 };
 
@@ -118,9 +118,7 @@ impl Node {
             Ok((name, attributes)) => {
                 self.ring(&topic);
                 let mut event = Event { kind: format!("{MESSAGE}{name}"), ..seen };
-                let labels = self.settings().credentials.signer.identity.labels.clone().into_iter();
-                let attributes: Attributes =
-                    labels.map(|(key, value)| (key, value.to_string())).chain(attributes).collect();
+                let attributes = names::attributes(&self.settings().credentials.signer.identity, &attributes);
                 event.attributes.insert("attributes".into(), json!(attributes));
                 self.gauges.observe(Signal::arisen(event)).await?;
             }

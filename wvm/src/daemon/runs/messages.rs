@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     daemon::{Node, complaint, gauges::Author, peers::QUESTION},
-    protocol::{Delivered, Message, Progress, Sent},
+    protocol::{Delivered, Message, Progress, Sent, new_id},
 };
 
 /// How long a resident is looked for that nobody has: it may be starting, or between two hosts.
@@ -63,7 +63,7 @@ impl Node {
         message: Message,
     ) -> Result<Sent, String> {
         let Message { to, data, all, resident, id, reply, timeout } = message;
-        let (id, start) = (id.unwrap_or_else(|| format!("{:032x}", rand::random::<u128>())), clock::now());
+        let (id, start) = (id.unwrap_or_else(new_id), clock::now());
         limits::check_json("the message", &json!([&data]), limits::EVENT_BYTES - 4 * limits::KIB)?;
         if timeout > limits::MESSAGE_WAIT || !(1..=limits::KEY_BYTES).contains(&id.len()) {
             return Err(format!(
