@@ -1,9 +1,10 @@
-//! What an operator signs about gauges, and the fleet spreads.
+//! What an operator signs about gauges and schemas, and the fleet spreads.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use wvm_schemas::Listing;
 use wvm_types::{Digest, Document, Kind, Name, Signed, Time, is_default, limits, to_json};
 use wvm_worklet::Modules;
 
@@ -13,7 +14,7 @@ use wvm_worklet::Modules;
 pub struct Deployment {
     pub name: Name,
     pub issued: Time,
-    /// The gauge's file, or nothing if this removes the gauge or is a switch.
+    /// The gauge's file, or nothing if this is a removal, a switch or a schema.
     pub gauge: Option<Value>,
     /// The modules of its probes and operators.
     pub modules: Modules,
@@ -21,6 +22,8 @@ pub struct Deployment {
     pub templates: BTreeMap<String, Signed>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub switch: Option<Switch>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub schema: Option<Arc<Listing>>,
 }
 
 impl Document for Deployment {
@@ -30,7 +33,19 @@ impl Document for Deployment {
 
 impl Deployment {
     pub fn removal(name: Name, issued: Time) -> Self {
-        Self { name, issued, gauge: None, modules: Modules::new(), templates: BTreeMap::new(), switch: None }
+        Self {
+            name,
+            issued,
+            gauge: None,
+            modules: Modules::new(),
+            templates: BTreeMap::new(),
+            switch: None,
+            schema: None,
+        }
+    }
+
+    pub fn of_schema(listing: Arc<Listing>, issued: Time) -> Self {
+        Self { schema: Some(listing.clone()), ..Self::removal(listing.key(), issued) }
     }
 
     /// Whether it is a silence that has outlasted any which it could have replaced.

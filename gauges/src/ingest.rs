@@ -1,8 +1,10 @@
 //! Turns what outside senders post into events.
 
+use base64::{Engine as _, prelude::BASE64_STANDARD};
 use percent_encoding::percent_decode_str;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use wvm_schemas::xml;
 use wvm_types::{Digest, Event, Name, Object, Time, limits, text::clip, to_json};
 
 pub const ALERT: &str = "wvm.alert";
@@ -76,30 +78,42 @@ fn check_count(count: usize) -> Result<(), String> {
 }
 
 /// CloudEvents over HTTP, in the batch, structured or binary mode. Header names are in lower case.
-pub fn cloud_events(headers: &[(&str, &str)], body: &[u8], host: &Name, now: Time) -> Result<Vec<Event>, String> {
+///
+/// XML needs no headers of its own, and then has `id`.
+pub fn cloud_events(
+    headers: &[(&str, &str)],
+    body: &[u8],
+    (host, id): (&Name, &str),
+    now: Time,
+) -> Result<Vec<Event>, String> {
     let header = |wanted: &str| headers.iter().find(|(name, _)| *name == wanted).map(|(_, value)| *value);
     let content_type = header("content-type").unwrap_or_default().to_lowercase();
     let json = || serde_json::from_slice::<Value>(body).map_err(|why| format!("the body is not JSON: {why}"));
-    let events = if content_type.starts_with("application/cloudevents") || header("ce-specversion").is_none() {
-        match json()? {
-            Value::Array(batch) => batch,
-            one => vec![one],
-        }
-    } else {
-        let attribute = |(name, value): &(&str, &str)| {
-            let value = value.strip_prefix('"').and_then(|value| value.strip_suffix('"')).unwrap_or(value);
-            Some((name.strip_prefix("ce-")?.to_owned(), json!(percent_decode_str(value).decode_utf8_lossy())))
+    let is_xml = xml::is_xml(&content_type);
+    let events =
+        if !is_xml && (content_type.starts_with("application/cloudevents") || header("ce-specversion").is_none()) {
+            match json()? {
+                Value::Array(batch) => batch,
+                one => vec![one],
+            }
+        } else {
+            let attribute = |(name, value): &(&str, &str)| {
+                let value = value.strip_prefix('"').and_then(|value| value.strip_suffix('"')).unwrap_or(value);
+                Some((name.strip_prefix("ce-")?.to_owned(), json!(percent_decode_str(value).decode_utf8_lossy())))
+            };
+            let bare = [("specversion", "1.0"), ("id", id), ("source", "/ingest"), ("type", "xml")];
+            let bare = bare.into_iter().filter(|_| is_xml).map(|(name, value)| (name.to_owned(), json!(value)));
+            let mut event: Object = bare.chain(headers.iter().filter_map(attribute)).collect();
+            let data = match body {
+                _ if is_xml => xml::decode(body, &content_type)?.into(),
+                [] => Value::Null,
+                _ if content_type.is_empty() || content_type.contains("json") => json()?,
+                _ => str::from_utf8(body).map_err(|_| "the body is neither JSON nor UTF-8 text")?.into(),
+            };
+            event.insert("data".into(), data);
+            event.extend(header("content-type").map(|value| ("datacontenttype".into(), value.into())));
+            vec![event.into()]
         };
-        let mut event: Object = headers.iter().filter_map(attribute).collect();
-        let data = match body {
-            [] => Value::Null,
-            _ if content_type.is_empty() || content_type.contains("json") => json()?,
-            _ => str::from_utf8(body).map_err(|_| "the body is neither JSON nor UTF-8 text")?.into(),
-        };
-        event.insert("data".into(), data);
-        event.extend(header("content-type").map(|value| ("datacontenttype".into(), value.into())));
-        vec![event.into()]
-    };
     check_count(events.len())?;
     let read = |(index, event): (usize, Value)| {
         cloud_event(event, host, now).map_err(|why| format!("event {}: {why}", index + 1))
@@ -115,6 +129,13 @@ fn cloud_event(mut event: Value, host: &Name, now: Time) -> Result<Event, String
     event["host"] = json!(host);
     if event["time"].is_null() {
         event["time"] = json!(now);
+    }
+    if let (Some(encoded), Some(kind)) =
+        (event["data_base64"].as_str(), event["datacontenttype"].as_str().filter(|it| xml::is_xml(it)))
+    {
+        let bytes = BASE64_STANDARD.decode(encoded).map_err(|why| format!("`data_base64` is not base64: {why}"))?;
+        event["data"] = xml::decode(&bytes, kind)?.into();
+        event.as_object_mut().and_then(|fields| fields.remove("data_base64"));
     }
     let event: Event = serde_json::from_value(event).map_err(|why| why.to_string())?;
     event.check_foreign().map(|()| event)
@@ -145,8 +166,9 @@ mod tests {
     fn the_three_modes_of_cloudevents_agree() {
         let event =
             json!({"specversion": "1.0", "id": "a b", "source": "s", "type": "t", "host": "other", "data": {"n": 1}});
-        let read =
-            |headers: &[(&str, &str)], body: Value| cloud_events(headers, &to_json(&body), &host(), Time::default());
+        let read = |headers: &[(&str, &str)], body: Value| {
+            cloud_events(headers, &to_json(&body), (&host(), "new"), Time::default())
+        };
         let structured = read(&[("content-type", "application/cloudevents+json")], event.clone()).unwrap();
         assert_eq!(structured[0].host, host());
         assert_eq!(

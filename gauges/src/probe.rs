@@ -8,7 +8,7 @@ use wvm_jacket::{Expression, Vocabulary};
 use wvm_types::{Digest, Event, Name, Object, Problems, Several, Span, is_default, limits, text::clip, to_json};
 use wvm_worklet::{Action, ActionSpec};
 
-use crate::{Nature, Signal, stage::Stage};
+use crate::{Nature, Packager, Signal, stage::Stage};
 
 const DEFAULT_PERIOD: Span = Span::seconds(10);
 const DEFAULT_TIMEOUT: Span = Span::minutes(1);
@@ -34,6 +34,8 @@ pub(crate) struct ProbeSpec {
     #[serde(skip_serializing_if = "is_default")]
     parse: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
+    schema: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
     key: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     emits: Several<String>,
@@ -53,6 +55,9 @@ pub struct Probe {
     pub emits: Vec<String>,
     pub follows_a_file: bool,
     pub(crate) parser: Option<Arc<Stage>>,
+    /// The `dataschema` of its events, and what makes their payloads of lines.
+    pub schema: Option<String>,
+    pub packager: Option<Packager>,
     key: Option<Expression>,
 }
 
@@ -76,14 +81,16 @@ impl ProbeSpec {
             .and_then(|key| problems.take(at("key"), Expression::parse(key, &Vocabulary::default().with(&["event"]))));
         let (call, run, needs, with) = (self.call.clone(), self.run.clone(), self.needs.clone(), self.with.clone());
         let known = (&Vocabulary::default(), &Vocabulary::default().with(&["host", "now"]));
+        let (for_schema, for_graph) = match &self.parse {
+            Some(parse) if self.schema.is_some() || parse == "xml" => (Some(parse), None),
+            parse => (None, parse.as_ref()),
+        };
         Some(Probe {
             id: self.id.clone(),
             part: format!("probe/{}/{}", self.id, Digest::of(&to_json(&(&call, &run, &needs))).short()),
-            parser: self
-                .parse
-                .as_ref()
-                .and_then(|parse| problems.take(at("parse"), Stage::parser(parse)))
-                .map(Arc::new),
+            parser: for_graph.and_then(|parse| problems.take(at("parse"), Stage::parser(parse))).map(Arc::new),
+            packager: for_schema.and_then(|parse| problems.take(at("parse"), Packager::new(parse))),
+            schema: self.schema.clone(),
             action: ActionSpec { call, run, needs, with }.compile("probe", known, path, problems)?,
             every: self.every.unwrap_or(DEFAULT_PERIOD),
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
@@ -102,7 +109,7 @@ impl Probe {
     }
 
     /// A list is one occurrence for each item, or with a `key` one sample for each. `event` wraps an item.
-    pub fn signals(&self, output: Value, event: impl Fn(Value) -> Event) -> Result<Vec<Signal>, String> {
+    pub fn events(&self, output: Value, event: impl Fn(Value) -> Event) -> Result<(Vec<Event>, Nature), String> {
         let is_sample = self.key.is_some() || !output.is_array() && !self.follows_a_file;
         let items = match output {
             Value::Array(items) => items,
@@ -112,14 +119,17 @@ impl Probe {
         if items.len() > limits::PROBE_EVENTS {
             return Err(format!("it gave more than the limit of {} events at once", limits::PROBE_EVENTS));
         }
-        let signal = |data: Value| {
-            let event = fit(event(data))?;
-            let (time, signal) =
-                (event.time, Signal::new(event, if is_sample { Nature::Sample } else { Nature::Occurrence }));
+        let events = items.into_iter().map(|data| fit(event(data))).collect::<Result<_, _>>()?;
+        Ok((events, if is_sample { Nature::Sample } else { Nature::Occurrence }))
+    }
+
+    pub fn signals(&self, (events, nature): (Vec<Event>, Nature)) -> Result<Vec<Signal>, String> {
+        let signal = |event: Event| {
+            let (time, signal) = (event.time, Signal::new(event, nature));
             let key = self.key.as_ref().map(|key| signal.key(Some(key), time).map(Arc::from)).transpose()?;
             Ok(Signal { key, ..signal })
         };
-        items.into_iter().map(signal).collect()
+        events.into_iter().map(signal).collect()
     }
 }
 

@@ -2,18 +2,16 @@
 
 use std::{fmt, sync::Arc};
 
-use regex::{Regex, RegexBuilder};
 use serde_json::{Value, json};
 use wvm_jacket::{Expression, Template};
-use wvm_types::{Object, Time, limits, text::clip};
+use wvm_types::{Object, Time, limits};
 
-use crate::{Nature, Signal};
+use crate::{Nature, Packager, Signal};
 
 #[derive(Debug)]
 pub(crate) enum Stage {
     /// Adds the fields of `event.data.line` to the data.
-    Json,
-    Regex(Regex),
+    Parse(Packager),
     Filter(Expression),
     /// Replaces the data. The first is the template as written.
     Map(Value, Template),
@@ -23,17 +21,11 @@ pub(crate) enum Stage {
 impl Stage {
     /// The value of `parse`.
     pub fn parser(parse: &Value) -> Result<Self, String> {
-        match (parse.as_object().filter(|table| table.len() == 1), parse["regex"].as_str()) {
-            _ if parse == "json" => Ok(Self::Json),
-            (Some(_), Some(pattern)) => {
-                let regex =
-                    RegexBuilder::new(pattern).size_limit(limits::MIB).build().map_err(|why| why.to_string())?;
-                let has_names = regex.capture_names().flatten().next().is_some();
-                has_names
-                    .then_some(Self::Regex(regex))
-                    .ok_or("name each field that it is to give: (?<status>\\d+)".into())
+        match Packager::new(parse)? {
+            Packager::Xml => {
+                Err("XML is read where it comes in: give `parse = \"xml\"` to the probe or the listener".into())
             }
-            _ => Err("write \"json\", or { regex = '...' } with a named group for each field".into()),
+            packager => Ok(Self::Parse(packager)),
         }
     }
 
@@ -43,23 +35,14 @@ impl Stage {
     }
 
     pub fn apply(&self, signal: &Signal, now: Time) -> Result<Option<Signal>, String> {
-        let line = || signal.event["data"]["line"].as_str().ok_or("`parse` reads `event.data.line`, and there is none");
-        let with_fields = |fields: Object| {
-            let mut data = signal.event["data"].clone();
-            data.as_object_mut().into_iter().zip([fields]).for_each(|(data, fields)| data.extend(fields));
-            ("data", data)
-        };
         let (field, value) = match self {
             Self::Filter(when) => return Ok(when.holds(&signal.scope(now))?.then(|| signal.clone())),
-            Self::Json => {
-                let line = line()?;
-                let fields = serde_json::from_str(line.trim_start_matches('\u{feff}'));
-                with_fields(fields.map_err(|why| format!("{:?} is not a JSON object: {why}", clip(line, 120)))?)
-            }
-            Self::Regex(regex) => {
-                let Some(found) = regex.captures(line()?) else { return Ok(None) };
-                let field = |name: &str| (name.to_owned(), json!(found.name(name).map(|it| it.as_str())));
-                with_fields(regex.capture_names().flatten().map(field).collect())
+            Self::Parse(packager) => {
+                let mut data = signal.event["data"].clone();
+                let line = data["line"].as_str().ok_or("`parse` reads `event.data.line`, and there is none")?;
+                let Some(fields) = packager.fields(line)? else { return Ok(None) };
+                data.as_object_mut().into_iter().zip([fields]).for_each(|(data, fields)| data.extend(fields));
+                ("data", data)
             }
             Self::Map(_, template) => ("data", template.expand(&signal.scope(now))?),
             Self::Retime(time) => {
@@ -87,8 +70,7 @@ impl Stage {
 impl fmt::Display for Stage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Json => f.write_str("parse json"),
-            Self::Regex(regex) => write!(f, "parse regex {regex}"),
+            Self::Parse(packager) => write!(f, "parse {packager}"),
             Self::Filter(when) => write!(f, "when {when}"),
             Self::Map(written, _) => write!(f, "data {written}"),
             Self::Retime(time) => write!(f, "time {time}"),

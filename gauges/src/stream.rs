@@ -121,7 +121,7 @@ impl StreamSpec {
             rise.zip(fall).map(|(rise, fall)| Design::Hysteresis(Box::new([rise, fall]))),
             custom.map(|action| Design::Custom(Box::new(action))),
         ];
-        self.mistakes().for_each(|(key, why)| problems.add(at(key), why));
+        problems.add_if(self.mistakes().map(|(is_wrong, key, why)| (is_wrong, at(key), why)));
         let recipe = |design| Recipe::new(format!("stream/{}", self.id), self, design, (key, self.late));
         Stream {
             id: self.id.clone(),
@@ -138,7 +138,7 @@ impl StreamSpec {
     }
 
     /// The keys that contradict each other or would have no effect.
-    fn mistakes(&self) -> impl Iterator<Item = (&'static str, &'static str)> {
+    fn mistakes(&self) -> impl Iterator<Item = (bool, &'static str, &'static str)> {
         let by_key =
             [self.window.is_some(), self.changes.is_some(), self.rise.is_some()].into_iter().filter(|it| *it).count();
         [
@@ -181,6 +181,5 @@ impl StreamSpec {
             ),
         ]
         .into_iter()
-        .filter_map(|(is_wrong, key, why)| is_wrong.then_some((key, why)))
     }
 }

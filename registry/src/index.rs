@@ -1,7 +1,7 @@
 //! What is on disk, in the order of its use, and what may not be dropped.
 
 use std::{
-    collections::HashMap,
+    collections::{HashMap, HashSet},
     path::{Path, PathBuf},
     sync::Arc,
 };
@@ -10,10 +10,20 @@ use lru::LruCache;
 use parking_lot::Mutex;
 use wvm_types::Digest;
 
+/// A module on disk.
+pub struct Stocked {
+    pub digest: Digest,
+    pub bytes: u64,
+    pub is_used: bool,
+    /// Whether an operator has said that it is to stay.
+    pub is_kept: bool,
+}
+
 pub(crate) struct Index {
     dir: PathBuf,
     sizes: LruCache<Digest, u64>,
     pins: HashMap<Digest, usize>,
+    pub kept: HashSet<Digest>,
     total_bytes: u64,
     budget_bytes: u64,
 }
@@ -21,7 +31,7 @@ pub(crate) struct Index {
 impl Index {
     pub fn new(dir: &Path) -> Self {
         let (sizes, pins) = (LruCache::unbounded(), HashMap::new());
-        Self { dir: dir.to_owned(), sizes, pins, total_bytes: 0, budget_bytes: u64::MAX }
+        Self { dir: dir.to_owned(), sizes, pins, kept: HashSet::new(), total_bytes: 0, budget_bytes: u64::MAX }
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
@@ -31,6 +41,16 @@ impl Index {
 
     pub fn touch(&mut self, digest: &Digest) -> bool {
         self.sizes.promote(digest)
+    }
+
+    pub fn stock(&self) -> Vec<Stocked> {
+        let stocked = |(digest, bytes): (&Digest, &u64)| Stocked {
+            digest: *digest,
+            bytes: *bytes,
+            is_used: self.pins.contains_key(digest),
+            is_kept: self.kept.contains(digest),
+        };
+        self.sizes.iter().map(stocked).collect()
     }
 
     pub fn add(&mut self, digest: Digest, bytes: u64) {
@@ -49,7 +69,10 @@ impl Index {
     fn trim(&mut self) {
         while self.total_bytes > self.budget_bytes {
             let mut older = self.sizes.iter().rev().take(self.sizes.len().saturating_sub(1)).map(|(digest, _)| *digest);
-            let Some(unused) = older.find(|digest| !self.pins.contains_key(digest)) else { return };
+            let Some(unused) = older.find(|digest| !self.pins.contains_key(digest) && !self.kept.contains(digest))
+            else {
+                return;
+            };
             self.remove(&unused);
         }
     }

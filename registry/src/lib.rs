@@ -1,5 +1,7 @@
 //! Modules by SHA-256: a disk cache with a byte budget, which fetches what it lacks and mends what is damaged.
 
+pub mod oci;
+
 mod index;
 
 use std::{
@@ -17,7 +19,10 @@ use tracing::warn;
 use wvm_types::{Digest, limits};
 
 use crate::index::Index;
-pub use crate::index::Pin;
+pub use crate::index::{Pin, Stocked};
+
+/// Ends the name of an empty file, which says that the module of that digest is to stay.
+const KEPT: &str = ".pinned";
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -41,18 +46,17 @@ impl Registry {
     /// Takes stock of `dir`. Nothing is dropped until [`Registry::set_budget`], so that pins can be put back first.
     pub fn open(dir: &Path) -> io::Result<Self> {
         fs::create_dir_all(dir)?;
-        let mut found = Vec::new();
+        let (mut found, mut index) = (Vec::new(), Index::new(dir));
         for entry in fs::read_dir(dir)? {
             let entry = entry?;
             let (name, metadata) = (entry.file_name().to_string_lossy().into_owned(), entry.metadata()?);
             match name.parse::<Digest>() {
                 Ok(digest) => found.push((metadata.modified()?, digest, metadata.len())),
                 Err(_) if name.starts_with(".tmp") => fs::remove_file(entry.path())?,
-                Err(_) => {}
+                Err(_) => index.kept.extend(name.strip_suffix(KEPT).and_then(|it| it.parse::<Digest>().ok())),
             }
         }
         found.sort();
-        let mut index = Index::new(dir);
         found.into_iter().for_each(|(_, digest, bytes)| index.add(digest, bytes));
         Ok(Self { dir: dir.to_owned(), index: Arc::new(Mutex::new(index)), fetches: Mutex::default() })
     }
@@ -64,6 +68,35 @@ impl Registry {
     /// Keeps a module on disk, whatever the budget, until the pin is dropped.
     pub fn pin(&self, digest: Digest) -> Pin {
         Pin::new(self.index.clone(), digest)
+    }
+
+    pub fn stock(&self) -> Vec<Stocked> {
+        self.index.lock().stock()
+    }
+
+    /// Keeps a module across restarts and whatever the budget, or stops that. Gives its size, if that changed anything.
+    pub fn keep(&self, digest: Digest, is_kept: bool) -> Result<Option<u64>, Error> {
+        let Some(it) = self.stock().into_iter().find(|it| it.digest == digest && it.is_kept != is_kept) else {
+            return Ok(None);
+        };
+        let mark = self.dir.join(format!("{digest}{KEPT}"));
+        let marked = if is_kept { fs::write(mark, []) } else { fs::remove_file(mark) };
+        marked.and_then(|()| fs::File::open(&self.dir)?.sync_all()).map_err(|why| Error::Passing(why.to_string()))?;
+        let kept = &mut self.index.lock().kept;
+        _ = if is_kept { kept.insert(digest) } else { kept.remove(&digest) };
+        Ok(Some(it.bytes))
+    }
+
+    /// Removes all that is neither used nor kept, and gives their sizes.
+    pub fn prune(&self) -> Vec<u64> {
+        let mut index = self.index.lock();
+        let idle = index.stock().into_iter().filter(|it| !it.is_used && !it.is_kept);
+        idle.map(|it| (index.remove(&it.digest), it.bytes).1).collect()
+    }
+
+    /// A module's file, unchecked. This does not count as a use.
+    pub async fn peek(&self, digest: Digest) -> Option<Vec<u8>> {
+        tokio::fs::read(self.dir.join(digest.to_string())).await.ok()
     }
 
     /// Whether it is believed to be on disk. Only reading it finds damage.

@@ -1,10 +1,11 @@
 //! The benchmark: release daemons with their defaults, so mutual TLS, signatures and syncs are all on.
 //!
-//! `cargo bench --bench workloads [runs] [gauges] [residents]` prints one JSON object. `docs/performance.md` describes each workload.
+//! `cargo bench --bench workloads [runs] [gauges] [residents] [schemas]` prints one JSON object. `docs/performance.md` describes each workload.
 
 mod events;
 mod residents;
 mod scale;
+mod schemas;
 
 use std::{
     fs::{self, File},
@@ -25,7 +26,7 @@ use wvm_fleet::Enrolment;
 use wvm_types::{Digest, Labels, Object};
 use wvm_worklet::Status;
 
-const PARTS: [&str; 3] = ["runs", "gauges", "residents"];
+const PARTS: [&str; 4] = ["runs", "gauges", "residents", "schemas"];
 const SAMPLES: usize = 200;
 const WARM_UP: usize = SAMPLES / 10;
 const REACT_GAP: Duration = Duration::from_millis(100);
@@ -48,6 +49,7 @@ async fn main() -> Result<()> {
         results.extend(match part {
             "runs" => on_a_fleet(3, measure).await?.as_object().cloned().unwrap_or_default(),
             "gauges" => Object::from_iter([(part.into(), on_a_fleet(3, gauges).await?)]),
+            "schemas" => Object::from_iter([(part.into(), Box::pin(schemas::measure()).await?)]),
             _ => Object::from_iter([
                 ("moving".into(), on_a_fleet(2, residents::moving).await?),
                 ("names".into(), on_a_fleet(10, residents::names).await?),

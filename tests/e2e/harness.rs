@@ -334,6 +334,17 @@ impl TestFleet {
         self.wvm(&["send", to, "--data", &data.to_string(), "--json"]).code(0).json()["residents"][0]["output"].take()
     }
 
+    pub fn dead_letters(&self) -> Vec<Value> {
+        self.wvm(&["events", "--dead", "--json"]).code(0).json()["letters"].as_array().unwrap().clone()
+    }
+
+    /// Publishes a bundle of this name, with this text after it.
+    #[track_caller]
+    pub fn add_schema(&self, name: &str, text: &str) {
+        self.write(&format!("{name}/schema.toml"), &format!("name = \"{name}\"\n{text}"));
+        self.wvm(&["schema", "add", name]).code(0);
+    }
+
     /// Posts to a host's ingest listener, and gives the status.
     pub fn ingest(&self, name: &str, request_line: &str, body: &Value) -> u16 {
         let Host { ingest, ingest_token, .. } = self.host(name);

@@ -8,7 +8,7 @@ use wvm_types::Digest;
 use crate::harness::*;
 
 /// Makes the fleet's folder hold a module that no host has seen: `std`, with a custom section of one byte.
-fn new_module(fleet: &TestFleet, mark: u8) -> Digest {
+pub fn new_module(fleet: &TestFleet, mark: u8) -> Digest {
     let module = [&STD[..], &[0, 3, 1, b'x', mark]].concat();
     fs::write(fleet.path("junctions.wasm"), &module).unwrap();
     Digest::of(&module)

@@ -39,6 +39,13 @@ impl Event {
         self
     }
 
+    /// A copy without its data.
+    pub fn envelope(&self) -> Self {
+        let bare =
+            Self::new(&self.kind, self.source.clone(), self.id.clone(), self.time, self.host.clone(), Value::Null);
+        Self { attributes: self.attributes.clone(), ..bare }
+    }
+
     /// The event as conditions see it.
     pub fn to_value(&self) -> Value {
         self.clone().into_value()

@@ -148,6 +148,29 @@ pub const KEY_EPISODES: usize = 64;
 pub const RATE_COUNT: u32 = 1_000_000;
 pub const SHORTEST_PERIOD: Span = Span::millis(50);
 
+// Schemas and the events that name them.
+pub const SCHEMAS: usize = 1000;
+pub const BUNDLE_BYTES: usize = 4 * MIB;
+pub const BUNDLE_FILES: usize = 128;
+pub const BUNDLES_COMPILED: usize = 256;
+pub const SCHEMA_STATES: usize = 200_000;
+pub const SCHEMA_DEPTH: u32 = 64;
+pub const XML_DEPTH: u32 = 40;
+pub const EVENT_PARTS: usize = 1000;
+pub const EVENT_BUNDLES: usize = 32;
+pub const TABLE_BYTES: usize = 64 * KIB;
+/// For one part: steps, nodes and eight bytes of text count one each.
+pub const XSLT_WORK: usize = 4_000_000;
+pub const XSLT_DEPTH: usize = 400;
+pub const PROCESSOR_TIMEOUT: Span = Span::seconds(1);
+/// The events that wait to be validated.
+pub const UNREAD_BYTES: usize = 32 * MIB;
+pub const DEAD_LETTERS: usize = 10_000;
+pub const DEAD_LETTER_BYTES: usize = 64 * MIB;
+/// Those of one artifact in an OCI registry.
+pub const ARTIFACT_FILES: usize = 1024;
+pub const ARTIFACT_BYTES: usize = 128 * MIB;
+
 /// Refuses `what` if it is larger than `limit` bytes.
 pub fn check_size(what: &str, bytes: usize, limit: usize) -> Result<(), String> {
     if bytes > limit {

@@ -27,6 +27,11 @@ impl Problems {
         result.map_err(|message| self.add(path, message)).ok()
     }
 
+    /// Notes each mistake that was made, of a table of whether it was, its path and what to say.
+    pub fn add_if<P: Display, M: Display>(&mut self, mistakes: impl IntoIterator<Item = (bool, P, M)>) {
+        mistakes.into_iter().filter(|(is_made, ..)| *is_made).for_each(|(_, path, message)| self.add(path, message));
+    }
+
     /// Notes a `version` key that this release does not know.
     pub fn check_version(&mut self, version: Option<u32>) {
         if let Some(version) = version.filter(|version| *version != 1) {

@@ -12,6 +12,11 @@ pub const STD_MODULE: &str = "std";
 /// The junctions of the crate beside the manifest.
 pub const OWN_MODULE: &str = "own";
 
+/// Whether it names something in an OCI registry, and no file.
+pub fn is_reference(text: &str) -> bool {
+    text.starts_with("oci://") || text.starts_with("oci+http://")
+}
+
 /// The digest of each module that a document uses.
 pub type Modules = BTreeMap<String, Digest>;
 
@@ -30,7 +35,8 @@ pub struct ActionSpec {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Junction {
-    pub module: &'static str,
+    /// `std`, `own`, or a reference to a registry.
+    pub module: String,
     pub name: String,
 }
 
@@ -39,11 +45,12 @@ impl Junction {
         let module = match text.split_once('#') {
             Some(("", name)) if !name.is_empty() => Some((OWN_MODULE, name)),
             Some((STD_MODULE, name)) if !name.is_empty() => Some((STD_MODULE, name)),
+            Some((reference, name)) if is_reference(reference) && !name.is_empty() => Some((reference, name)),
             _ => None,
         };
-        module.map(|(module, name)| Self { module, name: name.to_owned() }).ok_or_else(|| {
+        module.map(|(module, name)| Self { module: module.into(), name: name.to_owned() }).ok_or_else(|| {
             format!(
-                "{:?} is not a junction: write `#name` for one in this folder's crate, or `std#name`",
+                "{:?} is not a junction: write `#name` for one in this folder's crate, `std#name`, or `oci://REGISTRY/NAME:TAG#name`",
                 clip(text, 80)
             )
         })
@@ -52,7 +59,7 @@ impl Junction {
 
 impl fmt::Display for Junction {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}#{}", if self.module == OWN_MODULE { "" } else { self.module }, self.name)
+        write!(f, "{}#{}", if self.module == OWN_MODULE { "" } else { &self.module }, self.name)
     }
 }
 
@@ -80,7 +87,7 @@ impl ActionSpec {
             (Some(_), None) if !self.needs.is_empty() => {
                 Err(("needs", "a `call` is its own need: remove `needs`".into()))
             }
-            (Some(_), None) => Ok(Junction { module: STD_MODULE, name: caller.to_owned() }),
+            (Some(_), None) => Ok(Junction { module: STD_MODULE.into(), name: caller.to_owned() }),
             (None, Some(run)) => Junction::parse(run).map_err(|why| ("run", why)),
             (Some(_), Some(_)) => Err(("run", "give `call` or `run`, not both".into())),
             (None, None) => Err((

@@ -34,7 +34,7 @@ mod verifier;
 mod watch;
 mod world;
 
-pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE};
+pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE, is_reference};
 pub use amendment::{Glimpse, Proposal};
 pub use approval::{Approval, Decision};
 pub use charter::{Bounds, Cause, Charter, Citation, Descent, Launch, Mandate};

@@ -135,7 +135,7 @@ impl Plan {
         let theirs = children
             .into_iter()
             .flat_map(|(path, plan)| plan.modules().into_iter().map(move |key| Self::module_key(path, &key)));
-        self.actions().map(|action| action.junction.module.to_owned()).chain(theirs).collect()
+        self.actions().map(|action| action.junction.module.clone()).chain(theirs).collect()
     }
 
     /// What a parent's charter calls the module that its child at `path` calls `key`.

@@ -227,7 +227,7 @@ impl Rerouting {
             ),
             (self.max_edits.is_some_and(|most| !(1..=limits::EDITS).contains(&most)), "reroute/max_edits", &limit),
         ];
-        mistakes.iter().filter(|(is_wrong, ..)| *is_wrong).for_each(|(_, path, why)| problems.add(path, why));
+        problems.add_if(mistakes);
     }
 
     pub(crate) fn admits(&self, editor: Editor<'_>) -> bool {

@@ -132,7 +132,7 @@ impl Step {
                 "`permit` is for the calls of children, and there are none",
             ),
         ];
-        mistakes.iter().filter(|(is_wrong, ..)| *is_wrong).for_each(|(_, key, why)| problems.add(at(key), why));
+        problems.add_if(mistakes.map(|(is_wrong, key, why)| (is_wrong, at(key), why)));
         let about_a_call = fixed
             .clone()
             .with(&["args"])

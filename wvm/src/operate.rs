@@ -1,4 +1,4 @@
-//! One attempt of a custom operator: a junction that is given events and its state, and can reach nothing else.
+//! Custom operators and the processors of schemas: junctions that are given events and a state, and can reach nothing else.
 
 use std::sync::Arc;
 
@@ -7,6 +7,7 @@ use wvm_adapters::Prepared;
 use wvm_gauges::Task;
 use wvm_jacket::Scope;
 use wvm_sandbox::{Module, Sandbox};
+use wvm_schemas::Call;
 use wvm_types::{Capability, Digest, Fault, Identity, Time, limits};
 use wvm_worklet::{Modules, custody::Job};
 
@@ -15,7 +16,7 @@ use crate::attempt::{Surroundings, attempt};
 struct Sealed(Time);
 
 fn sealed<T>() -> Result<T, Fault> {
-    Err(Fault::Denied("an operator only has its events and its state, and gives its events as its output".into()))
+    Err(Fault::Denied("this junction only has its events and its state, and gives its events as its output".into()))
 }
 
 impl Surroundings for Sealed {
@@ -49,19 +50,35 @@ pub async fn operate<F: Future<Output = Result<Arc<Module>, String>>>(
     let action = stream.action().ok_or("the stream has no junction")?;
     let mut args = action.arguments(&Scope::at(now), &[])?;
     args["events"] = events.into();
-    let job = Job {
-        module: *modules.get(action.junction.module).ok_or("the gauge lacks the module")?,
-        junction: action.junction.name.clone(),
-        context: Job::context(&gauge.name, stream.id.as_str(), 1, me, false),
-        needs: Vec::new(),
-        undo_needs: Vec::new(),
-        pages: None,
-        permits: Vec::new(),
-        dry_run: false,
-        timeout: limits::OPERATOR_TIMEOUT,
-        args,
-        state,
-    };
-    let ended = attempt(sandbox, load(job.module), &job, &mut Sealed(now), std::future::pending()).await;
+    let module = *modules.get(&action.junction.module).ok_or("the gauge lacks the module")?;
+    let context = Job::context(&gauge.name, stream.id.as_str(), 1, me, false);
+    let job = Job::new((module, action.junction.name.clone()), (args, state), context, limits::OPERATOR_TIMEOUT);
+    run_sealed(&job, now, sandbox, load(module)).await
+}
+
+/// The same for a bundle's processor.
+pub async fn process<F: Future<Output = Result<Arc<Module>, String>>>(
+    Call { bundle, module, junction, args, state }: Call,
+    (me, now): (&Identity, Time),
+    sandbox: (&Sandbox, usize),
+    load: impl FnOnce(Digest) -> F,
+) -> Result<(Value, Option<Value>), String> {
+    let context = Job::context(&bundle, &junction, 1, me, false);
+    run_sealed(
+        &Job::new((module, junction), (args, state), context, limits::PROCESSOR_TIMEOUT),
+        now,
+        sandbox,
+        load(module),
+    )
+    .await
+}
+
+async fn run_sealed(
+    job: &Job,
+    now: Time,
+    sandbox: (&Sandbox, usize),
+    module: impl Future<Output = Result<Arc<Module>, String>>,
+) -> Result<(Value, Option<Value>), String> {
+    let ended = attempt(sandbox, module, job, &mut Sealed(now), std::future::pending()).await;
     ended.result.map(|success| (success.output, success.state)).map_err(|failure| failure.error)
 }

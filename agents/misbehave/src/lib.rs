@@ -75,3 +75,14 @@ fn roam(ctx: &mut Context, args: Value) -> Result<Value> {
     args["to"].as_str().into_iter().try_for_each(|host| ctx.move_to(host))?;
     Ok(json!([ctx.host_name(), ctx.arrival()]))
 }
+
+/// A bundle's packager: `ID;STATUS`, of which some never end.
+#[wvm::junction]
+fn unpack(ctx: &mut Context, args: Value) -> Result<Value> {
+    let line = args["data"]["line"].as_str().unwrap_or_default();
+    let Some((id, status)) = line.split_once(';') else { return Ok(Value::Null) };
+    while black_box(status) == "spin" {}
+    let seen = ctx.get::<u64>("seen")?.unwrap_or_default() + 1;
+    ctx.set("seen", seen)?;
+    Ok(json!({"id": id.parse::<u64>()?, "status": status, "seen": seen}))
+}

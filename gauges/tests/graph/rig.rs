@@ -220,7 +220,7 @@ impl Rig {
         match kind {
             "g0.p" => graph.sample(
                 (&gauge.name, &name("p")),
-                gauge.probes[0].signals(data, event).unwrap(),
+                gauge.probes[0].signals(gauge.probes[0].events(data, event).unwrap()).unwrap(),
                 &mut self.outside,
             ),
             _ => graph.take(Signal::arisen(event(data)), Audience::AllBut(&[]), &mut self.outside),

@@ -61,6 +61,29 @@ impl Permit {
 }
 
 impl Job {
+    /// One outside any run. It has no rights.
+    pub fn new(
+        (module, junction): (Digest, String),
+        (args, state): (Value, Value),
+        context: Value,
+        timeout: Span,
+    ) -> Self {
+        let (needs, undo_needs, permits) = Default::default();
+        Self {
+            module,
+            junction,
+            args,
+            state,
+            context,
+            needs,
+            dry_run: false,
+            undo_needs,
+            timeout,
+            pages: None,
+            permits,
+        }
+    }
+
     /// The `context` of the contract.
     pub fn context(run: &impl Serialize, step: &str, attempt: u32, host: &Identity, dry_run: bool) -> Value {
         json!({"run": run, "step": step, "attempt": attempt, "host": host.name, "labels": host.labels, "dry_run": dry_run})
@@ -170,7 +193,7 @@ impl Custody {
             module: *run
                 .charter
                 .modules
-                .get(&Plan::module_key(&run.bundle, action.junction.module))
+                .get(&Plan::module_key(&run.bundle, &action.junction.module))
                 .ok_or("the charter lacks the module")?,
             junction: action.junction.name.clone(),
             args: action.arguments(&self.scope(work, site).with("host", &host).with("output", output), &needs)?,

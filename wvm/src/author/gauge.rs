@@ -47,9 +47,9 @@ impl GaugeFiles {
             let worklet = match (&launch.worklet, loaded.entry(launch.worklet.as_ref().ok())) {
                 (Err(manifest), _) => Arc::new(Worklet::of_std(manifest)?),
                 (Ok(_), Entry::Occupied(known)) => Arc::clone(known.get()),
-                (Ok(file), Entry::Vacant(place)) => {
-                    place.insert(Arc::new(Worklet::load(&dir.join(file), own)?)).clone()
-                }
+                (Ok(file), Entry::Vacant(place)) => place
+                    .insert(Arc::new(Worklet::load(&Worklet::locate(dir, file).map_err(anyhow::Error::msg)?, own)?))
+                    .clone(),
             };
             uploads.extend(worklet.uploads.clone());
             let fixed = problems
@@ -115,12 +115,7 @@ fn check(gauge: &Gauge, dir: &Path, problems: &mut Problems) {
             problems.add(path, format!("`{need}` is a change, and a probe may only read: make it in a worklet"));
         }
     }
-    for (launch, file) in
-        gauge.launches().filter_map(|(_, launch)| Some((launch, dir.join(launch.worklet.as_ref().ok()?))))
-    {
-        if !file.exists() {
-            let why = format!("there is no {}: name a worklet's folder or file, relative to this file", file.display());
-            problems.add(format!("{}/dispatch", launch.path), why);
-        }
+    for (launch, file) in gauge.launches().filter_map(|(_, launch)| Some((launch, launch.worklet.as_ref().ok()?))) {
+        problems.take(format!("{}/dispatch", launch.path), Worklet::locate(dir, file));
     }
 }

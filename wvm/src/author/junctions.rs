@@ -1,21 +1,25 @@
 //! Finds the modules that a file's actions name, and checks the actions against them.
 
-use std::path::Path;
+use std::{collections::BTreeSet, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;
 use wvm_adapters::catalogue;
+use wvm_registry::oci;
 use wvm_types::{Digest, Problems, Source, limits, text::hint};
-use wvm_worklet::{Action, Modules, OWN_MODULE, STD_MODULE};
+use wvm_worklet::{Action, Modules, STD_MODULE, is_reference};
 
-use super::build::{BUILT_FILE, build, is_fresh};
+use super::{
+    artifact,
+    build::{BUILT_FILE, build, is_fresh},
+};
 use crate::{builtin::STD, files, operator::Uploads};
 
 /// What to do about a folder's own junctions if they are not built, or their sources have changed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Own {
     Build,
-    /// Leave their names unchecked, and the module out.
+    /// Leave their names unchecked, and the module out. The same goes for those in a registry.
     Skip,
 }
 
@@ -46,18 +50,29 @@ fn check_name(action: &Action, module: &str, known: &[String], problems: &mut Pr
 
 /// The modules that `actions` use, by name and by digest. `source` is their file, which is in `dir`.
 pub fn modules(actions: &[&Action], (source, dir): (&Source, &Path), own: Own) -> Result<(Modules, Uploads)> {
-    let uses = |module: &str| actions.iter().any(|action| action.junction.module == module);
-    let mut found = Vec::from_iter(uses(STD_MODULE).then(|| (STD_MODULE, STD.clone())));
-    if uses(OWN_MODULE)
-        && let Some(bytes) = own_module(dir, own)?
-    {
-        let known = wvm_sandbox::junctions(&bytes).map_err(anyhow::Error::msg);
-        let known = known.with_context(|| format!("{} cannot be used", dir.join(BUILT_FILE).display()))?;
-        let mut problems = Problems::default();
-        actions.iter().for_each(|action| check_name(action, OWN_MODULE, &known, &mut problems));
-        source.load(|_: serde::de::IgnoredAny| problems.finish(()))?;
-        found.push((OWN_MODULE, Bytes::from(bytes)));
+    let (mut found, mut problems) = (Vec::new(), Problems::default());
+    for module in actions.iter().map(|action| action.junction.module.as_str()).collect::<BTreeSet<_>>() {
+        let (bytes, called) = match module {
+            STD_MODULE => (Some(STD.clone()), module.to_owned()),
+            _ if !is_reference(module) => {
+                (own_module(dir, own)?.map(Bytes::from), dir.join(BUILT_FILE).display().to_string())
+            }
+            _ if own == Own::Skip => {
+                (module.parse::<oci::Address>().map(|_| None).map_err(anyhow::Error::msg)?, module.to_owned())
+            }
+            _ => {
+                let component = artifact::layer(&artifact::resolve(module)?, oci::WASM);
+                (Some(component.with_context(|| format!("{module} has no component"))?), module.to_owned())
+            }
+        };
+        let Some(bytes) = bytes else { continue };
+        let known = wvm_sandbox::junctions(&bytes)
+            .map_err(anyhow::Error::msg)
+            .with_context(|| format!("{called} cannot be used"))?;
+        actions.iter().for_each(|action| check_name(action, module, &known, &mut problems));
+        found.push((module, bytes));
     }
+    source.load(|_: serde::de::IgnoredAny| problems.finish(()))?;
     Ok(found
         .into_iter()
         .map(|(name, bytes)| (Digest::of(&bytes), name, bytes))
@@ -65,7 +80,7 @@ pub fn modules(actions: &[&Action], (source, dir): (&Source, &Path), own: Own) -
         .unzip())
 }
 
-fn own_module(dir: &Path, own: Own) -> Result<Option<Vec<u8>>> {
+pub fn own_module(dir: &Path, own: Own) -> Result<Option<Vec<u8>>> {
     let (path, has_crate) = (dir.join(BUILT_FILE), dir.join("Cargo.toml").exists());
     ensure!(
         has_crate || path.exists(),

@@ -1,6 +1,9 @@
-//! What authors work on: the files of worklets and gauges, their crates, and their tests.
+//! What authors work on: the files of worklets, gauges and bundles, their crates, and their tests.
+
+pub mod artifact;
 
 mod build;
+mod bundle;
 mod gauge;
 mod junctions;
 mod rehearsal;
@@ -11,6 +14,7 @@ mod stage;
 mod worklet;
 
 pub use build::{BUILT_FILE, build, is_fresh};
+pub use bundle::{BundleFiles, SCHEMA_FILE, Trial};
 pub use gauge::{GAUGE_FILE, GaugeFiles};
 pub use junctions::Own;
 pub use scaffold::scaffold;

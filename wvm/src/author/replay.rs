@@ -147,7 +147,8 @@ impl Fleet<'_> {
         let Some(graph) = self.graphs.get_mut(&event.host) else { return Ok(()) };
         match gauge.probes.iter().find(|probe| event.kind == format!("{}.{}", gauge.name, probe.id)) {
             Some(probe) => {
-                let signals = probe.signals(event.data.clone(), |data| Event { data, ..event.clone() })?;
+                let signals =
+                    probe.signals(probe.events(event.data.clone(), |data| Event { data, ..event.clone() })?)?;
                 graph.sample((&gauge.name, &probe.id), signals, outside);
             }
             None => graph.take(Signal::arisen(event), Audience::AllBut(&[]), outside),

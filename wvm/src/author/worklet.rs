@@ -7,10 +7,14 @@ use std::{
 
 use anyhow::{Result, ensure};
 use wvm_fleet::clock;
+use wvm_registry::oci;
 use wvm_types::{Name, Object, Problems, RunId, Time, limits};
-use wvm_worklet::{Charter, Mandate, Manifest, Modules, Plan, STD_MODULE, Step};
+use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MODULE, Step, is_reference};
 
-use super::junctions::{self, Own};
+use super::{
+    BUILT_FILE, artifact,
+    junctions::{self, Own},
+};
 use crate::{
     builtin::{STD, STD_DIGEST},
     files,
@@ -20,38 +24,64 @@ use crate::{
 pub const MANIFEST_FILE: &str = "worklet.toml";
 
 pub struct Worklet {
-    pub file: PathBuf,
+    /// Those on this machine that it was made from, its manifest first.
+    pub files: Vec<PathBuf>,
     pub plan: Plan,
     pub modules: Modules,
     pub uploads: Uploads,
 }
 
 impl Worklet {
-    /// `path` is a manifest, or the folder of one.
+    /// `path` is a manifest, the folder of one, or a reference.
     pub fn load(path: &Path, own: Own) -> Result<Self> {
         Ok(Self::load_within(path, own, (1, &mut 0))?.0)
     }
 
+    /// Where the worklet is that a file in `dir` names, if it is anywhere.
+    pub(super) fn locate(dir: &Path, name: &str) -> Result<PathBuf, String> {
+        match dir.join(name) {
+            _ if is_reference(name) => name.parse::<oci::Address>().map(|_| name.into()),
+            path if path.exists() => Ok(path),
+            path => Err(format!(
+                "there is no {}: give a worklet's folder or file, relative to this file, or an oci:// reference",
+                path.display()
+            )),
+        }
+    }
+
     /// `files` counts those of the whole family. The manifest comes with its children bundled.
     fn load_within(path: &Path, own: Own, (generation, files): (usize, &mut usize)) -> Result<(Self, Manifest)> {
+        if let Some(reference) = path.to_str().filter(|it| is_reference(it)) {
+            let (pulled, dir) = (artifact::resolve(reference)?, tempfile::tempdir()?);
+            let is_worklet = pulled.entry.is_some() && artifact::layer(&pulled, oci::BUNDLE).is_none();
+            ensure!(is_worklet, "{reference} is not a worklet");
+            let (worklet, manifest) =
+                Self::load_within(&artifact::unpack(&pulled, dir.path())?, own, (generation, files))?;
+            return Ok((Self { files: Vec::new(), ..worklet }, manifest));
+        }
         let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
         let (source, dir) = (files::source(&file)?, files::folder_of(&file));
         let is_gauge = source
             .load(|table: toml::Table| Ok(["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key))))?;
         ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
-        let (mut modules, mut uploads) = (Modules::new(), Uploads::new());
+        let (mut modules, mut uploads, mut made_from) = (Modules::new(), Uploads::new(), vec![file.clone()]);
         // A child's mistakes are in a file of its own, so they pass through as the inner error.
         let (plan, manifest) = source.load(|mut manifest: Manifest| {
             check_children(&manifest, dir, (generation, *files))?;
             for (path, _) in manifest.children() {
                 let Entry::Vacant(place) = manifest.bundled.entry(path) else { continue };
                 *files += 1;
-                let (child, bundle) = match Self::load_within(&dir.join(place.key()), own, (generation + 1, files)) {
+                let (child, bundle) = match Self::load_within(
+                    &Self::locate(dir, place.key()).unwrap_or_default(),
+                    own,
+                    (generation + 1, files),
+                ) {
                     Ok(loaded) => loaded,
                     Err(why) => return Ok(Err(why)),
                 };
                 modules.extend(child.modules.iter().map(|(key, digest)| (Plan::module_key(place.key(), key), *digest)));
                 uploads.extend(child.uploads);
+                made_from.extend(child.files);
                 place.insert(bundle);
             }
             let mut problems = Problems::default();
@@ -60,16 +90,17 @@ impl Worklet {
             problems.finish(Ok((plan, manifest)))
         })??;
         let its_own = junctions::modules(&Vec::from_iter(plan.actions()), (&source, dir), own)?;
+        made_from.extend(its_own.0.contains_key(OWN_MODULE).then(|| dir.join(BUILT_FILE)));
         modules.extend(its_own.0);
         uploads.extend(its_own.1);
-        Ok((Self { file, plan, modules, uploads }, manifest))
+        Ok((Self { files: made_from, plan, modules, uploads }, manifest))
     }
 
     /// One that has no file, and uses `std` alone.
     pub(super) fn of_std(manifest: &serde_json::Value) -> Result<Self> {
         let plan = Plan::new(serde::Deserialize::deserialize(manifest)?).map_err(|why| anyhow::anyhow!("{why}"))?;
         let (modules, uploads) = ([(STD_MODULE.into(), *STD_DIGEST)].into(), [(*STD_DIGEST, STD.clone())].into());
-        Ok(Self { file: PathBuf::new(), plan, modules, uploads })
+        Ok(Self { files: Vec::new(), plan, modules, uploads })
     }
 
     /// What is allowed, and probably not meant.
@@ -107,14 +138,13 @@ fn check_children(manifest: &Manifest, dir: &Path, (generation, files): (usize, 
         problems.add("bundled", "`bundled` is filled in from the children's own files: remove it");
     }
     for (child, place) in manifest.children() {
-        problems.take(place, check_child(&dir.join(child), generation, files));
+        problems.take(place, Worklet::locate(dir, &child).and(check_family(generation, files)));
     }
     problems.finish(())
 }
 
-fn check_child(path: &Path, generation: usize, files: usize) -> Result<(), String> {
-    match path.exists() {
-        false => Err(format!("there is no {}: give a worklet's folder or file, relative to this file", path.display())),
+fn check_family(generation: usize, files: usize) -> Result<(), String> {
+    match () {
         _ if generation >= limits::GENERATIONS => Err(format!(
             "children go at most {} generations deep, so a worklet cannot be its own child",
             limits::GENERATIONS

@@ -13,7 +13,10 @@ use wvm_types::{
 
 use super::{Exit, Output, paint, render};
 use crate::{
-    author::{BUILT_FILE, GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own, Worklet, build, run_tests, scaffold},
+    author::{
+        BUILT_FILE, BundleFiles, GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, build, run_tests,
+        scaffold,
+    },
     config::HostFile,
     files,
 };
@@ -74,7 +77,7 @@ impl Build {
 
 #[derive(Args)]
 pub struct Check {
-    /// A file, or a folder with worklet.toml, gauge.toml or wvm.toml
+    /// A file, or a folder with worklet.toml, gauge.toml, schema.toml or wvm.toml
     #[arg(default_value = ".")]
     path: PathBuf,
     #[command(flatten)]
@@ -93,12 +96,16 @@ impl Check {
     pub(super) fn main(self) -> Result<Exit> {
         let mut paths = vec![self.path.clone()];
         if self.path.is_dir() {
-            paths = [MANIFEST_FILE, GAUGE_FILE, "wvm.toml"]
+            paths = [MANIFEST_FILE, GAUGE_FILE, SCHEMA_FILE, "wvm.toml"]
                 .iter()
                 .map(|name| self.path.join(name))
                 .filter(|path| path.exists())
                 .collect();
-            ensure!(!paths.is_empty(), "{} has no {MANIFEST_FILE}, {GAUGE_FILE} or wvm.toml", self.path.display());
+            ensure!(
+                !paths.is_empty(),
+                "{} has no {MANIFEST_FILE}, {GAUGE_FILE}, {SCHEMA_FILE} or wvm.toml",
+                self.path.display()
+            );
         }
         let files = paths.iter().map(|path| check(path)).collect::<Result<Vec<_>>>()?;
         self.output.show(&json!({"files": files}), |_| {
@@ -118,14 +125,16 @@ fn check(path: &Path) -> Result<Checked> {
         let worklet = Worklet::load(path, Own::Skip)?;
         let unbuilt = worklet
             .lacks_a_module()
-            .then(|| "the names of its own junctions are checked once `wvm build` has built them".to_owned());
+            .then(|| "the names of its own junctions are checked once `wvm build` has built them, and those in a registry at launch".to_owned());
         ("worklet", worklet.plan.name.clone(), unbuilt.into_iter().chain(worklet.warnings()).collect())
     } else if is_called(GAUGE_FILE) || has(&["on", "probe", "stream", "rule"]) {
         let files = GaugeFiles::load(path, Own::Skip)?;
         ("gauge", files.gauge.name.clone(), files.warnings())
+    } else if is_called(SCHEMA_FILE) || has(&["schema", "uris", "paths", "tags"]) {
+        ("schema", BundleFiles::load(path, Own::Skip)?.bundle.listing.name.clone(), Vec::new())
     } else {
-        let is_host =
-            is_called("wvm.toml") || has(&["listen", "peers", "labels", "adapters", "grant", "ingest", "state_dir"]);
+        let is_host = is_called("wvm.toml")
+            || has(&["listen", "peers", "labels", "adapters", "grant", "ingest", "listener", "state_dir"]);
         ensure!(is_host, "{} has no `[[step]]` of a worklet, `on` of a gauge or `listen` of a host", path.display());
         let file = HostFile::load(path)?;
         ("host", file.name, file.adapters.idle_grants(&file.grant))

@@ -1,20 +1,24 @@
 //! `emit` and `events`.
 
+use std::path::PathBuf;
+
 use anstream::println;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
+use http::Method;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use wvm_gauges::Source;
 use wvm_types::{
     Event, Name, limits,
     text::{clip, join, printable},
+    to_json,
 };
 
 use super::{Exit, Remote, paint};
 use crate::{
     operator::{Operator, Uploads},
-    protocol::{self, Delivery, Subscribe},
+    protocol::{self, ByHost, DeadLetter, DeadLetters, Delivery, Replayed, Subscribe},
 };
 
 #[derive(Args)]
@@ -25,6 +29,12 @@ pub struct Emit {
     /// The event's data
     #[arg(long, value_name = "JSON", default_value = "{}", value_parser = |text: &str| serde_json::from_str::<Value>(text))]
     data: Value,
+    /// An XML or JSON file with the event's data
+    #[arg(long, conflicts_with = "data")]
+    file: Option<PathBuf>,
+    /// Its `dataschema`, such as wvm:schema/NAME
+    #[arg(long, value_name = "URI")]
+    schema: Option<String>,
     /// The host whose rules are to see it [default: the first that answers]
     #[arg(long, conflicts_with = "via")]
     host: Option<String>,
@@ -35,7 +45,8 @@ pub struct Emit {
 impl Emit {
     pub(super) async fn main(mut self) -> Result<Exit> {
         self.remote.via = self.remote.via.or(self.host);
-        let request = protocol::Emit { kind: self.kind, data: self.data };
+        let (data, content_type) = self.file.as_deref().map_or(Ok((self.data, None)), super::schemas::payload)?;
+        let request = protocol::Emit { kind: self.kind, data, schema: self.schema, content_type };
         let event: Event = self.remote.operator().await?.post("/v1/events", &request, &Uploads::new()).await?;
         self.remote.output.show(&event, |event| println!("Raised event {} on {}.", event.id, event.host))
     }
@@ -50,6 +61,12 @@ pub struct Events {
     /// Print how each key of a probe or a stream stands now; with --follow, before what comes
     #[arg(long, requires = "from")]
     once: bool,
+    /// List the events that no schema took, with the reason and the place
+    #[arg(long, conflicts_with = "live")]
+    dead: bool,
+    /// Feed those in again, in the order that they came
+    #[arg(long, conflicts_with_all = ["live", "dead", "limit"])]
+    replay: bool,
     /// A /name, GAUGE/PROBE, GAUGE/STREAM, `alerts` or `events` [default: the last two, and the probe or stream of --type]
     #[arg(long, value_name = "SOURCE", requires = "live")]
     from: Vec<Source>,
@@ -74,10 +91,32 @@ impl Events {
         if self.follow || self.once {
             return self.subscribe().await;
         }
-        let mut path = format!("/v1/events?limit={}", self.limit);
+        if self.replay {
+            return self.replay().await;
+        }
+        let mut path = format!("/v1/{}?limit={}", if self.dead { "dead-letters" } else { "events" }, self.limit);
         path.extend(self.kind.map(|kind| format!("&type={}", utf8_percent_encode(&kind, NON_ALPHANUMERIC))));
         path.extend(self.host.map(|host| format!("&host={host}")));
-        self.remote.output.show(&self.remote.operator().await?.get::<protocol::Events>(&path).await?, list)
+        let (operator, output) = (self.remote.operator().await?, self.remote.output);
+        if self.dead {
+            output.show(&operator.get(&path).await?, list_dead)
+        } else {
+            output.show(&operator.get(&path).await?, list)
+        }
+    }
+
+    async fn replay(self) -> Result<Exit> {
+        let wanted = to_json(&json!({"type": self.kind, "host": self.host}));
+        let answer = self.remote.operator().await?.exchange(Method::POST, "/v1/replays", wanted.into()).await?;
+        let replayed: ByHost<Replayed> = serde_json::from_slice(&answer)?;
+        let sum = |count: fn(&Replayed) -> usize| replayed.hosts.iter().map(count).sum::<usize>();
+        let (taken, dropped, dead) = (sum(|it| it.taken), sum(|it| it.dropped), sum(|it| it.still_dead));
+        self.remote.output.show(&replayed, |replayed| {
+            paint::warn_unreachable(&replayed.unreachable);
+            let hint = if dead > 0 { ": `wvm events --dead` says why" } else { "" };
+            println!("{taken} taken, {dropped} dropped by their processors, {dead} still dead{hint}.");
+        })?;
+        Ok(if dead == 0 && replayed.unreachable.is_empty() { Exit::Succeeded } else { Exit::Failed })
     }
 
     async fn subscribe(self) -> Result<Exit> {
@@ -140,5 +179,17 @@ pub(super) fn list(listed: &protocol::Events) {
     match listed.events.as_slice() {
         [] => println!("No events."),
         events => paint::table(["TIME", "HOST", "TYPE", "DATA"], events.iter().map(row)),
+    }
+}
+
+fn list_dead(listed: &DeadLetters) {
+    let row = |DeadLetter { event, rejection, .. }: &DeadLetter| {
+        let [time, host, kind, _] = row(event);
+        [time, host, kind, rejection.reason.to_string(), clip(&rejection.place, 80), clip(&rejection.error, 300)]
+    };
+    paint::warn_unreachable(&listed.unreachable);
+    match listed.letters.as_slice() {
+        [] => println!("No dead letters."),
+        letters => paint::table(["TIME", "HOST", "TYPE", "REASON", "PLACE", "ERROR"], letters.iter().map(row)),
     }
 }

@@ -10,13 +10,16 @@ mod follow;
 mod gauges;
 mod graph;
 mod messages;
+mod modules;
 mod moves;
 mod names;
 mod plan;
+mod registry;
 mod render;
 mod reroute;
 mod residents;
 mod runs;
+mod schemas;
 mod switches;
 mod verify;
 
@@ -80,7 +83,7 @@ enum Command {
     New(authoring::New),
     /// Compile a folder's junctions
     Build(authoring::Build),
-    /// Check a worklet, a gauge or a host's file
+    /// Check a worklet, a gauge, a schema bundle or a host's file
     Check(authoring::Check),
     /// Run a worklet against scripted answers, or a gauge against a file of events, from the `tests` folder
     Test(authoring::Test),
@@ -139,8 +142,16 @@ enum Command {
     Graph(graph::Graph),
     /// Raise an event on a host
     Emit(events::Emit),
-    /// List the latest events and samples, follow them, or ask how a stream stands
+    /// List the latest events and samples, follow them, or ask how a stream stands; list or replay dead letters
     Events(events::Events),
+    /// Publish, list, remove and try the schemas of events
+    Schema(schemas::Schema),
+    /// Publish a worklet or a schema bundle to an OCI registry
+    Push(registry::Push),
+    /// Get the files of one from there
+    Pull(registry::Pull),
+    /// List the modules that hosts hold; or show, pin or prune them
+    Modules(modules::List),
     #[command(hide = true)]
     DemoService(demo_service::Service),
 }
@@ -246,6 +257,10 @@ impl Command {
             Self::Graph(it) => it.main().await,
             Self::Emit(it) => it.main().await,
             Self::Events(it) => it.main().await,
+            Self::Schema(it) => it.main().await,
+            Self::Push(it) => it.main().await,
+            Self::Pull(it) => it.main().await,
+            Self::Modules(it) => it.main().await,
             Self::DemoService(it) => it.main().await.map(|()| Exit::Succeeded),
         }
     }

@@ -20,7 +20,7 @@ use crate::{
 /// A worklet and its parameters.
 #[derive(Args)]
 pub(super) struct Launch {
-    /// A worklet's folder or file
+    /// A worklet's folder or file, or oci://REGISTRY/NAME:TAG
     path: PathBuf,
     /// Set a parameter, over the operator's profile
     #[arg(short, long = "param", value_name = "KEY=VALUE", value_parser = pair::<String, String>)]

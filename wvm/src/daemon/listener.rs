@@ -34,7 +34,7 @@ pub struct Caller {
     pub address: SocketAddr,
 }
 
-async fn accept_all<F: Future<Output = ()> + Send + 'static>(
+pub(super) async fn accept_all<F: Future<Output = ()> + Send + 'static>(
     listener: TcpListener,
     serve: impl Fn(TcpStream, SocketAddr) -> F,
 ) {

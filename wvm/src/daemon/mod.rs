@@ -9,7 +9,9 @@ mod node;
 mod peers;
 mod post;
 mod runs;
+mod schemas;
 mod settings;
+mod stock;
 mod stores;
 mod upkeep;
 
@@ -99,11 +101,12 @@ async fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 async fn start(settings: Settings) -> Result<Arc<Node>> {
-    let (Fixed { listen, address, state_dir, ingest, .. }, credentials) =
+    let (Fixed { listen, address, state_dir, ingest, listeners, .. }, credentials) =
         (&settings.fixed, settings.credentials.clone());
     let (name, trust) = (credentials.signer.identity.name.clone(), credentials.trust.clone());
     let fleet_listener = bind(*listen).await?;
     let ingest_listener = futures_util::future::OptionFuture::from(ingest.map(bind)).await.transpose()?;
+    let listeners = futures_util::future::try_join_all(listeners.iter().copied().map(schemas::Listener::bind)).await?;
     let journal = Journal::open(&state_dir.join("journal.db"))?;
     let registry = Registry::open(&state_dir.join("modules")).context("cannot open the cache of modules")?;
     // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
@@ -141,6 +144,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         started: clock::now(),
         forewarned: Default::default(),
         names: Default::default(),
+        schemas: Default::default(),
         stopping: Default::default(),
         changing: Default::default(),
         name,
@@ -172,6 +176,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     tokio::spawn(upkeep::keep_asking(node.clone()));
     tokio::spawn(upkeep::forget_the_old(node.clone()));
     tokio::spawn(listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())));
+    listeners.into_iter().for_each(|listener| drop(tokio::spawn(listener.serve(node.clone()))));
     if let Some(listener) = ingest_listener {
         tokio::spawn(listener::serve_ingest(listener, api::ingest_router(node.clone())));
     }
@@ -188,7 +193,7 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     let (file, old) = (HostFile::load(path)?, node.settings());
     ensure!(
         file.name == node.name && Fixed::of(&file) == old.fixed,
-        "`name`, `listen`, `advertise`, `state_dir`, `nats` and `ingest.listen` change only with a restart"
+        "`name`, `listen`, `advertise`, `state_dir`, `nats` and the `listen` of `ingest` and of listeners change only with a restart"
     );
     let new = Settings::new(file)?;
     ensure!(new.credentials.trust.certificate() == node.trust.certificate(), "the identity is that of another fleet");

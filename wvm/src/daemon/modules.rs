@@ -1,4 +1,4 @@
-//! Gets modules from other hosts, and tells the hosts ahead of a run to get them too.
+//! Gets modules from other hosts or a registry, and tells the hosts ahead of a run to get them too.
 
 use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
 
@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rand::seq::SliceRandom as _;
 use tracing::{debug, info, warn};
 use wvm_fleet::clock;
-use wvm_registry::Error;
+use wvm_registry::{Error, oci};
 use wvm_sandbox::Module;
 use wvm_types::{Digest, Name, Span, Time, text::join, to_json};
 use wvm_worklet::Run;
@@ -75,8 +75,7 @@ impl Node {
     }
 
     async fn download(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
-        let mut others: Vec<Name> =
-            self.members.all().into_iter().filter(|it| it.alive).map(|it| it.identity.name.clone()).collect();
+        let mut others = self.live_others();
         others.shuffle(&mut rand::rng());
         let mut asked = HashSet::from([&self.name]);
         let sources: Vec<&Name> =
@@ -104,6 +103,18 @@ impl Node {
                 }
             };
             answers.push(format!("{host}: {why}"));
+        }
+        for registry in &self.settings().registries {
+            match Box::pin(oci::blob(registry, digest)).await {
+                Ok(bytes) => {
+                    info!(module = %digest.short(), from = %registry, "fetched a module");
+                    return Ok(bytes);
+                }
+                Err(why) => {
+                    may_return |= matches!(why, Error::Passing(_));
+                    answers.insert(0, why.to_string());
+                }
+            }
         }
         let why =
             format!("module {} cannot be had from any host ({})", digest.short(), join(answers.iter().take(4), "; "));

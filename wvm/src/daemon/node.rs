@@ -24,6 +24,7 @@ use super::{
     names::Names,
     post::Bell,
     runs::{Asked, Board, Locks, Lot, Turnstile},
+    schemas::Schemas,
     settings::Settings,
 };
 use crate::journal::{Journal, events, mail, tuples};
@@ -49,6 +50,7 @@ pub struct Node {
     pub started: Time,
     pub gauges: Gauges,
     pub names: Names,
+    pub schemas: Schemas,
     pub forewarned: Forewarned,
     /// Once this is cancelled, no attempt begins a first change.
     pub stopping: CancellationToken,

@@ -21,6 +21,12 @@ const TELL_AGAIN: Duration = Duration::from_secs(3);
 const KEEP_TELLING: Duration = Duration::from_secs(3600);
 
 impl Node {
+    /// The other members that are believed to be up.
+    pub fn live_others(&self) -> Vec<Name> {
+        let others = self.members.all().into_iter().filter(|it| it.alive && it.identity.name != self.name);
+        others.map(|it| it.identity.name.clone()).collect()
+    }
+
     fn member(&self, host: &Name) -> Result<Member, LinkError> {
         self.members.get(host).ok_or_else(|| LinkError::NotSent("the fleet has no host of that name".into()))
     }

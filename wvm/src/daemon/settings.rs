@@ -1,6 +1,6 @@
 //! All that a reload can change, made from the host's file and its identity.
 
-use std::{net::SocketAddr, path::PathBuf};
+use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use tokio_rustls::TlsAcceptor;
@@ -8,9 +8,10 @@ use tracing::{info, warn};
 use wvm_adapters::Adapters;
 use wvm_fleet::{Authority, Credentials, Enrolment, Wishes, clock, tls};
 use wvm_jacket::Calendar;
+use wvm_registry::oci::Address;
 use wvm_types::{Attributes, Kind, Labels, Path, Short, Span, text::join};
 
-use crate::config::{HostFile, Limits, Nats};
+use crate::config::{Endpoint, HostFile, Limits, Listening, Nats};
 
 /// In the state folder: a note of each command that is running.
 pub const COMMANDS_DIR: &str = "commands";
@@ -29,6 +30,8 @@ pub struct Settings {
     pub maintenance: Calendar,
     pub exports: Vec<(Path, Attributes)>,
     pub ingest_token: Option<String>,
+    pub listeners: Vec<Arc<Listening>>,
+    pub registries: Vec<Address>,
 }
 
 /// What only a restart can change.
@@ -38,6 +41,7 @@ pub struct Fixed {
     pub address: String,
     pub state_dir: PathBuf,
     pub ingest: Option<SocketAddr>,
+    pub listeners: Vec<Endpoint>,
     pub nats: Option<Nats>,
 }
 
@@ -49,6 +53,7 @@ impl Fixed {
             address: file.address(),
             state_dir: file.state_dir.clone(),
             ingest,
+            listeners: file.listeners.iter().map(|it| it.listen).collect(),
             nats: file.nats.clone().map(|Short(nats)| nats),
         }
     }
@@ -99,6 +104,8 @@ impl Settings {
         Ok(Self {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| ingest.token),
+            listeners: file.listeners,
+            registries: file.registries.to_vec(),
             peers,
             wishes: Wishes { interest: file.interest.to_vec().into(), brokered: fixed.nats.is_some(), draining: false },
             exports: file.export.iter().filter_map(|Short(export)| export.parse().ok()).collect(),

@@ -2,6 +2,7 @@
 
 pub mod bindings;
 pub mod custody;
+pub mod dead_letters;
 pub mod events;
 pub mod gauges;
 pub mod leases;
@@ -27,7 +28,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use wvm_types::limits;
 
 /// One script for each version, which brings the version before up to it.
-const MIGRATIONS: [&str; 1] = [include_str!("schema-1.sql")];
+const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
 /// "WVM1", which tells a journal from another program's database.
 const APPLICATION_ID: i32 = 0x5756_4d31;
 /// How long an unhurried write may wait to share another's sync.

@@ -62,6 +62,11 @@ pub struct Emit {
     pub kind: String,
     #[serde(default)]
     pub data: Value,
+    /// Its `dataschema` and `datacontenttype`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub schema: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -2,6 +2,7 @@
 
 mod gauges;
 mod residents;
+mod schemas;
 
 use std::{fmt, str::FromStr};
 
@@ -12,6 +13,7 @@ use wvm_worklet::{Reason, Report};
 
 pub use gauges::*;
 pub use residents::*;
+pub use schemas::*;
 pub use wvm_worklet::ADMIN_ROLE;
 
 /// The body of every answer that is not 2xx.

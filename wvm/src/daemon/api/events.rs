@@ -5,7 +5,7 @@ use http::{StatusCode, Uri};
 use serde::{Deserialize, Serialize};
 use wvm_types::{Event, Fault, Identity, Name, Span, limits};
 
-use super::{Caller, Error, Result, Shared, query, read_for, read_json, whole};
+use super::{Caller, Error, Result, Shared, check_host, query, read_for, read_json, whole};
 use crate::{
     daemon::{Node, gauges::Tapped, peers::QUESTION},
     protocol::{Delivery, Emit, Events},
@@ -15,26 +15,39 @@ pub const EVENTS_PATH: &str = "/peer/v1/events";
 const DEFAULT_EVENTS: usize = 100;
 
 pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Event>> {
-    let Emit { kind, data } = read_json(body, "the event", limits::EVENT_BYTES).await?;
+    let Emit { kind, data, schema, content_type } = read_json(body, "the event", limits::EVENT_BYTES).await?;
     let event = node.event_for((&caller.identity, format!("/operators/{}", caller.identity.name), 0), &kind, data);
-    let event = event.map_err(|why| {
+    let mut event = event.map_err(|why| {
         if let Fault::Denied(why) = why { Error::new(StatusCode::FORBIDDEN, why) } else { Error::bad(why) }
     })?;
-    node.ingest(vec![event.clone()]).await?;
-    Ok(Json(event))
+    let named = [("dataschema", schema), ("datacontenttype", content_type)];
+    event.attributes.extend(named.into_iter().filter_map(|(name, text)| Some((name.into(), text?.into()))));
+    event.check().map_err(Error::bad)?;
+    match node.take_in_events(vec![event.clone().into()]).await?.last {
+        Some(why) => Err(Error::bad(format!("event {} is a dead letter on {}: {why}", event.id, node.name))),
+        None => Ok(Json(event)),
+    }
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct EventQuery {
+pub(super) struct EventQuery {
     #[serde(rename = "type")]
-    kind: Option<String>,
+    pub kind: Option<String>,
     host: Option<Name>,
     limit: Option<usize>,
 }
 
 impl EventQuery {
-    fn count(&self) -> usize {
+    pub fn checked(self, node: &Node) -> Result<Self> {
+        check_host(node, self.host.as_ref()).map(|()| self)
+    }
+
+    pub fn is_for(&self, node: &Node) -> bool {
+        self.host.as_ref().is_none_or(|host| *host == node.name)
+    }
+
+    pub fn count(&self) -> usize {
         self.limit.unwrap_or(DEFAULT_EVENTS).min(limits::INGEST_EVENTS)
     }
 
@@ -45,7 +58,7 @@ impl EventQuery {
     }
 
     async fn here(&self, node: &Node, reader: &Identity) -> Result<Vec<Event>> {
-        if self.host.as_ref().is_some_and(|host| *host != node.name) {
+        if !self.is_for(node) {
             return Ok(Vec::new());
         }
         Ok(self.latest(node.latest_events(reader, self.kind.clone(), self.count()).await?))
@@ -58,10 +71,7 @@ pub async fn list_here(node: Shared, body: Body) -> Result<Json<Vec<Event>>> {
 }
 
 pub async fn list(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) -> Result<Json<Events>> {
-    let wanted: EventQuery = query(&uri)?;
-    if let Some(host) = wanted.host.as_ref().filter(|host| node.members.get(host).is_none()) {
-        return Err(Error::bad(format!("the fleet has no host called {host}")));
-    }
+    let wanted = query::<EventQuery>(&uri)?.checked(&node)?;
     let mut events = wanted.here(&node, &caller.identity).await?;
     let (others, unreachable) = node.gather_for::<Vec<Event>>((&caller.identity, &wanted), EVENTS_PATH, QUESTION).await;
     events.extend(others.into_iter().flatten());

@@ -1,13 +1,10 @@
-//! The routes for members, enrolment and modules.
+//! The routes for members and enrolment.
 
-use axum::{Extension, Json, body::Body, extract::Path};
-use bytes::Bytes;
+use axum::{Extension, Json, body::Body};
 use http::StatusCode;
 use tracing::info;
 use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
-use wvm_registry::Error as ModuleError;
 use wvm_types::{Digest, Signed, Span, limits};
-use wvm_worklet::Refusal;
 
 use super::{Caller, Error, Result, Shared, read, read_json};
 use crate::{
@@ -90,29 +87,4 @@ pub async fn cards(node: Shared, body: Body) -> Result<Json<Vec<(Signed, bool)>>
         let _ = node.swim.try_send(SwimInput::Cards(vec![(card, true)]));
     }
     Ok(Json(cards))
-}
-
-pub async fn get_module(node: Shared, Path(digest): Path<String>) -> Result<Bytes> {
-    let module = node.held_module(digest.parse().map_err(Error::bad)?).await;
-    module.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, "it does not have it"))
-}
-
-pub async fn put_module(node: Shared, Path(digest): Path<String>, body: Body) -> Result<()> {
-    let (digest, bytes) = (digest.parse().map_err(Error::bad)?, read(body, "the module", limits::MODULE_BYTES).await?);
-    node.registry.write(digest, bytes).await.map_err(|error| match error {
-        ModuleError::Final(why) => wvm_worklet::Reason::Module.because(why).into(),
-        ModuleError::Passing(why) => Error::busy(why),
-    })
-}
-
-pub async fn prefetch(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
-    let (charter, signer, _) = node.verifier.charter(&read_json(body, "the charter", limits::CHARTER_BYTES).await?)?;
-    signer.valid_at(clock::now()).map_err(Refusal::from)?;
-    let modules: Vec<Digest> = charter.modules.into_values().collect();
-    // Answered at the end, so that the limit on requests bounds this work too.
-    super::whole(async move {
-        node.prefetch(&modules, std::slice::from_ref(&caller.identity.name)).await;
-        anyhow::Ok(())
-    })
-    .await
 }

@@ -22,8 +22,8 @@ use wvm_worklet::Glimpse;
 
 use super::{Error, Result, Shared, no_route, query, read, read_json, runs, shed};
 use crate::{
-    daemon::Node,
-    protocol::{Amended, Runs},
+    daemon::{Node, schemas::Verdicts},
+    protocol::{Amended, Runs, new_id},
 };
 
 pub fn ingest_router(node: Arc<Node>) -> Router {
@@ -77,7 +77,7 @@ async fn events(node: Shared, headers: HeaderMap, body: Body) -> Result<Json<Val
     let body = read(body, "the request", limits::INGEST_BYTES).await?;
     let headers: Vec<_> =
         headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))).collect();
-    store(&node, ingest::cloud_events(&headers, &body, &node.name, clock::now())).await
+    store(&node, ingest::cloud_events(&headers, &body, (&node.name, &new_id()), clock::now())).await
 }
 
 async fn glimpses(node: Shared, uri: Uri) -> Result<Json<Runs<Glimpse>>> {
@@ -89,11 +89,18 @@ async fn edit(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> {
     runs::spread(node, &uri, signed).await
 }
 
-async fn store(node: &Node, events: Result<Vec<Event>, String>) -> Result<Json<Value>> {
+async fn store(node: &Arc<Node>, events: Result<Vec<Event>, String>) -> Result<Json<Value>> {
     let events = events
         .inspect_err(|why| warn!("refused a request to ingest: {}", wvm_types::text::printable(why)))
         .map_err(Error::bad)?;
     let accepted = events.len();
-    node.ingest(events).await.map_err(|why| Error::busy(format!("{why:#}")))?;
-    Ok(Json(json!({"accepted": accepted})))
+    // An alert has no schema, whatever fields it comes with.
+    let taken = match events.iter().any(|event| event.kind == ingest::ALERT) {
+        true => node.ingest(events).await.map(|()| Default::default()),
+        false => node.take_in_events(events.into_iter().map(Into::into).collect()).await,
+    };
+    let Verdicts { dead, last, .. } = taken.map_err(|why| Error::busy(format!("{why:#}")))?;
+    Ok(Json(
+        last.map_or(json!({"accepted": accepted}), |last| json!({"accepted": accepted, "dead": dead, "last": last})),
+    ))
 }

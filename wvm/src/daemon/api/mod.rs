@@ -5,9 +5,11 @@ mod events;
 mod fleet;
 mod gauges;
 mod ingest;
+mod modules;
 mod names;
 mod residents;
 mod runs;
+mod schemas;
 
 use std::{sync::Arc, time::Duration};
 
@@ -25,7 +27,7 @@ use http_body_util::{BodyExt as _, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
-use wvm_types::{Blob, Identity, Kind, limits};
+use wvm_types::{Blob, Identity, Kind, Name, limits};
 
 use self::error::{Error, Result};
 use super::{
@@ -62,7 +64,11 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route("/v1/messages", post(residents::send))
         .route("/v1/names", get(names::list).post(names::bind))
         .route("/v1/cancellations", post(runs::cancel_everywhere))
-        .route("/v1/modules/{digest}", put(fleet::put_module))
+        .route("/v1/modules/{digest}", put(modules::put_module))
+        .route("/v1/modules", get(modules::list).post(modules::tend))
+        .route("/v1/schemas", get(schemas::list).post(gauges::apply))
+        .route("/v1/dead-letters", get(schemas::dead_letters))
+        .route("/v1/replays", post(schemas::replay))
         .route("/v1/hosts", get(fleet::hosts))
         .route("/v1/invitations", post(fleet::invite))
         .route("/v1/gauges", post(gauges::apply).get(gauges::list))
@@ -90,7 +96,10 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(CANCEL_PATH, post(runs::cancel_here))
         .route(RUNS_PATH, get(runs::headings))
         .route(&format!("{RUNS_PATH}/{{id}}"), get(runs::known))
-        .route(PREFETCH_PATH, post(fleet::prefetch))
+        .route(PREFETCH_PATH, post(modules::prefetch))
+        .route(modules::MODULES_PATH, get(modules::list_here).post(modules::tend_here))
+        .route(schemas::DEAD_LETTERS_PATH, post(schemas::dead_letters_here))
+        .route(schemas::REPLAYS_PATH, post(schemas::replay_here))
         .route(GOSSIP_PATH, post(fleet::gossip))
         .route(CARDS_PATH, post(fleet::cards))
         .route(GAUGES_PATH, post(gauges::learn).get(gauges::list_here))
@@ -107,7 +116,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .merge(only(("hosts", |it| it.is(Kind::Host)), hosts))
         .merge(only(
             ("members", |it| !it.invitation),
-            Router::new().route("/v1/modules/{digest}", get(fleet::get_module)),
+            Router::new().route("/v1/modules/{digest}", get(modules::get_module)),
         ))
         .merge(only(("invitations", |it| it.invitation), Router::new().route("/v1/join", post(fleet::join))))
         .route("/v1/ping", get(async || ()))
@@ -167,6 +176,11 @@ async fn read_json<T: DeserializeOwned>(body: Body, what: &str, limit: usize) ->
 async fn read_for<T: DeserializeOwned>(node: &Node, body: Body) -> Result<(Arc<Identity>, T)> {
     let (certificate, question): (Blob, T) = read_json(body, "the question", limits::EVENT_BYTES).await?;
     Ok((node.trust.identify(&certificate).map_err(Error::bad)?, question))
+}
+
+fn check_host(node: &Node, host: Option<&Name>) -> Result<()> {
+    let unknown = host.filter(|host| node.members.get(host).is_none());
+    unknown.map_or(Ok(()), |host| Err(Error::bad(format!("the fleet has no host called {host}"))))
 }
 
 fn query<T: DeserializeOwned>(uri: &http::Uri) -> Result<T> {

@@ -1,4 +1,4 @@
-//! A gauge whose signatures have been checked.
+//! A gauge, a switch or a schema whose signatures have been checked.
 
 use std::sync::Arc;
 
@@ -13,9 +13,9 @@ pub struct Deployed {
     pub signed: Signed,
     pub deployment: Deployment,
     pub signer: Arc<Identity>,
-    /// Nothing if it was removed, or if this is a switch.
+    /// Nothing if it was removed, or if this is no gauge.
     pub gauge: Option<Arc<Gauge>>,
-    /// Those of its probes and its templates.
+    /// Those of its probes and its templates, or a bundle and its component.
     pub modules: Vec<Digest>,
     _pins: Vec<Pin>,
 }
@@ -35,26 +35,30 @@ impl Deployed {
             problems.finish(Arc::new(gauge)).map_err(|problems| Reason::Malformed.because(problems))
         });
         let gauge = gauge.transpose()?;
-        let is_sound = match &deployment.switch {
-            Some(it) => {
-                gauge.is_none()
-                    && it.name().is_ok_and(|name| name == deployment.name)
+        let is_sound = match (&deployment.switch, &deployment.schema, &gauge) {
+            (Some(it), None, None) => {
+                it.name().is_ok_and(|name| name == deployment.name)
                     && it.until.is_some() != it.active.is_some()
                     && it.until.is_none_or(|until| until <= deployment.issued + limits::LONGEST_SILENCE)
             }
-            None => !deployment.name.as_str().starts_with("wvm."),
+            (None, Some(listing), None) => listing.key() == deployment.name,
+            (None, None, None) if deployment.name.as_str().starts_with("wvm.schema.") => true,
+            (None, None, _) => !deployment.name.as_str().starts_with("wvm."),
+            _ => false,
         };
         if !is_sound {
+            let most = limits::LONGEST_SILENCE;
             return Err(Reason::Malformed
-                .because(format!("a switch is for one probe, or a silence of at most {}", limits::LONGEST_SILENCE)));
+                .because(format!("it is not one gauge, schema, switch of a probe or silence of at most {most}")));
         }
-        let mut modules: Vec<Digest> = deployment.modules.values().copied().collect();
+        let bundle = deployment.schema.iter().flat_map(|it| [Some(it.digest), it.module]).flatten();
+        let mut modules: Vec<Digest> = deployment.modules.values().copied().chain(bundle).collect();
         if let Some(gauge) = &gauge {
             let lacks = |what: String| Reason::Malformed.because(format!("the gauge lacks {what}"));
             if gauge.name != deployment.name {
                 return Err(lacks(format!("the name {}", deployment.name)));
             }
-            if let Some(action) = gauge.actions().find(|it| !deployment.modules.contains_key(it.junction.module)) {
+            if let Some(action) = gauge.actions().find(|it| !deployment.modules.contains_key(&it.junction.module)) {
                 return Err(lacks(format!("the module of {}", action.junction)));
             }
             for (rule, launch) in gauge.launches() {

@@ -25,25 +25,22 @@ use wvm_gauges::{Audience, Gauge, Signal, Switch};
 use wvm_types::{Identity, Name, limits};
 use wvm_worklet::{Reason, Refusal, Run};
 
-use self::{
-    broker::Broker,
-    deployed::Deployed,
-    engine::{Engine, Work},
-    outbox::Outbox,
-    subscribers::Subscribers,
-};
+use self::{broker::Broker, deployed::Deployed, engine::Work, outbox::Outbox, subscribers::Subscribers};
+use crate::protocol::Published;
 
 pub use claims::CLAIMS_PATH;
-pub use engine::Inbox;
+pub use engine::{Engine, Inbox};
 pub use outbox::{PARCEL_BYTES, PARCELS_PATH};
 pub use raising::Author;
 pub use spread::{GAUGES_PATH, SYNC_PATH, Versions};
 pub use subscribers::{TAPS_PATH, Tapped};
 
 const QUEUE: usize = 256;
+/// The one part of a bundle that has state.
+pub const TABLE: &str = "table";
 
 pub struct Gauges {
-    /// Every gauge and switch of the fleet, whether it is for this host or not, and the gauges that were removed.
+    /// Every gauge, switch and schema of the fleet, whether it is for this host or not, and the gauges that were removed.
     deployed: RwLock<BTreeMap<Name, Arc<Deployed>>>,
     /// The switches among those, in the order of their issue.
     switches: RwLock<Vec<Switch>>,
@@ -65,6 +62,21 @@ impl Gauges {
         self.deployed.read().get(name).cloned()
     }
 
+    pub fn signer_of(&self, name: &Name) -> Option<Arc<Identity>> {
+        self.get(name).map(|it| it.signer.clone())
+    }
+
+    pub fn schemas(&self) -> Vec<Published> {
+        let published = |it: &Arc<Deployed>| {
+            Some(Published {
+                listing: it.deployment.schema.clone()?,
+                signer: it.signer.name.clone(),
+                added: it.deployment.issued,
+            })
+        };
+        self.deployed.read().values().filter_map(published).collect()
+    }
+
     /// Refuses a run launched from a template after its gauge was replaced or removed.
     pub fn check_template(&self, run: &Run) -> Result<(), Refusal> {
         let Some(bounds) = run.bounds().filter(|_| !run.is_undoing()) else { return Ok(()) };
@@ -80,7 +92,7 @@ impl Gauges {
     }
 
     /// Has the engine do something, and returns once all that came of it is on disk.
-    async fn act<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> T + Send + 'static) -> Result<T> {
+    pub async fn act<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> T + Send + 'static) -> Result<T> {
         let (reply, answer) = oneshot::channel();
         let work: Work = Box::new(move |engine| {
             let value = work(engine);

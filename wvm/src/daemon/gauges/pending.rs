@@ -16,8 +16,8 @@ use wvm_worklet::{Cause, Site as _, mail};
 use super::outbox::Shipment;
 use crate::{
     daemon::{Node, runs::Held},
-    journal::{bindings, events, gauges, mail::stir, outbox, runs},
-    protocol::new_id,
+    journal::{bindings, dead_letters, events, gauges, mail::stir, outbox, runs},
+    protocol::{DeadLetter, new_id},
 };
 
 pub struct Pending {
@@ -30,6 +30,9 @@ pub struct Pending {
     /// How far each host's outbox has been taken.
     pub marks: BTreeMap<Name, i64>,
     pub shipment: Shipment,
+    pub dead: Vec<DeadLetter>,
+    /// The events that are dead letters no more, if they were.
+    pub revived: Vec<String>,
     events: Vec<Event>,
     identities: HashSet<String>,
     runs: Vec<Held>,
@@ -39,8 +42,21 @@ pub struct Pending {
 
 impl Pending {
     pub fn new(node: Arc<Node>) -> Self {
-        let (raised, rows, marks, shipment, events, identities, runs, aliases) = Default::default();
-        Self { node, now: clock::now(), raised, rows, marks, shipment, events, identities, runs, aliases }
+        let (raised, rows, marks, shipment, dead, revived, events, identities, runs, aliases) = Default::default();
+        Self {
+            node,
+            now: clock::now(),
+            raised,
+            rows,
+            marks,
+            shipment,
+            dead,
+            revived,
+            events,
+            identities,
+            runs,
+            aliases,
+        }
     }
 
     /// Keeps an event, and says whether it is new.
@@ -58,7 +74,7 @@ impl Pending {
     }
 
     pub async fn commit(self) -> Result<()> {
-        let Self { node, events, rows, marks, shipment, runs, aliases, .. } = self;
+        let Self { node, events, rows, marks, shipment, dead, revived, runs, aliases, .. } = self;
         let bindings: Vec<_> =
             aliases.into_iter().filter_map(|((gauge, _), alias)| node.sign_alias(gauge, alias)).collect();
         let stored = bindings.clone();
@@ -66,6 +82,8 @@ impl Pending {
             && rows.is_empty()
             && marks.is_empty()
             && shipment.is_empty()
+            && dead.is_empty()
+            && revived.is_empty()
             && runs.is_empty()
             && bindings.is_empty()
         {
@@ -78,6 +96,8 @@ impl Pending {
             events::add(db, &events, now)?;
             stirred.iter().try_for_each(|topic| stir(db, topic, now))?;
             gauges::save_state(db, &rows)?;
+            dead_letters::save(db, &dead)?;
+            dead_letters::remove(db, &revived)?;
             stored.iter().try_for_each(|bound| bindings::save(db, bound))?;
             marks.iter().try_for_each(|(host, position)| outbox::set_mark(db, host, *position))?;
             Ok((

@@ -13,15 +13,19 @@ use tokio_util::task::AbortOnDropHandle;
 use tracing::{info, warn};
 use wvm_adapters::Prepared;
 use wvm_fleet::clock;
-use wvm_gauges::{Gauge, Probe, Row, Signal};
+use wvm_gauges::{Gauge, Nature, Probe, Row, Signal};
 use wvm_jacket::Scope;
+use wvm_schemas::names_a_schema;
 use wvm_types::{Capability, Effect, Event, Fault, Name, Time, limits, text::printable, to_json};
 use wvm_worklet::custody::{Job, Success};
 
-use super::Deployed;
+use super::{Deployed, Engine};
 use crate::{
     attempt::{Surroundings, attempt},
-    daemon::Node,
+    daemon::{
+        Node,
+        schemas::{Standing, Unread},
+    },
     journal::gauges,
     protocol::ProbeStatus,
 };
@@ -96,7 +100,7 @@ impl Sampling {
 
 struct Sampler<'a> {
     node: &'a Arc<Node>,
-    deployed: &'a Deployed,
+    deployed: &'a Arc<Deployed>,
     gauge: &'a Name,
     probe: &'a Probe,
     readings: &'a Mutex<Readings>,
@@ -142,7 +146,7 @@ impl Sampler<'_> {
                     self.source(),
                     json!({"gauge": gauge, "probe": probe, "error": why}),
                 );
-                drop((self.give(Vec::new(), None).await, self.node.ingest(vec![event]).await));
+                drop((self.give((Vec::new(), Nature::Sample), None).await, self.node.ingest(vec![event]).await));
             }
             None if was_unknown => info!(%gauge, %probe, "sampling again"),
             _ => {}
@@ -164,11 +168,10 @@ impl Sampler<'_> {
         let ended = attempt(node.sandbox(), node.module(job.module, &[]), &job, self, std::future::pending()).await;
         let Success { output, state: after } = ended.result.map_err(|failure| anyhow::Error::msg(failure.error))?;
         let (kind, source) = (format!("{gauge}.{id}"), self.source());
-        let signals = self
+        let events = self
             .probe
-            .signals(output, |data| node.new_event(&kind, source.clone(), data))
+            .events(output, |data| node.new_event(&kind, source.clone(), data))
             .map_err(anyhow::Error::msg)?;
-        self.keep(&signals);
         let after = after.filter(|after| *after != job.state);
         let row = after.as_ref().map(|after| Row {
             gauge: gauge.clone(),
@@ -176,21 +179,48 @@ impl Sampler<'_> {
             row: String::new(),
             json: Some(to_json(after)),
         });
-        self.give(signals.clone(), row).await?;
+        let signals = self.give(events, row).await?;
+        self.keep(&signals);
         self.state = Some(after.unwrap_or(job.state));
         Ok(signals)
     }
 
     /// Commits a sample with the probe's new state, unless the gauge has been replaced meanwhile.
-    async fn give(&self, signals: Vec<Signal>, row: Option<Row>) -> Result<()> {
-        let (gauge, id, version) = (self.gauge.clone(), self.probe.id.clone(), self.deployed.version());
-        let given = self.node.gauges.act(move |engine| {
-            if engine.running.get(&gauge).is_some_and(|(running, _)| running.version() == version) {
+    async fn give(&self, (events, nature): (Vec<Event>, Nature), row: Option<Row>) -> Result<Vec<Signal>> {
+        let (deployed, gauge, id) = (self.deployed.clone(), self.gauge.clone(), self.probe.id.clone());
+        let give = move |engine: &mut Engine, events: Vec<Event>| {
+            let probe = deployed
+                .gauge
+                .iter()
+                .flat_map(|it| &it.probes)
+                .find(|it| it.id == id)
+                .context("the gauge lacks the probe")?;
+            let signals = probe.signals((events, nature)).map_err(anyhow::Error::msg)?;
+            if engine.running.get(&gauge).is_some_and(|(running, _)| running.version() == deployed.version()) {
                 engine.host.rows.extend(row);
-                engine.graph.sample((&gauge, &id), signals, &mut engine.host);
+                engine.graph.sample((&gauge, &id), signals.clone(), &mut engine.host);
             }
-        });
-        given.await
+            Ok(signals)
+        };
+        let is_plain =
+            self.probe.schema.is_none() && self.probe.packager.is_none() && !events.iter().any(names_a_schema);
+        if is_plain || events.is_empty() {
+            return self.node.gauges.act(move |engine| give(engine, events)).await?;
+        }
+        let unread = events.into_iter().filter_map(|event| self.package(event)).collect();
+        let read =
+            self.node.read(unread, move |engine, passed| give(engine, passed.into_iter().map(|it| it.event).collect()));
+        Ok(read.await?.0)
+    }
+
+    fn package(&self, mut event: Event) -> Option<Unread> {
+        event.attributes.extend(self.probe.schema.as_deref().map(|uri| ("dataschema".into(), uri.into())));
+        let line = event.data["line"].as_str().unwrap_or_default().to_owned();
+        let standing = match self.probe.packager.as_ref().map_or(Ok(true), |it| it.package(&line, &mut event)) {
+            Ok(is_match) => is_match.then_some(Standing::New)?,
+            Err(why) => Standing::Malformed(why),
+        };
+        Some(Unread { event, probe: Some((self.gauge.clone(), self.probe.id.clone())), standing })
     }
 
     fn keep(&self, signals: &[Signal]) {
@@ -212,23 +242,13 @@ impl Sampler<'_> {
         let settings = self.node.settings();
         let host = if action.reads("host") { settings.adapters.host_variable() } else { Value::Null };
         let (needs, me) = (action.needs(&Value::Null)?, &settings.credentials.signer.identity);
+        let module =
+            *self.deployed.deployment.modules.get(&action.junction.module).ok_or("the gauge lacks the module")?;
+        let args = action.arguments(&Scope::at(now).with("host", &host), &needs)?;
+        let context = Job::context(self.gauge, self.probe.id.as_str(), 1, me, false);
         Ok(Job {
-            module: *self
-                .deployed
-                .deployment
-                .modules
-                .get(action.junction.module)
-                .ok_or("the gauge lacks the module")?,
-            junction: action.junction.name.clone(),
-            args: action.arguments(&Scope::at(now).with("host", &host), &needs)?,
-            context: Job::context(self.gauge, self.probe.id.as_str(), 1, me, false),
-            state,
             needs,
-            dry_run: false,
-            undo_needs: Vec::new(),
-            pages: None,
-            permits: Vec::new(),
-            timeout: self.probe.timeout,
+            ..Job::new((module, action.junction.name.clone()), (args, state), context, self.probe.timeout)
         })
     }
 

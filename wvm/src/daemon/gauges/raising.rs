@@ -8,9 +8,17 @@ use serde_json::{Value, json};
 use wvm_adapters::{Prepared, arguments};
 use wvm_fleet::clock;
 use wvm_gauges::{Crossing, Host as _, Signal, Target};
+use wvm_schemas::names_a_schema;
 use wvm_types::{Capability, Effect, Event, Fault, Identity, Name};
 
-use crate::{daemon::Node, protocol::new_id};
+use super::Engine;
+use crate::{
+    daemon::{
+        Node,
+        schemas::{Standing, Unread, Verdicts},
+    },
+    protocol::new_id,
+};
 
 /// How many events go in one piece of the engine's work, so that a storm does not hold the probes up.
 const AT_ONCE: usize = 1000;
@@ -26,8 +34,28 @@ struct Call {
 }
 
 impl Node {
-    pub(super) fn new_event(&self, kind: &str, source: String, data: Value) -> Event {
+    pub fn new_event(&self, kind: &str, source: String, data: Value) -> Event {
         Event::new(kind, source, new_id(), clock::now(), self.name.clone(), data)
+    }
+
+    /// Takes what senders, operators and junctions give. Unless one of them names a schema, they wait for no other's.
+    pub async fn take_in_events(self: &Arc<Self>, unread: Vec<Unread>) -> Result<Verdicts> {
+        if unread.iter().all(|it| matches!(it.standing, Standing::New) && !names_a_schema(&it.event)) {
+            return self.ingest(unread.into_iter().map(|it| it.event).collect()).await.map(|()| Verdicts::default());
+        }
+        let take = |engine: &mut Engine, passed: Vec<Unread>| {
+            passed.into_iter().try_for_each(|it| engine.take(it.event, &[]).map(drop))
+        };
+        let (mut rest, mut all) = (unread.into_iter().peekable(), Verdicts::default());
+        while rest.peek().is_some() {
+            let ((), some) = self.read(rest.by_ref().take(AT_ONCE).collect(), take).await?;
+            all = Verdicts {
+                dropped: all.dropped + some.dropped,
+                dead: all.dead + some.dead,
+                last: some.last.or(all.last),
+            };
+        }
+        Ok(all)
     }
 
     /// Returns once the events, what rules made of them and the runs that they launched here are on disk.
@@ -59,8 +87,9 @@ impl Node {
         self.settings().adapters.guard(operator, "publish", kind).map(|()| event)
     }
 
-    pub async fn emit(&self, author: Author<'_>, kind: &str, data: Value) -> Result<(), Fault> {
-        self.ingest(vec![self.event_for(author, kind, data)?]).await.map_err(|why| Fault::Failed(format!("{why:#}")))
+    pub async fn emit(self: &Arc<Self>, author: Author<'_>, kind: &str, data: Value) -> Result<(), Fault> {
+        let taken = self.take_in_events(vec![self.event_for(author, kind, data)?.into()]).await;
+        taken.map(drop).map_err(|why| Fault::Failed(format!("{why:#}")))
     }
 
     /// `rules.launch:GAUGE/RULE`, by which a junction fires a rule of this host.

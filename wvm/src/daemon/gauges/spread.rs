@@ -1,4 +1,4 @@
-//! Gets every gauge to every host: pushed when it is applied, and pulled by hosts that missed that.
+//! Gets every gauge, and the listing of every schema, to every host: pushed when it is applied, and pulled by hosts that missed that.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -9,7 +9,7 @@ use wvm_fleet::clock;
 use wvm_types::{Digest, Name, Signed, Time, limits, to_json};
 use wvm_worklet::Reason;
 
-use super::Deployed;
+use super::{Deployed, TABLE};
 use crate::{
     daemon::{Node, peers::TRANSFER, runs::NotTaken},
     journal::gauges,
@@ -35,7 +35,12 @@ impl Node {
             }
         }
         self.list_switches();
+        self.list_schemas();
         Ok(())
+    }
+
+    fn list_schemas(&self) {
+        self.schemas.shelves.list(self.gauges.schemas().into_iter().map(|it| it.listing).collect());
     }
 
     fn list_switches(&self) {
@@ -68,10 +73,12 @@ impl Node {
         Ok(Applied { name, hosts, pending })
     }
 
-    /// Takes a gauge from another host, with its modules.
+    /// Takes a gauge from another host, with its modules. A bundle waits until it is needed, but on its keepers.
     pub async fn learn_gauge(self: Arc<Self>, signed: Signed, from: Name) -> Result<(), NotTaken> {
         let deployed = Deployed::open(&self, signed)?;
-        for digest in &deployed.modules {
+        let is_eager =
+            deployed.deployment.schema.as_ref().is_none_or(|it| self.keepers(it.digest).contains(&self.name));
+        for digest in deployed.modules.iter().filter(|_| is_eager) {
             self.module_bytes(*digest, std::slice::from_ref(&from))
                 .await
                 .map_err(|why| NotTaken::Busy(why.to_string()))?;
@@ -88,7 +95,13 @@ impl Node {
                 .because(format!("the clock of {} said {issued} and that of {} says {now}", new.signer, self.name))
                 .into());
         }
-        let sort = |it: &Deployed| (it.gauge.is_some(), it.deployment.switch.as_ref().map(|it| it.until.is_some()));
+        let sort = |it: &Deployed| {
+            (
+                it.gauge.is_some(),
+                it.deployment.schema.is_some(),
+                it.deployment.switch.as_ref().map(|it| it.until.is_some()),
+            )
+        };
         let is_alike = |it: &Deployed| sort(it) == sort(&new);
         let goes_with_it = |it: &Deployed| {
             new.gauge.is_none()
@@ -114,6 +127,7 @@ impl Node {
         let (what, limit) = match (&new.gauge, &new.deployment.switch) {
             (Some(_), _) => ("gauge", limits::GAUGES),
             (_, Some(_)) => ("switch", limits::SWITCHES),
+            _ if new.deployment.schema.is_some() => ("schema", limits::SCHEMAS),
             _ => ("removal", usize::MAX),
         };
         if others >= limit {
@@ -124,17 +138,24 @@ impl Node {
         let (saved, gone) = (new.clone(), spent.clone());
         let save = move |db: &rusqlite::Connection| {
             gone.iter().try_for_each(|name| gauges::remove(db, name))?;
+            let table = || Vec::from_iter(saved.deployment.schema.as_ref().map(|_| TABLE.into()));
             gauges::save(
                 db,
                 &saved.deployment.name,
                 &saved.signed,
-                &saved.gauge.as_ref().map(|it| it.parts()).unwrap_or_default(),
+                &saved.gauge.as_ref().map_or_else(table, |it| it.parts()),
             )
         };
         self.journal.write(save).await?;
-        info!(gauge = %new.deployment.switch.as_ref().map_or(&name, |it| &it.gauge), by = %new.signer.name, "took a {what}");
+        let about =
+            new.deployment.switch.as_ref().map(|it| &it.gauge).or(new.deployment.schema.as_ref().map(|it| &it.name));
+        info!(name = %about.unwrap_or(&name), by = %new.signer.name, "took a {what}");
         self.gauges.deployed.write().retain(|name, _| !spent.contains(name));
-        self.gauges.deployed.write().insert(name, new);
+        self.gauges.deployed.write().insert(name.clone(), new);
+        if name.as_str().starts_with("wvm.schema.") {
+            self.list_schemas();
+            return Ok(None);
+        }
         self.list_switches();
         Ok(self.gauges.reconcile().await.map(|()| None)?)
     }
@@ -157,9 +178,7 @@ impl Node {
     pub async fn keep_gauges_current(self: Arc<Self>) {
         let (mut changes, mut pause) = (self.members.changes(), SYNC_SOON);
         loop {
-            let others: Vec<_> =
-                self.members.all().into_iter().filter(|it| it.alive && it.identity.name != self.name).collect();
-            let peer = others.choose(&mut rand::rng()).map(|member| member.identity.name.clone());
+            let peer = self.live_others().choose(&mut rand::rng()).cloned();
             if let Some(peer) = peer
                 && let Err(why) = self.pull_gauges(&peer).await.and(self.pull_names(&peer).await)
             {
@@ -173,7 +192,7 @@ impl Node {
         }
     }
 
-    async fn pull_gauges(self: &Arc<Self>, peer: &Name) -> Result<(), String> {
+    pub async fn pull_gauges(self: &Arc<Self>, peer: &Name) -> Result<(), String> {
         let mine: Versions =
             self.gauges.deployed.read().iter().map(|(name, it)| (name.clone(), it.version())).collect();
         let answer = self.ask(peer, SYNC_PATH, Some(to_json(&mine).into()), TRANSFER).await?;

@@ -1,8 +1,11 @@
 //! A host's file, `wvm.toml`.
 
+mod listener;
+
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use anyhow::Result;
@@ -10,8 +13,11 @@ use bytesize::ByteSize;
 use serde::Deserialize;
 use wvm_adapters::{AdaptersSpec, Grant};
 use wvm_jacket::Calendar;
+use wvm_registry::oci::Address;
 use wvm_types::{Export, Labels, Name, Problems, Several, Short, Span, limits};
 
+use self::listener::ListenerSpec;
+pub use self::listener::{Endpoint, Listening};
 use crate::files;
 
 pub const DEFAULT_PORT: u16 = 7400;
@@ -39,6 +45,14 @@ pub struct HostFile {
     /// The key of the fleet's CA, on a host that enrols others.
     pub authority: Option<PathBuf>,
     pub ingest: Option<Ingest>,
+    #[serde(default)]
+    listener: Vec<ListenerSpec>,
+    /// After loading, those of `listener`.
+    #[serde(skip)]
+    pub listeners: Vec<Arc<Listening>>,
+    /// The repositories that are asked for a module that no host has.
+    #[serde(default)]
+    pub registries: Several<Address>,
     pub nats: Option<Short<Nats>>,
     /// The services that it offers by name.
     #[serde(default)]
@@ -173,6 +187,9 @@ impl HostFile {
         if let Some(ingest) = &mut self.ingest {
             problems.take("ingest", ingest.resolve(base));
         }
+        let listeners = self.listener.iter().enumerate();
+        self.listeners =
+            listeners.map(|(index, it)| Arc::new(it.compile(&format!("listener/{index}"), problems))).collect();
         let mut exported = std::collections::BTreeSet::new();
         for (index, Short(export)) in self.export.iter().enumerate() {
             let once =

@@ -1,0 +1,86 @@
+//! The routes for modules and bundles, by their digests.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use axum::{Extension, Json, body::Body, extract::Path};
+use bytes::Bytes;
+use http::{StatusCode, Uri};
+use serde::Deserialize;
+use wvm_fleet::clock;
+use wvm_registry::Error as ModuleError;
+use wvm_types::{Digest, limits};
+use wvm_worklet::Refusal;
+
+use super::{Caller, Error, Result, Shared, check_host, query, read, read_for, read_json};
+use crate::protocol::{ByHost, Module, Modules, Tend, Tended};
+
+pub const MODULES_PATH: &str = "/peer/v1/modules";
+const CHORE_TIME: Duration = Duration::from_secs(25);
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Reach {
+    /// Whether this host is to get it from others if it lacks it.
+    #[serde(default)]
+    fetch: bool,
+}
+
+pub async fn get_module(node: Shared, Path(digest): Path<String>, uri: Uri) -> Result<Bytes> {
+    let digest = digest.parse().map_err(Error::bad)?;
+    let module = match query::<Reach>(&uri)?.fetch {
+        true => node.module_bytes(digest, &node.keepers(digest)).await.map_err(|why| why.to_string()),
+        false => node.held_module(digest).await.ok_or_else(|| "it does not have it".into()),
+    };
+    module.map_err(|why| Error::new(StatusCode::NOT_FOUND, why))
+}
+
+pub async fn put_module(node: Shared, Path(digest): Path<String>, body: Body) -> Result<()> {
+    let (digest, bytes) = (digest.parse().map_err(Error::bad)?, read(body, "the module", limits::MODULE_BYTES).await?);
+    node.registry.write(digest, bytes).await.map_err(|error| match error {
+        ModuleError::Final(why) => wvm_worklet::Reason::Module.because(why).into(),
+        ModuleError::Passing(why) => Error::busy(why),
+    })
+}
+
+pub async fn prefetch(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let (charter, signer, _) = node.verifier.charter(&read_json(body, "the charter", limits::CHARTER_BYTES).await?)?;
+    signer.valid_at(clock::now()).map_err(Refusal::from)?;
+    let modules: Vec<Digest> = charter.modules.into_values().collect();
+    // Answered at the end, so that the limit on requests bounds this work too.
+    super::whole(async move {
+        node.prefetch(&modules, std::slice::from_ref(&caller.identity.name)).await;
+        anyhow::Ok(())
+    })
+    .await
+}
+
+pub async fn list_here(node: Shared) -> Json<Vec<Module>> {
+    Json(node.stock().await)
+}
+
+pub async fn list(node: Shared) -> Json<Modules> {
+    let (here, (others, unreachable)) = tokio::join!(node.stock(), node.gather::<Vec<Module>>(MODULES_PATH));
+    let mut all = BTreeMap::<Digest, Module>::new();
+    for mut module in others.into_iter().flat_map(|(_, modules)| modules).chain(here) {
+        module.holders.extend(all.remove(&module.digest).into_iter().flat_map(|known| known.holders));
+        all.insert(module.digest, module);
+    }
+    all.values_mut().for_each(|module| module.holders.sort_by(|a, b| a.host.cmp(&b.host)));
+    Json(Modules { modules: all.into_values().collect(), unreachable })
+}
+
+pub async fn tend_here(node: Shared, body: Body) -> Result<Json<Option<Tended>>> {
+    Ok(Json(node.tend(read_for(&node, body).await?.1).await))
+}
+
+pub async fn tend(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<ByHost<Tended>>> {
+    let tend: Tend = read_json(body, "the request", limits::KIB).await?;
+    check_host(&node, tend.host.as_ref())?;
+    let (here, (others, unreachable)) = tokio::join!(
+        node.tend(tend.clone()),
+        node.gather_for::<Option<Tended>>((&caller.identity, &tend), MODULES_PATH, CHORE_TIME),
+    );
+    let mut hosts: Vec<Tended> = others.into_iter().chain([here]).flatten().collect();
+    hosts.sort_by(|a, b| a.host.cmp(&b.host));
+    Ok(Json(ByHost { hosts, unreachable }))
+}

@@ -1,0 +1,69 @@
+//! The routes for schemas and dead letters. A schema is published as a gauge is.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{Extension, Json, body::Body};
+use http::Uri;
+use wvm_types::{Identity, limits};
+
+use super::{Caller, Result, Shared, events::EventQuery, query, read_for, read_json, whole};
+use crate::{
+    daemon::{Node, peers::QUESTION},
+    protocol::{ByHost, DeadLetter, DeadLetters, Replayed, Schemas},
+};
+
+pub const DEAD_LETTERS_PATH: &str = "/peer/v1/dead-letters";
+pub const REPLAYS_PATH: &str = "/peer/v1/replays";
+const REPLAY_TIME: Duration = Duration::from_secs(110);
+
+pub async fn list(node: Shared) -> Json<Schemas> {
+    let mut schemas = node.gauges.schemas();
+    schemas.sort_by_key(|it| (it.listing.name.clone(), it.listing.revision));
+    Json(Schemas { schemas })
+}
+
+async fn letters(node: &Node, reader: &Identity, wanted: &EventQuery) -> Result<Vec<DeadLetter>> {
+    Ok(if wanted.is_for(node) {
+        node.dead_letters(reader, wanted.kind.clone(), wanted.count()).await?
+    } else {
+        Vec::new()
+    })
+}
+
+pub async fn dead_letters_here(node: Shared, body: Body) -> Result<Json<Vec<DeadLetter>>> {
+    let (reader, wanted) = read_for(&node, body).await?;
+    letters(&node, &reader, &wanted).await.map(Json)
+}
+
+pub async fn dead_letters(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) -> Result<Json<DeadLetters>> {
+    let wanted = query::<EventQuery>(&uri)?.checked(&node)?;
+    let (others, unreachable) =
+        node.gather_for::<Vec<DeadLetter>>((&caller.identity, &wanted), DEAD_LETTERS_PATH, QUESTION).await;
+    let mut all = letters(&node, &caller.identity, &wanted).await?;
+    all.extend(others.into_iter().flatten());
+    all.sort_by_key(|it| it.event.time);
+    Ok(Json(DeadLetters { letters: all.split_off(all.len().saturating_sub(wanted.count())), unreachable }))
+}
+
+async fn replay_if_wanted(node: &Arc<Node>, operator: Arc<Identity>, wanted: &EventQuery) -> Result<Option<Replayed>> {
+    match wanted.is_for(node) {
+        true => whole(node.clone().replay(operator, wanted.kind.clone())).await.map(Some),
+        false => Ok(None),
+    }
+}
+
+pub async fn replay_here(node: Shared, body: Body) -> Result<Json<Option<Replayed>>> {
+    let (operator, wanted) = read_for(&node, body).await?;
+    replay_if_wanted(&node, operator, &wanted).await.map(Json)
+}
+
+pub async fn replay(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<ByHost<Replayed>>> {
+    let wanted = read_json::<EventQuery>(body, "the request", limits::DECISION_BYTES).await?.checked(&node)?;
+    let (here, (others, unreachable)) = tokio::join!(
+        replay_if_wanted(&node, caller.identity.clone(), &wanted),
+        node.gather_for::<Option<Replayed>>((&caller.identity, &wanted), REPLAYS_PATH, REPLAY_TIME),
+    );
+    let mut hosts: Vec<Replayed> = others.into_iter().chain([here?]).flatten().collect();
+    hosts.sort_by(|a, b| a.host.cmp(&b.host));
+    Ok(Json(ByHost { hosts, unreachable }))
+}

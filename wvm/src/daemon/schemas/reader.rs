@@ -1,0 +1,184 @@
+//! This host as one batch of events sees it, and all that is to be committed for that batch.
+
+use std::{
+    collections::{BTreeMap, HashSet},
+    sync::Arc,
+};
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tracing::{error, warn};
+use wvm_fleet::clock;
+use wvm_gauges::Row;
+use wvm_schemas::{
+    Bundle, Call, Catalogue, Claim, Host, Listing, Reason, Rejection, Shelf, Understood, names_a_schema, understand,
+};
+use wvm_types::{
+    Event, Name, Object, Time,
+    text::{clip, printable},
+    to_json,
+};
+
+use super::{Standing, Unread};
+use crate::{
+    daemon::{
+        Node,
+        gauges::{Engine, TABLE},
+    },
+    journal::{events, gauges},
+    operate::process,
+    protocol::DeadLetter,
+};
+
+const SOURCE: &str = "/schemas";
+
+/// What became of the events that did not pass.
+#[derive(Default)]
+pub struct Verdicts {
+    pub dropped: usize,
+    pub dead: usize,
+    pub last: Option<Rejection>,
+}
+
+pub(super) struct Reader {
+    node: Arc<Node>,
+    catalogue: Arc<Catalogue>,
+    /// Those that have changed.
+    tables: BTreeMap<Name, Object>,
+    /// The events that have passed or been dropped, and so are no dead letters any more.
+    settled: HashSet<String>,
+    passed: Vec<Unread>,
+    dead: Vec<DeadLetter>,
+    notices: Vec<Event>,
+    dropped: usize,
+}
+
+impl Reader {
+    pub fn new(node: Arc<Node>) -> Self {
+        let (tables, settled, passed, dead, notices) = Default::default();
+        Self { catalogue: node.schemas.shelves.catalogue(), node, tables, settled, passed, dead, notices, dropped: 0 }
+    }
+
+    pub async fn read(&mut self, one: Unread) -> Result<()> {
+        let identity = events::identity(&one.event);
+        let result = match &one.standing {
+            Standing::Malformed(why) => Err(Reason::Malformed.at("", why)),
+            _ if !names_a_schema(&one.event) => {
+                self.passed.push(one);
+                return Ok(());
+            }
+            // A repeat must not count again in a table.
+            _ if self.settled.contains(&identity) || self.node.journal.look(|db| events::has(db, &identity))? => {
+                self.settled.insert(identity);
+                return Ok(());
+            }
+            _ => understand(one.event.clone(), self).await.and_then(|it| self.allow(&one.event, it)),
+        };
+        match result {
+            Ok(Understood { event, bundles }) => {
+                self.tables.extend(bundles.into_iter().filter_map(|(key, table)| Some((key, table?))));
+                self.settled.insert(identity);
+                self.dropped += usize::from(event.is_none());
+                self.passed.extend(event.map(|event| Unread { event, ..one }));
+            }
+            Err(rejection) => self.bury(one, rejection),
+        }
+        Ok(())
+    }
+
+    /// A bundle reads and makes events, so its signer needs the grants that a gauge's would.
+    fn allow(&self, sent: &Event, understood: Understood) -> Result<Understood, Rejection> {
+        let (settings, made) = (self.node.settings(), understood.event.as_ref().unwrap_or(sent));
+        for signer in understood.bundles.keys().filter_map(|key| self.node.gauges.signer_of(key)) {
+            for (operation, kind) in [("subscribe", &sent.kind), ("publish", &made.kind)] {
+                settings.adapters.guard(&signer, operation, kind).map_err(|why| Reason::Denied.at("", why))?;
+            }
+        }
+        Ok(understood)
+    }
+
+    fn bury(&mut self, Unread { event, probe, standing }: Unread, rejection: Rejection) {
+        if !matches!(standing, Standing::Replayed) {
+            let [id, source, kind] = [&event.id, &event.source, &event.kind].map(|it| clip(it, 1024));
+            // Not the error, which may quote an event that not everyone may read.
+            let data =
+                json!({"id": id, "source": source, "type": kind, "reason": rejection.reason, "place": rejection.place});
+            self.notices.push(self.node.new_event("wvm.dead-letter", SOURCE.into(), data).in_chain(event.chain()));
+        }
+        self.dead.push(DeadLetter { event, rejection, at: clock::now(), probe });
+    }
+
+    fn note_failure(&mut self, wanted: String, why: String) {
+        warn!("cannot get the schema for {}: {}", printable(&wanted), printable(&why));
+        let data = json!({"wanted": wanted, "error": why});
+        self.notices.push(self.node.new_event("wvm.schema.unknown", SOURCE.into(), data));
+        self.node.schemas.shelves.note_failure(wanted, why);
+    }
+
+    pub fn settle<T>(
+        self,
+        engine: &mut Engine,
+        take: impl FnOnce(&mut Engine, Vec<Unread>) -> Result<T>,
+    ) -> Result<(T, Verdicts)> {
+        let Self { tables, settled, passed, dead, notices, dropped, .. } = self;
+        let taken = take(engine, passed)?;
+        let verdicts = Verdicts { dropped, dead: dead.len(), last: dead.last().map(|it| it.rejection.clone()) };
+        let row = |(gauge, table)| Row { gauge, part: TABLE.into(), row: String::new(), json: Some(to_json(&table)) };
+        engine.host.rows.extend(tables.into_iter().map(row));
+        engine.host.raised.extend(notices);
+        engine.host.dead.extend(dead);
+        engine.host.revived.extend(settled);
+        Ok((taken, verdicts))
+    }
+}
+
+impl Shelf for Reader {
+    fn catalogue(&self) -> &Catalogue {
+        &self.catalogue
+    }
+
+    fn compiled(&self, listing: &Listing) -> Option<Arc<Bundle>> {
+        self.node.schemas.shelves.compiled(&listing.digest)
+    }
+}
+
+impl Host for Reader {
+    fn now(&self) -> Time {
+        clock::now()
+    }
+
+    async fn look_up(&mut self, claim: &Claim) -> bool {
+        let (node, wanted) = (self.node.clone(), clip(&claim.to_string(), 1024));
+        if node.schemas.shelves.failure(&wanted).is_some() {
+            return false;
+        }
+        Box::pin(node.pull_listings()).await;
+        let earlier = std::mem::replace(&mut self.catalogue, node.schemas.shelves.catalogue());
+        let has_news = !Arc::ptr_eq(&earlier, &self.catalogue);
+        if !has_news {
+            self.note_failure(wanted, "no host that was asked has a bundle for it".into());
+        }
+        has_news
+    }
+
+    async fn fetch(&mut self, listing: &Arc<Listing>) -> Result<(), String> {
+        if let Some(why) = self.node.schemas.shelves.failure(&listing.to_string()) {
+            return Err(why);
+        }
+        let compiled = Box::pin(self.node.compile_bundle(listing.clone())).await;
+        compiled.inspect_err(|why| self.note_failure(listing.to_string(), why.clone()))
+    }
+
+    fn table(&self, key: &Name) -> Option<Object> {
+        let stored = || {
+            let rows = self.node.journal.look(|db| gauges::load_state(db, key, TABLE));
+            serde_json::from_slice(&rows.inspect_err(|why| error!("{why:#}")).ok()?.pop()?.1).ok()
+        };
+        self.tables.get(key).cloned().or_else(stored)
+    }
+
+    async fn run(&mut self, call: Call) -> Result<(Value, Option<Value>), String> {
+        let (node, me) = (&self.node, self.node.settings().credentials.signer.identity.clone());
+        Box::pin(process(call, (&me, clock::now()), node.sandbox(), |digest| node.module(digest, &[]))).await
+    }
+}

@@ -1,0 +1,111 @@
+//! The bundles that this host has compiled, and the lookups that have lately failed.
+
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
+
+use futures_util::future::join_all;
+use lru::LruCache;
+use parking_lot::{Mutex, RwLock};
+use rand::seq::IndexedRandom as _;
+use tracing::info;
+use wvm_fleet::clock;
+use wvm_schemas::{Bundle, Catalogue, Listing};
+use wvm_types::{Digest, Name, Span, Time, limits};
+
+use crate::daemon::Node;
+
+const REMEMBER_FAILURE: Span = Span::minutes(1);
+const FAILURES: NonZeroUsize = NonZeroUsize::new(1024).expect("not zero");
+/// However many unknown names come, other hosts are asked no more often than this.
+const ASK_AGAIN: Span = Span::seconds(1);
+const ASKED: usize = 3;
+const LOOKUP: Duration = Duration::from_secs(2);
+const FETCH: Duration = Duration::from_secs(10);
+/// The hosts that fetch a bundle before they need it, so that it outlives the one that it was added on.
+const KEEPERS: usize = 2;
+
+pub struct Shelves {
+    catalogue: RwLock<Arc<Catalogue>>,
+    compiled: Mutex<LruCache<Digest, Arc<Bundle>>>,
+    /// By what was wanted: when, and why it failed.
+    failures: Mutex<LruCache<String, (Time, String)>>,
+    asked: Mutex<Time>,
+}
+
+impl Default for Shelves {
+    fn default() -> Self {
+        let compiled = LruCache::sparse(const { NonZeroUsize::new(limits::BUNDLES_COMPILED).expect("not zero") });
+        let (catalogue, asked) = Default::default();
+        Self { catalogue, compiled: Mutex::new(compiled), failures: Mutex::new(LruCache::sparse(FAILURES)), asked }
+    }
+}
+
+impl Shelves {
+    pub fn catalogue(&self) -> Arc<Catalogue> {
+        self.catalogue.read().clone()
+    }
+
+    pub fn list(&self, listings: Vec<Arc<Listing>>) {
+        self.compiled.lock().retain(|digest, _| listings.iter().any(|it| it.digest == *digest));
+        *self.catalogue.write() = Arc::new(Catalogue::new(listings));
+        self.forget_failures();
+    }
+
+    pub fn compiled(&self, digest: &Digest) -> Option<Arc<Bundle>> {
+        self.compiled.lock().get(digest).cloned()
+    }
+
+    pub(super) fn failure(&self, wanted: &str) -> Option<String> {
+        let mut failures = self.failures.lock();
+        failures.get(wanted).filter(|(then, _)| clock::now() < *then + REMEMBER_FAILURE).map(|(_, why)| why.clone())
+    }
+
+    pub(super) fn note_failure(&self, wanted: String, why: String) {
+        self.failures.lock().put(wanted, (clock::now(), why));
+    }
+
+    pub(super) fn forget_failures(&self) {
+        self.failures.lock().clear();
+    }
+}
+
+impl Node {
+    /// Asks a few hosts for the listings that this one has missed.
+    pub(super) async fn pull_listings(self: &Arc<Self>) {
+        let now = clock::now();
+        if now < *self.schemas.shelves.asked.lock() + ASK_AGAIN {
+            return;
+        }
+        let others = self.live_others();
+        let some: Vec<&Name> = others.sample(&mut rand::rng(), ASKED).collect();
+        let _ = tokio::time::timeout(LOOKUP, join_all(some.into_iter().map(|host| self.pull_gauges(host)))).await;
+        *self.schemas.shelves.asked.lock() = clock::now();
+    }
+
+    /// The hosts that are to have a bundle whether they need it or not.
+    pub fn keepers(&self, bundle: Digest) -> Vec<Name> {
+        let mut hosts = self.live_others();
+        hosts.push(self.name.clone());
+        hosts.sort_by_cached_key(|host| Digest::of_parts(&[bundle.as_bytes(), host.as_str().as_bytes()]));
+        hosts.truncate(KEEPERS);
+        hosts
+    }
+
+    pub(super) async fn compile_bundle(&self, listing: Arc<Listing>) -> Result<(), String> {
+        let keepers = self.keepers(listing.digest);
+        let fetch = async {
+            if let Some(module) = listing.module {
+                self.module_bytes(module, &keepers).await?;
+            }
+            self.module_bytes(listing.digest, &keepers).await
+        };
+        let bytes =
+            tokio::time::timeout(FETCH, fetch).await.map_err(|_| format!("no host gave it within {FETCH:?}"))?;
+        let bytes = bytes.map_err(|why| why.to_string())?;
+        let bundle = tokio::task::spawn_blocking(move || Bundle::unpack(&listing, &bytes))
+            .await
+            .map_err(|why| why.to_string())??;
+        info!(schema = %bundle.listing, "compiled a bundle");
+        self.schemas.shelves.compiled.lock().put(bundle.listing.digest, Arc::new(bundle));
+        Ok(())
+    }
+}
