@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, path::Path};
 
 use reqwest::{Method, header::CONTENT_TYPE};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{
@@ -16,11 +17,11 @@ use crate::{
     resource,
 };
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Apps(BTreeMap<Name, App>);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct App {
     endpoint: Short<Endpoint>,
@@ -28,9 +29,9 @@ struct App {
 }
 
 impl Apps {
-    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
         for (name, App { endpoint: Short(endpoint), operations }) in &mut self.0 {
-            problems.take(format!("adapters/app/{name}/endpoint"), endpoint.check(base));
+            problems.take(format!("adapters/app/{name}/endpoint"), endpoint.check(base, secrets));
             for operation in operations.keys() {
                 problems.take(
                     format!("adapters/app/{name}/operations/{operation}"),

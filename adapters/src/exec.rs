@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{Capability, Effect, Fault, Name, Pattern, Problems, Span, text::clip};
@@ -18,7 +19,7 @@ use crate::{
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(10);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Exec {
     commands: BTreeMap<Name, Named>,
@@ -26,7 +27,7 @@ pub struct Exec {
     pub notes: PathBuf,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `argv`")]
 struct Named {
     argv: Vec<String>,
@@ -54,9 +55,15 @@ impl Exec {
         self.commands.get(call.resource().0)?.effect
     }
 
-    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
         for (name, command) in &mut self.commands {
             problems.take(format!("adapters/exec/commands/{name}/argv"), check_argv(&mut command.argv, base));
+            problems.take(format!("adapters/exec/commands/{name}/env"), secrets.fill(command.env.values_mut()));
+            problems.add_if([(
+                command.argv.iter().any(|it| it.contains("${secret.")),
+                format!("adapters/exec/commands/{name}/argv"),
+                "every user of the machine can read a command's arguments: put the secret in `env`",
+            )]);
             command.cwd = base.join(&command.cwd);
         }
     }

@@ -9,6 +9,7 @@ use std::{
 
 use cap_std::fs::{Dir, MetadataExt as _, OpenOptions, OpenOptionsExt as _};
 use rustix::fs::OFlags;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{Capability, Digest, Effect, Fault, Name, Time, limits};
@@ -17,7 +18,7 @@ use crate::{
     Adapter, NoArguments, Prepared, arguments, certificate, failed, follow::follow, lines, resource, scalar::Scalar,
 };
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Files {
     pub roots: BTreeMap<Name, PathBuf>,

@@ -2,13 +2,14 @@
 
 use std::{fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use wvm_types::{Capability, CapabilityPattern, Fault, Identity, Name, Problems, text::clip};
 
 use crate::catalogue;
 
 /// A `[[grant]]` of a host's file.
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Grant {
     to: Grantee,

@@ -8,6 +8,7 @@ use std::{
 };
 
 use reqwest::{Certificate, Client, Method, Url, redirect::Policy};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{
@@ -19,13 +20,13 @@ use crate::{Adapter, Answer, Prepared, arguments, exposition, failed, resource, 
 
 pub const DEFAULT_TIMEOUT: Span = Span::seconds(5);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Http {
     endpoints: BTreeMap<Name, Short<Endpoint>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct Endpoint {
     url: String,
@@ -62,15 +63,16 @@ struct Request {
 }
 
 impl Http {
-    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
         for (name, Short(endpoint)) in &mut self.endpoints {
-            problems.take(format!("adapters/http/endpoints/{name}"), endpoint.check(base));
+            problems.take(format!("adapters/http/endpoints/{name}"), endpoint.check(base, secrets));
         }
     }
 }
 
 impl Endpoint {
-    pub fn check(&mut self, base: &Path) -> Result<(), Fault> {
+    pub fn check(&mut self, base: &Path, secrets: &crate::Secrets) -> Result<(), Fault> {
+        secrets.fill(self.headers.values_mut().chain([&mut self.url])).map_err(failed)?;
         self.ca = self.ca.as_ref().map(|path| base.join(path));
         self.url("", &BTreeMap::new()).and_then(|_| self.certificates()).map(drop)
     }

@@ -18,6 +18,7 @@ mod http;
 mod lines;
 mod process;
 mod scalar;
+mod secrets;
 mod service;
 mod store;
 mod tcp;
@@ -26,12 +27,14 @@ mod topics;
 use std::{collections::BTreeMap, path::Path, sync::Arc};
 
 use futures_util::{FutureExt as _, future::BoxFuture};
+use schemars::JsonSchema;
 use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::Value;
-use wvm_types::{Capability, Effect, Fault, Identity, Name, Problems, text::hint};
+use wvm_types::{Capability, Effect, Fault, Identity, Name, Problems, Revocations, text::hint};
 
 pub use family::end_leftovers;
 pub use grants::{Grant, check_needs};
+pub use secrets::{SecretSource, Secrets};
 pub use store::Store;
 
 pub trait Adapter: Send + Sync {
@@ -86,7 +89,7 @@ impl Prepared {
 }
 
 /// The `[adapters]` table of a host's file.
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct AdaptersSpec {
     files: files::Files,
@@ -98,6 +101,8 @@ pub struct AdaptersSpec {
     events: topics::Topics,
     app: app::Apps,
     store: store::Stores,
+    #[serde(skip)]
+    secrets: Arc<Secrets>,
 }
 
 /// A host's adapters, behind its grants.
@@ -106,19 +111,21 @@ pub struct Adapters {
     host: host::Host,
     configured: AdaptersSpec,
     grants: Vec<Grant>,
+    revocations: Arc<Revocations>,
 }
 
 impl AdaptersSpec {
     /// Notes each mistake, and makes paths relative to `base`, the folder of the host's file.
-    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+    pub fn check(&mut self, (base, secrets): (&Path, Secrets), problems: &mut Problems) {
         self.files.check(base);
-        self.exec.check(base, problems);
-        self.service.check(base, problems);
+        self.exec.check((base, &secrets), problems);
+        self.service.check((base, &secrets), problems);
         self.process.check(base, problems);
-        self.http.check(base, problems);
+        self.http.check((base, &secrets), problems);
         self.tcp.check(base, problems);
-        self.app.check(base, problems);
+        self.app.check((base, &secrets), problems);
         self.store.check(problems);
+        self.secrets = secrets.into();
     }
 
     /// What the grants allow that is not configured, which is probably a slip.
@@ -148,29 +155,51 @@ impl AdaptersSpec {
     }
 
     /// Running commands are noted in the folder `notes`, for [`end_leftovers`].
-    pub fn build(mut self, me: Arc<Identity>, grants: Vec<Grant>, notes: &Path) -> Adapters {
+    pub fn build(
+        mut self,
+        me: Arc<Identity>,
+        (grants, revocations): (Vec<Grant>, Arc<Revocations>),
+        notes: &Path,
+    ) -> Adapters {
         (self.exec.notes, self.service.notes) = (notes.to_owned(), notes.to_owned());
-        Adapters { host: host::Host::new(me.clone(), self.files.roots.clone()), me, configured: self, grants }
+        Adapters {
+            host: host::Host::new(me.clone(), self.files.roots.clone()),
+            me,
+            configured: self,
+            grants,
+            revocations,
+        }
     }
 }
 
 impl Adapters {
+    fn check_grants(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
+        self.revocations.check(signer).map_err(|why| Fault::Denied(why.to_string()))?;
+        grants::check(&self.grants, &self.me.name, signer, call)
+    }
+
     /// Checks a call against this host's grants to `signer`, and then against its adapter.
     pub fn prepare(&self, signer: &Identity, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
-        grants::check(&self.grants, &self.me.name, signer, call)?;
+        self.check_grants(signer, call)?;
         let adapter = if call.adapter() == "host" {
             Some(&self.host as &dyn Adapter)
         } else {
             self.configured.get(call.adapter())
         };
-        adapter.ok_or_else(|| failed(format!("`{call}` is for the steps of a worklet")))?.prepare(call, args)
+        let prepared =
+            adapter.ok_or_else(|| failed(format!("`{call}` is for the steps of a worklet")))?.prepare(call, args)?;
+        let secrets = self.configured.secrets.clone();
+        if secrets.is_empty() {
+            return Ok(prepared);
+        }
+        Ok(Prepared { perform: prepared.perform.map(move |answer| secrets.withhold(answer)).boxed(), ..prepared })
     }
 
     /// Whether `signer` could make a call with some arguments or other.
     pub fn permits(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
         catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
-        grants::check(&self.grants, &self.me.name, signer, call)?;
+        self.check_grants(signer, call)?;
         let (name, known) = (call.resource().0, self.configured.get(call.adapter()).map(Adapter::resources));
         match known.filter(|known| known.iter().all(|it| it.as_str() != name)) {
             Some(known) => Err(Fault::Denied(format!("`{call}`: this host has no `{name}`: {}", hint(name, known)))),
@@ -184,10 +213,7 @@ impl Adapters {
         let mut implied =
             implied.filter_map(|(start, right)| format!("{right}{}", kind.strip_prefix(start)?).parse().ok());
         implied.try_for_each(|need| self.permits(operator, &need))?;
-        self.configured
-            .events
-            .needs(operation, kind)
-            .try_for_each(|need| grants::check(&self.grants, &self.me.name, operator, &need))
+        self.configured.events.needs(operation, kind).try_for_each(|need| self.check_grants(operator, &need))
     }
 
     /// Whether a call that this right covers would be a change on this host.

@@ -7,6 +7,7 @@ use std::{
 
 use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{Capability, Effect, Fault, Name, Pattern, Problems, Short, limits, text::hint};
@@ -27,14 +28,14 @@ const SIGNALS: [(&str, Signal); 9] = [
 /// The kernel keeps this much of a program's name.
 const NAME_BYTES: usize = 15;
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Processes {
     matchers: BTreeMap<Name, Short<Matcher>>,
 }
 
 /// A process matches if it meets every key that is given.
-#[derive(Clone, Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Matcher {
     name: Option<String>,

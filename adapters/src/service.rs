@@ -5,6 +5,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_types::{Capability, Effect, Fault, Name, Problems, Short, Span};
@@ -17,7 +18,7 @@ use crate::{
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(10);
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Services {
     /// How to call systemd: through `sudo -n`, say, or with `--user`.
@@ -27,7 +28,7 @@ pub struct Services {
     pub notes: PathBuf,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct Unit {
     unit: Option<String>,
@@ -48,12 +49,13 @@ impl From<String> for Unit {
 }
 
 impl Services {
-    pub fn check(&mut self, base: &Path, problems: &mut Problems) {
+    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
         if let Some(argv) = &mut self.systemctl {
             problems.take("adapters/service/systemctl", check_argv(argv, base));
         }
         for (name, Short(unit)) in &mut self.units {
             let path = format!("adapters/service/units/{name}");
+            problems.take(&path, secrets.fill(unit.env.values_mut()));
             unit.cwd = base.join(&unit.cwd);
             let commands = [&mut unit.status, &mut unit.start, &mut unit.stop, &mut unit.restart, &mut unit.reload];
             let checked = commands.into_iter().flatten().map(|argv| problems.take(&path, check_argv(argv, base)));

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, io, path::Path, time::Instant};
 
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::{
@@ -16,7 +17,7 @@ use crate::{
     resource,
 };
 
-#[derive(Default, Deserialize)]
+#[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Tcp {
     /// `host:port`, or a path.

@@ -9,6 +9,7 @@ use rcgen::{
     BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
     KeyUsagePurpose, SanType,
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{Digest, Identity, Kind, Labels, Name, Span, Time, Trust, limits};
 
@@ -20,13 +21,15 @@ use crate::{
 
 const CA_LIFETIME: Span = Span::days(20 * 365);
 const MEMBER_LIFETIME: Span = Span::days(2 * 365);
+/// A member asks for a new certificate when it has this long left.
+pub const RENEW_WITHIN: Span = Span::days(365);
 
 pub fn new_key() -> SigningKey {
     SigningKey::from_bytes(&rand::random())
 }
 
 /// What a certificate is to say.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Enrolment {
     pub kind: Kind,
@@ -85,6 +88,12 @@ impl Authority {
     /// Certifies a key. Only the key comes from the member: all else is the authority's word.
     pub fn certify(&self, who: &Enrolment, key: &VerifyingKey, now: Time) -> Result<Arc<Identity>> {
         self.issue(who, false, key, now, MEMBER_LIFETIME)
+    }
+
+    /// The same certificate, for longer. It keeps its first date, so a revocation of the one is of the other too.
+    pub fn renew(&self, holder: &Identity, now: Time) -> Result<Arc<Identity>> {
+        let first = holder.not_before + limits::CLOCK_SKEW;
+        self.issue(&holder.into(), false, &holder.key, first, (now + MEMBER_LIFETIME).since(first))
     }
 
     /// Certifies a key that is on this machine.

@@ -28,6 +28,9 @@ pub struct Wishes {
     /// Whether it is to be passed over wherever there is a choice.
     #[serde(skip_serializing_if = "wvm_types::is_default")]
     pub draining: bool,
+    /// Whether it has the CA's key, and so renews certificates.
+    #[serde(skip_serializing_if = "wvm_types::is_default")]
+    pub enrols: bool,
 }
 
 impl Document for Card {

@@ -1,6 +1,6 @@
 //! A member's key and certificate with its fleet's CA, as three PEM files that curl can use too.
 
-use std::{path::Path, sync::Arc};
+use std::{os::unix::fs::MetadataExt as _, path::Path, sync::Arc};
 
 use anyhow::{Context as _, Result, ensure};
 use ed25519_dalek::{
@@ -15,6 +15,7 @@ use crate::files::write_private;
 const CA: &str = "ca.pem";
 const CERTIFICATE: &str = "cert.pem";
 const KEY: &str = "key.pem";
+const NEXT_KEY: &str = "next-key.pem";
 
 #[derive(Clone)]
 pub struct Credentials {
@@ -45,20 +46,31 @@ impl Credentials {
         Trust::new(&read_certificate(path)?).with_context(|| format!("cannot use {}", path.display()))
     }
 
-    /// The key kept in `dir`, made now if there is none. A join that is tried again uses the same one.
-    pub fn key_in(dir: &Path) -> Result<SigningKey> {
-        let path = dir.join(KEY);
+    /// The key to join with. It is never the one that `dir` has a certificate for, which may have been stolen.
+    ///
+    /// A join that is tried again uses the same one.
+    pub fn key_to_join(dir: &Path) -> Result<SigningKey> {
+        let path = dir.join(NEXT_KEY);
         if !path.exists() {
             write_key(&path, &crate::new_key())?;
         }
         read_key(&path)
     }
 
+    /// The same key, with a later certificate.
+    pub fn renewed(&self, certificate: &[u8]) -> Result<Self> {
+        Self::new(self.signer.key.clone(), certificate, self.trust.clone())
+    }
+
     pub fn save(&self, dir: &Path) -> Result<()> {
         let certificate = |der: &[u8]| pem("CERTIFICATE", der);
         write_key(&dir.join(KEY), &self.signer.key)?;
         write_private(&dir.join(CA), &certificate(self.trust.certificate()))?;
-        write_private(&dir.join(CERTIFICATE), &certificate(&self.signer.identity.certificate))
+        write_private(&dir.join(CERTIFICATE), &certificate(&self.signer.identity.certificate))?;
+        if read_key(&dir.join(NEXT_KEY)).is_ok_and(|next| next == self.signer.key) {
+            std::fs::remove_file(dir.join(NEXT_KEY))?;
+        }
+        Ok(())
     }
 }
 
@@ -80,6 +92,12 @@ pub(crate) fn write_key(path: &Path, key: &SigningKey) -> Result<()> {
 }
 
 pub(crate) fn read_key(path: &Path) -> Result<SigningKey> {
-    let read = || anyhow::Ok(SigningKey::from_pkcs8_pem(&std::fs::read_to_string(path)?)?);
+    let read = || {
+        ensure!(
+            std::fs::metadata(path)?.mode() & 0o077 == 0,
+            "others than its owner may use it: run `chmod 600` on it"
+        );
+        Ok(SigningKey::from_pkcs8_pem(&std::fs::read_to_string(path)?)?)
+    };
     read().with_context(|| format!("cannot read the key {}", path.display()))
 }

@@ -13,7 +13,7 @@ mod membership;
 mod swim;
 mod tree;
 
-pub use authority::{Authority, Enrolment, Invitation, new_key};
+pub use authority::{Authority, Enrolment, Invitation, RENEW_WITHIN, new_key};
 pub use binding::{Author, Binding, Bound, HostBinding, Meaning};
 pub use card::{Member, Wishes};
 pub use credentials::Credentials;

@@ -97,6 +97,13 @@ impl Links {
         Ok(())
     }
 
+    pub fn drop_revoked(&self) {
+        let is_revoked = |link: &Link| self.trust.revocations.check(&link.peer).is_err();
+        self.slots.lock().retain(|_, (slot, _)| {
+            !slot.try_lock().is_ok_and(|it| matches!(&*it, Some((Ok(link), _)) if is_revoked(link)))
+        });
+    }
+
     /// A link to that very member: an address is only a hint.
     pub async fn to_member(&self, member: &Member) -> Result<Link, LinkError> {
         let (link, name): (Link, &Name) = (self.to_address(&member.address).await?, &member.identity.name);
@@ -132,7 +139,9 @@ impl Links {
         let slot = self.slot(address, asked);
         let mut slot = slot.lock().await;
         match &*slot {
-            Some((Ok(link), _)) if !link.sender.is_closed() => return Ok(link.clone()),
+            Some((Ok(link), _)) if !link.sender.is_closed() && self.trust.revocations.check(&link.peer).is_ok() => {
+                return Ok(link.clone());
+            }
             // Those who queued behind a try share its failure, so that none waits out several timeouts.
             Some((Err(error), ended)) if *ended >= asked => return Err(error.clone()),
             _ => {}
@@ -162,6 +171,7 @@ impl Links {
         let connector = self.connector.lock().clone();
         let stream = connector.connect(tls::SERVER_NAME.try_into()?, tcp).await?;
         let peer = tls::peer(stream.get_ref().1, &self.trust)?;
+        self.trust.revocations.check(&peer)?;
         let (sender, connection) = http2::Builder::new(TokioExecutor::new())
             .timer(TokioTimer::new())
             .keep_alive_interval(KEEP_ALIVE)

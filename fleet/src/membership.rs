@@ -1,20 +1,29 @@
 //! The table of hosts that this one knows of. It is a hint for routing and never a permission.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
-use wvm_types::{Digest, Name, Selector, Signed, limits};
+use wvm_types::{Digest, Name, Revocations, Selector, Signed, limits};
 
 use crate::Member;
 
-#[derive(Default)]
 pub struct Membership {
+    revocations: Arc<Revocations>,
     members: RwLock<BTreeMap<Name, Member>>,
     changes: watch::Sender<()>,
 }
 
 impl Membership {
+    pub fn new(revocations: Arc<Revocations>) -> Self {
+        Self { revocations, members: RwLock::default(), changes: watch::Sender::default() }
+    }
+
+    pub fn drop_revoked(&self) {
+        self.members.write().retain(|_, member| self.revocations.check(&member.identity).is_ok());
+        self.changes.send_replace(());
+    }
+
     pub fn get(&self, name: &Name) -> Option<Member> {
         self.members.read().get(name).cloned()
     }
@@ -45,7 +54,7 @@ impl Membership {
             Some(known) => known.generation < member.generation,
             None => members.len() < limits::MEMBERS,
         };
-        if is_news {
+        if is_news && self.revocations.check(&member.identity).is_ok() {
             members.insert(member.identity.name.clone(), member);
             self.changes.send_replace(());
         }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{
     Attributes, Level, Name, Path, Query, RunId, is_default, limits,
@@ -11,7 +12,7 @@ use wvm_types::{
 /// How many names an error lists.
 const SHOWN: usize = 20;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Sort {
     #[default]
@@ -25,7 +26,7 @@ pub enum Sort {
 }
 
 /// One thing that has a name. Several may share one.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Entry {
     pub kind: Sort,
     pub host: Option<Name>,
@@ -40,7 +41,7 @@ pub struct Entry {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Found {
     pub name: Path,
     /// Its own name, if an alias led to it.

@@ -1,12 +1,13 @@
 //! A stream's `bind`: each of its events points a name in the tree somewhere.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_jacket::Text;
 use wvm_types::{Name, Path, Problems, Query, Several, Span, Time, is_default, limits, text::clip};
 
 use crate::{Signal, stream::about_an_event};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(
     deny_unknown_fields,
     expecting = "a table such as { name = \"/services/db/primary\", to = \"/hosts/${ event.host }\" }"

@@ -1,11 +1,12 @@
-//! What an operator signs about gauges and schemas, and the fleet spreads.
+//! What an operator signs about gauges, schemas and members, and the fleet spreads.
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_schemas::Listing;
-use wvm_types::{Digest, Document, Kind, Name, Signed, Time, is_default, limits, to_json};
+use wvm_types::{Digest, Document, Kind, Name, Power, Signed, Time, is_default, limits, to_json};
 use wvm_worklet::Modules;
 
 /// Of two with one name, the one issued later stands.
@@ -14,7 +15,7 @@ use wvm_worklet::Modules;
 pub struct Deployment {
     pub name: Name,
     pub issued: Time,
-    /// The gauge's file, or nothing if this is a removal, a switch or a schema.
+    /// The gauge's file, or nothing if this is a removal, a switch, a schema or a decree.
     pub gauge: Option<Value>,
     /// The modules of its probes and operators.
     pub modules: Modules,
@@ -24,6 +25,8 @@ pub struct Deployment {
     pub switch: Option<Switch>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub schema: Option<Arc<Listing>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub decree: Option<Decree>,
 }
 
 impl Document for Deployment {
@@ -41,6 +44,7 @@ impl Deployment {
             templates: BTreeMap::new(),
             switch: None,
             schema: None,
+            decree: None,
         }
     }
 
@@ -54,8 +58,46 @@ impl Deployment {
     }
 }
 
+/// An operator's word on members of the fleet.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+pub enum Decree {
+    Revoke {
+        kind: Kind,
+        name: Name,
+    },
+    /// Without a host it is for the fleet.
+    Freeze {
+        host: Option<Name>,
+        reason: Option<String>,
+    },
+    Thaw {
+        host: Option<Name>,
+    },
+}
+
+impl Decree {
+    /// The same for two that are about the same thing, and never that of a gauge.
+    pub fn name(&self) -> Name {
+        let subject = match self {
+            Self::Revoke { kind, name } => to_json(&(kind, name)),
+            Self::Freeze { host, .. } | Self::Thaw { host } => to_json(host),
+        };
+        format!("wvm.decree.{:.32}", Digest::of(&subject).to_string()).parse().expect("it is a name")
+    }
+
+    /// Whoever may make changes may stop them.
+    pub fn takes(&self) -> Power {
+        if matches!(self, Self::Freeze { .. }) { Power::Run } else { Power::Administer }
+    }
+
+    pub fn issue(self, issued: Time) -> Deployment {
+        Deployment { decree: Some(self.clone()), ..Deployment::removal(self.name(), issued) }
+    }
+}
+
 /// An operator's word that a gauge's rules are silent for a time, or that one of its probes is on or off.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Switch {
     pub gauge: Name,

@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{Digest, Identity, Name, Problems, Selector, Span, is_default, limits};
 use wvm_worklet::Action;
@@ -16,7 +17,7 @@ use crate::{
 
 const DEFAULT_LIFETIME: Span = Span::days(365);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct GaugeSpec {
     #[serde(skip_serializing_if = "is_default")]

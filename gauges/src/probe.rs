@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{Expression, Vocabulary};
@@ -13,7 +14,7 @@ use crate::{Nature, Packager, Signal, stage::Stage};
 const DEFAULT_PERIOD: Span = Span::seconds(10);
 const DEFAULT_TIMEOUT: Span = Span::minutes(1);
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct ProbeSpec {
     pub id: Name,

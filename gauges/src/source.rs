@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{Name, Problems, Query, text::hint};
 
@@ -62,7 +63,7 @@ impl fmt::Display for Source {
 wvm_types::serde_as_text!(Source, "a probe, a stream, \"GAUGE/STREAM\", \"alerts\" or \"events\"");
 
 /// Where a stream or a rule runs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub(crate) enum Reach {
     #[default]

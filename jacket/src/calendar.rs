@@ -6,6 +6,7 @@ use jiff::{
     SignedDuration,
     civil::{Date, DateTime},
 };
+use schemars::JsonSchema;
 use serde::Deserialize;
 use wvm_types::{Several, Time, text::clip};
 
@@ -109,7 +110,7 @@ impl fmt::Display for Period {
 wvm_types::serde_as_text!(Period, "a period such as \"Mon-Fri 22:00-02:00\"");
 
 /// Open within any window, or always if there is none, but never within a blackout.
-#[derive(Clone, Debug, Default, Deserialize)]
+#[derive(Clone, Debug, Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Calendar {
     pub(crate) window: Several<Period>,

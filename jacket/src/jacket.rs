@@ -2,6 +2,7 @@
 
 use std::num::NonZeroU32;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{
@@ -18,7 +19,7 @@ const DEFAULT_TIMEOUT: Span = Span::minutes(1);
 const HEAD_START_MILLIS: i64 = 10_000;
 
 /// A `[step.jacket]` table, as written.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct JacketSpec {
     #[serde(skip_serializing_if = "is_default")]
@@ -73,14 +74,14 @@ pub struct JacketSpec {
     bound: Option<BoundSpec>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { name = \"/services/db/primary\", to = \"here\" }")]
 struct BoundSpec {
     name: Query,
     to: String,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 struct LockSpec {
     name: String,
@@ -107,7 +108,7 @@ impl Lock {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { attempts = 3, backoff = \"5s\" }")]
 pub struct Retry {
     /// In all, the first included.

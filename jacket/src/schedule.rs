@@ -4,6 +4,7 @@ use croner::{
     Cron,
     parser::{CronParser, FixedTimeRule, Seconds, Year},
 };
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Digest, Span, Time, limits, text::clip};
@@ -11,7 +12,7 @@ use wvm_types::{Digest, Span, Time, limits, text::clip};
 use crate::{Scope, Template, Zone};
 
 /// What becomes of rounds whose time passed while they could not run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Missed {
     /// One round stands for them all.

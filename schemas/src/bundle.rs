@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Digest, Name, Object, Problems, Several, is_default, limits, text::hint, to_json};
 
-use crate::{Claim, Language, Listing, json::JsonSchema, processor::Processor, xml::SPACE, xsd::Xsd};
+use crate::{Claim, Language, Listing, json::Validator, processor::Processor, xml::SPACE, xsd::Xsd};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct BundleSpec {
     #[serde(skip_serializing_if = "is_default")]
@@ -115,7 +116,7 @@ pub struct Packed {
 
 pub(crate) enum Schema {
     Xsd(Xsd),
-    Json(JsonSchema),
+    Json(Validator),
 }
 
 pub struct Bundle {
@@ -140,7 +141,7 @@ impl Bundle {
             let file = beside("", file);
             let schema = noting.text(&file).and_then(|text| match text.trim_start_matches(SPACE).starts_with('<') {
                 true => Xsd::compile(&file, &*noting).map(Schema::Xsd),
-                false => JsonSchema::compile(&file, noting.clone()).map(Schema::Json),
+                false => Validator::compile(&file, noting.clone()).map(Schema::Json),
             });
             problems.take("schema", schema)
         });

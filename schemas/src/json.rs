@@ -2,7 +2,7 @@
 
 use std::{error::Error, sync::Arc};
 
-use jsonschema::{PatternOptions, Retrieve, Uri, Validator};
+use jsonschema::{PatternOptions, Retrieve, Uri};
 use serde_json::Value;
 use wvm_types::{limits, text::clip};
 
@@ -11,8 +11,12 @@ use crate::{Files, bundle::beside};
 /// Deep enough for any `..` that stays among an author's folders.
 const BASE: &str = "wvm:///_/_/_/_/_/_/_/_/";
 
-pub(crate) struct JsonSchema {
-    validator: Validator,
+const ERRORS_GATHERED: usize = 4096;
+
+pub(crate) struct Validator {
+    validator: jsonschema::Validator,
+    /// The most branches of a `oneOf` or an `anyOf`.
+    branches: usize,
     pub id: Option<String>,
     pub tags: Vec<String>,
 }
@@ -41,7 +45,7 @@ impl Retrieve for Neighbours {
     }
 }
 
-impl JsonSchema {
+impl Validator {
     pub fn compile(file: &str, files: Arc<dyn Files>) -> Result<Self, String> {
         let schema = read(file, &*files)?;
         let id = schema["$id"].as_str().or(schema["id"].as_str()).map(str::to_owned);
@@ -55,14 +59,35 @@ impl JsonSchema {
             .build(&schema)
             .map_err(|why| format!("{file}{}: {why}", why.instance_path()))?;
         let tags = schema["properties"].as_object().into_iter().flat_map(|it| it.keys().cloned()).collect();
-        Ok(Self { validator, id, tags })
+        Ok(Self { validator, branches: branches(&schema), id, tags })
     }
 
     /// The first mistake, after its place.
     pub fn validate(&self, value: &Value) -> Result<(), (String, String)> {
+        // To say where, the library gathers the mistakes of every branch at every depth.
+        if self.branches.saturating_pow(depth(value)) > ERRORS_GATHERED {
+            let why =
+                || (String::new(), "it breaks its schema, and is too deep to find where among the branches".into());
+            return if self.validator.is_valid(value) { Ok(()) } else { Err(why()) };
+        }
         self.validator.validate(value).map_err(|why| {
             let shown = clip(&why.instance().to_string(), 80);
             (why.instance_path().to_string(), why.masked_with(shown).to_string())
         })
     }
+}
+
+fn inside(value: &Value) -> impl Iterator<Item = &Value> {
+    value.as_array().into_iter().flatten().chain(value.as_object().into_iter().flat_map(|fields| fields.values()))
+}
+
+fn depth(value: &Value) -> u32 {
+    inside(value).map(|it| 1 + depth(it)).max().unwrap_or(0)
+}
+
+/// Another file is taken to have two.
+fn branches(schema: &Value) -> usize {
+    let own = ["oneOf", "anyOf"].map(|key| schema[key].as_array().map_or(1, Vec::len));
+    let elsewhere = schema["$ref"].as_str().filter(|it| !it.starts_with('#')).map(|_| 2);
+    inside(schema).map(branches).chain(own).chain(elsewhere).max().unwrap_or(1)
 }

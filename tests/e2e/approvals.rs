@@ -14,7 +14,7 @@ fn a_quorum_of_others_with_the_role_approves_across_a_restart() {
         "approval by 2 with the role `admin`, other than dev: really?",
     );
     fleet.wvm(&["approve", &id]).code(2).says("asks for a second person");
-    person(&fleet, "viewer", "viewer")(&["approve", &id]).code(2).says("takes the role `admin`");
+    person(&fleet, "guest", "guest")(&["approve", &id]).code(2).says("takes the role `admin`");
     {
         let first = person(&fleet, "first", "admin");
         first(&["approve", &id, "--step", "one"]).code(2).says("the step that waits is `two`");

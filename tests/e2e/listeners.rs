@@ -42,7 +42,10 @@ fn lines_are_packaged_and_validated_and_what_cannot_be_read_is_a_dead_letter() {
         ("parse = \"logfmt\"", "id=1 status=\"not ok\"\r\nwords\n"),
         ("parse = \"json\"", "\u{feff}{\"id\": \"2\", \"status\": \"not ok\"}\n\n{\"id\": 0}"),
         ("parse = { regex = '(?<id>\\d+): (?<status>.*)' }", "other\n3: not ok\n"),
-        ("parse = \"syslog\"\nparse_message = \"logfmt\"", "<11>Oct  1 22:14:15 h api: id=4 status=\"not ok\"\n"),
+        (
+            "parse = \"syslog\"\nparse_message = \"logfmt\"",
+            "404 not found\n<11>Oct  1 22:14:15 h api: id=4 status=\"not ok\"\n",
+        ),
     ]
     .map(|(keys, text)| (free_port().unwrap(), keys, text));
     let listeners = forms.map(|(address, keys, _)| {
@@ -62,7 +65,7 @@ fn lines_are_packaged_and_validated_and_what_cannot_be_read_is_a_dead_letter() {
     }
     assert_eq!(fleet.events("job")[3]["severity"], "err");
     wait_for("the dead letters", || {
-        fleet.dead_letters().iter().map(|it| &it["reason"]).eq(["malformed", "malformed", "invalid"])
+        fleet.dead_letters().iter().map(|it| &it["reason"]).eq(["malformed", "malformed", "invalid", "malformed"])
     });
 }
 

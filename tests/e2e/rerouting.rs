@@ -78,7 +78,7 @@ fn an_operator_reroutes_a_parked_run_and_refusals_are_recorded() {
     fleet.await_parked("b", 1);
     let reroute = |fleet: &TestFleet, args: &[&str]| fleet.wvm(&[&["reroute", &id], args].concat());
 
-    person(&fleet, "eve", "viewer")(&["reroute", &id, "--remove", "last"]).code(1).says("does not let operator eve");
+    person(&fleet, "eve", "guest")(&["reroute", &id, "--remove", "last"]).code(1).says("does not let operator eve");
     reroute(&fleet, &["--remove", "first"]).code(1).says("not among the `steps`");
     reroute(&fleet, &["--set", "other=1"]).code(1).says("see `write`");
     reroute(&fleet, &["--replace", "last", "--with", "extra", "--on", "c", "--set", "ticket=42"]).code(0);

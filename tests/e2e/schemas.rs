@@ -108,6 +108,12 @@ fn json_parts_are_found_by_schema_path_and_tag_and_a_url_is_never_fetched() {
     assert_eq!(data(taken), json!([{"id": 1, "lines": [{"n": 2, "twice": 4}], "pay": {"card": "hidden"}, "x": "hi"}]));
     assert_eq!(Vec::from_iter(fleet.dead_letters().iter().map(|it| &it["place"])), ["/id", "/lines"]);
 
+    let branch = |op: &str| json!({"properties": {"arg": {"$ref": "#"}, "op": {"const": op}}, "required": ["op"], "type": "object"});
+    fleet.write("sum/sum.json", &json!({"oneOf": [branch("neg"), branch("abs"), {"type": "number"}]}).to_string());
+    fleet.add_schema("sum", "schema = \"sum.json\"");
+    let deep = (0..40).fold(json!("x"), |arg, _| json!({"op": "abs", "arg": arg}));
+    assert_eq!(post_json(&fleet, "wvm:schema/sum", &[("5", deep)])["last"]["reason"], "invalid");
+
     let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}/schema.json", server.local_addr().unwrap());
     assert_eq!(post_json(&fleet, &url, &[("4", json!({}))])["last"]["reason"], "unknown");

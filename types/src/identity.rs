@@ -1,12 +1,32 @@
 use std::{collections::BTreeSet, fmt};
 
 use ed25519_dalek::VerifyingKey;
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use x509_parser::{certificate::X509Certificate, extensions::GeneralName};
 
 use crate::{Blob, Labels, Name, Time, TrustError, limits};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub const ADMIN_ROLE: &str = "admin";
+/// An operator with any of these has only the powers that they give. One with none may run and approve.
+const ROLES: [(&str, &[Power]); 4] = [
+    ("viewer", &[]),
+    ("runner", &[Power::Run]),
+    ("approver", &[Power::Approve]),
+    (ADMIN_ROLE, &[Power::Run, Power::Approve, Power::Administer]),
+];
+
+/// What an operator may do in the fleet as a whole. What they may do to a host is for its grants to say.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Power {
+    View,
+    Run,
+    Approve,
+    Administer,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Kind {
     Host,
@@ -78,6 +98,18 @@ impl Identity {
     /// Whether this is an enrolled member of that kind.
     pub fn is(&self, kind: Kind) -> bool {
         self.kind == kind && !self.invitation
+    }
+
+    pub fn may(&self, power: Power) -> Result<(), TrustError> {
+        let mut held = ROLES.iter().filter(|(role, _)| self.roles.contains(*role)).peekable();
+        let has_it = match held.peek() {
+            None => power != Power::Administer,
+            Some(_) => held.any(|(_, powers)| powers.contains(&power)),
+        };
+        match ROLES.iter().find(|(_, powers)| powers.contains(&power)) {
+            Some((role, _)) if !has_it => Err(TrustError::Powerless { holder: self.to_string(), role }),
+            _ => Ok(()),
+        }
     }
 
     pub fn valid_at(&self, time: Time) -> Result<(), TrustError> {

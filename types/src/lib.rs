@@ -12,6 +12,7 @@ mod outcome;
 mod pattern;
 mod portion;
 mod query;
+mod revocations;
 mod selector;
 mod several;
 mod short;
@@ -22,12 +23,13 @@ mod time;
 pub use capability::{Capability, CapabilityPattern, Effect, Fault};
 pub use digest::{Digest, RunId};
 pub use event::Event;
-pub use identity::{Identity, Kind};
+pub use identity::{ADMIN_ROLE, Identity, Kind, Power};
 pub use name::Name;
 pub use outcome::Outcome;
 pub use pattern::Pattern;
 pub use portion::Portion;
 pub use query::{Attributes, Export, Level, Path, Query};
+pub use revocations::Revocations;
 pub use selector::{Labels, Selector, Term};
 pub use several::Several;
 pub use short::Short;
@@ -39,12 +41,30 @@ pub use time::{Rate, Span, Time};
 pub type Object = serde_json::Map<String, serde_json::Value>;
 
 #[doc(hidden)]
-pub use serde as __serde;
+pub use {schemars as __schemars, serde as __serde};
+
+/// Gives a type this JSON Schema.
+#[macro_export]
+macro_rules! described_as {
+    ($type:ty, $schema:tt) => {
+        impl $crate::__schemars::JsonSchema for $type {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($type).into()
+            }
+
+            fn json_schema(_: &mut $crate::__schemars::SchemaGenerator) -> $crate::__schemars::Schema {
+                $crate::__schemars::json_schema!($schema)
+            }
+        }
+    };
+}
 
 /// Serialises a type as its `Display` text and parses it back with `FromStr`.
 #[macro_export]
 macro_rules! serde_as_text {
     ($type:ty, $expecting:literal) => {
+        $crate::described_as!($type, {"type": "string", "description": $expecting});
+
         impl $crate::__serde::Serialize for $type {
             fn serialize<S: $crate::__serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
                 serializer.collect_str(self)

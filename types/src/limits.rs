@@ -87,6 +87,8 @@ pub const CONNECTIONS: usize = 4096;
 pub const REQUESTS: usize = 2048;
 pub const JOURNAL_QUEUE: usize = 4096;
 pub const MEMBERS: usize = 20_000;
+/// Revocations and freezes.
+pub const DECREES: usize = 10_000;
 pub const PAGE: usize = 1000;
 pub const PAGE_BYTES: usize = 16 * MIB;
 

@@ -47,6 +47,8 @@ impl fmt::Display for Portion {
     }
 }
 
+crate::described_as!(Portion, {"type": ["integer", "string"], "description": "a count, or a share such as \"25%\""});
+
 impl Serialize for Portion {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)

@@ -2,6 +2,8 @@
 
 use std::{collections::BTreeMap, fmt, str::FromStr};
 
+use schemars::JsonSchema;
+
 use crate::{
     Name, Selector, limits,
     selector::Term,
@@ -168,7 +170,7 @@ crate::serde_as_text!(Path, "a name such as \"/services/db\"");
 crate::serde_as_text!(Query, "a name or a query, such as \"/services/*(zone=a)\"");
 
 /// A name that a host or a resident offers for as long as it is there.
-#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Export {
     name: String,

@@ -6,9 +6,10 @@ use base64::{Engine as _, prelude::BASE64_STANDARD};
 use ed25519_dalek::{Signature, Signer as _, SigningKey, VerifyingKey};
 use lru::LruCache;
 use parking_lot::Mutex;
+use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
-use crate::{Digest, Identity, Kind, Time, identity::public_key};
+use crate::{Digest, Identity, Kind, Power, Revocations, Time, identity::public_key};
 
 /// Shared bytes: raw in a binary format, base64 in JSON.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -46,6 +47,8 @@ impl fmt::Debug for Blob {
     }
 }
 
+crate::described_as!(Blob, {"type": "string", "contentEncoding": "base64"});
+
 impl Serialize for Blob {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         if serializer.is_human_readable() {
@@ -72,10 +75,12 @@ pub trait Document: Serialize + DeserializeOwned {
     /// What it is called. This is signed with it, so that one kind cannot pass for another.
     const PURPOSE: &'static str;
     const SIGNED_BY: Kind;
+    /// What an operator needs to sign one.
+    const TAKES: Power = Power::Run;
 }
 
 /// A document's bytes exactly as they were signed, with the signer's certificate.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Signed {
     pub body: Blob,
     pub certificate: Blob,
@@ -120,6 +125,10 @@ pub enum TrustError {
     Stranger,
     #[error("the certificate of {holder} is valid from {from} until {until}, and not at {time}")]
     OutOfDate { holder: String, from: Time, until: Time, time: Time },
+    #[error("{holder} was revoked at {at}: an administrator can invite them again")]
+    Revoked { holder: String, at: Time },
+    #[error("that takes the role `{role}`, which {holder} lacks")]
+    Powerless { holder: String, role: &'static str },
     #[error("the {0} does not match its signature: it was forged or altered")]
     Forged(&'static str),
     #[error("the {purpose} is signed by {signer}, but only an enrolled {wanted} may sign one")]
@@ -132,6 +141,8 @@ pub enum TrustError {
 pub struct Trust {
     certificate: Blob,
     key: VerifyingKey,
+    /// For whoever admits a member or lets one act. A signature from before stays good, so that old trails verify.
+    pub revocations: Arc<Revocations>,
     identities: Mutex<LruCache<Digest, Arc<Identity>>>,
     signatures: Mutex<LruCache<Digest, ()>>,
 }
@@ -143,6 +154,7 @@ impl Trust {
         Ok(Self {
             certificate: ca.into(),
             key: public_key(&parsed).ok_or(TrustError::Unreadable)?,
+            revocations: Arc::default(),
             identities: Mutex::new(LruCache::sparse(REMEMBERED)),
             signatures: Mutex::new(LruCache::sparse(REMEMBERED)),
         })
@@ -176,6 +188,7 @@ impl Trust {
             let signer = signer.to_string();
             return Err(TrustError::WrongSigner { purpose: T::PURPOSE, signer, wanted: T::SIGNED_BY });
         }
+        signer.may(T::TAKES)?;
         let message = message::<T>(&signed.body, &signed.certificate);
         let pair = Digest::of_parts(&[message.as_bytes(), &signed.signature]);
         if self.signatures.lock().get(&pair).is_none() {

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, fmt};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_jacket::{Scope, Template, Text, Vocabulary};
@@ -20,7 +21,7 @@ pub fn is_reference(text: &str) -> bool {
 /// The digest of each module that a document uses.
 pub type Modules = BTreeMap<String, Digest>;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `call` or `run`")]
 pub struct ActionSpec {
     #[serde(skip_serializing_if = "is_default")]

@@ -2,16 +2,18 @@
 
 use std::{collections::BTreeSet, num::NonZeroU32, sync::Arc};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{
-    Digest, Document, Identity, Kind, Name, Object, Outcome, RunId, Signed, Span, Time, is_default, limits, text::join,
+    Digest, Document, Identity, Kind, Name, Object, Outcome, Power, RunId, Signed, Span, Time, is_default, limits,
+    text::join,
 };
 
 use crate::{Errand, Params, Record, Run, Verifier};
 
 /// A `[step.approval]` table.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { role = \"oncall\" }")]
 pub struct Approval {
     pub role: Name,
@@ -45,6 +47,7 @@ pub struct Decision {
 impl Document for Decision {
     const PURPOSE: &str = "decision";
     const SIGNED_BY: Kind = Kind::Operator;
+    const TAKES: Power = Power::Approve;
 }
 
 pub(crate) enum Tally {

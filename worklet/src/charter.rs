@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use wvm_types::{Blob, Digest, Document, Event, Kind, Name, Object, Rate, RunId, Selector, Signed, Time, is_default};
@@ -100,7 +101,7 @@ pub struct Cause {
 }
 
 /// An event, without its data.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Citation {
     pub id: String,
     pub source: String,

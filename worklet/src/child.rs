@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{Scope, Template, Vocabulary};
@@ -9,7 +10,7 @@ use wvm_types::{Capability, Object, Problems, Time, is_default, limits, text::hi
 
 use crate::{Plan, Step, manifest::StepSpec, plan::check_identifier};
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `id` and `worklet`")]
 pub struct ChildSpec {
     id: String,

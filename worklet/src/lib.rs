@@ -50,7 +50,7 @@ pub use reroute::{Amendment, Edit, Editor, HostAmendment, Rerouting};
 pub use resolution::Resolution;
 pub use run::Run;
 pub use step::Step;
-pub use summons::{ADMIN_ROLE, Summons, Traveller};
+pub use summons::{Summons, Traveller};
 pub use target::Target;
 pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record, Residence};
 pub use verifier::Verifier;

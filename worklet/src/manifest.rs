@@ -3,6 +3,7 @@
 
 use std::{collections::BTreeMap, fmt, num::NonZeroU32, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
@@ -10,7 +11,7 @@ use wvm_types::{Name, Object, Portion, Problems, Selector, Several, Span, is_def
 
 use crate::{ActionSpec, Approval, Params, Rerouting, Rule, child::ChildSpec, flow::OnFailure};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Manifest {
     #[serde(skip_serializing_if = "is_default")]
@@ -76,7 +77,7 @@ impl fmt::Display for Lifetime {
 wvm_types::serde_as_text!(Lifetime, "a duration with its unit, such as \"15m\", or \"never\"");
 
 /// A lock that the whole run holds, from before its first step until after its undo.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { name = \"repair\", slots = 1, keeper = \"lb-1\" }")]
 pub struct FleetLock {
     pub name: Name,
@@ -91,7 +92,7 @@ impl FleetLock {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StepSpec {
     pub id: String,
@@ -192,7 +193,7 @@ impl StepSpec {
 }
 
 /// How many of the hosts that match a step visits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Visit {
     #[default]
@@ -204,7 +205,7 @@ pub enum Visit {
 }
 
 /// When a step's labels or name are turned into hosts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Bind {
     /// At the launch.

@@ -1,3 +1,4 @@
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{TrustError, limits, text::clip};
 
@@ -9,7 +10,7 @@ pub struct Refusal {
     pub message: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Reason {
     Malformed,
@@ -45,7 +46,9 @@ impl From<TrustError> for Refusal {
         let reason = match error {
             TrustError::Unreadable | TrustError::Stranger | TrustError::Forged(_) => Reason::Forged,
             TrustError::OutOfDate { .. } => Reason::Expired,
-            TrustError::WrongSigner { .. } => Reason::Unauthorized,
+            TrustError::WrongSigner { .. } | TrustError::Revoked { .. } | TrustError::Powerless { .. } => {
+                Reason::Unauthorized
+            }
             TrustError::Unknown(..) => Reason::Version,
         };
         reason.because(error)

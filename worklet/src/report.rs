@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
@@ -10,7 +11,7 @@ use crate::{Citation, Errand, Record, Run, route::Change};
 
 const UNKNOWN: &str = "its host never said what it did, so look there";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Status {
     Running,
@@ -54,7 +55,7 @@ pub enum Stage {
     Arrived,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Report {
     pub id: RunId,
     pub name: Name,
@@ -86,7 +87,7 @@ pub struct Report {
     pub receipt: Option<Blob>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Trigger {
     pub gauge: Name,
     pub rule: Name,
@@ -95,7 +96,7 @@ pub struct Trigger {
     pub events: Vec<Citation>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Remainder {
     pub step: String,
     pub host: Name,
@@ -110,7 +111,7 @@ impl Remainder {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct NotRun {
     pub step: String,
     /// Empty if the step's hosts were never chosen.

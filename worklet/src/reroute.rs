@@ -2,6 +2,7 @@
 
 use std::{fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{
     Document, Identity, Kind, Name, Object, Problems, RunId, Selector, Several, Time, is_default, limits,
@@ -13,7 +14,7 @@ use crate::{Plan, Step, Target, flow};
 const DEFAULT_EDITS: usize = 16;
 
 /// A manifest's `[reroute]` table. Without one, nobody may edit.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Rerouting {
     #[serde(skip_serializing_if = "is_default")]
@@ -98,7 +99,7 @@ impl fmt::Display for Editor<'_> {
 }
 
 /// One change to the steps ahead, or to the state. It has one of the first five keys.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Edit {
     #[serde(skip_serializing_if = "is_default")]

@@ -1,12 +1,13 @@
 //! An operator's way out for a run that is in doubt, or whose custodian is gone: a new epoch (promise 3).
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time, limits};
 
 use crate::{Entry, Errand, Rank, Reason, Record, Refusal, Run, Verifier, World};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Resolution {
     pub run: RunId,

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Digest, Document, Identity, Kind, Name, RunId, Signed, Time, is_default, limits, to_json};
+use wvm_types::{ADMIN_ROLE, Digest, Document, Identity, Kind, Name, RunId, Signed, Time, is_default, limits, to_json};
 
 use crate::{
     Reason::{Malformed, Replayed, TooLarge, Unauthorized},
@@ -14,7 +14,6 @@ use crate::{
 };
 
 /// The role that may invite, and may place anyone's residents.
-pub const ADMIN_ROLE: &str = "admin";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]

@@ -1,5 +1,8 @@
 //! The entries of a trail: what happened at each stop, signed by the host that saw it.
 
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Capability, Digest, Document, Effect, Kind, Name, Outcome, RunId, Signed, Time, is_default, limits};
@@ -28,7 +31,7 @@ impl Document for Entry {
 }
 
 /// One visit of a step, or its undo. This is also an item of `trail` in a report.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Record {
     pub step: String,
@@ -71,6 +74,9 @@ pub struct Record {
     pub logs: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub notes: Vec<String>,
+    /// The first keys of the state that it changed, each with the start of its new JSON, or nothing if it went.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub state_changes: BTreeMap<String, Option<String>>,
 }
 
 impl Record {
@@ -101,12 +107,13 @@ impl Record {
             calls: Calls::default(),
             logs: Vec::new(),
             notes: Vec::new(),
+            state_changes: BTreeMap::new(),
         }
     }
 }
 
 /// What an entry says of a resident.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Residence {
     Left,
@@ -119,7 +126,7 @@ pub enum Residence {
 }
 
 /// A stop that runs no junction. A report shows one only if it has something to say.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Errand {
     /// Taking the run's lock, at its keeper.
@@ -141,7 +148,7 @@ pub enum Errand {
     Revocation,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Halt {
     Cancelled,
@@ -150,7 +157,7 @@ pub enum Halt {
     Full,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Call {
     pub capability: Capability,
@@ -160,7 +167,7 @@ pub struct Call {
     pub count: u32,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum CallResult {
     Done,
@@ -180,7 +187,7 @@ impl Call {
 }
 
 /// The adapter calls of one visit, equal ones counted together.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
 pub struct Calls(Vec<Call>);
 

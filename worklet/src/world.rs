@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde_json::Value;
 use wvm_types::{Capability, Identity, Name, Query, Selector, Signer, Time};
 
-use crate::Verifier;
+use crate::{Run, Verifier};
 
 pub trait World {
     fn now(&self) -> Time;
@@ -64,6 +64,16 @@ pub trait Site: World {
 
     /// Refuses an operator who may not subscribe to events of this type here.
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String>;
+
+    /// Why this host lets no junction with these rights start until further notice, if that is so.
+    fn freeze(&self, _needs: &[Capability]) -> Option<String> {
+        None
+    }
+
+    /// Whether the operator who signed a run, or the host that launched it from a template, has been revoked.
+    fn is_revoked(&self, _run: &Run) -> bool {
+        false
+    }
 
     /// The first moment from now on at which this host lets a junction with these rights start, if there is one.
     fn opening(&self, needs: &[Capability]) -> Option<Time>;

@@ -164,7 +164,7 @@ pub async fn join(invitation: Invitation, site: &Site, home: &Path) -> Result<st
             known.signer.identity
         );
     }
-    let key = Credentials::key_in(&dir)?;
+    let key = Credentials::key_to_join(&dir)?;
     let link = Links::new(&invitation.credentials)?.to_address(&invitation.address).await;
     let link = link.map_err(|error| Trouble::Unreachable(error.to_string()))?;
     let request = to_json(&Join { public_key: key.verifying_key().as_bytes()[..].into() });

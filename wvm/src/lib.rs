@@ -10,8 +10,11 @@ pub mod operator;
 pub mod protocol;
 
 mod attempt;
+mod backup;
 mod config;
+mod console;
 mod daemon;
+mod doctor;
 mod enrol;
 mod files;
 mod journal;

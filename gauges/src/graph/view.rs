@@ -5,6 +5,7 @@ use std::{
     sync::Arc,
 };
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Name, Time};
@@ -18,7 +19,7 @@ use crate::{
     operators::{Moment, Operator},
 };
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct NodeStatus {
     pub id: String,
     pub operator: String,

@@ -1,5 +1,6 @@
 //! What a rule does when it fires, when its trouble is over, and when its budget is spent.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_jacket::{Scope, Template, Vocabulary};
@@ -9,7 +10,7 @@ use wvm_worklet::{Cause, Citation};
 use super::Firing;
 use crate::{Probe, Signal};
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub(super) struct ActionsSpec {
     #[serde(skip_serializing_if = "is_default")]
@@ -24,7 +25,7 @@ pub(super) struct ActionsSpec {
     pub focus: Option<Focus>,
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct EmitSpec {
     #[serde(rename = "type")]
@@ -39,7 +40,7 @@ impl From<String> for EmitSpec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct NotifySpec {
     endpoint: String,
@@ -55,7 +56,7 @@ impl From<String> for NotifySpec {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { probe = \"fine\", for = \"5m\" }")]
 pub(super) struct Focus {
     probe: Name,

@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_types::{Name, RunId, Span, Time, is_default, limits};
+use wvm_types::{Name, Rate, RunId, Span, Time, is_default, limits};
 
 use super::{Rule, firings::Firings};
 use crate::{
@@ -114,7 +115,7 @@ impl Key {
 }
 
 /// A rule's state, for people.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Summary {
     /// How many keys are in trouble now, and the first few.
     pub tripped: usize,
@@ -122,6 +123,9 @@ pub struct Summary {
     /// How many keys have spent their budget.
     pub exhausted: usize,
     pub breaker_open: bool,
+    /// What each key may spend, and the most that one has.
+    pub budget: Rate,
+    pub spent: u32,
     /// How often it has fired, or in shadow would have.
     pub dispatched: u64,
     pub shadow: bool,
@@ -154,6 +158,8 @@ impl Memory {
             tripped: tripped.clone().count(),
             tripped_keys: tripped.take(10).map(|(name, _)| name.to_string()).collect(),
             exhausted: self.keys.iter().filter(|(_, key)| key.firings.is_spent(rule.budget, now)).count(),
+            budget: rule.budget,
+            spent: self.keys.iter().map(|(_, key)| key.firings.used(rule.budget, now)).max().unwrap_or(0),
             breaker_open: whole.is_some_and(|whole| whole.firings.is_spent(rule.breaker, now)),
             dispatched: whole.map_or(0, |whole| whole.dispatched),
             shadow: rule.is_shadow,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_jacket::{Expression, Vocabulary};
 use wvm_types::{Name, Object, Problems, Rate, Several, Short, Span, is_default, limits};
@@ -23,7 +24,7 @@ const DEFAULT_BUDGET: Rate = Rate { count: 10, per: Span::minutes(60) };
 const BUDGETS_IN_BREAKER: u32 = 10;
 const DEFAULT_CHAIN: u8 = 4;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(crate) struct RuleSpec {
     pub id: Name,
@@ -75,7 +76,7 @@ pub(crate) struct RuleSpec {
     on_exhausted: Option<ActionsSpec>,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 struct StepSpec {
     #[serde(skip_serializing_if = "is_default")]

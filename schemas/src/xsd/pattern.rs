@@ -8,13 +8,14 @@ const NAME_REST: &str = r"\-.0-9\xB7\x{300}-\x{36F}\x{203F}\x{2040}";
 
 /// One that matches a whole text if any of these does.
 pub(super) fn compile(patterns: &[&str]) -> Result<Regex, String> {
-    let build = |it: &str| RegexBuilder::new(it).size_limit(8 * limits::MIB).build();
+    let build = |it: &str| RegexBuilder::new(it).size_limit(32 * limits::MIB).build();
     let translate = |pattern: &&str| {
         let translated = translate(pattern)?;
         // Alone first, so that a stray `)` cannot break out of the anchors.
-        build(&translated)
-            .map(|_| translated)
-            .map_err(|why| why.to_string().lines().last().unwrap_or_default().to_owned())
+        build(&translated).map(|_| translated).map_err(|why| match why {
+            regex::Error::CompiledTooBig(_) => "its count is too large: write `+` or `*`, and give xs:maxLength".into(),
+            why => why.to_string().lines().last().unwrap_or_default().to_owned(),
+        })
     };
     let each =
         patterns.iter().map(|it| translate(it).map_err(|why| format!("the pattern {it:?} cannot be used: {why}")));

@@ -136,7 +136,9 @@ impl Atom<'_> {
             Meaning::List(items) => return items.into_iter().map(Atom::into_json).collect(),
             Meaning::Boolean(truth) => return truth.into(),
             Meaning::Decimal { is_integer: true } => self.text.parse().ok().and_then(serde_json::Number::from_i128),
-            Meaning::Decimal { .. } => self.text.parse().ok().and_then(serde_json::Number::from_f64),
+            Meaning::Decimal { .. } if self.digits().0 <= f64::DIGITS as usize => {
+                self.text.parse().ok().and_then(serde_json::Number::from_f64)
+            }
             Meaning::Float(number) => serde_json::Number::from_f64(number),
             _ => None,
         };

@@ -81,6 +81,10 @@ fn check_one(element: &Element<'_>, within: &str) -> Result<(), String> {
             ("sort", "order") => "ascending descending",
             _ => return Ok(()),
         };
-        if has(values, value) { Ok(()) } else { Err(unsupported(format_args!("{key}={value:?} on xsl:{name}"))) }
+        if has(values, value) {
+            Ok(())
+        } else {
+            Err(format!("{key}={value:?} on xsl:{name} is not supported: write {}", values.replace(' ', " or ")))
+        }
     })
 }

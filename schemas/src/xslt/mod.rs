@@ -104,6 +104,10 @@ impl Stylesheet {
         if made.iter().all(|it| matches!(it, tree::Made::Text(text) if text.trim_matches(SPACE).is_empty())) {
             return Ok(None);
         }
+        let count = made.iter().filter(|it| matches!(it, tree::Made::Element(..))).count();
+        if count != 1 {
+            return Err(format!("the stylesheet gave {count} elements: put one around all that it gives"));
+        }
         let text = text.trim_matches(SPACE);
         let root = xml::parse(text).map_err(|why| format!("the stylesheet did not give one element: {why}"))?;
         let data = Node::plain(&root).fill(&mut []).map(|it| it.data).unwrap_or_default();

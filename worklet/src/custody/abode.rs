@@ -3,6 +3,7 @@
 //! It moves between rounds, and as a run does: it is this host's until the other has acknowledged it, and
 //! if that is in doubt it neither works nor goes elsewhere. Its run then follows it.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{Digest, Name, RunId, Selector, Signed, Span, Time, limits, text::clip, to_json};
 
@@ -63,7 +64,7 @@ pub(crate) struct Leaving {
 }
 
 /// Where a resident has gone, and how many moves it has made with that.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Moved {
     pub host: Name,
     pub moves: u32,

@@ -130,6 +130,16 @@ impl Custody {
                 (record.outcome, record.error, record.halt) = (Outcome::Failed, Some(why), Some(Halt::Full));
             }
         }
+        record.state_changes = state.iter().flat_map(|after| changes(&run.state, after)).collect();
         self.run.append(record, (state, signatures), site);
     }
+}
+
+fn changes<'a>(before: &'a Value, after: &'a Value) -> impl Iterator<Item = (String, Option<String>)> {
+    const KEYS: usize = 16;
+    const BYTES: usize = 120;
+    let keys = |state: &'a Value| state.as_object().into_iter().flat_map(|fields| fields.keys());
+    let gone = keys(before).filter(|key| after.get(key).is_none());
+    let shown = |key: &String| (clip(key, BYTES), after.get(key).map(|value| clip(&value.to_string(), BYTES)));
+    keys(after).filter(|key| before.get(key) != after.get(key)).chain(gone).take(KEYS).map(shown)
 }

@@ -66,6 +66,18 @@ impl Custody {
         Ok(None)
     }
 
+    /// Unlike the other gates, this holds an undo too.
+    pub(super) fn await_thaw(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Option<Wait> {
+        let step = &self.run.plan.steps[stop.step];
+        let needs =
+            if stop.undoes.is_some() { step.undo_needs(&self.run.params) } else { step.needs(&self.run.params) };
+        let why = site.freeze(&needs.ok().filter(|_| step.action.is_some() && !self.run.is_dry())?)?;
+        (self.situation.waiting_for, self.holding) = (Some(format!("the end of {why}")), Holding::No);
+        let mut wait = self.wait_at(stop, work, self.run.deadline(), site);
+        wait.topics.push(mail::MAINTENANCE.into());
+        Some(wait)
+    }
+
     /// A dry run waits for no time and no event.
     fn rehearse(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Gate {
         let jacket = &self.run.plan.steps[stop.step].jacket;

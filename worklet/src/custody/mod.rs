@@ -227,6 +227,7 @@ impl Custody {
     pub fn handle(&mut self, mut input: Input, site: &dyn Site) -> Turn {
         let before = self.situation.clone();
         self.cancelled = self.cancelled
+            || site.is_revoked(&self.run)
             || self.is_disowned(site)
             || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
         self.given_back = None;

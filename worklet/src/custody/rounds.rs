@@ -1,5 +1,6 @@
 //! A step that repeats: what is kept from one round to the next, and whether there is another.
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Outcome, Time, is_default};
@@ -46,7 +47,7 @@ pub struct Attempts {
 }
 
 /// How the latest round ended.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Past {
     pub ended: Time,
     pub outcome: Outcome,

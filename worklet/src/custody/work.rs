@@ -211,6 +211,9 @@ impl Custody {
             self.situation.waiting_for.get_or_insert_with(|| format!("attempt {}", work.attempts + 1));
             return Ok(Next::Wait(self.wait_at(stop, work, due, site)));
         }
+        if let Some(wait) = self.await_thaw(stop, work, site) {
+            return Ok(Next::Wait(wait));
+        }
         if let Some(lock) = &step.jacket.lock {
             let (since, patience) = (work.round.ready.unwrap_or(work.since), self.patience(stop, work));
             let wait = self.wait_at(stop, work, patience, site);

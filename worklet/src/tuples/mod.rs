@@ -4,6 +4,7 @@ mod own;
 
 use std::num::NonZeroUsize;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{Object, Span, Time, is_default, limits, text::clip, to_json};
@@ -12,7 +13,7 @@ pub use own::{Changes, Load, Own, Pages};
 
 const DEFAULT_PAGE: usize = 100;
 
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Tuple {
     pub value: Value,
     #[serde(default, skip_serializing_if = "is_default")]

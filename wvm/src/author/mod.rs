@@ -1,6 +1,7 @@
 //! What authors work on: the files of worklets, gauges and bundles, their crates, and their tests.
 
 pub mod artifact;
+pub mod chart;
 
 mod build;
 mod bundle;

@@ -1,15 +1,15 @@
 //! `approve`, `answer`, `deny` and `resolve`: what an operator signs about a run as it stands.
 
 use anstream::println;
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use wvm_fleet::clock;
 use wvm_types::{RunId, text::join};
-use wvm_worklet::{Decision, Report, Resolution, Run, Status, Verifier};
+use wvm_worklet::{Report, Resolution, Status};
 
 use super::{Exit, Remote, given, paint, pair};
 use crate::{
-    operator::{Operator, Uploads},
+    operator::{Answer, Uploads},
     protocol::Ordered,
 };
 
@@ -54,7 +54,7 @@ impl Resolve {
     pub(super) async fn main(self) -> Result<Exit> {
         let (operator, id) = (self.remote.operator().await?, self.id);
         let host = operator.settle_on_one().await?;
-        let (run, Report { status, .. }) = verified(&operator, id).await?;
+        let (run, Report { status, .. }) = operator.verified(id).await?;
         ensure!(
             matches!(status, Status::InDoubt | Status::Waiting),
             "run {id} is {status}, so there is nothing to resolve"
@@ -83,49 +83,22 @@ impl Resolve {
 
 impl Approve {
     pub(super) async fn main(self) -> Result<Exit> {
-        let input = given(&self.input)?;
-        decide(&self.remote, self.id, self.step, |decision| Decision { input, ..decision }).await
+        decide(&self.remote, self.id, self.step, Answer::Approve(given(&self.input)?)).await
     }
 }
 
 impl Deny {
     pub(super) async fn main(self) -> Result<Exit> {
-        decide(&self.remote, self.id, None, |decision| Decision { approve: false, reason: self.reason, ..decision })
-            .await
+        decide(&self.remote, self.id, None, Answer::Deny(self.reason)).await
     }
 }
 
-/// What is signed is derived from the run's signatures, and not from what a host says of them.
-async fn verified(operator: &Operator, id: RunId) -> Result<(Run, Report)> {
-    let report: Report = operator.get(&format!("/v1/runs/{id}")).await?;
-    let run = Verifier::new(operator.credentials.trust.clone()).open(report.receipt.as_deref().unwrap_or_default())?;
-    ensure!(run.id == id, "the host answered with another run");
-    Ok((run, report))
-}
-
-async fn decide(
-    remote: &Remote,
-    id: RunId,
-    step: Option<String>,
-    fill: impl FnOnce(Decision) -> Decision,
-) -> Result<Exit> {
-    let operator = remote.operator().await?;
-    let (run, report) = verified(&operator, id).await?;
-    let status = report.waiting_for.map_or(report.status.to_string(), |awaited| format!("waiting for {awaited}"));
-    let waiting = run.awaited_approval().and(run.due_step());
-    let waiting = waiting.with_context(|| format!("run {id} is not waiting for a person: it is {status}"))?;
-    ensure!(step.is_none_or(|step| step == waiting), "the step that waits is `{waiting}`");
-    let decision = fill(Decision {
-        run: id,
-        point: run.point(),
-        approve: true,
-        input: Default::default(),
-        reason: None,
-        at: clock::now(),
-    });
-    operator.post::<()>("/v1/decisions", &operator.signer().sign(&decision), &Uploads::new()).await?;
-    remote.output.show(&serde_json::json!({"run": id, "step": waiting, "approved": decision.approve}), |_| {
-        let verb = if decision.approve { "Approved" } else { "Denied" };
+async fn decide(remote: &Remote, id: RunId, step: Option<String>, answer: Answer) -> Result<Exit> {
+    let approved = matches!(answer, Answer::Approve(_));
+    let run = remote.operator().await?.decide(id, step, answer).await?;
+    let waiting = run.due_step().unwrap_or_default();
+    remote.output.show(&serde_json::json!({"run": id, "step": waiting, "approved": approved}), |_| {
+        let verb = if approved { "Approved" } else { "Denied" };
         println!("{verb} step {waiting} of {}. To follow it: wvm status {id} --wait", run.plan.name);
     })
 }

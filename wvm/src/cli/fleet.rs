@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 use tracing::Level;
-use tracing_subscriber::{filter::Targets, layer::SubscriberExt as _, util::SubscriberInitExt as _};
+use tracing_subscriber::{Layer as _, filter::Targets, layer::SubscriberExt as _, util::SubscriberInitExt as _};
 use wvm_fleet::Enrolment;
 use wvm_types::{Kind, Labels, Name, Span, text::join};
 
@@ -173,7 +173,7 @@ pub struct Invite {
     /// Invite an operator, not a host
     #[arg(long)]
     operator: bool,
-    /// A role of the operator
+    /// A role of the operator: a name for grants, or `viewer`, `runner`, `approver` or `admin`
     #[arg(long = "role", value_name = "ROLE")]
     roles: Vec<Name>,
     /// How long the token can be used
@@ -249,6 +249,9 @@ pub struct Serve {
     /// error, warn, info or debug
     #[arg(long, env = "WVM_LOG", default_value = "info", value_name = "LEVEL")]
     log: Level,
+    /// `json` is one object a line
+    #[arg(long, env = "WVM_LOG_FORMAT", default_value = "text", value_parser = ["text", "json"])]
+    log_format: String,
     /// Exit when the process that has locked this file does
     #[arg(long, hide = true)]
     lifeline: Option<PathBuf>,
@@ -257,6 +260,7 @@ pub struct Serve {
 impl Serve {
     pub(super) async fn main(self) -> Result<Exit> {
         let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+        let lines = if self.log_format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
         tracing_subscriber::registry().with(lines).with(Targets::new().with_target("wvm", self.log)).init();
         daemon::serve(&self.config, pidfile::outlive(self.lifeline.as_deref())).await.map(|()| Exit::Succeeded)
     }

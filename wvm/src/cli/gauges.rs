@@ -17,7 +17,7 @@ use wvm_types::{
 use super::{Exit, Remote, paint};
 use crate::{
     author::{GaugeFiles, Own},
-    operator::{Operator, Uploads},
+    operator::Operator,
     protocol::{Applied, GaugeStatus, Gauges, ProbeStatus},
 };
 
@@ -107,13 +107,7 @@ impl List {
         };
         let names = || listed.gauges.iter().map(|gauge| &gauge.name);
         ensure!(names().any(|known| *known == name), "there is no gauge {name}: {}", hint(name.as_str(), names()));
-        let removed: Applied = operator
-            .post(
-                "/v1/gauges",
-                &operator.signer().sign(&Deployment::removal(name, wvm_fleet::clock::now())),
-                &Uploads::new(),
-            )
-            .await?;
+        let removed = operator.publish("/v1/gauges", &Deployment::removal(name, wvm_fleet::clock::now())).await?;
         self.remote.output.show(&removed, |removed| {
             warn_pending(removed);
             println!("Removed {}.", removed.name);

@@ -3,16 +3,20 @@
 pub(crate) mod paint;
 
 mod authoring;
+mod console;
 mod decide;
 mod events;
+mod examples;
 mod fleet;
 mod follow;
 mod gauges;
+mod generate;
 mod graph;
 mod messages;
 mod modules;
 mod moves;
 mod names;
+mod operation;
 mod plan;
 mod registry;
 mod render;
@@ -27,13 +31,13 @@ use std::{path::PathBuf, process::ExitCode};
 
 use anstream::{eprintln, println};
 use anyhow::{Context as _, Result, ensure};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
 use wvm_types::{Diagnostics, Object, text::printable};
 
 use crate::{
-    local::{demo, demo_service},
+    local::demo_service,
     operator::{Operator, Trouble},
 };
 
@@ -66,7 +70,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     /// Watch a local fleet break, notice and repair itself
-    Demo,
+    Demo(console::Demo),
     /// Start or stop real daemons on loopback
     Dev(fleet::Dev),
     /// Make a fleet, with this machine as its first host and you as its first operator
@@ -79,6 +83,18 @@ enum Command {
     Serve(fleet::Serve),
     /// List the fleet's hosts
     Hosts(Remote),
+    /// Open the fleet in a browser
+    Console(console::Console),
+    /// Look for the usual mistakes: closed ports, skewed clocks, old certificates, idle grants
+    Doctor(operation::Doctor),
+    /// Stop all changes on a host or the fleet; probes carry on
+    Freeze(operation::Freeze),
+    /// Shut a host or an operator out of the fleet
+    Revoke(operation::Revoke),
+    /// List the changes that have been made on hosts
+    Audit(operation::Audit),
+    /// Copy a host's state while it runs, or put a copy back
+    Backup(operation::Backup),
     /// Make a worklet with a Rust crate and a test
     New(authoring::New),
     /// Compile a folder's junctions
@@ -152,6 +168,9 @@ enum Command {
     Pull(registry::Pull),
     /// List the modules that hosts hold; or show, pin or prune them
     Modules(modules::List),
+    /// Print shell completions, the OpenAPI document, or a JSON Schema for editors
+    #[command(subcommand)]
+    Generate(generate::Generate),
     #[command(hide = true)]
     DemoService(demo_service::Service),
 }
@@ -205,7 +224,7 @@ struct Remote {
 
 impl Remote {
     async fn operator(&self) -> Result<Operator> {
-        let operator = Operator::open(&self.home.path()?)?;
+        let operator = Box::pin(Operator::open_renewed(&self.home.path()?)).await?;
         if let Some(host) = &self.via {
             operator.only_via(host).await?;
         }
@@ -216,9 +235,14 @@ impl Remote {
 impl Command {
     async fn main(self) -> Result<Exit> {
         match self {
-            Self::Demo => {
-                Ok(demo::demo().await.map_or_else(|why| (complain(&why), Exit::Failed).1, |()| Exit::Succeeded))
-            }
+            Self::Demo(it) => it.main().await,
+            Self::Console(it) => it.main().await,
+            Self::Doctor(it) => it.main().await,
+            Self::Freeze(it) => it.main().await,
+            Self::Revoke(it) => it.main().await,
+            Self::Audit(it) => it.main().await,
+            Self::Backup(it) => it.main(),
+            Self::Generate(it) => it.main(),
             Self::Dev(it) => it.main().await,
             Self::Init(it) => it.main(),
             Self::Invite(it) => it.main().await,
@@ -267,7 +291,8 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let command = Cli::parse().command;
+    let matches = Cli::command().mut_subcommands(examples::add).get_matches();
+    let command = Cli::from_arg_matches(&matches).unwrap_or_else(|why| why.exit()).command;
     // It can only fail if one is installed already.
     let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
     let workers = match command {

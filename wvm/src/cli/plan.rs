@@ -9,10 +9,16 @@ use wvm_types::{
     Capability, Name, Portion,
     text::{join, printable},
 };
-use wvm_worklet::{Rule, Step, Target, Visit};
+use wvm_worklet::{Step, Target, Visit};
 
 use super::{Exit, Remote, paint, runs::Launch};
-use crate::{author::Own, protocol::Host};
+use crate::{
+    author::{
+        Own,
+        chart::{Edge, Stop, chart, describe_target},
+    },
+    protocol::Host,
+};
 
 #[derive(Args)]
 pub struct Plan {
@@ -47,7 +53,7 @@ impl Plan {
         let (worklet, params) = self.launch.load(Own::Skip, &self.remote)?;
         let (steps, params) = (&worklet.plan.steps, Value::from(params));
         if self.mermaid {
-            println!("{}", mermaid(steps, worklet.plan.main, &params));
+            println!("{}", mermaid(&chart(&worklet.plan, &params)));
             return Ok(Exit::Succeeded);
         }
         let operator = self.remote.operator().await?;
@@ -97,7 +103,7 @@ fn plan<'a>(
     };
     Ok(Planned {
         id: &step.id,
-        on: describe(step, &route.steps, params),
+        on: describe_target(step, &route.steps, params),
         visit: step.visit,
         canary: step.canary,
         batch: step.batch,
@@ -108,19 +114,6 @@ fn plan<'a>(
         children: step.children.iter().map(|child| &child.plan.name).collect(),
         spare: earlier.len() >= route.main,
     })
-}
-
-fn describe(step: &Step, steps: &[Step], params: &Value) -> String {
-    match &step.target {
-        Target::Here => "here".into(),
-        Target::Origin => "origin".into(),
-        Target::Step(index) => format!("the hosts of {}", steps[*index].id),
-        Target::Labels(selector) => selector.to_string(),
-        Target::Tree(query) => query.to_string(),
-        names => {
-            names.named(params).and_then(Result::ok).map_or("hosts learnt on the way".into(), |names| join(names, ", "))
-        }
-    }
 }
 
 fn print(step: &Planned<'_>, members: &[Host]) {
@@ -157,31 +150,17 @@ fn label(text: &str) -> String {
     text.chars().map(|c| if is_plain(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
 }
 
-fn mermaid(steps: &[Step], main: usize, params: &Value) -> String {
-    let mut lines = vec!["flowchart TD".to_owned(), format!("s{}([\"end\"])", steps.len())];
-    for (index, step) in steps.iter().enumerate() {
-        let approval = step.approval.as_ref().map(|it| format!("<br>approved by {}", it.role)).unwrap_or_default();
-        let children: String = step.children.iter().map(|child| format!("<br>child {}", child.plan.name)).collect();
-        let (on, spare) = (label(&describe(step, steps, params)), if index < main { "" } else { " (spare)" });
-        lines.push(format!("s{index}[\"{}{spare}<br>on {on}{approval}{children}\"]", step.id));
-        // A spare step leads back to wherever it was inserted, which no arrow can show.
-        let mut edge = |arrow: &str, text: String, to: usize| {
-            let text = if text.is_empty() { text } else { format!("|\"{}\"|", label(&text)) };
-            lines.extend((to <= steps.len()).then(|| format!("s{index} {arrow}{text} s{to}")));
-        };
-        step.next.choices.iter().for_each(|(condition, to)| edge("-->", condition.to_string(), *to));
-        step.guard
-            .iter()
-            .filter(|guard| !guard.reads(&["host"]))
-            .for_each(|guard| edge("-.->", format!("unless {guard}"), step.below));
-        let mut handlers = std::collections::BTreeMap::<usize, Vec<_>>::new();
-        for (kind, rule) in step.on_failure.rules() {
-            if let Rule::Goto(to) = rule {
-                handlers.entry(to).or_default().push(kind);
-            }
+fn mermaid(stops: &[Stop]) -> String {
+    let mut lines = vec!["flowchart TD".to_owned(), format!("s{}([\"end\"])", stops.len())];
+    for (index, stop) in stops.iter().enumerate() {
+        let approval = stop.approval.as_ref().map(|role| format!("<br>approved by {role}")).unwrap_or_default();
+        let children: String = stop.children.iter().map(|name| format!("<br>child {name}")).collect();
+        let (on, spare) = (label(&stop.on), if stop.spare { " (spare)" } else { "" });
+        lines.push(format!("s{index}[\"{}{spare}<br>on {on}{approval}{children}\"]", stop.id));
+        for Edge { to, label: text, is_detour } in &stop.edges {
+            let text = if text.is_empty() { String::new() } else { format!("|\"{}\"|", label(text)) };
+            lines.push(format!("s{index} {}{text} s{to}", if *is_detour { "-.->" } else { "-->" }));
         }
-        handlers.into_iter().for_each(|(to, kinds)| edge("-.->", join(kinds, ", "), to));
-        edge("-->", String::new(), step.next.otherwise);
     }
     lines.join("\n    ")
 }

@@ -12,9 +12,9 @@ use wvm_worklet::{Report, Status};
 use super::{Exit, Follower, Remote, given, paint, pair, render, stop_signal};
 use crate::{
     author::{Own, Worklet},
-    operator::{Operator, Trouble, Uploads},
+    operator::{Operator, Trouble},
     profile,
-    protocol::{Cancellation, Cursor, Ordered, Runs},
+    protocol::{Cursor, Runs},
 };
 
 /// A worklet and its parameters.
@@ -159,8 +159,7 @@ impl Cancel {
         let run: Report = operator.get(&format!("/v1/runs/{}", self.id)).await?;
         let mut untold = Vec::new();
         if !run.status.is_final() {
-            let order = operator.signer().sign(&Cancellation { run: self.id });
-            untold = operator.post::<Ordered>("/v1/cancellations", &order, &Uploads::new()).await?.unreachable;
+            untold = operator.cancel(self.id).await?.unreachable;
         }
         let run = follow(&self.remote, &operator, run, Some(self.timeout)).await?;
         if run.status.is_final() && run.status != Status::Cancelled {

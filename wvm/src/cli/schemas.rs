@@ -22,7 +22,7 @@ use super::{Exit, Remote, gauges::warn_pending, paint};
 use crate::{
     author::{BundleFiles, Own, Trial},
     files,
-    operator::{Operator, Uploads},
+    operator::Operator,
     protocol::{Applied, Published, Schemas},
 };
 
@@ -160,8 +160,7 @@ async fn show(remote: &Remote, name: &str) -> Result<Exit> {
 async fn remove(remote: &Remote, name: &str) -> Result<Exit> {
     let (operator, mut removed) = (remote.operator().await?, Vec::new());
     for listing in find(&operator, name).await? {
-        let removal = operator.signer().sign(&Deployment::removal(listing.key(), clock::now()));
-        warn_pending(&operator.post(PATH, &removal, &Uploads::new()).await?);
+        warn_pending(&operator.publish(PATH, &Deployment::removal(listing.key(), clock::now())).await?);
         removed.push(listing.to_string());
     }
     remote.output.show(&json!({"removed": removed}), |_| println!("Removed {}.", join(&removed, ", ")))

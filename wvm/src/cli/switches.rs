@@ -20,7 +20,7 @@ use super::{
 };
 use crate::{
     operator::{Operator, Uploads},
-    protocol::{Applied, ByHost, Events, GaugeOnHost, Gauges, Sample, Sampled},
+    protocol::{ByHost, Events, GaugeOnHost, Gauges, Sample, Sampled},
 };
 
 #[derive(Clone)]
@@ -66,8 +66,8 @@ impl Part {
 }
 
 async fn issue(remote: &Remote, operator: &Operator, switch: Switch, done: String) -> Result<Exit> {
-    let signed = operator.signer().sign(&switch.clone().issue(clock::now()).map_err(anyhow::Error::msg)?);
-    let applied: Applied = operator.post("/v1/gauges", &signed, &Uploads::new()).await?;
+    let applied =
+        operator.publish("/v1/gauges", &switch.clone().issue(clock::now()).map_err(anyhow::Error::msg)?).await?;
     remote.output.show(&json!({"switch": switch, "pending": applied.pending}), |_| {
         warn_pending(&applied);
         println!("{done}{}.", join(switch.host.iter().map(|host| format!(", on {host}")), ""));

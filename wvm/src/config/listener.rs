@@ -7,6 +7,7 @@ use std::{
 };
 
 use ipnet::IpNet;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::Value;
 use wvm_gauges::Packager;
@@ -41,7 +42,7 @@ impl fmt::Display for Endpoint {
 
 wvm_types::serde_as_text!(Endpoint, "an address such as \"udp://127.0.0.1:5514\"");
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ListenerSpec {
     listen: Endpoint,

@@ -10,8 +10,9 @@ use std::{
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use schemars::JsonSchema;
 use serde::Deserialize;
-use wvm_adapters::{AdaptersSpec, Grant};
+use wvm_adapters::{AdaptersSpec, Grant, SecretSource, Secrets};
 use wvm_jacket::Calendar;
 use wvm_registry::oci::Address;
 use wvm_types::{Export, Labels, Name, Problems, Several, Short, Span, limits};
@@ -25,7 +26,7 @@ pub const DEFAULT_PORT: u16 = 7400;
 pub const SEEDS_FILE: &str = "seeds";
 const SHORTEST_TOKEN: usize = 16;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct HostFile {
     version: Option<u32>,
@@ -63,6 +64,11 @@ pub struct HostFile {
     #[serde(default)]
     pub maintenance: Calendar,
     #[serde(default)]
+    pub telemetry: Telemetry,
+    /// What adapters refer to as `${secret.NAME}`.
+    #[serde(default)]
+    secrets: std::collections::BTreeMap<Name, SecretSource>,
+    #[serde(default)]
     pub adapters: AdaptersSpec,
     #[serde(default)]
     pub grant: Vec<Grant>,
@@ -76,7 +82,7 @@ pub fn default_state_dir() -> PathBuf {
     "state".into()
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Ingest {
     pub listen: SocketAddr,
@@ -86,8 +92,17 @@ pub struct Ingest {
     token_file: Option<PathBuf>,
 }
 
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct Telemetry {
+    /// Where `/metrics`, `/healthz` and `/readyz` are served, to anyone.
+    pub listen: Option<SocketAddr>,
+    /// The URL that spans are posted to, as OTLP in JSON.
+    pub traces: Option<String>,
+}
+
 /// The broker that events cross between hosts by.
-#[derive(Clone, Default, PartialEq, Deserialize)]
+#[derive(Clone, Default, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Nats {
     /// One server, or several with commas between.
@@ -123,15 +138,20 @@ impl Nats {
     }
 }
 
-#[derive(Clone, Copy, Deserialize)]
+#[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    #[schemars(with = "String")]
     pub module_cache: ByteSize,
+    #[schemars(with = "String")]
     pub compiled_cache: ByteSize,
+    #[schemars(with = "String")]
     pub junction_memory: ByteSize,
+
     /// How many steps run at once.
     pub junctions: usize,
     pub history: Span,
+    pub audit: Span,
 }
 
 impl Default for Limits {
@@ -142,6 +162,7 @@ impl Default for Limits {
             junction_memory: ByteSize::mib(64),
             junctions: limits::JUNCTIONS_RUNNING,
             history: Span::days(30),
+            audit: Span::days(365),
         }
     }
 }
@@ -199,7 +220,16 @@ impl HostFile {
         if let Some(Short(nats)) = &mut self.nats {
             problems.take("nats", nats.resolve(base));
         }
-        self.adapters.check(base, problems);
+        problems.add_if([(
+            self.telemetry
+                .traces
+                .as_ref()
+                .is_some_and(|url| !reqwest::Url::parse(url).is_ok_and(|it| it.scheme().starts_with("http"))),
+            "telemetry/traces",
+            "write the collector's URL for OTLP over HTTP, as in \"http://127.0.0.1:4318/v1/traces\"",
+        )]);
+        let secrets = Secrets::read(&self.secrets, base, problems);
+        self.adapters.check((base, secrets), problems);
         for (index, grant) in self.grant.iter().enumerate() {
             grant.check(&format!("grant/{index}"), problems);
         }

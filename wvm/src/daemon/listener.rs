@@ -1,4 +1,4 @@
-//! Accepts connections: mutual TLS and HTTP/2 for the fleet, plain HTTP/1.1 for ingest.
+//! Accepts connections: mutual TLS and HTTP/2 for the fleet, plain HTTP/1.1 for ingest and metrics.
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
@@ -74,16 +74,23 @@ async fn converse(node: &Node, stream: TcpStream, address: SocketAddr, router: R
     })?;
     let (caller, router) =
         (Caller { identity: tls::peer(stream.get_ref().1, &node.trust)?, address }, TowerToHyperService::new(router));
+    let (identity, mut revoked) = (caller.identity.clone(), node.revoked.subscribe());
     let service = service_fn(move |mut request: http::Request<_>| {
         request.extensions_mut().insert(caller.clone());
         router.call(request)
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE).max_concurrent_streams(STREAMS);
-    Ok(builder.serve_connection(TokioIo::new(stream), service).await?)
+    // One who comes afterwards is let in, so that each request can be told why it is refused.
+    let shut_out =
+        async { while revoked.changed().await.is_ok() && node.trust.revocations.check(&identity).is_ok() {} };
+    tokio::select! {
+        ended = builder.serve_connection(TokioIo::new(stream), service) => Ok(ended?),
+        () = shut_out => Ok(()),
+    }
 }
 
-pub async fn serve_ingest(listener: TcpListener, router: Router) {
+pub async fn serve_plain(listener: TcpListener, router: Router) {
     accept_all(listener, |stream, address| {
         let service = TowerToHyperService::new(router.clone());
         async move {

@@ -2,17 +2,20 @@
 
 mod api;
 mod gauges;
+mod health;
 mod listener;
 mod modules;
 mod names;
 mod node;
 mod peers;
 mod post;
+mod renewal;
 mod runs;
 mod schemas;
 mod settings;
 mod stock;
 mod stores;
+mod telemetry;
 mod upkeep;
 
 use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
@@ -42,10 +45,12 @@ use crate::{
 };
 
 pub(crate) use node::Node;
-pub use peers::complaint;
+pub use {api::openapi, listener::serve_plain, peers::complaint};
 
 /// Holds the daemon's process id, and is locked for as long as that runs.
 pub const LOCK_FILE: &str = "daemon.pid";
+pub const JOURNAL_FILE: &str = "journal.db";
+pub const MODULES_DIR: &str = "modules";
 /// How long changes that are under way may take to end, once the daemon is told to stop.
 pub const STOP_GRACE: Duration = Duration::from_secs(30);
 
@@ -67,14 +72,18 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
     {
         warn!("killed the commands that were running when the daemon last stopped");
     }
-    let node = start(Settings::new(file)?).await?;
+    let node = start(Settings::new(file, None)?).await?;
     let mut orphaned = std::pin::pin!(orphaned);
     loop {
         tokio::select! {
-            _ = hangup.recv() => match reload(&node, path).await {
-                Ok(()) => info!("reloaded {}", path.display()),
-                Err(why) => error!("the reload was refused, and the earlier settings stay:\n{why:#}"),
-            },
+            _ = hangup.recv() => {
+                let refusal = reload(&node, path).await.err().map(|why| format!("{why:#}"));
+                *node.refused_reload.write() = refusal.as_ref().and_then(|why| why.lines().next()).map(str::to_owned);
+                match refusal {
+                    None => info!("reloaded {}", path.display()),
+                    Some(why) => error!("the reload was refused, and the earlier settings stay:\n{why}"),
+                }
+            }
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             () = &mut orphaned => {
@@ -101,19 +110,20 @@ async fn bind(address: SocketAddr) -> Result<TcpListener> {
 }
 
 async fn start(settings: Settings) -> Result<Arc<Node>> {
-    let (Fixed { listen, address, state_dir, ingest, listeners, .. }, credentials) =
+    let (Fixed { listen, address, state_dir, ingest, listeners, telemetry, .. }, credentials) =
         (&settings.fixed, settings.credentials.clone());
     let (name, trust) = (credentials.signer.identity.name.clone(), credentials.trust.clone());
     let fleet_listener = bind(*listen).await?;
     let ingest_listener = futures_util::future::OptionFuture::from(ingest.map(bind)).await.transpose()?;
+    let telemetry_listener = futures_util::future::OptionFuture::from(telemetry.map(bind)).await.transpose()?;
     let listeners = futures_util::future::try_join_all(listeners.iter().copied().map(schemas::Listener::bind)).await?;
-    let journal = Journal::open(&state_dir.join("journal.db"))?;
-    let registry = Registry::open(&state_dir.join("modules")).context("cannot open the cache of modules")?;
+    let journal = Journal::open(&state_dir.join(JOURNAL_FILE))?;
+    let registry = Registry::open(&state_dir.join(MODULES_DIR)).context("cannot open the cache of modules")?;
     // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
     if !registry.has(&STD_DIGEST) {
         registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
     }
-    let (links, table) = (Arc::new(Links::new(&credentials)?), Arc::new(Membership::default()));
+    let (links, table) = (Arc::new(Links::new(&credentials)?), Arc::new(Membership::new(trust.revocations.clone())));
     for (card, alive) in journal.look(members::load)? {
         Member::open(card, alive, &trust).into_iter().for_each(|member| table.update(member));
     }
@@ -128,7 +138,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         table.clone(),
         links.clone(),
     );
-    let (gauges, inbox) = Gauges::new();
+    let ((gauges, inbox), (spans, unsent)) = (Gauges::new(), tokio::sync::mpsc::channel(telemetry::SPANS_WAITING));
     let node = Arc::new(Node {
         verifier: Verifier::new(trust.clone()),
         sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?,
@@ -145,6 +155,10 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         forewarned: Default::default(),
         names: Default::default(),
         schemas: Default::default(),
+        revoked: Default::default(),
+        refused_reload: Default::default(),
+        metrics: Default::default(),
+        spans,
         stopping: Default::default(),
         changing: Default::default(),
         name,
@@ -177,8 +191,12 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     tokio::spawn(upkeep::forget_the_old(node.clone()));
     tokio::spawn(listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())));
     listeners.into_iter().for_each(|listener| drop(tokio::spawn(listener.serve(node.clone()))));
-    if let Some(listener) = ingest_listener {
-        tokio::spawn(listener::serve_ingest(listener, api::ingest_router(node.clone())));
+    tokio::spawn(node.clone().keep_certified());
+    tokio::spawn(node.clone().export_spans(unsent));
+    for (listener, router) in
+        [(ingest_listener, api::ingest_router(node.clone())), (telemetry_listener, telemetry::router(node.clone()))]
+    {
+        listener.into_iter().for_each(|listener| drop(tokio::spawn(listener::serve_plain(listener, router.clone()))));
     }
     Ok(node)
 }
@@ -193,9 +211,9 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     let (file, old) = (HostFile::load(path)?, node.settings());
     ensure!(
         file.name == node.name && Fixed::of(&file) == old.fixed,
-        "`name`, `listen`, `advertise`, `state_dir`, `nats` and the `listen` of `ingest` and of listeners change only with a restart"
+        "`name`, `listen`, `advertise`, `state_dir`, `nats` and every other `listen` change only with a restart"
     );
-    let new = Settings::new(file)?;
+    let new = Settings::new(file, Some(&node.trust))?;
     ensure!(new.credentials.trust.certificate() == node.trust.certificate(), "the identity is that of another fleet");
     if new.credentials.signer.identity.certificate != old.credentials.signer.identity.certificate {
         node.links.renew(&new.credentials)?;

@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::RwLock;
 use serde_json::{Value, json};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::error;
 use wvm_adapters::Prepared;
@@ -15,8 +15,8 @@ use wvm_fleet::{Links, Membership, SwimInput, clock};
 use wvm_jacket::TUPLE;
 use wvm_registry::{Pin, Registry};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Event, Fault, Identity, Name, Query, Selector, Signer, Time, Trust};
-use wvm_worklet::{Candidate, Site, Verifier, Which, World};
+use wvm_types::{Capability, Event, Fault, Identity, Kind, Name, Query, Selector, Signer, Time, Trust};
+use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
 
 use super::{
     gauges::Gauges,
@@ -26,6 +26,7 @@ use super::{
     runs::{Asked, Board, Locks, Lot, Turnstile},
     schemas::Schemas,
     settings::Settings,
+    telemetry::Metrics,
 };
 use crate::journal::{Journal, events, mail, tuples};
 
@@ -52,6 +53,12 @@ pub struct Node {
     pub names: Names,
     pub schemas: Schemas,
     pub forewarned: Forewarned,
+    /// Told of each revocation.
+    pub revoked: watch::Sender<()>,
+    /// Why the last reload was refused, if it was.
+    pub refused_reload: RwLock<Option<String>>,
+    pub metrics: Metrics,
+    pub spans: mpsc::Sender<Value>,
     /// Once this is cancelled, no attempt begins a first change.
     pub stopping: CancellationToken,
     /// Attempts that have begun a change, until their end is committed.
@@ -181,6 +188,17 @@ impl Site for View<'_> {
 
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {
         self.settings.adapters.guard(reader, "subscribe", kind).map_err(|why| why.to_string())
+    }
+
+    fn freeze(&self, needs: &[Capability]) -> Option<String> {
+        self.node.freeze().filter(|_| needs.iter().any(|need| self.settings.adapters.may_change(need)))
+    }
+
+    fn is_revoked(&self, run: &Run) -> bool {
+        let (revocations, root) = (&self.node.trust.revocations, run.root());
+        revocations.check(&run.signer).is_err()
+            || run.bounds().is_some()
+                && revocations.latest(Kind::Host, &root.origin).is_some_and(|at| root.launched <= at)
     }
 
     fn opening(&self, needs: &[Capability]) -> Option<Time> {

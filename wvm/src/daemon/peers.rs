@@ -109,7 +109,16 @@ impl Node {
 
     /// What each other member has at `path`, and the members that did not say.
     pub async fn gather<T: DeserializeOwned>(&self, path: &str) -> (Vec<(Name, T)>, Vec<Name>) {
-        sort(self.ask_all(path, None, QUESTION).await)
+        self.gather_with(path, None, QUESTION).await
+    }
+
+    pub async fn gather_with<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        body: Option<Bytes>,
+        limit: Duration,
+    ) -> (Vec<(Name, T)>, Vec<Name>) {
+        sort(self.ask_all(path, body, limit).await)
     }
 
     /// The same for a question on an operator's behalf, since each host has its own grants.

@@ -56,6 +56,12 @@ impl Node {
         self.lot.nudge();
     }
 
+    pub fn ring_all(&self) {
+        let ring = self.bell.rings.fetch_add(1, Ordering::SeqCst) + 1;
+        self.bell.stripes.iter().for_each(|stripe| stripe.send_modify(|latest| *latest = ring.max(*latest)));
+        self.lot.nudge();
+    }
+
     /// Commits a letter. If there is one of that topic and key already, that stands and its body is returned.
     pub async fn post(&self, letter: Letter) -> Result<Option<Vec<u8>>> {
         let topic = letter.topic.clone();

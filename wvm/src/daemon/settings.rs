@@ -6,41 +6,43 @@ use anyhow::{Context as _, Result, bail, ensure};
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 use wvm_adapters::Adapters;
-use wvm_fleet::{Authority, Credentials, Enrolment, Wishes, clock, tls};
+use wvm_fleet::{Authority, Credentials, Enrolment, RENEW_WITHIN, Wishes, clock, tls};
 use wvm_jacket::Calendar;
 use wvm_registry::oci::Address;
-use wvm_types::{Attributes, Kind, Labels, Path, Short, Span, text::join};
+use wvm_types::{Attributes, Kind, Labels, Path, Short, Trust, text::join};
 
 use crate::config::{Endpoint, HostFile, Limits, Listening, Nats};
 
 /// In the state folder: a note of each command that is running.
 pub const COMMANDS_DIR: &str = "commands";
-/// A host with the authority's key renews its own certificate when it has this long left.
-const RENEW_WITHIN: Span = Span::days(180);
 
+#[derive(Clone)]
 pub struct Settings {
     pub fixed: Fixed,
     pub credentials: Credentials,
     pub acceptor: TlsAcceptor,
-    pub authority: Option<Authority>,
-    pub adapters: Adapters,
+    pub authority: Option<Arc<Authority>>,
+    pub adapters: Arc<Adapters>,
     pub peers: Vec<String>,
     pub wishes: Wishes,
     pub limits: Limits,
     pub maintenance: Calendar,
     pub exports: Vec<(Path, Attributes)>,
     pub ingest_token: Option<String>,
+    pub idle_grants: Vec<String>,
+    pub traces: Option<String>,
     pub listeners: Vec<Arc<Listening>>,
     pub registries: Vec<Address>,
 }
 
 /// What only a restart can change.
-#[derive(PartialEq)]
+#[derive(Clone, PartialEq)]
 pub struct Fixed {
     pub listen: SocketAddr,
     pub address: String,
     pub state_dir: PathBuf,
     pub ingest: Option<SocketAddr>,
+    pub telemetry: Option<SocketAddr>,
     pub listeners: Vec<Endpoint>,
     pub nats: Option<Nats>,
 }
@@ -53,6 +55,7 @@ impl Fixed {
             address: file.address(),
             state_dir: file.state_dir.clone(),
             ingest,
+            telemetry: file.telemetry.listen,
             listeners: file.listeners.iter().map(|it| it.listen).collect(),
             nats: file.nats.clone().map(|Short(nats)| nats),
         }
@@ -60,7 +63,8 @@ impl Fixed {
 }
 
 impl Settings {
-    pub fn new(file: HostFile) -> Result<Self> {
+    /// `trust` is that of the running daemon, which knows who has been revoked.
+    pub fn new(file: HostFile, trust: Option<&Trust>) -> Result<Self> {
         let dir = file.identity_dir();
         ensure!(
             Credentials::exist_in(&dir),
@@ -79,7 +83,12 @@ impl Settings {
         );
         let (labels, now) = (file.labels.as_ref().unwrap_or(&certified.labels), clock::now());
         match &authority {
-            Some(authority) if *labels != certified.labels || now + RENEW_WITHIN > certified.not_after => {
+            Some(authority) if *labels == certified.labels && now + RENEW_WITHIN > certified.not_after => {
+                credentials = credentials.renewed(&authority.renew(&certified, now)?.certificate)?;
+                credentials.save(&dir)?;
+                info!("renewed this host's certificate");
+            }
+            Some(authority) if *labels != certified.labels => {
                 credentials = authority.enrol(
                     &Enrolment::host(file.name.clone(), labels.clone()),
                     credentials.signer.key,
@@ -98,23 +107,32 @@ impl Settings {
             _ => certified.valid_at(now).context("run `wvm invite` and `wvm join` again to renew it")?,
         }
         let (fixed, peers) = (Fixed::of(&file), file.seeds());
-        file.adapters.idle_grants(&file.grant).iter().for_each(|idle| warn!("{idle}"));
+        let idle_grants = file.adapters.idle_grants(&file.grant);
+        idle_grants.iter().for_each(|idle| warn!("{idle}"));
+        let grants = (file.grant, trust.unwrap_or(&credentials.trust).revocations.clone());
         let adapters =
-            file.adapters.build(credentials.signer.identity.clone(), file.grant, &file.state_dir.join(COMMANDS_DIR));
+            file.adapters.build(credentials.signer.identity.clone(), grants, &file.state_dir.join(COMMANDS_DIR));
         Ok(Self {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| ingest.token),
+            idle_grants,
+            traces: file.telemetry.traces,
             listeners: file.listeners,
             registries: file.registries.to_vec(),
             peers,
-            wishes: Wishes { interest: file.interest.to_vec().into(), brokered: fixed.nats.is_some(), draining: false },
+            wishes: Wishes {
+                interest: file.interest.to_vec().into(),
+                brokered: fixed.nats.is_some(),
+                draining: false,
+                enrols: authority.is_some(),
+            },
             exports: file.export.iter().filter_map(|Short(export)| export.parse().ok()).collect(),
             limits: file.limits,
             maintenance: file.maintenance,
             fixed,
             credentials,
-            authority,
-            adapters,
+            authority: authority.map(Arc::new),
+            adapters: adapters.into(),
         })
     }
 }

@@ -7,7 +7,7 @@ use tracing::error;
 use wvm_fleet::clock;
 
 use super::Node;
-use crate::journal::{mail, members, once, runs, tuples};
+use crate::journal::{audit, mail, members, once, runs, tuples};
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 const ASK_EVERY: Duration = Duration::from_secs(300);
@@ -51,10 +51,11 @@ pub async fn forget_the_old(node: Arc<Node>) {
 }
 
 async fn forget_some(node: &Node) -> Result<usize> {
-    let (now, history) = (clock::now(), node.settings().limits.history);
+    let (now, limits) = (clock::now(), node.settings().limits);
     node.journal
         .write(move |db| {
-            Ok(runs::forget(db, now - history, now, FORGET_AT_ONCE)?
+            Ok(runs::forget(db, now - limits.history, now, FORGET_AT_ONCE)?
+                + audit::forget(db, now - limits.audit, FORGET_AT_ONCE)?
                 + once::forget(db, now, FORGET_AT_ONCE)?
                 + mail::forget(db, now, FORGET_AT_ONCE)?
                 + tuples::forget(db, now, FORGET_AT_ONCE)?)

@@ -1,5 +1,7 @@
 //! The host's one SQLite file. A single writer commits whatever is queued with one sync.
 
+pub mod audit;
+pub mod backup;
 pub mod bindings;
 pub mod custody;
 pub mod dead_letters;
@@ -51,6 +53,8 @@ pub struct Journal {
     places: Arc<Semaphore>,
     lookups: Mutex<Connection>,
     scans: Arc<Mutex<Connection>>,
+    /// Why the last commit failed, if it did.
+    fault: Arc<Mutex<Option<String>>>,
 }
 
 impl Journal {
@@ -61,8 +65,11 @@ impl Journal {
             let reader = || connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX);
             let (lookups, scans) = (Mutex::new(reader()?), Arc::new(Mutex::new(reader()?)));
             let (queue, writes) = mpsc::sync_channel(limits::JOURNAL_QUEUE);
-            std::thread::Builder::new().name("journal".into()).spawn(move || write_all(writer, &writes))?;
-            anyhow::Ok(Self { queue, places: Arc::new(Semaphore::new(limits::JOURNAL_QUEUE)), lookups, scans })
+            audit::interrupt(&writer)?;
+            let fault = Arc::<Mutex<Option<String>>>::default();
+            let told = fault.clone();
+            std::thread::Builder::new().name("journal".into()).spawn(move || write_all(writer, &writes, &told))?;
+            anyhow::Ok(Self { queue, places: Arc::new(Semaphore::new(limits::JOURNAL_QUEUE)), lookups, scans, fault })
         };
         open().with_context(|| format!("cannot open the journal {}", path.display()))
     }
@@ -99,6 +106,10 @@ impl Journal {
         // With a place in hand this does not block. If the writer has gone, dropping the write says so.
         let _ = self.queue.send(Write { apply, urgent, _place: place });
         result.await.context("the journal has stopped")?.context("cannot write to the journal")
+    }
+
+    pub fn fault(&self) -> Option<String> {
+        self.fault.lock().clone()
     }
 
     /// A lookup by key, which is quick enough for any thread.
@@ -142,7 +153,7 @@ fn migrate(db: &mut Connection) -> Result<()> {
     Ok(())
 }
 
-fn write_all(mut db: Connection, writes: &mpsc::Receiver<Write>) {
+fn write_all(mut db: Connection, writes: &mpsc::Receiver<Write>, fault: &Mutex<Option<String>>) {
     while let Ok(first) = writes.recv() {
         let (mut batch, until) = (vec![first], Instant::now() + PATIENCE);
         while batch.last().is_some_and(|write| !write.urgent)
@@ -153,6 +164,7 @@ fn write_all(mut db: Connection, writes: &mpsc::Receiver<Write>) {
         batch.extend(writes.try_iter());
         let (mut batch, mut waiting) = (batch.into_iter(), Vec::new());
         let outcome = commit(&mut db, &mut batch, &mut waiting).map_err(|error| error.to_string());
+        *fault.lock() = outcome.clone().err();
         let outcome = outcome.as_ref().map(drop).map_err(String::as_str);
         waiting.extend(batch.map(|write| (write.apply)(outcome.map(|()| &db)).1));
         waiting.into_iter().for_each(|done| done(outcome));

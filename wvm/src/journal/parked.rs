@@ -28,6 +28,10 @@ pub fn wake(db: &Connection, topic: &str) -> Result<()> {
     Ok(())
 }
 
+pub fn wake_all(db: &Connection) -> Result<()> {
+    Ok(db.execute("UPDATE parked SET wake = 0", []).map(drop)?)
+}
+
 pub fn next_wake(db: &Connection) -> Result<Option<Time>> {
     let mut select = db.prepare_cached("SELECT min(wake) FROM parked")?;
     Ok(select.query_row([], |row| row.get::<_, Option<i64>>(0))?.map(Time::from_millis))

@@ -22,6 +22,7 @@ use super::{
 use crate::{
     author::{GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own},
     cli::{Follower, paint, stop_signal},
+    console,
     operator::Operator,
     pidfile,
     protocol::{Applied, Gauges, Runs},
@@ -29,18 +30,23 @@ use crate::{
 
 const HOSTS: [(&str, &str); 3] = [("lb-1", "lb"), ("web-1", "web"), ("web-2", "web")];
 const VICTIM: &str = "web-1";
+const BREAK_EVERY: Duration = Duration::from_secs(35);
 const PATIENCE: Duration = Duration::from_secs(120);
 
-pub async fn demo() -> Result<()> {
+pub async fn demo(with_console: bool) -> Result<()> {
     let stopped = stop_signal()?;
     let dir = tempfile::Builder::new().prefix("wvm-demo-").tempdir()?;
     let _lifeline = pidfile::hold(&lifeline(dir.path()))?;
     // The services outlive the commands that start them. This way they become ours to wait for.
     process::set_child_subreaper(Some(process::getpid()))?;
     let mut fleet = Fleet::open(dir.path())?;
+    let whole = async {
+        tokio::time::timeout(PATIENCE, play(&mut fleet)).await.context("the demo did not end in time")??;
+        if with_console { Box::pin(show(&fleet)).await } else { Ok(()) }
+    };
     let result = tokio::select! {
-        result = tokio::time::timeout(PATIENCE, play(&mut fleet)) => result.context("the demo did not end in time").flatten(),
-        () = stopped => Err(anyhow::anyhow!("interrupted")),
+        result = whole => result,
+        () = stopped => if with_console { Ok(()) } else { Err(anyhow::anyhow!("interrupted")) },
     };
     let daemons = fleet.stop().await?;
     let services =
@@ -108,6 +114,23 @@ async fn play(fleet: &mut Fleet) -> Result<()> {
     heading(&format!("5. The service answers again, {:.1}s after it was killed", broken.elapsed().as_secs_f32()));
     ensure!(visit(balancer).await?, "the service is still down");
     Ok(())
+}
+
+/// Serves the console, and now and then breaks a web server for it to show.
+async fn show(fleet: &Fleet) -> Result<()> {
+    heading(&format!("6. The console. Every {BREAK_EVERY:?} a web server is killed"));
+    let listener = tokio::net::TcpListener::bind((std::net::Ipv4Addr::LOCALHOST, 0)).await?;
+    let break_things = async {
+        for (name, _) in HOSTS[1..].iter().rev().cycle() {
+            tokio::time::sleep(BREAK_EVERY).await;
+            pidfile::stop(&[pid_file(&fleet.dir, name)], Signal::KILL, Duration::from_secs(2)).await?;
+        }
+        Ok(())
+    };
+    tokio::select! {
+        served = console::serve((Operator::open(&fleet.home())?, vec![fleet.dir.clone()]), listener, true, console::announce) => served,
+        broken = break_things => broken,
+    }
 }
 
 /// Writes the hosts' files and starts their services. Gives the balancer's address.

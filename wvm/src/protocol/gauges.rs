@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_gauges::{NodeStatus, Source, Summary, Switch};
 use wvm_types::{Event, Name, Selector, Several, Time};
 
 /// Where a gauge has arrived.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Applied {
     pub name: Name,
     /// The hosts that run it now.
@@ -17,13 +18,13 @@ pub struct Applied {
     pub pending: BTreeMap<Name, String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Gauges {
     pub gauges: Vec<GaugeStatus>,
     pub unreachable: Vec<Name>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct GaugeStatus {
     pub name: Name,
     pub on: Selector,
@@ -32,9 +33,12 @@ pub struct GaugeStatus {
     pub expires: Time,
     pub hosts: Vec<GaugeOnHost>,
     pub silences: Vec<Switch>,
+    /// Its file.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub spec: Option<Value>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct GaugeOnHost {
     pub host: Name,
     pub probes: BTreeMap<Name, ProbeStatus>,
@@ -44,7 +48,7 @@ pub struct GaugeOnHost {
     pub problems: Vec<String>,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ProbeStatus {
     pub active: bool,
     /// Of the events that it can send.
@@ -55,7 +59,7 @@ pub struct ProbeStatus {
     pub unknown: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Emit {
     #[serde(rename = "type")]
@@ -69,13 +73,13 @@ pub struct Emit {
     pub content_type: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Events {
     pub events: Vec<Event>,
     pub unreachable: Vec<Name>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Subscribe {
     #[serde(default)]
@@ -88,7 +92,7 @@ pub struct Subscribe {
     pub follow: bool,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Delivery {
     /// Of the subscription, if it goes on.
     pub id: Option<String>,
@@ -100,7 +104,7 @@ pub struct Delivery {
     pub unreachable: Vec<Name>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Sample {
     pub gauge: Name,
@@ -108,7 +112,7 @@ pub struct Sample {
     pub host: Option<Name>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Sampled {
     pub host: Name,
     pub events: Vec<Event>,
@@ -116,13 +120,13 @@ pub struct Sampled {
 }
 
 /// One answer from each host.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct ByHost<T> {
     pub hosts: Vec<T>,
     pub unreachable: Vec<Name>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct HostGraph {
     pub host: Name,
     pub nodes: Vec<NodeStatus>,
@@ -132,7 +136,7 @@ pub struct HostGraph {
     pub strays: u64,
 }
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct LinkStatus {
     pub waiting: u64,
     pub bytes: u64,

@@ -1,23 +1,26 @@
 //! The JSON of the API, apart from a run's report. `docs/api.md` lists the routes.
 
 mod gauges;
+mod operation;
 mod residents;
 mod schemas;
 
 use std::{fmt, str::FromStr};
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_fleet::{Enrolment, Member};
 use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time};
 use wvm_worklet::{Reason, Report};
 
 pub use gauges::*;
+pub use operation::*;
 pub use residents::*;
 pub use schemas::*;
-pub use wvm_worklet::ADMIN_ROLE;
+pub use wvm_types::ADMIN_ROLE;
 
 /// The body of every answer that is not 2xx.
-#[derive(Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {
     pub error: String,
     /// Why a signed document was refused for good, with a status of 422.
@@ -41,7 +44,7 @@ impl Document for Cancellation {
 }
 
 /// The answer to a cancellation or a resolution.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Ordered {
     pub run: RunId,
     /// Hosts that could not be told.
@@ -49,7 +52,7 @@ pub struct Ordered {
 }
 
 /// The answer to an amendment.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Amended {
     pub run: RunId,
     pub outcome: Fate,
@@ -59,7 +62,7 @@ pub struct Amended {
     pub unreachable: Vec<Name>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Fate {
     Made,
@@ -68,7 +71,7 @@ pub enum Fate {
     Pending,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Runs<T = Report> {
     pub runs: Vec<T>,
     /// Hosts that did not answer, and may know of more.
@@ -99,17 +102,19 @@ impl fmt::Display for Cursor {
 
 wvm_types::serde_as_text!(Cursor, "the `next` of a page of runs");
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Hosts {
     pub hosts: Vec<Host>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Host {
     pub name: Name,
     pub address: String,
     pub alive: bool,
     pub draining: bool,
+    /// Whether it has the CA's key.
+    pub enrols: bool,
     pub labels: Labels,
     pub interest: Vec<Name>,
     pub certificate_expires: Time,
@@ -125,32 +130,33 @@ impl From<Member> for Host {
             labels,
             interest: wishes.interest.to_vec(),
             draining: wishes.draining,
+            enrols: wishes.enrols,
             certificate_expires: identity.not_after,
         }
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Invite {
     pub who: Enrolment,
     pub lifetime: Span,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Invited {
     pub token: String,
     pub expires: Time,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Join {
     /// Ed25519.
     pub public_key: Blob,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Joined {
     pub certificate: Blob,
     /// The address that the request came from.

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_fleet::Found;
 use wvm_types::{Digest, Name, Outcome, Path, Query, RunId, Span, Time};
 use wvm_worklet::custody::Past;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Residents {
     pub residents: Vec<Resident>,
     pub unreachable: Vec<Name>,
@@ -16,7 +17,7 @@ pub struct Residents {
     pub next: Option<RunId>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Resident {
     pub id: RunId,
     pub run: RunId,
@@ -43,13 +44,13 @@ pub struct Resident {
     pub error: Option<String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Drain {
     pub draining: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Message {
     pub to: Query,
@@ -78,13 +79,13 @@ impl Message {
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Sent {
     pub id: String,
     pub residents: Vec<Delivered>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Delivered {
     pub resident: RunId,
     pub name: Path,
@@ -96,7 +97,7 @@ pub struct Delivered {
     pub error: Option<String>,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Progress {
     Undelivered,
@@ -106,7 +107,7 @@ pub enum Progress {
     Replied,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Listed {
     pub names: Vec<Found>,
     /// Why there are none.
@@ -115,7 +116,7 @@ pub struct Listed {
     pub version: Digest,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Spread {
     /// The hosts that do not heed the bindings yet, each with the reason.
     pub pending: BTreeMap<Name, String>,

@@ -2,16 +2,17 @@
 
 use std::sync::Arc;
 
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_schemas::{Listing, Rejection};
 use wvm_types::{Digest, Event, Name, Time};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Schemas {
     pub schemas: Vec<Published>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Published {
     #[serde(flatten)]
     pub listing: Arc<Listing>,
@@ -19,7 +20,7 @@ pub struct Published {
     pub added: Time,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct DeadLetter {
     /// As it was sent.
     pub event: Event,
@@ -31,14 +32,14 @@ pub struct DeadLetter {
     pub probe: Option<(Name, Name)>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct DeadLetters {
     pub letters: Vec<DeadLetter>,
     pub unreachable: Vec<Name>,
 }
 
 /// What became of one host's dead letters.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Replayed {
     pub host: Name,
     pub taken: usize,
@@ -46,14 +47,14 @@ pub struct Replayed {
     pub still_dead: usize,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Modules {
     pub modules: Vec<Module>,
     pub unreachable: Vec<Name>,
 }
 
 /// A component or a bundle.
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Module {
     pub digest: Digest,
     pub bytes: u64,
@@ -63,7 +64,7 @@ pub struct Module {
     pub holders: Vec<Holder>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Holder {
     pub host: Name,
     /// By an operator.
@@ -73,14 +74,14 @@ pub struct Holder {
     pub compiled: bool,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Tend {
     pub chore: Chore,
     pub host: Option<Name>,
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Chore {
     Pin(Digest),
@@ -88,7 +89,7 @@ pub enum Chore {
     Prune,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Tended {
     pub host: Name,
     /// How many modules it was done to, and their size.

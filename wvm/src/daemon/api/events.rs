@@ -2,6 +2,7 @@
 
 use axum::{Extension, Json, body::Body, extract::Path};
 use http::{StatusCode, Uri};
+use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{Event, Fault, Identity, Name, Span, limits};
 
@@ -29,7 +30,7 @@ pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body
     }
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub(super) struct EventQuery {
     #[serde(rename = "type")]
@@ -84,9 +85,9 @@ pub async fn subscribe(node: Shared, Extension(caller): Extension<Caller>, body:
         .map(Json)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Patience {
+pub(super) struct Patience {
     #[serde(default)]
     wait: Span,
 }

@@ -4,13 +4,13 @@ use axum::{Extension, Json, body::Body};
 use http::StatusCode;
 use tracing::info;
 use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
-use wvm_types::{Digest, Signed, Span, limits};
+use wvm_types::{Digest, Signed, Span, Time, limits};
 
 use super::{Caller, Error, Result, Shared, read, read_json};
 use crate::{
-    daemon::settings::Settings,
+    daemon::{Node, settings::Settings},
     journal::once,
-    protocol::{ADMIN_ROLE, Hosts, Invite, Invited, Join, Joined},
+    protocol::{Hosts, Invite, Invited, Join, Joined, Renewed},
 };
 
 const LONGEST_INVITATION: Span = Span::days(30);
@@ -23,23 +23,31 @@ pub async fn hosts(node: Shared) -> Json<Hosts> {
 
 fn authority(settings: &Settings) -> Result<&Authority> {
     let name = &settings.credentials.signer.identity.name;
-    settings.authority.as_ref().ok_or_else(|| Error::busy(format!("{name} enrols nobody: its file has no `authority`")))
+    settings
+        .authority
+        .as_deref()
+        .ok_or_else(|| Error::busy(format!("{name} enrols nobody: its file has no `authority`")))
+}
+
+/// Now, unless that is the very second of a revocation: a certificate's dates are no finer.
+fn clear_of_revocation(node: &Node, who: &Enrolment) -> Time {
+    clock::now().max(node.trust.revocations.latest(who.kind, &who.name).unwrap_or_default() + Span::seconds(1))
+}
+
+pub async fn renew(node: Shared, Extension(caller): Extension<Caller>) -> Result<Json<Renewed>> {
+    let renewed = authority(&node.settings())?.renew(&caller.identity, clock::now())?;
+    info!("renewed the certificate of {renewed}");
+    Ok(Json(Renewed { certificate: renewed.certificate.clone() }))
 }
 
 pub async fn invite(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Invited>> {
-    if !caller.identity.roles.contains(ADMIN_ROLE) {
-        return Err(Error::new(
-            StatusCode::FORBIDDEN,
-            format!("inviting takes the role `{ADMIN_ROLE}`, which {} lacks", caller.identity),
-        ));
-    }
     let Invite { who, lifetime } = read_json(body, "the invitation", SMALL_BODY).await?;
     if !(Span::seconds(1)..=LONGEST_INVITATION).contains(&lifetime) {
         return Err(Error::bad(format!("an invitation lasts from 1s to {LONGEST_INVITATION}")));
     }
     let settings = node.settings();
     let invitation = authority(&settings)?
-        .invite(&who, settings.fixed.address.clone(), clock::now(), lifetime)
+        .invite(&who, settings.fixed.address.clone(), clear_of_revocation(&node, &who), lifetime)
         .map_err(Error::bad)?;
     info!(by = %caller.identity.name, "invited {} {}", who.kind, who.name);
     Ok(Json(Invited { token: invitation.to_string(), expires: invitation.credentials.signer.identity.not_after }))
@@ -52,7 +60,8 @@ pub async fn join(
 ) -> Result<Json<Joined>> {
     let Join { public_key } = read_json(body, "the request", SMALL_BODY).await?;
     let key = public_key[..].try_into().map_err(|_| Error::bad("`public_key` is not an Ed25519 key"))?;
-    let certified = authority(&node.settings())?.certify(&Enrolment::from(&*identity), &key, clock::now())?;
+    let who = Enrolment::from(&*identity);
+    let certified = authority(&node.settings())?.certify(&who, &key, clear_of_revocation(&node, &who))?;
     // Keyed by the invitation's own key, since one certificate can have more than one encoding.
     let (used, keep_until) =
         (format!("invitation/{}", Digest::of(identity.key.as_bytes())), identity.not_after + LONGEST_INVITATION);

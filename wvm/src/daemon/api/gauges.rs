@@ -46,7 +46,10 @@ pub async fn list(node: Shared) -> Result<Json<Gauges>> {
         }
         gauges.insert(gauge.name.clone(), gauge);
     }
-    gauges.values_mut().for_each(|gauge| gauge.hosts.sort_by(|a, b| a.host.cmp(&b.host)));
+    for gauge in gauges.values_mut() {
+        gauge.hosts.sort_by(|a, b| a.host.cmp(&b.host));
+        gauge.spec = node.gauges.spec(&gauge.name);
+    }
     Ok(Json(Gauges { gauges: gauges.into_values().collect(), unreachable }))
 }
 

@@ -34,7 +34,7 @@ pub fn ingest_router(node: Arc<Node>) -> Router {
         .route("/v1/edits", post(edit))
         .fallback(no_route)
         .layer(from_fn_with_state(node.clone(), check_token))
-        .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::INGEST_REQUESTS)), shed))
+        .layer(from_fn_with_state((node.clone(), Arc::new(Semaphore::new(limits::INGEST_REQUESTS))), shed))
         .with_state(node)
 }
 

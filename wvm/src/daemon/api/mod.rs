@@ -1,4 +1,4 @@
-//! The routes, and who may call which. `docs/api.md` describes them.
+//! The routes between hosts, and what all routes share. Those for operators are in `routes`.
 
 mod error;
 mod events;
@@ -7,19 +7,21 @@ mod gauges;
 mod ingest;
 mod modules;
 mod names;
+mod operation;
 mod residents;
+mod routes;
 mod runs;
 mod schemas;
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Router,
     body::Body,
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
-    response::Response,
-    routing::{get, post, put},
+    response::{IntoResponse as _, Response},
+    routing::{get, post},
 };
 use bytes::Bytes;
 use http::StatusCode;
@@ -27,9 +29,12 @@ use http_body_util::{BodyExt as _, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use tokio::sync::Semaphore;
 use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
-use wvm_types::{Blob, Identity, Kind, Name, limits};
+use wvm_types::{Blob, Identity, Kind, Name, Power, limits};
 
-use self::error::{Error, Result};
+use self::{
+    error::{Error, Result},
+    routes::Routes,
+};
 use super::{
     Node,
     gauges::{CLAIMS_PATH, GAUGES_PATH, PARCELS_PATH, SYNC_PATH, TAPS_PATH},
@@ -43,40 +48,13 @@ use super::{
     stores::MIRRORS_PATH,
 };
 
-pub use ingest::ingest_router;
+pub use {ingest::ingest_router, routes::openapi};
 
 type Shared = State<Arc<Node>>;
 
 const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn fleet_router(node: Arc<Node>) -> Router {
-    let operators = Router::new()
-        .route("/v1/runs", post(runs::launch).get(runs::list))
-        .route("/v1/runs/{id}", get(runs::status))
-        .route("/v1/resolutions", post(runs::resolve))
-        .route("/v1/amendments", post(runs::amend))
-        .route("/v1/decisions", post(runs::decide))
-        .route("/v1/residents", get(residents::list).post(residents::order))
-        .route("/v1/residents/here", get(residents::list_here))
-        .route("/v1/checkpoints/{id}", get(residents::checkpoint))
-        .route("/v1/summonses", post(residents::summon))
-        .route("/v1/drain", post(residents::drain))
-        .route("/v1/messages", post(residents::send))
-        .route("/v1/names", get(names::list).post(names::bind))
-        .route("/v1/cancellations", post(runs::cancel_everywhere))
-        .route("/v1/modules/{digest}", put(modules::put_module))
-        .route("/v1/modules", get(modules::list).post(modules::tend))
-        .route("/v1/schemas", get(schemas::list).post(gauges::apply))
-        .route("/v1/dead-letters", get(schemas::dead_letters))
-        .route("/v1/replays", post(schemas::replay))
-        .route("/v1/hosts", get(fleet::hosts))
-        .route("/v1/invitations", post(fleet::invite))
-        .route("/v1/gauges", post(gauges::apply).get(gauges::list))
-        .route("/v1/graph", get(gauges::graph))
-        .route("/v1/samples", post(gauges::sample))
-        .route("/v1/subscriptions", post(events::subscribe))
-        .route("/v1/subscriptions/{id}", get(events::collect))
-        .route("/v1/events", post(events::emit).get(events::list));
     let hosts = Router::new()
         .route(ENVELOPES_PATH, post(runs::deliver))
         .route(DECISIONS_PATH, post(runs::decide))
@@ -100,6 +78,8 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(modules::MODULES_PATH, get(modules::list_here).post(modules::tend_here))
         .route(schemas::DEAD_LETTERS_PATH, post(schemas::dead_letters_here))
         .route(schemas::REPLAYS_PATH, post(schemas::replay_here))
+        .route(operation::HEALTH_PATH, get(operation::health_here))
+        .route(operation::AUDIT_PATH, post(operation::audit_here))
         .route(GOSSIP_PATH, post(fleet::gossip))
         .route(CARDS_PATH, post(fleet::cards))
         .route(GAUGES_PATH, post(gauges::learn).get(gauges::list_here))
@@ -110,44 +90,80 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(CLAIMS_PATH, post(gauges::claim))
         .route(TAPS_PATH, post(events::tap))
         .route(events::EVENTS_PATH, post(events::list_here));
-    let only = |audience: Audience, routes: Router<Arc<Node>>| routes.route_layer(from_fn_with_state(audience, admit));
-    Router::new()
-        .merge(only(("operators", |it| it.is(Kind::Operator)), operators))
-        .merge(only(("hosts", |it| it.is(Kind::Host)), hosts))
-        .merge(only(
-            ("members", |it| !it.invitation),
-            Router::new().route("/v1/modules/{digest}", get(modules::get_module)),
-        ))
-        .merge(only(("invitations", |it| it.invitation), Router::new().route("/v1/join", post(fleet::join))))
+    Routes::all()
+        .router
+        .merge(only(Audience::Hosts, hosts))
+        .layer(from_fn_with_state(node.clone(), check_standing))
         .route("/v1/ping", get(async || ()))
         .fallback(no_route)
-        .layer(from_fn_with_state(Arc::new(Semaphore::new(limits::REQUESTS)), shed))
+        .layer(from_fn_with_state((node.clone(), Arc::new(Semaphore::new(limits::REQUESTS))), shed))
         .with_state(node)
 }
 
-type Audience = (&'static str, fn(&Identity) -> bool);
+#[derive(Clone, Copy)]
+enum Audience {
+    Operators(Power),
+    Hosts,
+    Members,
+    Invitations,
+}
 
-async fn admit(
-    State((who, fits)): State<Audience>,
+impl fmt::Display for Audience {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Operators(power) => write!(f, "operators who may {}", format!("{power:?}").to_lowercase()),
+            Self::Hosts => f.write_str("hosts"),
+            Self::Members => f.write_str("members"),
+            Self::Invitations => f.write_str("invitations"),
+        }
+    }
+}
+
+fn only(audience: Audience, routes: Router<Arc<Node>>) -> Router<Arc<Node>> {
+    routes.route_layer(from_fn_with_state(audience, admit))
+}
+
+fn forbid(why: impl ToString) -> Error {
+    Error::new(StatusCode::FORBIDDEN, why)
+}
+
+/// A connection can outlive the certificate that opened it.
+async fn check_standing(
+    node: Shared,
     Extension(caller): Extension<Caller>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    // A connection can outlive the certificate that opened it.
-    caller.identity.valid_at(clock::now()).map_err(|why| Error::new(StatusCode::FORBIDDEN, why))?;
-    if !fits(&caller.identity) {
-        return Err(Error::new(
-            StatusCode::FORBIDDEN,
-            format!("this route is for {who}, and not for {}", caller.identity),
-        ));
+    caller.identity.valid_at(clock::now()).and(node.trust.revocations.check(&caller.identity)).map_err(forbid)?;
+    Ok(next.run(request).await)
+}
+
+async fn admit(
+    State(who): State<Audience>,
+    Extension(caller): Extension<Caller>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
+    let it = &caller.identity;
+    match who {
+        Audience::Operators(power) if it.is(Kind::Operator) => it.may(power).map_err(forbid)?,
+        Audience::Hosts if it.is(Kind::Host) => {}
+        Audience::Members if !it.invitation => {}
+        Audience::Invitations if it.invitation => {}
+        _ => return Err(forbid(format!("this route is for {who}, and not for {it}"))),
     }
     Ok(next.run(request).await)
 }
 
-async fn shed(State(room): State<Arc<Semaphore>>, request: Request, next: Next) -> Result<Response> {
-    let _place =
-        room.try_acquire().map_err(|_| Error::busy("this host has its limit of requests under way: try again"))?;
-    Ok(next.run(request).await)
+async fn shed(State((node, room)): State<(Arc<Node>, Arc<Semaphore>)>, request: Request, next: Next) -> Response {
+    let response = match room.try_acquire() {
+        Ok(_place) => next.run(request).await,
+        Err(_) => Error::busy("this host has its limit of requests under way: try again").into_response(),
+    };
+    if response.status() == StatusCode::SERVICE_UNAVAILABLE {
+        node.metrics.count_shed();
+    }
+    response
 }
 
 async fn no_route(request: Request) -> Error {

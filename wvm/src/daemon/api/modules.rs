@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, time::Duration};
 use axum::{Extension, Json, body::Body, extract::Path};
 use bytes::Bytes;
 use http::{StatusCode, Uri};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use wvm_fleet::clock;
 use wvm_registry::Error as ModuleError;
@@ -17,9 +18,9 @@ use crate::protocol::{ByHost, Module, Modules, Tend, Tended};
 pub const MODULES_PATH: &str = "/peer/v1/modules";
 const CHORE_TIME: Duration = Duration::from_secs(25);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Reach {
+pub(super) struct Reach {
     /// Whether this host is to get it from others if it lacks it.
     #[serde(default)]
     fetch: bool,

@@ -2,6 +2,7 @@
 
 use axum::{Extension, Json, body::Body};
 use http::{StatusCode, Uri};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use wvm_types::{Digest, Query, Signed, Span, limits, to_json};
 
@@ -13,9 +14,9 @@ use crate::{
 
 const LONGEST_WAIT: Span = Span::minutes(5);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Listing {
+pub(super) struct NameQuery {
     query: Query,
     after: Option<Digest>,
     #[serde(default)]
@@ -23,7 +24,7 @@ struct Listing {
 }
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Listed>> {
-    let (Listing { query, after, wait }, mut changes) = (query(&uri)?, node.names.changes());
+    let (NameQuery { query, after, wait }, mut changes) = (query(&uri)?, node.names.changes());
     let until = tokio::time::Instant::now() + wait.min(LONGEST_WAIT).duration();
     loop {
         let found = node.names.list(&query);

@@ -3,6 +3,7 @@
 use axum::{Extension, Json, body::Body, extract::Path};
 use bytes::Bytes;
 use http::{StatusCode, Uri};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::Instant;
 use wvm_types::{Kind, RunId, Signed, Span, limits};
@@ -20,9 +21,9 @@ use crate::{
 
 const LONGEST_WAIT: Span = Span::minutes(5);
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Watch {
+pub(super) struct Watch {
     wait: Option<Span>,
     after: Option<usize>,
 }
@@ -65,9 +66,9 @@ pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
     whole(async move { node.cancel(signed).await.map(drop) }).await
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-struct Patience {
+pub(super) struct Patience {
     wait: Option<Span>,
 }
 

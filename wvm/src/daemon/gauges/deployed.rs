@@ -1,10 +1,10 @@
-//! A gauge, a switch or a schema whose signatures have been checked.
+//! A gauge, a switch, a schema or a decree whose signatures have been checked.
 
 use std::sync::Arc;
 
 use wvm_gauges::{Deployment, Gauge};
 use wvm_registry::Pin;
-use wvm_types::{Digest, Identity, Problems, Signed, Time, limits};
+use wvm_types::{Digest, Identity, Problems, Signed, Time, TrustError, limits};
 use wvm_worklet::{Bounds, Mandate, Reason, Refusal};
 
 use crate::daemon::Node;
@@ -36,6 +36,11 @@ impl Deployed {
         });
         let gauge = gauge.transpose()?;
         let is_sound = match (&deployment.switch, &deployment.schema, &gauge) {
+            (None, None, None) if let Some(decree) = &deployment.decree => {
+                signer.may(decree.takes())?;
+                decree.name() == deployment.name && signed.body.len() <= limits::DECISION_BYTES
+            }
+            _ if deployment.decree.is_some() => false,
             (Some(it), None, None) => {
                 it.name().is_ok_and(|name| name == deployment.name)
                     && it.until.is_some() != it.active.is_some()
@@ -48,8 +53,9 @@ impl Deployed {
         };
         if !is_sound {
             let most = limits::LONGEST_SILENCE;
-            return Err(Reason::Malformed
-                .because(format!("it is not one gauge, schema, switch of a probe or silence of at most {most}")));
+            return Err(Reason::Malformed.because(format!(
+                "it is not one gauge, schema, decree, switch of a probe or silence of at most {most}"
+            )));
         }
         let bundle = deployment.schema.iter().flat_map(|it| [Some(it.digest), it.module]).flatten();
         let mut modules: Vec<Digest> = deployment.modules.values().copied().chain(bundle).collect();
@@ -76,6 +82,16 @@ impl Deployed {
         modules.dedup();
         let pins = modules.iter().map(|digest| node.registry.pin(*digest)).collect();
         Ok(Self { signed, deployment, signer, gauge, modules, _pins: pins })
+    }
+
+    /// Refuses the word of someone who has been revoked. Their earlier decrees stand, or a revocation would lift others.
+    pub fn check_standing(&self, node: &Node) -> Result<(), TrustError> {
+        match node.trust.revocations.check(&self.signer) {
+            Err(TrustError::Revoked { at, .. }) if self.deployment.decree.is_some() && self.deployment.issued <= at => {
+                Ok(())
+            }
+            standing => standing,
+        }
     }
 
     /// Orders the deployments of one name. The digest settles a tie alike on every host.

@@ -3,6 +3,7 @@
 mod arrivals;
 mod broker;
 mod claims;
+mod decrees;
 mod deployed;
 mod engine;
 mod outbox;
@@ -40,10 +41,11 @@ const QUEUE: usize = 256;
 pub const TABLE: &str = "table";
 
 pub struct Gauges {
-    /// Every gauge, switch and schema of the fleet, whether it is for this host or not, and the gauges that were removed.
+    /// Every gauge, switch, schema and decree of the fleet, whether it is for this host or not, and the gauges that were removed.
     deployed: RwLock<BTreeMap<Name, Arc<Deployed>>>,
     /// The switches among those, in the order of their issue.
     switches: RwLock<Vec<Switch>>,
+    freeze: RwLock<Option<String>>,
     installing: tokio::sync::Mutex<()>,
     engine: mpsc::Sender<Work>,
     outbox: Outbox,
@@ -53,13 +55,18 @@ pub struct Gauges {
 
 impl Gauges {
     pub fn new() -> (Self, Inbox) {
-        let ((engine, inbox), (deployed, switches, installing, outbox, broker, subscribers)) =
+        let ((engine, inbox), (deployed, switches, freeze, installing, outbox, broker, subscribers)) =
             (mpsc::channel(QUEUE), Default::default());
-        (Self { deployed, switches, installing, engine, outbox, broker, subscribers }, Inbox(inbox))
+        (Self { deployed, switches, freeze, installing, engine, outbox, broker, subscribers }, Inbox(inbox))
     }
 
     fn get(&self, name: &Name) -> Option<Arc<Deployed>> {
         self.deployed.read().get(name).cloned()
+    }
+
+    /// A gauge's file, as JSON.
+    pub fn spec(&self, name: &Name) -> Option<serde_json::Value> {
+        self.get(name)?.deployment.gauge.clone()
     }
 
     pub fn signer_of(&self, name: &Name) -> Option<Arc<Identity>> {

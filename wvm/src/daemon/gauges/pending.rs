@@ -91,6 +91,7 @@ impl Pending {
         }
         let commits: Vec<_> = runs.iter().map(Held::first_commit).collect();
         let topics: HashSet<String> = events.iter().map(|event| mail::event(&event.kind)).collect();
+        node.metrics.count_events(events.len(), dead.len());
         let (stirred, now, backlogs) = (topics.clone(), clock::now(), node.gauges.outbox.sizes());
         let write = node.journal.write(move |db| {
             events::add(db, &events, now)?;

@@ -1,13 +1,13 @@
-//! Gets every gauge, and the listing of every schema, to every host: pushed when it is applied, and pulled by hosts that missed that.
+//! Gets every gauge, listing of a schema and decree to every host: pushed when it is applied, and pulled by hosts that missed that.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use rand::seq::IndexedRandom as _;
-use tracing::{debug, error, info};
+use tracing::{debug, error, info, warn};
 use wvm_fleet::clock;
-use wvm_types::{Digest, Name, Signed, Time, limits, to_json};
-use wvm_worklet::Reason;
+use wvm_types::{Digest, Name, Signed, Time, limits, text::printable, to_json};
+use wvm_worklet::{Reason, Refusal};
 
 use super::{Deployed, TABLE};
 use crate::{
@@ -34,16 +34,15 @@ impl Node {
                 Err(why) => error!("a gauge in the journal cannot be used, and is left there: {why}"),
             }
         }
-        self.list_switches();
-        self.list_schemas();
+        self.heed_decrees();
         Ok(())
     }
 
-    fn list_schemas(&self) {
+    pub(super) fn list_schemas(&self) {
         self.schemas.shelves.list(self.gauges.schemas().into_iter().map(|it| it.listing).collect());
     }
 
-    fn list_switches(&self) {
+    pub(super) fn list_switches(&self) {
         let mut all: Vec<_> = self
             .gauges
             .deployed
@@ -90,6 +89,7 @@ impl Node {
     async fn install(&self, new: Arc<Deployed>) -> Result<Option<Time>, NotTaken> {
         let _one_at_a_time = self.gauges.installing.lock().await;
         let (name, issued, now) = (new.deployment.name.clone(), new.deployment.issued, clock::now());
+        new.check_standing(self).map_err(Refusal::from)?;
         if issued > now + limits::CLOCK_SKEW {
             return Err(Reason::Clock
                 .because(format!("the clock of {} said {issued} and that of {} says {now}", new.signer, self.name))
@@ -99,6 +99,7 @@ impl Node {
             (
                 it.gauge.is_some(),
                 it.deployment.schema.is_some(),
+                it.deployment.decree.is_some(),
                 it.deployment.switch.as_ref().map(|it| it.until.is_some()),
             )
         };
@@ -128,6 +129,7 @@ impl Node {
             (Some(_), _) => ("gauge", limits::GAUGES),
             (_, Some(_)) => ("switch", limits::SWITCHES),
             _ if new.deployment.schema.is_some() => ("schema", limits::SCHEMAS),
+            _ if new.deployment.decree.is_some() => ("decree", limits::DECREES),
             _ => ("removal", usize::MAX),
         };
         if others >= limit {
@@ -151,7 +153,11 @@ impl Node {
             new.deployment.switch.as_ref().map(|it| &it.gauge).or(new.deployment.schema.as_ref().map(|it| &it.name));
         info!(name = %about.unwrap_or(&name), by = %new.signer.name, "took a {what}");
         self.gauges.deployed.write().retain(|name, _| !spent.contains(name));
-        self.gauges.deployed.write().insert(name.clone(), new);
+        self.gauges.deployed.write().insert(name.clone(), new.clone());
+        if let Some(decree) = &new.deployment.decree {
+            warn!(by = %new.signer.name, "decreed: {}", printable(&serde_json::json!(decree).to_string()));
+            return Ok(Box::pin(self.enforce(decree)).await.map(|()| None)?);
+        }
         if name.as_str().starts_with("wvm.schema.") {
             self.list_schemas();
             return Ok(None);

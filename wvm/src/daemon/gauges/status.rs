@@ -65,6 +65,7 @@ impl Engine {
                 expires: it.expires(),
                 hosts: Vec::from_iter((running.is_some() || is_hub).then_some(here)),
                 silences,
+                spec: None,
             })
         };
         node.gauges.deployed.read().values().filter_map(status).collect()

@@ -5,7 +5,7 @@ use std::{collections::HashMap, sync::Arc};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
-use wvm_types::{RunId, limits};
+use wvm_types::{Name, RunId, limits};
 
 use crate::journal::runs::News;
 
@@ -45,6 +45,13 @@ impl Board {
     pub fn room(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
         let bytes = bytes.max(SHARE).try_into().ok()?;
         self.room.clone().try_acquire_many_owned(bytes).ok()
+    }
+
+    /// How many runs are in this host's hands, and how many of those are in doubt.
+    pub fn census(&self, me: &Name) -> (usize, usize) {
+        let all: Vec<_> = self.entries.lock().values().filter_map(|entry| entry.latest()).collect();
+        let held = all.iter().filter(|it| !it.heading.is_final() && it.situation.custodian == *me);
+        (held.clone().count(), held.filter(|it| it.situation.in_doubt).count())
     }
 
     pub async fn has_room_for(&self, runs: u32) {

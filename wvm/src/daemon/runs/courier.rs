@@ -138,9 +138,12 @@ impl Node {
         let kept = news.clone();
         if self.journal.write(move |db| runs::record(db, &kept)).await? {
             self.board.seat(run.id).show(news);
-            run.verdict()
-                .iter()
-                .for_each(|verdict| info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}"));
+            if let Some(verdict) = run.verdict() {
+                info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
+                if run.origin == self.name {
+                    self.note_ending(run);
+                }
+            }
         }
         if run.verdict().is_none() {
             return Ok(self.cancellation(run)?);

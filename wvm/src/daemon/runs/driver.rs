@@ -56,6 +56,9 @@ impl Held {
 
     /// Ends when the run is to be released, or else parked with this wait and this position of the mail.
     async fn drive(&mut self, mut input: Input, changing: &mut super::step::Changing) -> Option<(Wait, i64)> {
+        if self.is_restored && !Box::pin(self.await_word()).await {
+            return None;
+        }
         let (node, mut link, mut lock) = (self.node.clone(), None, None);
         let (mut logged, mut park_at) = (self.run().trail.len(), None);
         loop {
@@ -150,9 +153,11 @@ impl Held {
     fn log_from(&self, logged: &mut usize, was_joining: bool) {
         let run = self.run();
         // The entries of clones are logged where they were made.
-        for record in
-            run.trail[*logged..].iter().filter(|it| !was_joining && (it.errand.is_none() || it.outcome != Outcome::Ok))
+        let fresh = run.trail.iter().enumerate().skip(*logged);
+        for (place, record) in
+            fresh.filter(|(_, it)| !was_joining && (it.errand.is_none() || it.outcome != Outcome::Ok))
         {
+            self.node.note_step(run, place);
             let why = record.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
             info!(run = %run.id, worklet = %run.plan.name, "step {} {}{why}", record.step, record.outcome);
         }

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::OwnedSemaphorePermit;
 use tracing::error;
@@ -18,6 +19,7 @@ use super::board::Seat;
 use crate::{
     daemon::Node,
     journal::{
+        audit,
         custody::{self, Profile, Stay},
         mail, once,
         runs::News,
@@ -32,7 +34,9 @@ pub struct Held {
     pub(super) node: Arc<Node>,
     pub(super) custody: Custody,
     pub(super) seat: Seat,
-
+    /// Whether it was read from a journal that has been put back, and so may have gone on since.
+    pub(super) is_restored: bool,
+    pub(super) audit: Mutex<audit::Notes>,
     leg: u32,
     _pins: Vec<Pin>,
     room: Option<OwnedSemaphorePermit>,
@@ -47,6 +51,7 @@ pub struct Commit {
     given_back: Option<String>,
     pub(super) chores: Vec<Chore>,
     pub(super) keep_until: Time,
+    audit: audit::Notes,
 }
 
 impl Commit {
@@ -59,6 +64,7 @@ impl Commit {
             return Ok(false);
         }
         self.chores.iter().try_for_each(|chore| mail::perform(db, chore))?;
+        audit::save(db, &self.stay.key(), &self.audit)?;
         custody::hold(db, &self.stay).map(|()| true)
     }
 }
@@ -95,7 +101,7 @@ impl Held {
         let run = custody.run();
         let pins = run.charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
         let (seat, room) = (node.board.seat(run.id), node.board.room(run.envelope().size()));
-        Self { node: node.clone(), seat, custody, leg, _pins: pins, room }
+        Self { node: node.clone(), seat, custody, leg, _pins: pins, room, is_restored: false, audit: Mutex::default() }
     }
 
     pub fn run(&self) -> &Run {
@@ -137,7 +143,14 @@ impl Held {
 
     pub(super) fn to_commit(&self, claim: Option<String>) -> Commit {
         let (given_back, keep_until) = (self.custody.given_back().cloned(), self.run().last_moment() + REMEMBER);
-        Commit { stay: self.stay(), claim, given_back, chores: self.custody.chores().to_vec(), keep_until }
+        Commit {
+            stay: self.stay(),
+            claim,
+            given_back,
+            chores: self.custody.chores().to_vec(),
+            keep_until,
+            audit: self.audit.lock().clone(),
+        }
     }
 
     pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {
@@ -145,6 +158,7 @@ impl Held {
         let news = commit.stay.news.clone();
         let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
         if applied {
+            std::mem::take(&mut *self.audit.lock());
             self.show(news);
         }
         if let Some(id) = self.run().resident().filter(|_| !self.custody.chores().is_empty()) {
@@ -160,9 +174,10 @@ impl Held {
 
     pub(super) async fn release(self) {
         let (stay, id) = (Arc::new(self.stay()), self.run().id);
+        let notes = Arc::new(std::mem::take(&mut *self.audit.lock()));
         let change = || {
-            let stay = stay.clone();
-            move |db: &Connection| custody::release(db, &stay)
+            let (stay, notes) = (stay.clone(), notes.clone());
+            move |db: &Connection| audit::save(db, &stay.key(), &notes).and_then(|()| custody::release(db, &stay))
         };
         if stay.news.heading.is_final() && self.run().origin == self.node.name {
             self.insist(|| self.node.journal.write(change())).await;

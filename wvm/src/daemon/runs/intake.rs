@@ -71,6 +71,7 @@ impl Node {
     pub async fn receive(self: Arc<Self>, envelope: &[u8], sender: &Name) -> Result<(), NotTaken> {
         let refuse = |refusal: Refusal| {
             warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
+            self.metrics.count_refusal(refusal.reason);
             NotTaken::from(refusal)
         };
         let parcel = Parcel::decode(envelope).map_err(refuse)?;

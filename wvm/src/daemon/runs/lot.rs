@@ -25,6 +25,7 @@ use super::Held;
 use crate::{
     daemon::{Node, post::WATCH_EVERY},
     journal::{
+        backup,
         custody::{self, Stored},
         parked, runs,
     },
@@ -51,8 +52,12 @@ impl Lot {
         self.changed.notify_one();
     }
 
+    pub fn count(&self) -> usize {
+        self.count.load(Ordering::Relaxed)
+    }
+
     pub(super) fn is_full(&self) -> bool {
-        self.count.load(Ordering::Relaxed) >= limits::RUNS_PARKED
+        self.count() >= limits::RUNS_PARKED
     }
 }
 
@@ -100,7 +105,9 @@ impl Node {
                 self.journal.look(|db| custody::load(db, stay))?;
             let run = branch.into_iter().fold(self.verifier.open_envelope(envelope)?, Run::into_clone);
             let run = resident.into_iter().fold(run, Run::into_resident);
-            anyhow::Ok(Held::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg))
+            let mut held = Held::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg);
+            held.is_restored = self.journal.look(|db| backup::is_restored(db, stay))?;
+            anyhow::Ok(held)
         };
         open()
             .inspect_err(|why| error!(%stay, "a run in the journal cannot be resumed, and is left there: {why:#}"))

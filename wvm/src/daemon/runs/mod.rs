@@ -18,6 +18,7 @@ mod messages;
 mod moves;
 mod orders;
 mod residents;
+mod restored;
 mod search;
 mod step;
 

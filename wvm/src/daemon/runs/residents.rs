@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Result;
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tracing::info;
 use wvm_fleet::clock;
@@ -24,7 +25,7 @@ pub const RESIDENTS_PATH: &str = "/peer/v1/residents";
 const DEFAULT_PAGE: usize = 100;
 const GOING: usize = 16;
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ResidentQuery {
     run: Option<RunId>,

@@ -4,6 +4,7 @@ use std::{collections::BTreeMap, pin::pin, time::Duration};
 
 use anyhow::Result;
 use futures_util::{StreamExt as _, stream};
+use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use wvm_types::{Name, RunId, limits};
@@ -53,7 +54,7 @@ fn later(a: Option<Found>, b: Option<Found>) -> Option<Found> {
     a.into_iter().chain(b).max_by_key(Found::rank)
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PageQuery {
     pub name: Option<Name>,

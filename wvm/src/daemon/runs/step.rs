@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::info;
 use wvm_adapters::Prepared;
-use wvm_types::{Capability, Fault, Name, Outcome};
+use wvm_types::{Capability, Fault, Name, Outcome, text::printable};
 use wvm_worklet::{
     custody::{Attempt, Failure, Job, Sentry},
     mail,
@@ -15,6 +16,7 @@ use crate::{
     attempt::{Surroundings, attempt},
     daemon::gauges::Author,
     journal,
+    protocol::Change,
 };
 
 /// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
@@ -47,6 +49,10 @@ impl Held {
         let mut step = Step { held: self, changing };
         let mut ended = attempt(node.sandbox(), module, job, &mut step, halt).await;
         drop(admission);
+        if step.changing.is_some() {
+            step.held.audit.lock().outcome =
+                Some(ended.result.as_ref().map_or_else(|failure| failure.outcome, |_| Outcome::Ok));
+        }
         if job.dry_run && ended.result.is_ok() && ended.calls.withheld() {
             let permits = |need| node.settings().adapters.permits(&step.held.run().signer, need);
             if let Err(why) = job.undo_needs.iter().try_for_each(permits) {
@@ -81,6 +87,12 @@ impl Surroundings for Step<'_> {
     }
 
     async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
+        let node = self.held.node.clone();
+        // A junction that was running when the freeze came waits here, for as long as its timeout lets it.
+        while let (heard, Some(_)) = (node.bell.rings(), node.freeze()) {
+            node.rung(mail::MAINTENANCE, heard).await;
+        }
+        node.trust.revocations.check(&self.held.run().signer).map_err(|why| Fault::Denied(why.to_string()))?;
         if self.changing.is_none() {
             let token = self.held.node.changing.token();
             if self.held.node.stopping.is_cancelled() {
@@ -89,6 +101,10 @@ impl Surroundings for Step<'_> {
             }
             *self.changing = Some(token);
         }
+        let (entry, run) = (Change::of(self.held.run(), &node.name, change), self.held.run());
+        info!(run = %run.id, worklet = %run.plan.name, step = entry.step, by = %entry.signer, "changing {}", printable(&change.to_string()));
+        node.metrics.count_change(change.adapter());
+        self.held.audit.lock().begun.push(entry);
         if self.held.custody.mark(change) {
             self.held.commit(None).await;
         }

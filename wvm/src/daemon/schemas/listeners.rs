@@ -24,7 +24,7 @@ const LINE_BYTES: usize = limits::EVENT_BYTES;
 const IDLE: Duration = Duration::from_secs(3600);
 const TRY_AGAIN: Duration = Duration::from_millis(250);
 
-type Line = (String, SocketAddr);
+type Line = (Vec<u8>, SocketAddr);
 
 pub struct Listener {
     endpoint: Endpoint,
@@ -70,9 +70,9 @@ impl Listener {
                     let Some(listening) = node.listening(endpoint).filter(|it| it.admits(sender.ip())) else {
                         continue;
                     };
-                    let text = String::from_utf8_lossy(&packet[..length]);
+
                     let is_one = matches!(listening.format, Some(Packager::Syslog | Packager::Xml));
-                    for line in text.split(|c| c == '\n' && !is_one) {
+                    for line in packet[..length].split(|c| *c == b'\n' && !is_one) {
                         drop(lines.send((line.into(), sender)).await);
                     }
                 }
@@ -84,22 +84,28 @@ impl Listener {
 async fn converse((stream, sender): (TcpStream, SocketAddr), counts: bool, lines: mpsc::Sender<Line>) -> Result<()> {
     let mut stream = BufReader::new(stream);
     while let Some(line) = tokio::time::timeout(IDLE, frame(&mut stream, counts)).await?? {
-        lines.send((String::from_utf8_lossy(&line).into_owned(), sender)).await?;
+        lines.send((line, sender)).await?;
     }
     Ok(())
 }
 
-/// One line. With `counts`, one that starts with a digit has its length before it, as in RFC 6587. A long one is cut.
+/// One line. With `counts` it may be its length, a space and then a message that starts with `<`, as in RFC 6587. A long one is cut.
 async fn frame(stream: &mut (impl AsyncBufRead + Unpin), counts: bool) -> Result<Option<Vec<u8>>> {
-    let (Some(first), mut line) = (stream.fill_buf().await?.first().copied(), Vec::new()) else { return Ok(None) };
-    if counts && first.is_ascii_digit() {
-        stream.take(10).read_until(b' ', &mut line).await?;
-        let length: u64 = str::from_utf8(&std::mem::take(&mut line))?.trim().parse()?;
-        let mut message = stream.take(length);
-        (&mut message).take(LINE_BYTES as u64).read_to_end(&mut line).await?;
-        tokio::io::copy(&mut message, &mut tokio::io::sink()).await?;
-        ensure!(message.limit() == 0, "the last message was cut short");
-        return Ok(Some(line));
+    let mut line = Vec::new();
+    while counts && line.len() < 9 && stream.fill_buf().await?.first().is_some_and(u8::is_ascii_digit) {
+        line.push(stream.read_u8().await?);
+    }
+    if let Ok(length) = String::from_utf8_lossy(&line).parse()
+        && stream.fill_buf().await?.starts_with(b" ")
+    {
+        line.push(stream.read_u8().await?);
+        if stream.fill_buf().await?.starts_with(b"<") {
+            let (mut message, mut kept) = (stream.take(length), Vec::new());
+            (&mut message).take(LINE_BYTES as u64).read_to_end(&mut kept).await?;
+            tokio::io::copy(&mut message, &mut tokio::io::sink()).await?;
+            ensure!(message.limit() == 0, "the last message was cut short");
+            return Ok(Some(kept));
+        }
     }
     stream.take(LINE_BYTES as u64).read_until(b'\n', &mut line).await?;
     let mut rest = line.clone();
@@ -107,7 +113,7 @@ async fn frame(stream: &mut (impl AsyncBufRead + Unpin), counts: bool) -> Result
         rest.clear();
         stream.take(LINE_BYTES as u64).read_until(b'\n', &mut rest).await?;
     }
-    Ok(Some(line))
+    Ok(Some(line).filter(|line| !line.is_empty()))
 }
 
 /// These senders cannot be told to try again, so their lines wait here until they are committed.
@@ -133,7 +139,9 @@ impl Node {
         self.settings().listeners.iter().find(|it| it.listen == endpoint).cloned()
     }
 
-    fn package(&self, listening: &Listening, (line, sender): &Line) -> Option<Unread> {
+    fn package(&self, listening: &Listening, (bytes, sender): &Line) -> Option<Unread> {
+        let xml = matches!(listening.format, Some(Packager::Xml)).then(|| wvm_schemas::xml::decode(bytes, ""));
+        let line = xml.clone().and_then(Result::ok).unwrap_or_else(|| String::from_utf8_lossy(bytes).into_owned());
         let line = Some(line.trim_end_matches(['\r', '\n', '\0'])).filter(|line| !line.trim().is_empty())?;
         let mut event = self.new_event(&listening.kind, listening.listen.to_string(), json!({"line": line}));
         event.attributes.insert("sender".into(), sender.ip().to_canonical().to_string().into());
@@ -148,7 +156,7 @@ impl Node {
                 ["facility", "severity", "hostname", "app"].into_iter().filter(|name| !header[name].is_null());
             event.attributes.extend(promoted.map(|name| (name.into(), header[name].clone())));
         }
-        match packaged.and_then(|is_match| event.check().map(|()| is_match)) {
+        match xml.transpose().and(packaged).and_then(|is_match| event.check().map(|()| is_match)) {
             Ok(is_match) => is_match.then(|| event.into()),
             Err(why) => {
                 event.data = json!({"line": clip(line, limits::LINE_BYTES)});

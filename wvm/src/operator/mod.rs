@@ -1,5 +1,7 @@
 //! An operator's home, and requests to whichever of its hosts answers.
 
+mod orders;
+
 use std::{
     collections::BTreeMap,
     path::{Path, PathBuf},
@@ -11,16 +13,17 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
-use wvm_fleet::{Credentials, Link, LinkError, Links, Reply, clock, files::write_private};
+use wvm_fleet::{Credentials, Link, LinkError, Links, RENEW_WITHIN, Reply, clock, files::write_private};
 use wvm_types::{Digest, Kind, Name, Object, Problems, RunId, Signed, Signer, text::join, to_json};
 use wvm_worklet::Report;
 
+pub use self::orders::Answer;
 use crate::{
     author::Worklet,
     config::check_address,
     daemon::complaint,
     files,
-    protocol::{Hosts, Problem},
+    protocol::{Hosts, Problem, Renewed},
 };
 
 const HOSTS_FILE: &str = "operator.toml";
@@ -28,6 +31,7 @@ const HOSTS_FILE: &str = "operator.toml";
 const SEEN_FILE: &str = "seen.json";
 const SEEN_KEPT: usize = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+const RENEWAL: Duration = Duration::from_secs(3);
 const LAUNCH_TRIES: u32 = 3;
 
 /// The bytes of the modules that a document names.
@@ -102,6 +106,35 @@ impl Operator {
         })
     }
 
+    /// The same, with a new certificate if the old one is near its end and a host will renew it.
+    pub async fn open_renewed(home: &Path) -> Result<Self> {
+        let operator = Self::open(home)?;
+        let is_due = clock::now() + RENEW_WITHIN > operator.signer().identity.not_after;
+        // A failure shows in `wvm doctor` while there are still months to go.
+        match is_due && tokio::time::timeout(RENEWAL, operator.renew()).await.is_ok_and(|it| it.is_ok()) {
+            true => Self::open(home),
+            false => Ok(operator),
+        }
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let enroller =
+            self.hosts().await?.hosts.into_iter().find(|it| it.alive && it.enrols).context("no host enrols")?;
+        let renewed: Renewed = self.request_at(&enroller.address, Method::POST, "/v1/renewals").await?;
+        self.credentials.renewed(&renewed.certificate)?.save(&self.home)
+    }
+
+    /// A request to one address, whatever the operator's hosts are.
+    pub async fn request_at<T: DeserializeOwned>(
+        &self,
+        address: &str,
+        method: Method,
+        path: &str,
+    ) -> Result<T, Trouble> {
+        let link = self.links.to_address(address).await.map_err(|error| Trouble::Unreachable(error.to_string()))?;
+        answer(&link, link.request(method, path, Bytes::new(), REQUEST_TIMEOUT).await)
+    }
+
     pub fn signer(&self) -> &Signer {
         &self.credentials.signer
     }
@@ -120,9 +153,17 @@ impl Operator {
         Ok(())
     }
 
+    /// Talks from now on to any host but this one.
+    pub async fn avoid(&self, host: &Name) -> Result<()> {
+        let others = self.hosts().await?.hosts.into_iter().filter(|it| it.name != *host && it.alive);
+        *self.contacts.lock() = others.map(|it| it.address).collect();
+        ensure!(!self.contacts.lock().is_empty(), "no host but {host} is up");
+        Ok(())
+    }
+
     /// Talks from now on only to the first host that answers, and gives its name.
     pub async fn settle_on_one(&self) -> Result<Name> {
-        let name = self.first_that_answers(async |link| Ok(link.peer.name.clone())).await?;
+        let name = self.first_that_answers(|link| async move { Ok(link.peer.name.clone()) }).await?;
         self.contacts.lock().truncate(1);
         Ok(name)
     }
@@ -144,7 +185,10 @@ impl Operator {
     }
 
     /// Tries each host in turn for as long as `exchange` says that it could not be reached.
-    async fn first_that_answers<T>(&self, exchange: impl AsyncFn(Link) -> Result<T, Trouble>) -> Result<T, Trouble> {
+    async fn first_that_answers<T, F>(&self, exchange: impl Fn(Link) -> F) -> Result<T, Trouble>
+    where
+        F: Future<Output = Result<T, Trouble>>,
+    {
         let (contacts, mut reasons) = (self.contacts.lock().clone(), Vec::new());
         for address in contacts {
             let result = match self.links.to_address(&address).await {
@@ -164,12 +208,11 @@ impl Operator {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Trouble> {
-        let read = async |link: Link| match answer(
-            &link,
-            link.request(Method::GET, path, Bytes::new(), REQUEST_TIMEOUT).await,
-        ) {
-            Err(Trouble::Unknown(why)) => Err(Trouble::Unreachable(why)),
-            result => result,
+        let read = |link: Link| async move {
+            match answer(&link, link.request(Method::GET, path, Bytes::new(), REQUEST_TIMEOUT).await) {
+                Err(Trouble::Unknown(why)) => Err(Trouble::Unreachable(why)),
+                result => result,
+            }
         };
         self.first_that_answers(read).await
     }
@@ -181,13 +224,14 @@ impl Operator {
         body: &impl Serialize,
         uploads: &Uploads,
     ) -> Result<T, Trouble> {
-        let body = Bytes::from(to_json(body));
-        self.first_that_answers(async |link| post(&link, path, &body, uploads).await).await
+        let body = &Bytes::from(to_json(body));
+        self.first_that_answers(|link| async move { post(&link, path, body, uploads).await }).await
     }
 
     /// A request and an answer that are not JSON.
     pub async fn exchange(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Trouble> {
-        self.first_that_answers(async |link| {
+        let (method, body) = (&method, &body);
+        self.first_that_answers(|link| async move {
             success(&link, link.request(method.clone(), path, body.clone(), 4 * REQUEST_TIMEOUT).await)
         })
         .await
@@ -201,16 +245,16 @@ impl Operator {
         (id, dry_run): (RunId, bool),
         query: &str,
     ) -> Result<Report, Trouble> {
-        let path = format!("/v1/runs{query}");
-        let launch = async |link: Link| {
+        let path = &format!("/v1/runs{query}");
+        let launch = |link: Link| async move {
             let origin: Name = link.peer.name.clone();
             let charter: Signed = self.signer().sign(&worklet.charter_for(params.clone(), id, origin, dry_run));
             let body = Bytes::from(to_json(&charter));
-            let mut result = post(&link, &path, &body, &worklet.uploads).await;
+            let mut result = post(&link, path, &body, &worklet.uploads).await;
             // Once it may have been launched, it goes to no other host. Asking the same one again is safe.
             for _ in 1..LAUNCH_TRIES {
                 if matches!(result, Err(Trouble::Unknown(_))) {
-                    result = post(&link, &path, &body, &worklet.uploads).await.or(result);
+                    result = post(&link, path, &body, &worklet.uploads).await.or(result);
                 }
             }
             result

@@ -1,0 +1,123 @@
+//! `[secrets]`: values that a host's adapters use, and that nothing which they answer may contain.
+
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+use serde_json::Value;
+use wvm_types::{Fault, Name, Problems, limits, text::hint};
+
+use crate::Answer;
+
+const REFERENCE: &str = "${secret.";
+/// A shorter one would be found in innocent text, and blanking it there would give it away.
+const SHORTEST: usize = 8;
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+pub enum SecretSource {
+    /// Relative to the host's file, or with `$CREDENTIALS_DIRECTORY/` before it to the credentials of the systemd unit.
+    File(PathBuf),
+    /// A variable of the daemon's environment.
+    Env(String),
+}
+
+#[derive(Clone, Default)]
+pub struct Secrets(BTreeMap<Name, String>);
+
+impl SecretSource {
+    fn read(&self, base: &Path) -> Result<String, String> {
+        let variable = |name: &str| std::env::var(name).map_err(|_| format!("the variable {name} is not set"));
+        let text = match self {
+            Self::Env(name) => variable(name)?,
+            Self::File(path) => {
+                let path = match path.strip_prefix("$CREDENTIALS_DIRECTORY") {
+                    Ok(rest) => Path::new(&variable("CREDENTIALS_DIRECTORY")?).join(rest),
+                    Err(_) => base.join(path),
+                };
+                let read = std::fs::File::open(&path)
+                    .and_then(|file| std::io::read_to_string(std::io::Read::take(file, limits::CAPTURE_BYTES as u64)));
+                read.map_err(|why| format!("cannot read {}: {why}", path.display()))?
+            }
+        };
+        let secret = text.trim_start_matches('\u{feff}').trim();
+        match secret.len() {
+            SHORTEST..limits::LINE_BYTES => Ok(secret.into()),
+            _ => Err(format!("a secret has from {SHORTEST} bytes to {}", limits::size(limits::LINE_BYTES))),
+        }
+    }
+}
+
+impl Secrets {
+    pub fn read(sources: &BTreeMap<Name, SecretSource>, base: &Path, problems: &mut Problems) -> Self {
+        let read = |(name, it): (&Name, &SecretSource)| {
+            (name.clone(), problems.take(format!("secrets/{name}"), it.read(base)).unwrap_or_default())
+        };
+        Self(sources.iter().map(read).collect())
+    }
+
+    /// Puts each secret in the place of its `${secret.NAME}`.
+    pub(crate) fn fill<'a>(&self, texts: impl IntoIterator<Item = &'a mut String>) -> Result<(), String> {
+        for text in texts {
+            let spaced = text.replace("${ secret.", REFERENCE);
+            let mut pieces = spaced.split(REFERENCE);
+            *text = pieces.next().unwrap_or_default().to_owned();
+            for piece in pieces {
+                let (name, rest) = piece.split_once('}').ok_or("a `${secret.` is never closed")?;
+                let secret = self
+                    .0
+                    .get(name.trim())
+                    .ok_or_else(|| format!("there is no secret `{name}`: {}", hint(name, self.0.keys())))?;
+                text.extend([secret, rest]);
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// As it stands, as JSON has it and as a URL does. So is its start, where a long text was cut in it.
+    fn blank(&self, text: &mut String) {
+        for (name, secret) in &self.0 {
+            let (mark, json) = (format!("[secret {name}]"), Value::from(secret.as_str()).to_string());
+            let encoded = percent_encoding::utf8_percent_encode(secret, percent_encoding::NON_ALPHANUMERIC).to_string();
+            for form in [secret, &json[1..json.len() - 1], &encoded] {
+                if text.contains(form) {
+                    *text = text.replace(form, &mark);
+                }
+            }
+            let starts = (SHORTEST..secret.len()).rev().filter_map(|length| secret.get(..length));
+            if let Some(kept) = starts.filter_map(|start| text.trim_end_matches('…').strip_suffix(start)).next() {
+                *text = format!("{kept}{mark}");
+            }
+        }
+    }
+
+    fn blank_all(&self, value: &mut Value) {
+        match value {
+            Value::String(text) => self.blank(text),
+            Value::Array(items) => items.iter_mut().for_each(|item| self.blank_all(item)),
+            Value::Object(fields) => {
+                for (mut key, mut field) in std::mem::take(fields) {
+                    self.blank(&mut key);
+                    self.blank_all(&mut field);
+                    fields.insert(key, field);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(crate) fn withhold(&self, mut answer: Result<Answer, Fault>) -> Result<Answer, Fault> {
+        match &mut answer {
+            Ok(answer) => self.blank_all(&mut answer.value),
+            Err(Fault::Denied(why) | Fault::Failed(why) | Fault::Timeout(why)) => self.blank(why),
+        }
+        answer
+    }
+}

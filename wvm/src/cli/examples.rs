@@ -1,0 +1,87 @@
+//! The examples under each command's help. A test parses every one.
+
+const EXAMPLES: &str = "\
+demo --console
+dev --dir /tmp/fleet --hosts 5 --detach
+dev --dir /tmp/fleet --stop
+init --config /etc/wvm/wvm.toml --state-dir /var/lib/wvm --name lb-1 --label role=lb
+invite web-1 --label role=web
+invite sam --operator --role oncall
+invite kim --operator --role viewer
+join - --config /etc/wvm/wvm.toml --state-dir /var/lib/wvm
+serve --config /etc/wvm/wvm.toml --log-format json
+hosts --json
+console ./worklets
+doctor
+doctor --config /etc/wvm/wvm.toml
+freeze --reason incident-112
+freeze web-1 --lift
+revoke web-1
+revoke sam --operator
+audit --host web-1
+backup create /srv/backups/wvm-monday --config /etc/wvm/wvm.toml
+new heal-api
+build heal-api
+check /etc/wvm/wvm.toml
+test heal-api
+plan heal-web -p host=web-1
+run heal-web -p host=web-1 --dry-run
+run oci://registry.example/ops/heal-web:1.2 -p host=web-1 --detach
+runs --name heal-web --unfinished
+status 06b16d0328961c75f562 --wait
+cancel 06b16d0328961c75f562
+approve 06b16d0328961c75f562 -p version=1.4
+deny 06b16d0328961c75f562 --reason not-now
+reroute 06b16d0328961c75f562 --redirect repair --on web-2
+resolve 06b16d0328961c75f562 --retry
+residents
+send /services/db/watcher --data 7
+messages /services/db
+move /services/db/watcher db-2
+copy /services/db/watcher db-3
+checkpoint /services/db/watcher watcher.wvr
+restore watcher.wvr
+drain web-1
+ls /services
+bind /services/db/primary /hosts/db-2
+unbind /services/db/primary
+verify report.json
+apply heal-web/gauge.toml
+gauges remove web-down
+probes sample web-down/health
+silence web-down/down --for 2h --key web-1
+graph
+emit deploy.finished --data {} --host web-1
+events --follow --type syslog
+events --dead
+schema add method-call
+push heal-web oci://registry.example/ops/heal-web:1.2
+pull oci://registry.example/ops/heal-web:1.2 heal-web
+modules pin 79aa0560
+generate completions bash
+generate worklet-schema";
+
+pub(super) fn add(command: clap::Command) -> clap::Command {
+    let lines = EXAMPLES.lines().filter(|line| line.split(' ').next() == Some(command.get_name()));
+    let text: String = lines.map(|line| format!("\n  wvm {line}")).collect();
+    command.after_help(format!("Examples:{text}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::{CommandFactory as _, Parser as _};
+
+    use super::EXAMPLES;
+    use crate::cli::Cli;
+
+    #[test]
+    fn every_command_has_an_example_and_every_example_is_a_command() {
+        let parse = |line: &str| {
+            Cli::try_parse_from(["wvm"].into_iter().chain(line.split(' '))).err().map(|why| format!("{line}: {why}"))
+        };
+        assert_eq!(Vec::from_iter(EXAMPLES.lines().filter_map(parse)), [""; 0]);
+        for command in Cli::command().get_subcommands().filter(|it| !it.is_hide_set()) {
+            assert!(EXAMPLES.lines().any(|line| line.split(' ').next() == Some(command.get_name())), "{command}");
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! Freezes and revocations. They spread as gauges do, and this is what each host then does about them.
+
+use anyhow::Result;
+use wvm_gauges::Decree;
+use wvm_types::{Kind, Name};
+use wvm_worklet::mail::MAINTENANCE;
+
+use crate::{
+    daemon::Node,
+    journal::{gauges, parked},
+    protocol::Decreed,
+};
+
+impl Node {
+    /// Those that stand, the earliest first.
+    pub fn decrees(&self) -> Vec<Decreed> {
+        let deployed = self.gauges.deployed.read();
+        let all = deployed.values().filter_map(|it| {
+            let decree = it.deployment.decree.clone().filter(|it| !matches!(it, Decree::Thaw { .. }))?;
+            Some(Decreed { decree, by: it.signer.name.clone(), at: it.deployment.issued })
+        });
+        let mut all: Vec<Decreed> = all.collect();
+        all.sort_by_key(|it| it.at);
+        all
+    }
+
+    /// The freeze that this host is under, in words.
+    pub fn freeze(&self) -> Option<String> {
+        self.gauges.freeze.read().clone()
+    }
+
+    /// Brings all that follows from the stored words up to date. Gives those that no longer count.
+    pub(super) fn heed_decrees(&self) -> Vec<Name> {
+        let mut freeze = None;
+        for Decreed { decree, by, at } in self.decrees() {
+            match decree {
+                Decree::Revoke { kind, name } => self.trust.revocations.add(kind, name, at),
+                Decree::Freeze { host, reason } if host.as_ref().is_none_or(|host| *host == self.name) => {
+                    let (whose, why) =
+                        (host.map_or("the fleet".into(), |it| it.to_string()), reason.map(|it| format!(": {it}")));
+                    freeze = Some(format!("{by}'s freeze of {whose}{}", why.unwrap_or_default()));
+                }
+                _ => {}
+            }
+        }
+        *self.gauges.freeze.write() = freeze;
+        self.members.drop_revoked();
+        self.links.drop_revoked();
+        let void = self
+            .gauges
+            .deployed
+            .write()
+            .extract_if(.., |_, it| it.check_standing(self).is_err())
+            .map(|it| it.0)
+            .collect();
+        self.list_switches();
+        self.list_schemas();
+        void
+    }
+
+    pub(super) async fn enforce(&self, decree: &Decree) -> Result<()> {
+        let void = self.heed_decrees();
+        let Decree::Revoke { kind, .. } = decree else { return self.stir(MAINTENANCE).await };
+        self.revoked.send_replace(());
+        let is_operator = *kind == Kind::Operator;
+        let forget = move |db: &rusqlite::Connection| {
+            void.iter().try_for_each(|name| gauges::remove(db, name))?;
+            // Parked runs are not kept by their signers, so each must look for itself.
+            if is_operator { parked::wake_all(db) } else { Ok(()) }
+        };
+        self.journal.write(forget).await?;
+        self.ring_all();
+        self.gauges.reconcile().await
+    }
+}

@@ -1,0 +1,62 @@
+//! Keeps this host's certificate in date, with no restart.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::{Context as _, Result};
+use bytes::Bytes;
+use tracing::{info, warn};
+use wvm_fleet::{RENEW_WITHIN, clock, tls};
+use wvm_types::Blob;
+
+use super::{Node, peers::QUESTION, settings::Settings};
+use crate::{config::identity_dir, protocol::Renewed};
+
+pub const RENEWALS_PATH: &str = "/v1/renewals";
+const LOOK_EVERY: Duration = Duration::from_secs(3600);
+
+impl Node {
+    pub async fn keep_certified(self: Arc<Self>) {
+        let mut pause = Duration::from_millis(250);
+        loop {
+            let until = self.settings().credentials.signer.identity.not_after;
+            pause = match clock::now() + RENEW_WITHIN > until {
+                true if let Err(why) = Box::pin(self.renew()).await => {
+                    if pause > QUESTION {
+                        warn!("this host's certificate ends at {until}, and cannot be renewed now: {why:#}");
+                    }
+                    LOOK_EVERY.min(2 * pause)
+                }
+                _ => LOOK_EVERY,
+            };
+            tokio::time::sleep(pause).await;
+        }
+    }
+
+    async fn certificate(&self, settings: &Settings) -> Result<Blob> {
+        if let Some(authority) = &settings.authority {
+            return Ok(authority.renew(&settings.credentials.signer.identity, clock::now())?.certificate.clone());
+        }
+        let mut answer = Err("no host that is up has `authority` in its file".to_owned());
+        for host in self.members.all().iter().filter(|it| it.alive && it.wishes.enrols) {
+            if answer.is_err() {
+                answer = self.ask(&host.identity.name, RENEWALS_PATH, Some(Bytes::new()), QUESTION).await;
+            }
+        }
+        Ok(serde_json::from_slice::<Renewed>(&answer.map_err(anyhow::Error::msg)?)?.certificate)
+    }
+
+    async fn renew(&self) -> Result<()> {
+        let certificate = self.certificate(&self.settings()).await?;
+        let credentials = {
+            let mut settings = self.settings.write();
+            let credentials = settings.credentials.renewed(&certificate).context("it was given a wrong certificate")?;
+            credentials.save(&identity_dir(&settings.fixed.state_dir))?;
+            let acceptor = tls::acceptor(&credentials)?;
+            *settings = Arc::new(Settings { credentials: credentials.clone(), acceptor, ..Settings::clone(&settings) });
+            credentials
+        };
+        self.links.renew(&credentials)?;
+        info!("renewed this host's certificate until {}", credentials.signer.identity.not_after);
+        self.show_card().await
+    }
+}

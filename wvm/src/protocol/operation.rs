@@ -1,0 +1,85 @@
+//! The JSON of the routes for running a fleet: decrees, health, the audit log and renewals.
+
+use std::collections::BTreeMap;
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use wvm_gauges::Decree;
+use wvm_types::{Blob, Capability, Name, Outcome, RunId, Time};
+use wvm_worklet::Run;
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Decrees {
+    pub decrees: Vec<Decreed>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Decreed {
+    #[serde(flatten)]
+    pub decree: Decree,
+    pub by: Name,
+    pub at: Time,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Health {
+    pub host: Name,
+    pub version: String,
+    /// Its clock.
+    pub now: Time,
+    /// Why it cannot take work.
+    pub unready: Option<String>,
+    /// Whether it has the CA's key.
+    pub enrols: bool,
+    pub refused_reload: Option<String>,
+    pub idle_grants: Vec<String>,
+    /// On the disk of its state folder.
+    pub free_bytes: Option<u64>,
+    /// Of a sample of the hosts that are up.
+    pub cannot_reach: BTreeMap<Name, String>,
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Audit {
+    pub changes: Vec<Change>,
+    pub unreachable: Vec<Name>,
+}
+
+/// One adapter call that may have altered a host.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct Change {
+    pub at: Time,
+    pub host: Name,
+    pub capability: Capability,
+    pub run: RunId,
+    pub worklet: Name,
+    pub step: String,
+    pub undo: bool,
+    pub signer: Name,
+    /// The gauge and the rule that launched the run.
+    pub rule: Option<String>,
+    /// That of the attempt, once it has ended.
+    pub outcome: Option<Outcome>,
+}
+
+impl Change {
+    pub fn of(run: &Run, host: &Name, capability: &Capability) -> Self {
+        Self {
+            at: wvm_fleet::clock::now(),
+            host: host.clone(),
+            capability: capability.clone(),
+            run: run.id,
+            worklet: run.plan.name.clone(),
+            step: run.due_step().unwrap_or_default().into(),
+            undo: run.is_undoing(),
+            signer: run.signer.name.clone(),
+            rule: run.bounds().map(|it| format!("{}/{}", it.gauge, it.rule)),
+            outcome: None,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Renewed {
+    pub certificate: Blob,
+}
