@@ -73,6 +73,7 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
         warn!("killed the commands that were running when the daemon last stopped");
     }
     let node = start(Settings::new(file, None)?).await?;
+    tell_systemd().unwrap_or_else(|why| warn!("cannot tell systemd that it is ready: {why}"));
     let mut orphaned = std::pin::pin!(orphaned);
     loop {
         tokio::select! {
@@ -103,6 +104,12 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
     }
     warn!("{} changes are cut short, and will show as interrupted", node.changing.len());
     Ok(())
+}
+
+/// For a unit with `Type=notify`, so that `systemctl start` returns once the host answers, or fails with it.
+fn tell_systemd() -> std::io::Result<()> {
+    let Some(socket) = std::env::var_os("NOTIFY_SOCKET") else { return Ok(()) };
+    std::os::unix::net::UnixDatagram::unbound()?.send_to(b"READY=1", socket).map(drop)
 }
 
 async fn bind(address: SocketAddr) -> Result<TcpListener> {

@@ -1,0 +1,137 @@
+//! The commands of the tutorial and of the deployment guide, read from those pages and run as they stand.
+
+use std::{
+    collections::BTreeMap,
+    fs,
+    path::Path,
+    process::{Child, Command, Stdio},
+};
+
+use rustix::process::geteuid;
+use wvm::local::free_port;
+
+use crate::harness::*;
+
+fn shell_blocks(page: &str) -> Vec<String> {
+    let text = fs::read_to_string(in_repository(page)).unwrap();
+    text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
+}
+
+/// Runs the tutorial's last block, however the test ends.
+struct Finally<F: Fn()>(F);
+
+impl<F: Fn()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+#[test]
+fn the_tutorial_ends_in_a_repair() {
+    if program(&["python3"]).and_then(|_| program(&["curl"])).is_none() {
+        return;
+    }
+    let (dir, port) = (tempfile::tempdir().unwrap(), free_port().unwrap().port().to_string());
+    let path = format!("{}:{}", Path::new(WVM).parent().unwrap().display(), std::env::var("PATH").unwrap());
+    let run = |script: &str| {
+        let mut bash = Command::new("bash");
+        bash.args(["-ec", &script.replace("8099", &port)]).current_dir(&dir);
+        wvm(bash.env_clear().env("PATH", &path).env("HOME", dir.path()))
+    };
+    let go_on = |block: &str| run(&format!("cd first-fleet; export WVM_HOME=$PWD/fleet/operator\n{block}"));
+    let [start, service, repair, gauge, kill, look, stop] = shell_blocks("docs/tutorial.md").try_into().unwrap();
+    let _finally = Finally(|| drop(go_on(&stop)));
+    run(&start).code(0).says("host-3");
+    go_on(&service).code(0);
+    wait_for("the reload", || go_on("grep reloaded fleet/host-2/wvm.log").status == Some(0));
+    go_on(&repair).code(0).says("200 OK");
+    go_on(&gauge).code(0);
+    go_on(&kill).code(0);
+    let seen = until("the repair", || Some(go_on(&look)).filter(|it| it.stdout.ends_with("\n2\n")));
+    seen.says("site-down/down");
+    go_on(&stop).code(0).says("Stopped 3 daemons");
+}
+
+/// What `machines.sh` has booted.
+struct Machines(Child);
+
+impl Machines {
+    fn boot(dir: &Path, package: &str, names: &[&str]) -> Self {
+        fs::create_dir(dir).unwrap();
+        let mut unshare = Command::new("unshare");
+        unshare
+            .args(["--mount", "--net", "--pid", "--fork", "--mount-proc"])
+            .arg(in_repository("tests/e2e/machines.sh"));
+        let machines = Self(unshare.arg(dir).arg(package).args(names).stdin(Stdio::piped()).spawn().unwrap());
+        for name in names {
+            wait_for("a machine to boot", || {
+                machines.run(name, "systemctl is-active nginx multi-user.target").stdout == "active\nactive\n"
+            });
+        }
+        machines
+    }
+
+    fn run(&self, name: &str, script: &str) -> Output {
+        let children = |pid: &str| fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+        let is_it = |pid: &&str| {
+            fs::read_to_string(format!("/proc/{pid}/cmdline"))
+                .is_ok_and(|it| it.contains(&format!("--machine\0{name}\0")))
+        };
+        let containers = children(children(&self.0.id().to_string()).trim());
+        let systemd = containers.split(' ').find(is_it).map(children).unwrap_or_default();
+        let mut enter = Command::new("nsenter");
+        enter.args([
+            "--all",
+            "--target",
+            systemd.trim(),
+            "runuser",
+            "--user",
+            "sam",
+            "--",
+            "bash",
+            "-ec",
+            &format!("cd\n{script}"),
+        ]);
+        wvm(enter.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"))
+    }
+}
+
+impl Drop for Machines {
+    fn drop(&mut self) {
+        // This closes its standard input.
+        self.0.wait().unwrap();
+    }
+}
+
+#[test]
+fn the_deployment_guide_brings_up_three_machines_that_repair_nginx() {
+    if !geteuid().is_root() {
+        return skip("root, to boot containers");
+    }
+    if ["systemd-nspawn", "dpkg-shlibdeps", "nginx", "sudo", "pkaction", "ip"].iter().any(|it| program(&[it]).is_none())
+    {
+        return;
+    }
+    let dir = tempfile::Builder::new().prefix("wvm-").tempdir().unwrap();
+    let package = wvm(Command::new(in_repository("xtask/deb")).arg(dir.path()).arg(WVM)).code(0).stdout.clone();
+    let machines = Machines::boot(&dir.path().join("machines"), package.trim(), &["lb-1", "web-1", "web-2"]);
+
+    let (mut tokens, mut last) = (BTreeMap::new(), String::new());
+    for block in shell_blocks("docs/deploy.md") {
+        let Some(places) = block.lines().next().unwrap().strip_prefix("# On ") else { continue };
+        for host in places.split([',', ' ']).filter(|word| word.contains('-')) {
+            let output = machines.run(host, &block.replace("TOKEN", tokens.get(host).map_or("", String::as_str)));
+            let printed = output.code(0).stdout.lines().filter(|line| line.starts_with("wvm1."));
+            tokens.extend(["web-1", "web-2"].into_iter().zip(printed.map(str::to_owned)));
+        }
+        last = block;
+    }
+    until("the repair", || Some(machines.run("lb-1", &last)).filter(|it| it.stdout.contains("succeeded")))
+        .says("service.restart:nginx");
+    machines.run("web-1", "systemctl is-active nginx; ps -o user= -C wvm").code(0).says("active\nwvm\n");
+
+    machines.run("web-2", "echo '[[grant' | sudo tee -a /etc/wvm/wvm.toml; sudo systemctl reload wvm").code(1);
+    machines.run("web-2", "systemctl is-active wvm; wvm demo").code(0).says("The service answers again");
+    machines.run("web-1", "sudo systemctl reload wvm; sudo dpkg -i wvm_*.deb; systemctl is-active wvm").code(0);
+    machines.run("web-1", "sudo dpkg --purge wvm; sudo test -e /var/lib/wvm/journal.db; ! pgrep -x wvm").code(0);
+}
