@@ -127,10 +127,14 @@ fn the_files_in_the_manual_are_sound() {
 
     fleet.fleet.authority().unwrap();
     fleet.write("admin-ca.pem", &fleet.read("operator/ca.pem"));
-    fleet.write("ingest.token", "0123456789abcdef\n");
+    ["ingest.token", "pager.token"].iter().for_each(|file| drop(fleet.write(file, "0123456789abcdef\n")));
     fleet.write(
         "wvm.toml",
-        &format!("name = \"h\"\n{}{}", blocks("adapters").concat(), gauges[1].clone() + &blocks("listeners")[0]),
+        &format!(
+            "name = \"h\"\n{}{}",
+            blocks("adapters").concat() + &blocks("operation").concat(),
+            gauges[1].clone() + &blocks("listeners")[0]
+        ),
     );
     fleet.write("job/job.json", "{}");
     fleet.write("job/schema.toml", &blocks("schemas")[0]);

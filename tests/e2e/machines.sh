@@ -36,7 +36,7 @@ for name in "$@"; do
     number=$((number + 1)) root=$dir/$name/root
     mkdir -p "$root" "$dir/$name/upper" "$dir/$name/work"
     mount -t overlay overlay -o "lowerdir=/,upperdir=$dir/$name/upper,workdir=$dir/$name/work" "$root"
-    rm -rf "$root"/etc/systemd/system/*.wants "$root/etc/fstab" "$root/etc/machine-id" "$root/etc/hosts"
+    rm -rf "$root"/etc/systemd/system/*.wants "$root/etc/fstab" "$root/etc/machine-id" "$root/etc/hosts" "$root/etc/hostname"
     echo "$hosts" >"$root/etc/hosts"
     systemd-machine-id-setup --root "$root"
     systemctl --root "$root" enable nginx
@@ -48,6 +48,7 @@ for name in "$@"; do
     ip link add "$name" up master fleet type veth peer eth0 netns "$name"
     ip -n "$name" address add "192.0.2.$number/24" dev eth0
     ip -n "$name" link set eth0 up
+    ip -n "$name" link set lo up
     (
         for group in $groups; do
             mkdir -p "$group/$ours/$name"

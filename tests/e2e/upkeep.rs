@@ -61,7 +61,7 @@ fn the_audit_log_has_each_change_and_no_read_or_dry_run() {
         all.as_array().unwrap().iter().map(line).collect::<Vec<_>>(),
         [
             "b gate false exec.run:gate interrupted",
-            "a one true files.append:data/log undone",
+            "a one true files.append:data/log ok",
             "b two false files.append:data/log ok",
             "a one false files.append:data/log ok"
         ]

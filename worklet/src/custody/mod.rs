@@ -135,6 +135,7 @@ pub struct Custody {
     phase: Phase,
     situation: Situation,
     cancelled: bool,
+    revoked: bool,
     /// Whether a delivery of the current envelope may have arrived.
     in_doubt: bool,
     holding: Holding,
@@ -179,6 +180,7 @@ impl Custody {
             phase,
             situation,
             cancelled: false,
+            revoked: false,
             in_doubt: false,
             holding: Holding::No,
             given_back: None,
@@ -226,8 +228,9 @@ impl Custody {
 
     pub fn handle(&mut self, mut input: Input, site: &dyn Site) -> Turn {
         let before = self.situation.clone();
+        self.revoked = site.is_revoked(&self.run);
         self.cancelled = self.cancelled
-            || site.is_revoked(&self.run)
+            || self.revoked
             || self.is_disowned(site)
             || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
         self.given_back = None;
@@ -253,7 +256,8 @@ impl Custody {
     /// Why the run may not go on with this stop, if it may not. Only the grace running out stops an undo.
     fn halt(&self, now: Time) -> Option<(Halt, String)> {
         if self.cancelled && !self.run.is_undoing() {
-            Some((Halt::Cancelled, "the run was cancelled".to_owned()))
+            let why = if self.revoked { "whoever launched the run was revoked" } else { "the run was cancelled" };
+            Some((Halt::Cancelled, why.to_owned()))
         } else if now < self.run.deadline() {
             None
         } else if self.run.is_undoing() {

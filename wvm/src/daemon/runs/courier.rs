@@ -5,7 +5,7 @@ use std::{convert::Infallible, time::Duration};
 use anyhow::Result;
 use bytes::Bytes;
 use http::{Method, StatusCode};
-use tracing::{debug, info};
+use tracing::debug;
 use wvm_fleet::{Link, LinkError, Reply};
 use wvm_types::{Name, RunId, Signed, to_json};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
@@ -138,11 +138,8 @@ impl Node {
         let kept = news.clone();
         if self.journal.write(move |db| runs::record(db, &kept)).await? {
             self.board.seat(run.id).show(news);
-            if let Some(verdict) = run.verdict() {
-                info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
-                if run.origin == self.name {
-                    self.note_ending(run);
-                }
+            if situation.custodian != self.name {
+                self.note_ending(run);
             }
         }
         if run.verdict().is_none() {

@@ -181,6 +181,7 @@ impl Held {
         };
         if stay.news.heading.is_final() && self.run().origin == self.node.name {
             self.insist(|| self.node.journal.write(change())).await;
+            self.node.note_ending(self.run());
             return self.show(stay.news.clone());
         }
         if self.run().resident().is_some() {

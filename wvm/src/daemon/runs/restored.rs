@@ -24,7 +24,7 @@ impl Held {
             Some("`wvm resolve`, since it was restored from a backup and may have gone on after that".into());
         self.show(News::of(run, &Situation { in_doubt: true, waiting_for, ..self.custody.situation().clone() }));
         while clock::now() < run.last_moment() {
-            let later = node.find(run.id).await.ok().flatten().map(|found| found.run);
+            let later = node.known_elsewhere(run).await.map(|found| found.run);
             if later.is_some_and(|it| it.verdict().is_some() || run.is_whole() && it.trail.len() > run.trail.len()) {
                 info!(run = %run.id, "dropped the restored copy, since the run has gone on");
                 return false;

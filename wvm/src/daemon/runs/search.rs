@@ -110,6 +110,15 @@ impl Node {
         self.read_found(id, self.ask(host, &format!("{RUNS_PATH}/{id}"), None, QUESTION).await)
     }
 
+    /// What is known of a run apart from this host's own copy: by its origin, or if that is here by all the others.
+    pub(super) async fn known_elsewhere(&self, Run { id, origin, .. }: &Run) -> Option<Found> {
+        if *origin != self.name {
+            return self.known_to(origin, *id).await;
+        }
+        let answers = self.ask_all(&format!("{RUNS_PATH}/{id}"), None, QUESTION).await;
+        answers.into_iter().map(|(_, framed)| self.read_found(*id, framed)).fold(None, later)
+    }
+
     /// The latest that any host which answers knows of a run.
     pub async fn find(&self, id: RunId) -> Result<Option<Found>> {
         let mut best = self.known(id)?;

@@ -34,9 +34,13 @@ impl Node {
         self.trace(|| traces::of_step(run, place));
     }
 
-    /// For a run that began here, once.
+    /// For each piece of news that is new here. Only a run's origin counts it.
     pub fn note_ending(&self, run: &Run) {
-        run.verdict().iter().for_each(|status| self.metrics.add(&metrics::RUNS, &[&status.to_string()], 1.0));
-        self.trace(|| traces::of_run(run));
+        let Some(verdict) = run.verdict() else { return };
+        tracing::info!(run = %run.id, worklet = %run.plan.name, "the run ended: {verdict}");
+        if run.origin == self.name {
+            self.metrics.add(&metrics::RUNS, &[&verdict.to_string()], 1.0);
+            self.trace(|| traces::of_run(run));
+        }
     }
 }
