@@ -80,8 +80,10 @@ impl Event {
             }
         }
         let texts = self.specversion.len() + self.id.len() + self.source.len() + self.kind.len();
-        match limits::most_bytes(&self.data, limits::JSON_DEPTH - 1).filter(|_| self.attributes.is_empty()) {
-            Some(data) if data + 6 * texts + limits::KIB <= limits::EVENT_BYTES => Ok(()),
+        let fields = self.attributes.iter().map(|(name, value)| (name.len() + 1, value)).chain([(texts, &self.data)]);
+        let most = fields.map(|(name, value)| Some(6 * name + limits::most_bytes(value, limits::JSON_DEPTH - 1)?));
+        match most.sum::<Option<usize>>() {
+            Some(bytes) if bytes + limits::KIB <= limits::EVENT_BYTES => Ok(()),
             _ => limits::check_json("the event", &self.to_value(), limits::EVENT_BYTES),
         }
     }
