@@ -10,7 +10,7 @@ const KEPT = 200;
 
 /** @type {(event: CloudEvent) => Content[]} */
 const row = (event) => [
-  h("time", { class: "dim", title: event.time }, new Date(event.time).toLocaleTimeString()), event.host, h("code", "", clip(event.type, 60)),
+  h("time", { class: "dim", title: event.time }, new Date(event.time).toLocaleTimeString()), h("span", "", event.host), h("code", "", clip(event.type, 60)),
   h("details", { id: `${event.source}/${event.id}` }, h("summary", "", h("code", "dim", clip(JSON.stringify(event.data), 140))), json(event)),
 ];
 
@@ -39,7 +39,7 @@ export async function eventsPage({ main, query, signal }) {
       show(list,
         unanswered(delivery.unreachable), delivery.problems.map((why) => banner("warn", prose(why))),
         dropped > 0 && banner("warn", `${dropped} came too quickly to be shown. Narrow the filter.`),
-        h("div", "card", events.length > 0 ? table(["Time", "Host", "Type", "Data"], events.toReversed().map(row)) : nothing));
+        h("div", "card events", events.length > 0 ? table(["Time", "Host", "Type", "Data"], events.toReversed().map(row)) : nothing));
     });
   } catch (error) {
     if (!(error instanceof Refusal) || ![400, 422].includes(error.status)) throw error;

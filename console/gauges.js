@@ -81,7 +81,16 @@ function plots(gauge, id, events) {
 
 /** @type {(gauge: string, all: Operator[]) => Box[]} */
 function operators(gauge, all) {
-  const own = all.filter((it) => it.users.some((user) => user.startsWith(`${gauge}/`)));
+  const used = all.filter((it) => it.users.some((user) => user.startsWith(`${gauge}/`)));
+  // Each comes straight after what it reads, so that edges stay short.
+  /** @type {Operator[]} */
+  const own = [];
+  const place = (/** @type {Operator} */ it) => {
+    if (own.includes(it) || used.some((input) => it.inputs.includes(input.id) && !own.includes(input))) return;
+    own.push(it);
+    used.filter((next) => next.inputs.includes(it.id)).forEach(place);
+  };
+  used.forEach(place);
   return own.map((it) => ({
     title: it.operator,
     note: [`${it.rate.toFixed(1)} events/s`, it.users.length > 1 && `shared by ${it.users.length}`, it.dropped + it.set_aside > 0 && `${it.dropped + it.set_aside} lost`].filter(Boolean).join(" · "),

@@ -22,7 +22,7 @@ export class FleetMap {
   /** For each run, how many of its stops have been shown, and the walk that shows them. @type {Map<string, {shown: number, dot: HTMLElement, walk: Promise<unknown>}>} */
   #walks = new Map();
   #isFirst = true;
-  card = card("Fleet", h("div", "row", badge("up", "good"), badge("in trouble", "warn"), badge("down"), badge("worklet", "busy")), this.#frame);
+  card = card("Fleet", h("div", "row", badge("up", "good"), badge("in trouble", "warn"), badge("down"), h("span", "dim", "A dot on a host is a worklet")), this.#frame);
 
   /** @param {Host[]} hosts @param {Set<string>} troubled @param {Run[]} runs */
   draw(hosts, troubled, runs) {

@@ -40,8 +40,8 @@ function troubles(gauges) {
 const list = (items, nothing) =>
   items.length === 0 ? nothing : h("ul", "list", items.slice(0, SHOWN), items.length > SHOWN && item(`and ${items.length - SHOWN} more`, null, null));
 
-/** @type {(href: string, figure: string | number, label: string, tone: Tone | "") => HTMLElement} */
-const tile = (href, figure, label, tone) => h("a", { href, class: `card tile ${tone}` }, h("strong", "", figure), label);
+/** @type {(href: string, figure: string | number, noun: string, state: string, tone: Tone | "") => HTMLElement} */
+const tile = (href, figure, noun, state, tone) => h("a", { href, class: `card tile ${tone}` }, h("strong", "", figure), `${noun}${String(figure) === "1" ? "" : "s"} ${state}`);
 
 /** @param {Visit} visit */
 export async function overviewPage({ main, signal }) {
@@ -61,10 +61,10 @@ export async function overviewPage({ main, signal }) {
       h("h1", "", verdict),
       decrees.map(({ freeze, by, at }) => freeze && banner("warn", h("strong", "", `${freeze.host ?? "The fleet"} is frozen. `), `${by} did that `, when(at), freeze.reason && `: ${freeze.reason}`)),
       h("div", "tiles",
-        tile("#/names?query=/hosts", `${hosts.length - down.length} / ${hosts.length}`, "hosts up", down.length > 0 ? "bad" : ""),
-        tile("#/gauges", found.broken.length, "rules tripped", found.broken.length > 0 ? "bad" : ""),
-        tile("#/runs?show=unfinished", `${live.runs.length}${live.next ? "+" : ""}`, "runs under way", live.runs.length > 0 ? "busy" : ""),
-        tile("#/gauges", gauges.length, "gauges watching", "")),
+        tile("#/names?query=/hosts", `${hosts.length - down.length} / ${hosts.length}`, "host", "up", down.length > 0 ? "bad" : ""),
+        tile("#/gauges", found.broken.length, "rule", "tripped", found.broken.length > 0 ? "bad" : ""),
+        tile("#/runs?show=unfinished", `${live.runs.length}${live.next ? "+" : ""}`, "run", "under way", live.runs.length > 0 ? "busy" : ""),
+        tile("#/gauges", gauges.length, "gauge", "watching", "")),
       h("div", "columns",
         h("div", "stack",
           card("Needs you", null, list(needs, empty("Nothing", "No run waits for a person, and no rule has given up."))),

@@ -83,7 +83,7 @@ export function toast(text) {
 /** @type {(label: string, control: HTMLElement, hint?: string) => HTMLElement} */
 export const field = (label, control, hint) => h("label", "", label, control, hint && h("small", "dim", hint));
 /** @type {(name: string, choices: string[], chosen?: string | null) => HTMLElement} */
-export const select = (name, choices, chosen) => h("select", { name }, choices.map((it) => h("option", { selected: it === chosen }, it)));
+export const select = (name, choices, chosen) => h("select", { name }, choices.map((it) => h("option", { value: it, selected: it === chosen }, it || "Choose…")));
 
 /** The controls for a worklet's parameters or an approval's input. @type {(params: Record<string, Param>, hosts: Host[]) => Content} */
 export function paramFields(params, hosts) {

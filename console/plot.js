@@ -3,7 +3,7 @@
 import { h, svg } from "./dom.js";
 import { badge, clip } from "./parts.js";
 
-const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [460, 150, 46, 10, 22];
+const [WIDTH, HEIGHT, LEFT, TOP, BOTTOM] = [460, 150, 50, 10, 22];
 const SERIES = 6;
 
 /** The numbers and truths in some data, by their paths. @type {(data: Json | undefined, path?: string) => [string, number | boolean][]} */
@@ -31,7 +31,7 @@ export function plot(events, path, limits) {
   const high = isTruth ? 1 : Math.max(...values) > low ? Math.max(...values) : low + 1;
   const x = (/** @type {number} */ time) => LEFT + ((time - start) / Math.max(1, end - start)) * (WIDTH - LEFT - 4);
   const y = (/** @type {number} */ value) => TOP + ((high - value) / (high - low)) * (HEIGHT - TOP - BOTTOM);
-  const figure = (/** @type {number} */ value) => (isTruth ? String(Boolean(value)) : value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }));
+  const figure = (/** @type {number} */ value) => (isTruth ? String(Boolean(value)) : value.toLocaleString("en", { notation: "compact", maximumSignificantDigits: 3 }).replace("B", "G"));
   const level = (/** @type {number} */ value, /** @type {string} */ style) => svg("line", { class: style, x1: LEFT, x2: WIDTH, y1: y(value), y2: y(value) });
   const all = [...Map.groupBy(points, (it) => it.name)].sort(([a], [b]) => a.localeCompare(b));
   const line = (/** @type {typeof points} */ series) =>

@@ -113,7 +113,7 @@ function actions(page, me) {
 
 /** @param {Visit} visit */
 export async function runPage({ main, id, signal, me }) {
-  const [head, body, over] = [h("div", "stack"), h("div", "columns"), new AbortController()];
+  const [head, body, over] = [h("div", "stack"), h("div", "columns uneven"), new AbortController()];
   await keepFresh(AbortSignal.any([signal, over.signal]), 500, async () => {
     /** @type {RunPage} */
     const page = await ask(`api/runs/${id}`);
