@@ -64,9 +64,13 @@ pub struct Authority {
 impl Authority {
     /// Founds a fleet.
     pub fn new(now: Time) -> Result<Self> {
-        let key = new_key();
+        Self::with_key(new_key(), now)
+    }
+
+    /// The same key and times always give the same certificates.
+    pub fn with_key(key: SigningKey, now: Time) -> Result<Self> {
         let fleet = Digest::of(key.verifying_key().as_bytes()).short();
-        let mut params = dated(&format!("wvm fleet {fleet}"), now, CA_LIFETIME)?;
+        let mut params = dated(&format!("wvm fleet {fleet}"), &key.verifying_key(), now, CA_LIFETIME)?;
         params.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         params.key_usages = vec![KeyUsagePurpose::KeyCertSign, KeyUsagePurpose::CrlSign];
         let certificate = params.self_signed(&KeyPair::try_from(pkcs8(&key)?)?)?;
@@ -122,7 +126,7 @@ impl Authority {
             "a member has at most {} labels or roles",
             limits::LABELS
         );
-        let mut params = dated(who.name.as_str(), now, lifetime)?;
+        let mut params = dated(who.name.as_str(), key, now, lifetime)?;
         for claim in Identity::claims(who.kind, &who.name, &who.roles, &who.labels, invitation) {
             params.subject_alt_names.push(SanType::URI(claim.try_into()?));
         }
@@ -143,12 +147,13 @@ impl Authority {
     }
 }
 
-fn dated(name: &str, now: Time, lifetime: Span) -> Result<CertificateParams> {
+fn dated(name: &str, key: &VerifyingKey, now: Time, lifetime: Span) -> Result<CertificateParams> {
     let date = |time: Time| time::OffsetDateTime::from_unix_timestamp(time.as_millis() / 1000);
     let mut params = CertificateParams::default();
     params.distinguished_name = DistinguishedName::new();
     params.distinguished_name.push(DnType::CommonName, name);
-    params.serial_number = Some(rand::random::<u64>().into());
+    let serial = Digest::of_parts(&[key.as_bytes(), format!("{name} {now} {lifetime}").as_bytes()]);
+    params.serial_number = Some(serial.as_bytes()[..16].to_vec().into());
     params.not_before = date(now - limits::CLOCK_SKEW)?;
     params.not_after = date(now + lifetime)?;
     Ok(params)

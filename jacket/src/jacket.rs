@@ -138,7 +138,7 @@ pub struct Jacket {
     pub wake: Wake,
     pub schedule: Schedule,
     pub calendar: Calendar,
-    priority: i8,
+    pub priority: i8,
     pub too_slow: Option<Span>,
     pub drop_off: bool,
     pub export: Option<(Path, Attributes)>,

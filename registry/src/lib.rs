@@ -23,6 +23,7 @@ pub use crate::index::{Pin, Stocked};
 
 /// Ends the name of an empty file, which says that the module of that digest is to stay.
 const KEPT: &str = ".pinned";
+const UNSAVED_BYTES: usize = 2 * limits::MODULE_BYTES;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
@@ -40,6 +41,8 @@ pub struct Registry {
     dir: PathBuf,
     index: Arc<Mutex<Index>>,
     fetches: Mutex<HashMap<Digest, Fetch>>,
+    /// Those that the disk had no room for, the latest last. The worklet that frees it may need one.
+    unsaved: Mutex<Vec<(Digest, Bytes)>>,
 }
 
 impl Registry {
@@ -58,7 +61,12 @@ impl Registry {
         }
         found.sort();
         found.into_iter().for_each(|(_, digest, bytes)| index.add(digest, bytes));
-        Ok(Self { dir: dir.to_owned(), index: Arc::new(Mutex::new(index)), fetches: Mutex::default() })
+        Ok(Self {
+            dir: dir.to_owned(),
+            index: Arc::new(Mutex::new(index)),
+            fetches: Mutex::default(),
+            unsaved: Mutex::default(),
+        })
     }
 
     pub fn set_budget(&self, bytes: u64) {
@@ -107,7 +115,8 @@ impl Registry {
     /// The module, if it is here and whole. A damaged copy is removed.
     pub async fn read(&self, digest: Digest) -> Option<Bytes> {
         if !self.has(&digest) {
-            return None;
+            let (_, bytes) = self.unsaved.lock().iter().find(|(its, _)| *its == digest)?.clone();
+            return self.write(digest, bytes.clone()).await.ok().map(|()| bytes);
         }
         let path = self.dir.join(digest.to_string());
         let read = tokio::task::spawn_blocking(move || fs::read(path).ok().filter(|bytes| Digest::of(bytes) == digest));
@@ -119,21 +128,31 @@ impl Registry {
         bytes.map(Bytes::from)
     }
 
-    /// Stores a module durably, if it is the one that `digest` names.
+    /// Stores a module, if it is the one that `digest` names: durably, or in memory for as long as the disk is full.
     pub async fn write(&self, digest: Digest, bytes: Bytes) -> Result<(), Error> {
         check(digest, &bytes)?;
-        let (dir, size) = (self.dir.clone(), bytes.len() as u64);
+        let (dir, copy) = (self.dir.clone(), bytes.clone());
         let write = tokio::task::spawn_blocking(move || {
             fs::create_dir_all(&dir)?;
             let mut file = tempfile::NamedTempFile::new_in(&dir)?;
-            file.write_all(&bytes)?;
+            file.write_all(&copy)?;
             file.as_file().sync_all()?;
             file.persist(dir.join(digest.to_string()))?;
             fs::File::open(dir)?.sync_all()
         });
         let written = write.await.unwrap_or_else(|error| Err(error.into()));
-        written.map_err(|error| Error::Passing(format!("cannot store module {}: {error}", digest.short())))?;
-        self.index.lock().add(digest, size);
+        let mut unsaved = self.unsaved.lock();
+        unsaved.retain(|(its, _)| *its != digest);
+        match written {
+            Ok(()) => self.index.lock().add(digest, bytes.len() as u64),
+            Err(why) if matches!(why.kind(), io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded) => {
+                unsaved.push((digest, bytes));
+                while unsaved.iter().map(|(_, bytes)| bytes.len()).sum::<usize>() > UNSAVED_BYTES {
+                    unsaved.remove(0);
+                }
+            }
+            Err(why) => return Err(Error::Passing(format!("cannot store module {}: {why}", digest.short()))),
+        }
         Ok(())
     }
 

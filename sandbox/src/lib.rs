@@ -1,24 +1,24 @@
 //! Compiles, keeps and runs WebAssembly components within limits. The only user of wasmtime.
 
 mod cache;
+mod compiler;
 mod contents;
 mod guest;
 mod instance;
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::sync::Semaphore;
-use wasmtime::{
-    Config, Engine, WasmBacktraceDetails,
-    component::{Component, HasSelf, Linker},
-};
-use wvm_types::{Digest, limits};
+use wasmtime::component::{Component, HasSelf, Linker};
+use wvm_types::{Digest, Span, limits};
 
 use crate::{
     cache::Cache,
     guest::{Guest, Junctions, JunctionsPre},
 };
 
+pub use compiler::{COMPILE, compile_input};
 pub use contents::{junctions, notes};
 pub use guest::Logs;
 pub use instance::{Ending, Host, Input, Slot};
@@ -30,32 +30,34 @@ pub struct Module {
 }
 
 pub struct Sandbox {
-    linker: Arc<Linker<Guest>>,
+    linker: Linker<Guest>,
     cache: Cache,
-    /// Compiling is outside a junction's limits, so one module is compiled at a time.
-    compiler: Arc<Semaphore>,
+    compilers: Semaphore,
+    compile_time: Mutex<Option<Span>>,
     slots: Arc<Semaphore>,
 }
 
 impl Sandbox {
     /// `budget_bytes` bounds the compiled code that is kept while nothing uses it.
     pub fn new(budget_bytes: usize) -> Result<Self, String> {
-        let mut config = Config::new();
-        config.epoch_interruption(true).wasm_backtrace_details(WasmBacktraceDetails::Disable);
-        config.native_unwind_info(false).generate_address_map(false);
-        let engine = Engine::new(&config).map_err(|error| format!("cannot start the WebAssembly engine: {error:#}"))?;
-        let mut linker = Linker::new(&engine);
+        let mut linker = Linker::new(&compiler::engine()?);
         Junctions::add_to_linker::<_, HasSelf<_>>(&mut linker, |guest| guest).map_err(|error| format!("{error:#}"))?;
         Ok(Self {
-            linker: Arc::new(linker),
+            linker,
             cache: Cache::new(budget_bytes),
-            compiler: Arc::new(Semaphore::new(1)),
+            compilers: Semaphore::new(limits::COMPILERS),
+            compile_time: Mutex::default(),
             slots: Arc::new(Semaphore::new(limits::JUNCTIONS_RUNNING + limits::JUNCTIONS_SPARE)),
         })
     }
 
     pub fn set_budget(&self, bytes: usize) {
         self.cache.set_budget(bytes);
+    }
+
+    /// From now on each module is compiled by this program's [`COMPILE`], which is given this much processor time.
+    pub fn compile_apart(&self, time: Span) {
+        *self.compile_time.lock() = Some(time);
     }
 
     pub fn is_compiled(&self, digest: &Digest) -> bool {
@@ -70,10 +72,10 @@ impl Sandbox {
     ) -> Result<Arc<Module>, String> {
         let compile = async {
             let bytes = source.await?;
-            let turn = self.compiler.clone().acquire_owned().await.map_err(|error| error.to_string())?;
-            let linker = self.linker.clone();
-            let work = tokio::task::spawn_blocking(move || (compile(&linker, bytes.as_ref()), turn).0);
-            let compiled = work.await.unwrap_or_else(|error| Err(format!("the compiler failed: {error}")));
+            let _turn = self.compilers.acquire().await.map_err(|error| error.to_string())?;
+            let limit = *self.compile_time.lock();
+            let compiled = Box::pin(compiler::compile(self.linker.engine().clone(), bytes, limit)).await;
+            let compiled = compiled.and_then(|component| link(&self.linker, &component));
             compiled.map_err(|why| format!("module {} cannot be used: {why}", digest.short()))
         };
         self.cache.get_or(digest, compile).await
@@ -85,12 +87,10 @@ impl Sandbox {
     }
 }
 
-fn compile(linker: &Linker<Guest>, bytes: &[u8]) -> Result<Module, String> {
-    junctions(bytes)?;
-    let component = Component::from_binary(linker.engine(), bytes).map_err(|error| format!("{error:#}"))?;
+fn link(linker: &Linker<Guest>, component: &Component) -> Result<Module, String> {
     let image = component.image_range();
     let linked = linker
-        .instantiate_pre(&component)
+        .instantiate_pre(component)
         .and_then(JunctionsPre::new)
         .map_err(|error| format!("it does not fit the contract wvm:junction@1.0.0 that this host offers: {error:#}"))?;
     Ok(Module { linked, size_bytes: image.end.addr() - image.start.addr() })

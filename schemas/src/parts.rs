@@ -47,7 +47,7 @@ pub(crate) enum Otherwise {
 
 impl<'h, 'e, 'a> Finder<'h, 'e, 'a> {
     pub fn new(host: &'h dyn Shelf) -> Self {
-        Self { host, parts: Vec::new(), elements: Vec::new(), path: String::new() }
+        Self { host, parts: Vec::new(), elements: Vec::new(), path: String::with_capacity(128) }
     }
 
     pub fn named(&self, uri: &str) -> Result<&'h Arc<Listing>, Stop> {
@@ -61,7 +61,8 @@ impl<'h, 'e, 'a> Finder<'h, 'e, 'a> {
 
     pub fn within<T>(&mut self, name: &str, walk: impl FnOnce(&mut Self) -> T) -> T {
         let length = self.path.len();
-        self.path.extend(["/", name]);
+        self.path.push('/');
+        self.path.push_str(name);
         (walk(self), self.path.truncate(length)).0
     }
 

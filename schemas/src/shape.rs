@@ -30,7 +30,9 @@ impl Field {
     }
 
     pub fn attribute(name: &str, value: Value) -> Self {
-        Self::new(["@", name].concat(), Node::Value(value))
+        let mut key = String::with_capacity(1 + name.len());
+        key.push('@');
+        Self::new(key + name, Node::Value(value))
     }
 }
 

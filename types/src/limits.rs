@@ -83,6 +83,11 @@ pub const BYTES_HELD: usize = 512 * MIB;
 pub const JUNCTIONS_RUNNING: usize = 128;
 /// Instances beyond those of steps, so that busy steps do not blind the probes.
 pub const JUNCTIONS_SPARE: usize = 32;
+/// How many modules are compiled at once, and the memory that each compiler may take.
+pub const COMPILERS: usize = 3;
+pub const COMPILER_BYTES: usize = 1024 * MIB;
+/// The room that a journal keeps for when the disk is full.
+pub const RESERVE_BYTES: usize = 8 * MIB;
 pub const CONNECTIONS: usize = 4096;
 pub const REQUESTS: usize = 2048;
 pub const JOURNAL_QUEUE: usize = 4096;
@@ -122,6 +127,8 @@ pub const EVENT_BYTES: usize = 64 * KIB;
 pub const INGEST_BYTES: usize = 8 * MIB;
 pub const INGEST_EVENTS: usize = 20_000;
 pub const INGEST_REQUESTS: usize = 64;
+/// Of all bodies that are on their way in, or being read.
+pub const INGEST_BUFFER_BYTES: usize = 64 * MIB;
 pub const EVENTS_KEPT: usize = 100_000;
 pub const SAMPLES_KEPT: usize = 100;
 pub const SAMPLE_BYTES_KEPT: usize = 256 * KIB;

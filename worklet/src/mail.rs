@@ -2,7 +2,7 @@
 //!
 //! | Topic | Keys |
 //! | --- | --- |
-//! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH` |
+//! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH`, `revoked/ID/EPOCH` |
 //! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `summons`, `checkpoint`, `leaving`, `moved/MOVES` |
 //! | [`awaited`] | Each host that is to be told when a run of that worklet ends |
 
@@ -97,4 +97,9 @@ pub fn recall(wave: Digest, sender: &Name) -> String {
 
 pub(crate) fn child(id: RunId) -> String {
     format!("child/{id}/")
+}
+
+/// That a child has been sent to undo what it did in this epoch.
+pub(crate) fn revoked(child: RunId, epoch: i64) -> String {
+    format!("revoked/{child}/{epoch}/")
 }

@@ -129,6 +129,11 @@ impl Plan {
         self.steps.iter().chain(children.into_values().flat_map(|plan| plan.family_steps())).collect()
     }
 
+    /// Whether a host that is shedding load should still take it.
+    pub fn is_urgent(&self) -> bool {
+        self.steps.iter().any(|step| step.jacket.priority > 0)
+    }
+
     /// The keys of the modules that it and its children use. Those of a child start with its path and `#`.
     pub fn modules(&self) -> BTreeSet<String> {
         let children = self.children();

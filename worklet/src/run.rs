@@ -260,6 +260,12 @@ impl Run {
         if self.is_undoing() { self.last_moment() } else { self.expires }
     }
 
+    /// What a host stores this copy under. `leg` is how long the trail was when it came.
+    pub fn stay_key(&self, leg: u32) -> String {
+        let (branch, resident) = (self.branch().map_or("", Name::as_str), self.stays.map(|id| id.to_string()));
+        format!("{}/{leg}/{branch}/{}", self.id, resident.unwrap_or_default())
+    }
+
     /// What a host remembers, so that it runs the current stop once: run, epoch, step and pass.
     pub fn visit_key(&self) -> Option<String> {
         let stop = self.route.stop()?;

@@ -19,8 +19,9 @@ pub fn hold(path: &Path) -> Result<File> {
     // Whoever only looks holds the lock for a moment.
     for _ in 0..20 {
         if file.try_lock().is_ok() {
-            file.set_len(0)?;
-            writeln!(file, "{}", std::process::id())?;
+            // Written over what is there, which takes no room on a full disk.
+            let pid = format!("{}\n", std::process::id());
+            file.write_all(pid.as_bytes()).and_then(|()| file.set_len(pid.len() as u64))?;
             return Ok(file);
         }
         std::thread::sleep(POLL);

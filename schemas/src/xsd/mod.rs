@@ -34,7 +34,7 @@ impl Name {
     }
 
     fn is(&self, name: &uppsala::QName<'_>) -> bool {
-        self.local == name.local_name && self.namespace == crate::xml::namespace(name)
+        crate::xml::is_called(name, &self.namespace, &self.local)
     }
 }
 

@@ -133,6 +133,9 @@ impl Simple {
     }
 
     fn normalise<'t>(&self, text: &'t str) -> Cow<'t, str> {
+        if self.space == Space::Preserve || text.bytes().all(|byte| byte > b' ') {
+            return text.into();
+        }
         let (text, odd) = (if self.space == Space::Collapse { text.trim_matches(SPACE) } else { text }, &SPACE[1..]);
         match self.space {
             Space::Replace if text.contains(odd) => text.replace(odd, " ").into(),

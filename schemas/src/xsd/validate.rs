@@ -19,6 +19,8 @@ use crate::{
 struct Validator<'x> {
     xsd: &'x Xsd,
     ids: HashSet<String>,
+    /// Lists of states that are no longer in use.
+    spare: Vec<[Vec<usize>; 2]>,
 }
 
 impl Xsd {
@@ -28,7 +30,7 @@ impl Xsd {
             let namespace = self.namespace.as_deref().unwrap_or("no namespace");
             finder.invalid(root, format!("its schema has no element {name} at the top, but {known} in {namespace}"))
         })?;
-        Validator { xsd: self, ids: HashSet::new() }.element(declaration, root, finder)
+        Validator { xsd: self, ids: HashSet::new(), spare: Vec::new() }.element(declaration, root, finder)
     }
 
     fn top(&self, element: &Element<'_>) -> Option<&Declaration> {
@@ -160,7 +162,7 @@ impl<'x> Validator<'x> {
     }
 
     fn attributes(&mut self, kind: &Type, element: &Element<'_>) -> Result<Vec<Field>, String> {
-        let (mut fields, mut found) = (Vec::with_capacity(element.attributes.len() + element.children.len()), 0);
+        let (mut fields, mut found) = (Vec::with_capacity(element.attributes.len() + element.elements().count()), 0);
         for given in &element.attributes {
             let (namespace, name) = (xml::namespace(&given.name), &*given.name.local_name);
             if namespace == XSI && matches!(name, "type" | "nil" | "schemaLocation" | "noNamespaceSchemaLocation") {
@@ -207,7 +209,9 @@ impl<'x> Validator<'x> {
     ) -> Result<(), Stop> {
         let (xsd, states) = (self.xsd, &automaton.states);
         // There is more than one only inside counts that are nested.
-        let (mut current, mut next, mut used) = (vec![0], Vec::new(), Vec::new());
+        let ([mut current, mut next], mut used) = (self.spare.pop().unwrap_or_default(), Vec::new());
+        current.clear();
+        current.push(0);
         let onward = |current: &[usize], used: &[usize]| {
             let all = current.iter().flat_map(|it| states[*it].next.iter().copied());
             xsd.expected(automaton, all.filter(|it| !used.contains(it)), element)
@@ -243,7 +247,7 @@ impl<'x> Validator<'x> {
                 Err(finder.invalid(element, format!("it lacks {}", xsd.expected(automaton, lacking, element))))
             }
             (None, false) => Err(finder.invalid(element, format!("it lacks {}", onward(&current, &used)))),
-            (None, true) => Ok(()),
+            (None, true) => (self.spare.push([current, next]), Ok(())).1,
         }
     }
 }

@@ -38,9 +38,9 @@ pub(super) enum Meaning<'a> {
 /// Whether it is below zero, and its digits before and after the point without the zeros that do not count.
 fn digits(text: &str) -> Option<(bool, &str, &str)> {
     let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (whole, fraction) = unsigned.split_once('.').unwrap_or((unsigned, ""));
-    let is_sound =
-        whole.len() + fraction.len() > 0 && whole.bytes().chain(fraction.bytes()).all(|c| c.is_ascii_digit());
+    let (whole, rest) = unsigned.split_at(unsigned.bytes().take_while(u8::is_ascii_digit).count());
+    let fraction = if rest.is_empty() { rest } else { rest.strip_prefix('.')? };
+    let is_sound = whole.len() + fraction.len() > 0 && fraction.bytes().all(|c| c.is_ascii_digit());
     let (whole, fraction) = (whole.trim_start_matches('0'), fraction.trim_end_matches('0'));
     is_sound.then_some((text.starts_with('-') && whole.len() + fraction.len() > 0, whole, fraction))
 }
@@ -78,9 +78,9 @@ impl Primitive {
             (Self::Boolean, "true" | "1" | "false" | "0") => Meaning::Boolean(matches!(text, "true" | "1")),
             (Self::Boolean, _) => return None,
             (Self::Decimal, _) => digits(text).map(|_| Meaning::Decimal { is_integer: false })?,
-            (Self::Integer, _) => {
-                digits(text).filter(|_| !text.contains('.')).map(|_| Meaning::Decimal { is_integer: true })?
-            }
+            (Self::Integer, _) => digits(text)
+                .filter(|_| text.bytes().all(|c| c != b'.'))
+                .map(|_| Meaning::Decimal { is_integer: true })?,
             (Self::Float, "INF" | "-INF" | "NaN") => Meaning::Float(text.parse().ok()?),
             (Self::Float, _) => Meaning::Float(digits(text.split(['e', 'E']).next()?).and(text.parse().ok())?),
             (Self::Moment, _) => date(text).map(|_| Meaning::Moment)?,

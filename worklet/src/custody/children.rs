@@ -4,7 +4,11 @@ use serde_json::{Value, json};
 use wvm_types::{Outcome, RunId, limits, text::join};
 
 use super::{Custody, Ending, Failure, Next, Success, Work};
-use crate::{Call, CallResult, Record, Run, Site, Status, mail, route::Stop};
+use crate::{
+    Call, CallResult, Record, Run, Site, Status,
+    mail::{self, Chore, Letter},
+    route::Stop,
+};
 
 fn failed(why: impl ToString) -> Ending {
     Ending::failure(Outcome::Failed, why)
@@ -49,9 +53,20 @@ impl Custody {
         match standing[..] {
             [] if out.is_empty() => Err(self.end_with(stop, work, &children, site)),
             [] => Err(failed(format!("this host no longer has the report of child {}", join(out, ", ")))),
-            _ if is_first => Ok(Next::Fork(standing.into_iter().map(|child| child.clone().revoke(site)).collect())),
+            _ if is_first => {
+                Ok(Next::Fork(standing.into_iter().filter_map(|child| self.revoke_once(child, site)).collect()))
+            }
             _ => Ok(self.await_children(&standing.iter().map(|child| child.id).collect::<Vec<_>>(), "be undone", site)),
         }
+    }
+
+    /// A parent that is resolved comes to its undo again, while the child may be undoing already.
+    fn revoke_once(&mut self, child: &Run, site: &dyn Site) -> Option<Run> {
+        let (topic, key) = (mail::run(self.run.id), mail::revoked(child.id, child.epoch()));
+        site.first_letter(&topic, &key).is_none().then(|| {
+            self.chores.push(Chore::Put(Letter { topic, key, body: Vec::new(), keep_until: self.run.last_moment() }));
+            child.clone().revoke(site)
+        })
     }
 
     /// It waits even past its expiry, since a child may have changed hosts, and ends by itself then.

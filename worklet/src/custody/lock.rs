@@ -1,8 +1,10 @@
 //! Waiting for a lock: a step's, on its host, or the whole run's, at its keeper.
 
+use std::collections::BTreeMap;
+
 use serde_json::Value;
 use wvm_jacket::Lock;
-use wvm_types::{Outcome, Time};
+use wvm_types::{Outcome, RunId, Time};
 
 use super::{Custody, Ending, Next, Wait, Work};
 
@@ -15,6 +17,25 @@ pub struct LockRequest {
     pub rank: Time,
     /// When to stop waiting. That may be at once, and then the lock is taken only if it is free.
     pub wait: Wait,
+}
+
+/// The holders of one lock, each with the number of slots that it believes in, and when its lease lapses.
+#[derive(Clone, Default)]
+pub struct Slots(pub BTreeMap<RunId, (u32, Option<Time>)>);
+
+impl Slots {
+    /// A run that has a slot already keeps it. A failure says when the first lease lapses.
+    pub fn take(&mut self, lock: &Lock, run: RunId, lease: Option<Time>, now: Time) -> Result<(), Option<Time>> {
+        let holders = &mut self.0;
+        holders.retain(|_, (_, lease)| lease.is_none_or(|lapses| now < lapses));
+        // Worklets may disagree on the number of slots, and then the strictest of them counts.
+        let slots = holders.values().fold(lock.slots, |least, (slots, _)| least.min(*slots));
+        if holders.len() >= slots as usize && !holders.contains_key(&run) {
+            return Err(holders.values().filter_map(|(_, lease)| *lease).min());
+        }
+        holders.insert(run, (lock.slots, lease));
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]

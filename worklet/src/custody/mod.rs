@@ -26,11 +26,12 @@ use crate::{
     Errand, Halt, Refusal, Run, Site, Situation, Stage, Watch,
     mail::{self, Chore, Letter},
     route::Stop,
+    verifier::check_host,
 };
 
 pub use abode::{Abode, Arrival, Moved};
 pub use job::{Attempt, Failure, Job, Permit, Sentry, Success};
-pub use lock::LockRequest;
+pub use lock::{LockRequest, Slots};
 pub use mailbox::{Reply, receipt};
 pub use resident::{Order, Verb};
 pub use rounds::Past;
@@ -289,6 +290,13 @@ impl Custody {
                     let mut work = Work::since(now);
                     let ending = self.settle(&stop, &mut work, now);
                     self.sign(&stop, work, ending, site);
+                }
+                // Another host may have chosen this one, and there is no delivery at which to refuse.
+                Some(stop)
+                    if stop.host.as_ref() == Some(me)
+                        && let Err(refusal) = check_host(&self.run, &stop, &site.signer().identity) =>
+                {
+                    self.sign(&stop, Work::since(now), Ending::failure(Outcome::Denied, refusal), site);
                 }
                 Some(Stop { host: Some(host), .. }) if host == *me => {
                     self.phase = Phase::Working(Box::new(Work::since(now)));

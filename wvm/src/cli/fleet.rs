@@ -259,7 +259,9 @@ pub struct Serve {
 
 impl Serve {
     pub(super) async fn main(self) -> Result<Exit> {
-        let lines = tracing_subscriber::fmt::layer().with_target(false).with_writer(std::io::stderr);
+        // The log may be on a disk that is full, and reporting that there too would panic.
+        let lines =
+            tracing_subscriber::fmt::layer().with_target(false).log_internal_errors(false).with_writer(std::io::stderr);
         let lines = if self.log_format == "json" { lines.json().flatten_event(true).boxed() } else { lines.boxed() };
         tracing_subscriber::registry().with(lines).with(Targets::new().with_target("wvm", self.log)).init();
         daemon::serve(&self.config, pidfile::outlive(self.lifeline.as_deref())).await.map(|()| Exit::Succeeded)

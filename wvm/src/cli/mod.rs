@@ -173,6 +173,8 @@ enum Command {
     Generate(generate::Generate),
     #[command(hide = true)]
     DemoService(demo_service::Service),
+    #[command(hide = true, name = wvm_sandbox::COMPILE)]
+    Compile { seconds: u64 },
 }
 
 #[derive(Args, Clone, Copy)]
@@ -285,6 +287,7 @@ impl Command {
             Self::Push(it) => it.main().await,
             Self::Pull(it) => it.main().await,
             Self::Modules(it) => it.main().await,
+            Self::Compile { seconds } => Ok(wvm_sandbox::compile_input(seconds).map(|()| Exit::Succeeded)?),
             Self::DemoService(it) => it.main().await.map(|()| Exit::Succeeded),
         }
     }

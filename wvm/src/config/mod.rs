@@ -147,9 +147,12 @@ pub struct Limits {
     pub compiled_cache: ByteSize,
     #[schemars(with = "String")]
     pub junction_memory: ByteSize,
-
+    /// The processor time that compiling one module may take.
+    pub compile_time: Span,
     /// How many steps run at once.
     pub junctions: usize,
+    /// How many runs are held in memory.
+    pub runs: usize,
     pub history: Span,
     pub audit: Span,
 }
@@ -160,7 +163,9 @@ impl Default for Limits {
             module_cache: ByteSize::mib(256),
             compiled_cache: ByteSize::mib(64),
             junction_memory: ByteSize::mib(64),
+            compile_time: Span::minutes(1),
             junctions: limits::JUNCTIONS_RUNNING,
+            runs: limits::RUNS_HELD,
             history: Span::days(30),
             audit: Span::days(365),
         }
@@ -201,6 +206,12 @@ impl HostFile {
         }
         if !(ByteSize::mib(2)..=ByteSize::gib(4)).contains(&self.limits.junction_memory) {
             problems.add("limits/junction_memory", "`junction_memory` is from \"2 MiB\" to \"4 GiB\"");
+        }
+        if !(10..=limits::RUNS_HELD).contains(&self.limits.runs) {
+            problems.add("limits/runs", format!("`runs` is from 10 to {}", limits::RUNS_HELD));
+        }
+        if self.limits.compile_time < Span::seconds(1) {
+            problems.add("limits/compile_time", "`compile_time` is at least 1s");
         }
         if !(1..=limits::JUNCTIONS_RUNNING).contains(&self.limits.junctions) {
             problems.add("limits/junctions", format!("`junctions` is from 1 to {}", limits::JUNCTIONS_RUNNING));

@@ -12,11 +12,13 @@ use hyper_util::{
     rt::{TokioExecutor, TokioIo, TokioTimer},
     service::TowerToHyperService,
 };
+use lru::LruCache;
+use parking_lot::Mutex;
 use tokio::{
     net::{TcpListener, TcpStream},
-    sync::Semaphore,
     time::timeout,
 };
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
 use wvm_fleet::tls;
 use wvm_types::{Identity, limits};
@@ -34,38 +36,71 @@ pub struct Caller {
     pub address: SocketAddr,
 }
 
-pub(super) async fn accept_all<F: Future<Output = ()> + Send + 'static>(
-    listener: TcpListener,
-    serve: impl Fn(TcpStream, SocketAddr) -> F,
-) {
-    let room = Arc::new(Semaphore::new(limits::CONNECTIONS));
-    loop {
-        match (listener.accept().await, room.clone().try_acquire_owned()) {
-            (Ok((stream, address)), Ok(place)) => {
-                let _ = stream.set_nodelay(true);
-                let connection = serve(stream, address);
-                tokio::spawn(async move { (connection.await, place).0 });
-            }
-            (Ok((_, address)), Err(_)) => {
-                warn!(%address, "turned away: over the limit of {} connections", limits::CONNECTIONS)
-            }
-            (Err(error), _) => {
-                warn!("cannot accept a connection: {error}");
-                tokio::time::sleep(Duration::from_millis(100)).await;
-            }
+/// A listener's connections, the longest silent first: those that may be anybody's, and those of members.
+type Crowd = Mutex<[LruCache<u64, CancellationToken>; 2]>;
+
+/// A connection's place among them.
+pub(super) struct Place(Arc<Crowd>, u64);
+
+impl Place {
+    /// Notes that it has been heard from.
+    pub fn keep(&self, is_member: bool) {
+        let mut crowd = self.0.lock();
+        if let Some(closer) = crowd.iter_mut().find_map(|kind| kind.pop(&self.1)) {
+            crowd[usize::from(is_member)].put(self.1, closer);
         }
     }
 }
 
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.lock().iter_mut().for_each(|kind| drop(kind.pop(&self.1)));
+    }
+}
+
+/// At the limit, a new connection takes the place of the one that has been silent longest, and of a member's last.
+pub(super) async fn accept_all<F: Future<Output = ()> + Send + 'static>(
+    listener: TcpListener,
+    serve: impl Fn(TcpStream, SocketAddr, Place) -> F,
+) {
+    let crowd = Arc::new(Mutex::new([LruCache::unbounded(), LruCache::unbounded()]));
+    for number in 0.. {
+        let (stream, address) = match listener.accept().await {
+            Ok(accepted) => accepted,
+            Err(error) => {
+                warn!("cannot accept a connection: {error}");
+                tokio::time::sleep(Duration::from_millis(100)).await;
+                continue;
+            }
+        };
+        let closer = CancellationToken::new();
+        {
+            let mut crowd = crowd.lock();
+            if crowd.iter().map(LruCache::len).sum::<usize>() >= limits::CONNECTIONS {
+                crowd
+                    .iter_mut()
+                    .find_map(LruCache::pop_lru)
+                    .into_iter()
+                    .for_each(|(_, its): (_, CancellationToken)| its.cancel());
+            }
+            crowd[0].put(number, closer.clone());
+        }
+        let _ = stream.set_nodelay(true);
+        tokio::spawn(closer.run_until_cancelled_owned(serve(stream, address, Place(crowd.clone(), number))));
+    }
+}
+
 pub async fn serve_fleet(node: Arc<Node>, listener: TcpListener, router: Router) {
-    accept_all(listener, |stream, address| {
+    accept_all(listener, |stream, address, place| {
         let (node, router) = (node.clone(), router.clone());
-        async move { converse(&node, stream, address, router).await.unwrap_or_else(|why| debug!(%address, "{why:#}")) }
+        async move {
+            converse(&node, (stream, address, place), router).await.unwrap_or_else(|why| debug!(%address, "{why:#}"))
+        }
     })
     .await;
 }
 
-async fn converse(node: &Node, stream: TcpStream, address: SocketAddr, router: Router) -> Result<()> {
+async fn converse(node: &Node, (stream, address, place): (TcpStream, SocketAddr, Place), router: Router) -> Result<()> {
     let stream = timeout(HANDSHAKE, node.settings().acceptor.accept(stream)).await?.inspect_err(|error| {
         // A port check that just hangs up is not worth a warning.
         if error.kind() == std::io::ErrorKind::InvalidData {
@@ -76,6 +111,7 @@ async fn converse(node: &Node, stream: TcpStream, address: SocketAddr, router: R
         (Caller { identity: tls::peer(stream.get_ref().1, &node.trust)?, address }, TowerToHyperService::new(router));
     let (identity, mut revoked) = (caller.identity.clone(), node.revoked.subscribe());
     let service = service_fn(move |mut request: http::Request<_>| {
+        place.keep(true);
         request.extensions_mut().insert(caller.clone());
         router.call(request)
     });
@@ -91,8 +127,9 @@ async fn converse(node: &Node, stream: TcpStream, address: SocketAddr, router: R
 }
 
 pub async fn serve_plain(listener: TcpListener, router: Router) {
-    accept_all(listener, |stream, address| {
-        let service = TowerToHyperService::new(router.clone());
+    accept_all(listener, |stream, address, place| {
+        let router = TowerToHyperService::new(router.clone());
+        let service = service_fn(move |request| (place.keep(false), router.call(request)).1);
         async move {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE);

@@ -176,6 +176,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         swim,
         gauges,
     });
+    node.sandbox.compile_apart(node.settings().limits.compile_time);
     node.restore_gauges()?;
     if let Some(nats) = &node.settings().fixed.nats {
         Box::pin(node.connect_broker(nats)).await.context("cannot use the broker")?;
@@ -228,6 +229,7 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
     *node.settings.write() = Arc::new(new);
     node.show_card().await?;
     set_budgets(node);
+    node.sandbox.compile_apart(node.settings().limits.compile_time);
     node.turnstile.nudge();
     node.stir(MAINTENANCE).await?;
     node.gauges.reconcile().await

@@ -11,7 +11,7 @@ use crate::journal::{audit, mail, members, once, runs, tuples};
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 const ASK_EVERY: Duration = Duration::from_secs(300);
-const FORGET_EVERY: Duration = Duration::from_secs(600);
+const FORGET_EVERY: Duration = Duration::from_secs(60);
 /// Few enough rows for one commit not to hold up a run.
 const FORGET_AT_ONCE: u32 = 500;
 

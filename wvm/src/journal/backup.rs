@@ -3,13 +3,13 @@
 use std::path::Path;
 
 use anyhow::{Context as _, Result, ensure};
-use rusqlite::{Connection, OpenFlags};
+use rusqlite::{Connection, config::DbConfig};
 
-use super::{connect, migrate};
+use super::opening;
 
 /// Writes the journal as it is at one moment, while the daemon goes on.
 pub fn copy(journal: &Path, to: &Path) -> Result<()> {
-    let db = connect(journal, OpenFlags::SQLITE_OPEN_READ_ONLY)?;
+    let db = opening::reader(journal)?;
     let verdict: String = db.query_row("PRAGMA quick_check(1)", [], |row| row.get(0))?;
     ensure!(verdict == "ok", "it is damaged: {verdict}");
     db.execute("VACUUM INTO ?", [to.to_str().context("the path is not UTF-8")?])?;
@@ -18,8 +18,9 @@ pub fn copy(journal: &Path, to: &Path) -> Result<()> {
 
 /// Puts all that a copy has in custody in doubt, and says how much that is.
 pub fn doubt(copy: &Path) -> Result<usize> {
-    let mut db = connect(copy, OpenFlags::SQLITE_OPEN_READ_WRITE)?;
-    migrate(&mut db)?;
+    let db = opening::writer(copy)?;
+    // The file is moved afterwards, without its log.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false)?;
     db.execute_batch("DELETE FROM parked; DELETE FROM waits; DELETE FROM restored")?;
     Ok(db.execute("INSERT INTO restored SELECT stay FROM custody", [])?)
 }

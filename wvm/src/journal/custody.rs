@@ -13,6 +13,7 @@ use super::{
 
 /// One stay of a run on this host.
 pub struct Stay {
+    pub key: String,
     pub leg: u32,
     pub branch: Option<Name>,
     pub resident: Option<RunId>,
@@ -44,12 +45,6 @@ impl Profile {
 }
 
 impl Stay {
-    pub fn key(&self) -> String {
-        let (branch, resident) =
-            (self.branch.as_ref().map_or("", Name::as_str), self.resident.map(|id| id.to_string()));
-        format!("{}/{}/{branch}/{}", self.news.heading.id, self.leg, resident.unwrap_or_default())
-    }
-
     /// A clone or a resident is not the run, so it makes no news of it.
     pub fn whole(&self) -> Option<&News> {
         Some(&self.news).filter(|_| self.branch.is_none() && self.resident.is_none())
@@ -59,7 +54,7 @@ impl Stay {
 pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
     let News { heading, situation, envelope } = &stay.news;
     db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
-        stay.key(),
+        stay.key,
         heading.id.to_string(),
         stay.leg,
         stay.branch.as_ref().map(Name::as_str),
@@ -78,7 +73,7 @@ pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
 }
 
 pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
-    db.prepare_cached("DELETE FROM custody WHERE stay = ?")?.execute([stay.key()])?;
+    db.prepare_cached("DELETE FROM custody WHERE stay = ?")?.execute([&stay.key])?;
     stay.whole().into_iter().try_for_each(|news| runs::record(db, news).map(drop))
 }
 

@@ -26,6 +26,13 @@ pub fn add(db: &Connection, events: &[Event], now: Time) -> Result<()> {
     Ok(())
 }
 
+/// Forgets a few, but none of the latest, and says how many.
+pub fn forget_oldest(db: &Connection) -> Result<usize> {
+    let sql = "DELETE FROM events WHERE position < (SELECT min(position) FROM events) + 32
+               AND position < (SELECT max(position) FROM events) - 32";
+    Ok(db.prepare_cached(sql)?.execute([])?)
+}
+
 /// The latest first, up to `count` of them and the size of a page.
 pub fn latest(db: &Connection, kind: Option<&str>, count: usize) -> Result<Vec<Event>> {
     let mut select =

@@ -17,22 +17,21 @@ pub mod parked;
 pub mod runs;
 pub mod tuples;
 
+mod opening;
+mod reserve;
+
 use std::{
     path::Path,
-    sync::{Arc, mpsc},
+    sync::{Arc, OnceLock, mpsc},
     time::{Duration, Instant},
 };
 
-use anyhow::{Context as _, Result, anyhow, ensure};
+use anyhow::{Context as _, Result, anyhow};
 use parking_lot::Mutex;
-use rusqlite::{Connection, OpenFlags, TransactionBehavior};
+use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 use wvm_types::limits;
 
-/// One script for each version, which brings the version before up to it.
-const MIGRATIONS: [&str; 2] = [include_str!("schema-1.sql"), include_str!("schema-2.sql")];
-/// "WVM1", which tells a journal from another program's database.
-const APPLICATION_ID: i32 = 0x5756_4d31;
 /// How long an unhurried write may wait to share another's sync.
 const PATIENCE: Duration = Duration::from_millis(25);
 
@@ -53,23 +52,29 @@ pub struct Journal {
     places: Arc<Semaphore>,
     lookups: Mutex<Connection>,
     scans: Arc<Mutex<Connection>>,
-    /// Why the last commit failed, if it did.
-    fault: Arc<Mutex<Option<String>>>,
+    ailments: Arc<Ailments>,
 }
 
 impl Journal {
     pub fn open(path: &Path) -> Result<Self> {
         let open = || {
-            let mut writer = connect(path, OpenFlags::default())?;
-            migrate(&mut writer)?;
-            let reader = || connect(path, OpenFlags::SQLITE_OPEN_READ_ONLY | OpenFlags::SQLITE_OPEN_NO_MUTEX);
-            let (lookups, scans) = (Mutex::new(reader()?), Arc::new(Mutex::new(reader()?)));
+            let writer = opening::writer(path)?;
+            let (lookups, scans) = (Mutex::new(opening::reader(path)?), Arc::new(Mutex::new(opening::reader(path)?)));
             let (queue, writes) = mpsc::sync_channel(limits::JOURNAL_QUEUE);
             audit::interrupt(&writer)?;
-            let fault = Arc::<Mutex<Option<String>>>::default();
-            let told = fault.clone();
-            std::thread::Builder::new().name("journal".into()).spawn(move || write_all(writer, &writes, &told))?;
-            anyhow::Ok(Self { queue, places: Arc::new(Semaphore::new(limits::JOURNAL_QUEUE)), lookups, scans, fault })
+            reserve::replenish(&writer, path, true)?;
+            let ailments = Arc::<Ailments>::default();
+            let (told, path) = (ailments.clone(), path.to_owned());
+            std::thread::Builder::new()
+                .name("journal".into())
+                .spawn(move || write_all(writer, &path, &writes, &told))?;
+            anyhow::Ok(Self {
+                queue,
+                places: Arc::new(Semaphore::new(limits::JOURNAL_QUEUE)),
+                lookups,
+                scans,
+                ailments,
+            })
         };
         open().with_context(|| format!("cannot open the journal {}", path.display()))
     }
@@ -92,9 +97,9 @@ impl Journal {
         urgent: bool,
         change: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (reply, result) = oneshot::channel();
+        let ((reply, result), ailments) = (oneshot::channel(), self.ailments.clone());
         let apply = Box::new(move |db: Result<&Connection, &str>| {
-            let result = db.map_err(|why| anyhow!("{why}")).and_then(change);
+            let result = db.map_err(|why| anyhow!("{why}")).and_then(change).inspect_err(|why| ailments.note(why));
             let applied = result.is_ok();
             let done = |commit: Result<(), &str>| {
                 let committed = result.and_then(|value| commit.map(|()| value).map_err(|why| anyhow!("{why}")));
@@ -109,12 +114,12 @@ impl Journal {
     }
 
     pub fn fault(&self) -> Option<String> {
-        self.fault.lock().clone()
+        self.ailments.damage.get().cloned().or_else(|| self.ailments.last_commit.lock().clone())
     }
 
     /// A lookup by key, which is quick enough for any thread.
     pub fn look<T>(&self, read: impl FnOnce(&Connection) -> Result<T>) -> Result<T> {
-        read(&self.lookups.lock()).context("cannot read the journal")
+        read(&self.lookups.lock()).inspect_err(|why| self.ailments.note(why)).context("cannot read the journal")
     }
 
     /// A read that may take a while.
@@ -123,37 +128,30 @@ impl Journal {
         read: impl FnOnce(&Connection) -> Result<T> + Send + 'static,
     ) -> Result<T> {
         let db = self.scans.clone();
-        tokio::task::spawn_blocking(move || read(&db.lock())).await?.context("cannot read the journal")
+        tokio::task::spawn_blocking(move || read(&db.lock()))
+            .await?
+            .inspect_err(|why| self.ailments.note(why))
+            .context("cannot read the journal")
     }
 }
 
-fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
-    let db = Connection::open_with_flags(path, flags)?;
-    db.set_prepared_statement_cache_capacity(96);
-    db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY")?;
-    Ok(db)
+/// Why the journal cannot be written, if it cannot.
+#[derive(Default)]
+struct Ailments {
+    last_commit: Mutex<Option<String>>,
+    /// Once there is any, nothing more is written.
+    damage: OnceLock<String>,
 }
 
-fn migrate(db: &mut Connection) -> Result<()> {
-    let number = |pragma: &str| db.pragma_query_value(None, pragma, |row| row.get::<_, i32>(0));
-    let (version, known) = (usize::try_from(number("user_version")?)?, MIGRATIONS.len());
-    ensure!(
-        number("schema_version")? == 0 || number("application_id")? == APPLICATION_ID,
-        "it belongs to another program"
-    );
-    ensure!(version <= known, "it is of version {version} and this wvm reads up to {known}: upgrade wvm");
-    db.execute_batch("PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216")?;
-    if version < known {
-        let transaction = db.transaction()?;
-        MIGRATIONS[version..].iter().try_for_each(|script| transaction.execute_batch(script))?;
-        transaction
-            .execute_batch(&format!("PRAGMA user_version = {known}; PRAGMA application_id = {APPLICATION_ID}"))?;
-        transaction.commit()?;
+impl Ailments {
+    fn note(&self, why: &anyhow::Error) {
+        if opening::is_damage(why) {
+            self.damage.get_or_init(|| format!("{}: {why:#}", opening::DAMAGED));
+        }
     }
-    Ok(())
 }
 
-fn write_all(mut db: Connection, writes: &mpsc::Receiver<Write>, fault: &Mutex<Option<String>>) {
+fn write_all(mut db: Connection, path: &Path, writes: &mpsc::Receiver<Write>, ailments: &Ailments) {
     while let Ok(first) = writes.recv() {
         let (mut batch, until) = (vec![first], Instant::now() + PATIENCE);
         while batch.last().is_some_and(|write| !write.urgent)
@@ -163,11 +161,17 @@ fn write_all(mut db: Connection, writes: &mpsc::Receiver<Write>, fault: &Mutex<O
         }
         batch.extend(writes.try_iter());
         let (mut batch, mut waiting) = (batch.into_iter(), Vec::new());
-        let outcome = commit(&mut db, &mut batch, &mut waiting).map_err(|error| error.to_string());
-        *fault.lock() = outcome.clone().err();
+        let outcome = match ailments.damage.get() {
+            Some(damage) => Err(damage.clone()),
+            None => commit(&mut db, &mut batch, &mut waiting).map_err(|error| error.to_string()),
+        };
+        *ailments.last_commit.lock() = outcome.clone().err();
         let outcome = outcome.as_ref().map(drop).map_err(String::as_str);
         waiting.extend(batch.map(|write| (write.apply)(outcome.map(|()| &db)).1));
         waiting.into_iter().for_each(|done| done(outcome));
+        if ailments.damage.get().is_none() {
+            reserve::replenish(&db, path, false).unwrap_or_else(|why| ailments.note(&why));
+        }
     }
 }
 
@@ -200,6 +204,7 @@ fn parse<T: std::str::FromStr<Err = String>>(text: &str) -> Result<T> {
 
 #[cfg(test)]
 mod tests {
+    use anyhow::ensure;
     use wvm_types::Time;
 
     use super::*;

@@ -23,7 +23,7 @@ use crate::{
     config::check_address,
     daemon::complaint,
     files,
-    protocol::{Hosts, Problem, Renewed},
+    protocol::{Hosts, Problem, Renewed, URGENT},
 };
 
 const HOSTS_FILE: &str = "operator.toml";
@@ -245,7 +245,9 @@ impl Operator {
         (id, dry_run): (RunId, bool),
         query: &str,
     ) -> Result<Report, Trouble> {
-        let path = &format!("/v1/runs{query}");
+        let joint = if query.is_empty() { '?' } else { '&' };
+        let urgency = if worklet.plan.is_urgent() { format!("{joint}{URGENT}") } else { String::new() };
+        let path = &format!("/v1/runs{query}{urgency}");
         let launch = |link: Link| async move {
             let origin: Name = link.peer.name.clone();
             let charter: Signed = self.signer().sign(&worklet.charter_for(params.clone(), id, origin, dry_run));

@@ -19,6 +19,9 @@ pub use residents::*;
 pub use schemas::*;
 pub use wvm_types::ADMIN_ROLE;
 
+/// In a query, it lets a request use the places that a host keeps for urgent work.
+pub const URGENT: &str = "urgent=true";
+
 /// The body of every answer that is not 2xx.
 #[derive(Debug, Serialize, Deserialize, JsonSchema)]
 pub struct Problem {

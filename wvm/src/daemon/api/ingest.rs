@@ -5,41 +5,72 @@ use std::sync::Arc;
 use axum::{
     Json, Router,
     body::Body,
-    extract::Request,
+    extract::{Request, State},
     middleware::{Next, from_fn_with_state},
     response::{IntoResponse as _, Response},
     routing::{get, post},
 };
+use bytes::Bytes;
 use http::{HeaderMap, StatusCode, Uri, header};
+use http_body_util::BodyExt as _;
+use hyper::body::Frame;
 use ring::hmac;
 use serde_json::{Value, json};
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tracing::warn;
 use wvm_fleet::clock;
 use wvm_gauges::ingest;
 use wvm_types::{Digest, Event, limits};
 use wvm_worklet::Glimpse;
 
-use super::{Error, Result, Shared, no_route, query, read, read_json, runs, shed};
+use super::{Error, Places, Result, Shared, no_route, query, read, read_json, runs, shed};
 use crate::{
     daemon::{Node, schemas::Verdicts},
     protocol::{Amended, Runs, new_id},
 };
 
 pub fn ingest_router(node: Arc<Node>) -> Router {
+    let buffers = [(); 2].map(|()| Semaphore::new(limits::INGEST_BUFFER_BYTES));
     Router::new()
         .route("/v1/alerts", post(alerts).put(alerts))
         .route("/v1/events", post(events))
         .route("/v1/runs", get(glimpses))
         .route("/v1/edits", post(edit))
         .fallback(no_route)
-        .layer(from_fn_with_state(node.clone(), check_token))
-        .layer(from_fn_with_state((node.clone(), Arc::new(Semaphore::new(limits::INGEST_REQUESTS))), shed))
+        .layer(from_fn_with_state(Places::new(node.clone(), limits::INGEST_REQUESTS), shed))
+        .layer(from_fn_with_state((node.clone(), Arc::new(buffers)), check_token))
         .with_state(node)
 }
 
+/// For the bodies of those who have shown the token, and for those whose signatures cannot be checked yet.
+type Buffers = Arc<[Semaphore; 2]>;
+
+/// Takes in a whole body, and room for it as it comes. So a slow sender holds only as much as it has sent.
+async fn gather<'a>(node: &Node, body: Body, buffer: &'a Semaphore) -> Result<(Bytes, Vec<SemaphorePermit<'a>>)> {
+    let (mut room, mut is_full) = (Vec::<SemaphorePermit<'a>>::new(), false);
+    let counted = body.map_frame(|frame| {
+        match (buffer.try_acquire_many(frame.data_ref().map_or(0, |it| it.len() as u32)), room.first_mut()) {
+            (Ok(more), Some(taken)) if !is_full => taken.merge(more),
+            (Ok(first), _) if !is_full => room.push(first),
+            // The rest is read and dropped, so that the sender is there for the answer.
+            _ => return (Frame::data(Bytes::new()), is_full = true, room.clear()).0,
+        }
+        frame
+    });
+    let bytes = read(counted, "the request", limits::INGEST_BYTES).await?;
+    if is_full {
+        node.metrics.count_shed();
+        return Err(Error::busy("this host has its limit of bytes on their way in: try again"));
+    }
+    Ok((bytes, room))
+}
+
 /// Grafana can sign its webhook with a secret instead of showing it.
-async fn check_token(node: Shared, request: Request, next: Next) -> Result<Response> {
+async fn check_token(
+    State((node, buffers)): State<(Arc<Node>, Buffers)>,
+    request: Request,
+    next: Next,
+) -> Result<Response> {
     let secret = node.settings().ingest_token.clone();
     let [given, signature] = ["authorization", "x-grafana-alerting-signature"]
         .map(|name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default().to_owned());
@@ -52,11 +83,13 @@ async fn check_token(node: Shared, request: Request, next: Next) -> Result<Respo
         .zip(secret.as_ref())
         .is_some_and(|(token, secret)| Digest::of(token.as_bytes()) == Digest::of(secret.as_bytes()))
     {
-        return Ok(next.run(request).await);
+        let (head, body) = request.into_parts();
+        let (body, _room) = gather(&node, body, &buffers[0]).await?;
+        return Ok(next.run(Request::from_parts(head, body.into())).await);
     }
     if let (Some(secret), Ok(signature), "/v1/alerts") = (secret, signature.parse::<Digest>(), request.uri().path()) {
         let (head, body) = request.into_parts();
-        let body = read(body, "the webhook", limits::INGEST_BYTES).await?;
+        let (body, _room) = gather(&node, body, &buffers[1]).await?;
         if hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature.as_bytes()).is_ok() {
             return Ok(next.run(Request::from_parts(head, body.into())).await);
         }

@@ -12,28 +12,29 @@ mod residents;
 mod routes;
 mod runs;
 mod schemas;
+mod shedding;
 
 use std::{fmt, sync::Arc, time::Duration};
 
 use axum::{
     Extension, Router,
-    body::Body,
+    body::{Body, HttpBody},
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
-    response::{IntoResponse as _, Response},
+    response::Response,
     routing::{get, post},
 };
 use bytes::Bytes;
 use http::StatusCode;
 use http_body_util::{BodyExt as _, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
-use tokio::sync::Semaphore;
 use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
 use wvm_types::{Blob, Identity, Kind, Name, Power, limits};
 
 use self::{
     error::{Error, Result},
     routes::Routes,
+    shedding::{Places, shed},
 };
 use super::{
     Node,
@@ -96,7 +97,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .layer(from_fn_with_state(node.clone(), check_standing))
         .route("/v1/ping", get(async || ()))
         .fallback(no_route)
-        .layer(from_fn_with_state((node.clone(), Arc::new(Semaphore::new(limits::REQUESTS))), shed))
+        .layer(from_fn_with_state(Places::new(node.clone(), limits::REQUESTS), shed))
         .with_state(node)
 }
 
@@ -155,22 +156,11 @@ async fn admit(
     Ok(next.run(request).await)
 }
 
-async fn shed(State((node, room)): State<(Arc<Node>, Arc<Semaphore>)>, request: Request, next: Next) -> Response {
-    let response = match room.try_acquire() {
-        Ok(_place) => next.run(request).await,
-        Err(_) => Error::busy("this host has its limit of requests under way: try again").into_response(),
-    };
-    if response.status() == StatusCode::SERVICE_UNAVAILABLE {
-        node.metrics.count_shed();
-    }
-    response
-}
-
 async fn no_route(request: Request) -> Error {
     Error::new(StatusCode::NOT_FOUND, format!("there is no route {}", wvm_types::text::clip(request.uri().path(), 200)))
 }
 
-async fn read(body: Body, what: &str, limit: usize) -> Result<Bytes> {
+async fn read(body: impl HttpBody<Data = Bytes, Error = axum::Error>, what: &str, limit: usize) -> Result<Bytes> {
     match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, limit).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Error::new(

@@ -26,6 +26,9 @@ const LONGEST_WAIT: Span = Span::minutes(5);
 pub(super) struct Watch {
     wait: Option<Span>,
     after: Option<usize>,
+    /// Lets the request in when the host is shedding others.
+    #[expect(dead_code, reason = "`shedding` reads it")]
+    urgent: Option<bool>,
 }
 
 impl Watch {

@@ -14,6 +14,14 @@ const SHARE: usize = limits::BYTES_HELD / limits::RUNS_HELD;
 pub struct Board {
     entries: Mutex<HashMap<RunId, Arc<Entry>>>,
     room: Arc<Semaphore>,
+    /// Each run in memory has a clone of it.
+    tally: Arc<()>,
+}
+
+/// A run's share of the host's memory.
+pub struct Room {
+    _bytes: OwnedSemaphorePermit,
+    _tally: Arc<()>,
 }
 
 #[derive(Default)]
@@ -32,7 +40,7 @@ pub struct Seat {
 
 impl Default for Board {
     fn default() -> Self {
-        Self { entries: Mutex::default(), room: Arc::new(Semaphore::new(limits::BYTES_HELD)) }
+        Self { entries: Mutex::default(), room: Arc::new(Semaphore::new(limits::BYTES_HELD)), tally: Arc::default() }
     }
 }
 
@@ -42,9 +50,15 @@ impl Board {
     }
 
     /// Room for one more run in custody. Each counts as at least its share, which bounds their number too.
-    pub fn room(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        let bytes = bytes.max(SHARE).try_into().ok()?;
-        self.room.clone().try_acquire_many_owned(bytes).ok()
+    pub fn room(&self, bytes: usize) -> Option<Room> {
+        let bytes = self.room.clone().try_acquire_many_owned(bytes.max(SHARE).try_into().ok()?).ok()?;
+        Some(Room { _bytes: bytes, _tally: self.tally.clone() })
+    }
+
+    /// Whether more than this percentage of the memory, or of so many runs, is taken.
+    pub fn is_past(&self, percent: usize, runs: usize) -> bool {
+        let bytes = limits::BYTES_HELD - self.room.available_permits();
+        Arc::strong_count(&self.tally) - 1 > runs * percent / 100 || bytes > limits::BYTES_HELD / 100 * percent
     }
 
     /// How many runs are in this host's hands, and how many of those are in doubt.

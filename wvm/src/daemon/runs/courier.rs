@@ -17,7 +17,7 @@ use crate::{
         peers::{QUESTION, TRANSFER, complaint},
     },
     journal::runs::{self, News},
-    protocol::Problem,
+    protocol::{Problem, URGENT},
 };
 
 pub const ENVELOPES_PATH: &str = "/peer/v1/envelopes";
@@ -38,7 +38,11 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
         Ok(reply) if reply.status.is_success() => Input::Acknowledged,
         Ok(reply) if reply.status == StatusCode::UNPROCESSABLE_ENTITY => {
             let reason = serde_json::from_slice::<Problem>(&reply.body).ok().and_then(|problem| problem.reason);
-            Input::Refused(reason.unwrap_or(Reason::Other).because(complaint(&reply)))
+            match reason.unwrap_or(Reason::Other) {
+                // The same may be taken once the host has been upgraded.
+                Reason::Version => Input::NotSent(complaint(&reply)),
+                reason => Input::Refused(reason.because(complaint(&reply))),
+            }
         }
         Ok(reply) if reply.status == StatusCode::SERVICE_UNAVAILABLE || reply.status.is_client_error() => {
             Input::NotSent(complaint(&reply))
@@ -52,8 +56,8 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
 impl Held {
     pub(super) async fn deliver(&self, host: &Name, link: Option<Link>) -> Input {
         let Some(link) = link else { return Input::NotSent("there is no connection".into()) };
-        let send =
-            async |bytes: Vec<u8>| outcome(link.request(Method::POST, ENVELOPES_PATH, bytes.into(), TRANSFER).await);
+        let path = if self.run().plan.is_urgent() { &format!("{ENVELOPES_PATH}?{URGENT}") } else { ENVELOPES_PATH };
+        let send = async |bytes: Vec<u8>| outcome(link.request(Method::POST, path, bytes.into(), TRANSFER).await);
         if let Some(sequel) = self.run().sequel_for(host) {
             match send(sequel.encode()).await {
                 Input::Refused(refusal) if refusal.reason == Reason::Abridged => {}

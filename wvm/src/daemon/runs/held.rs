@@ -5,7 +5,6 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use parking_lot::Mutex;
 use rusqlite::Connection;
-use tokio::sync::OwnedSemaphorePermit;
 use tracing::error;
 use wvm_registry::Pin;
 use wvm_types::{RunId, Span, Time, limits};
@@ -15,7 +14,7 @@ use wvm_worklet::{
     mail::Chore,
 };
 
-use super::board::Seat;
+use super::board::{Room, Seat};
 use crate::{
     daemon::Node,
     journal::{
@@ -39,7 +38,7 @@ pub struct Held {
     pub(super) audit: Mutex<audit::Notes>,
     leg: u32,
     _pins: Vec<Pin>,
-    room: Option<OwnedSemaphorePermit>,
+    room: Option<Room>,
 }
 
 /// One commit of a run in custody.
@@ -64,7 +63,7 @@ impl Commit {
             return Ok(false);
         }
         self.chores.iter().try_for_each(|chore| mail::perform(db, chore))?;
-        audit::save(db, &self.stay.key(), &self.audit)?;
+        audit::save(db, &self.stay.key, &self.audit)?;
         custody::hold(db, &self.stay).map(|()| true)
     }
 }
@@ -76,13 +75,20 @@ impl Held {
     }
 
     fn if_room(self) -> Result<Self, String> {
-        let (node, held) = (self.node.clone(), self);
-        let limit = match held.room {
-            None => format!("{} runs or {}", limits::RUNS_HELD, limits::size(limits::BYTES_HELD)),
-            Some(_) if node.lot.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
-            Some(_) => return Ok(held),
+        let (node, run) = (&self.node, self.run());
+        // New runs are turned away first, so that those under way can still move between hosts that are all busy.
+        let (percent, whom) = match () {
+            _ if run.plan.is_urgent() || run.is_undoing() || run.epoch() > 0 => (100, "any run"),
+            _ if run.trail.is_empty() => (80, "a new run without a `priority`"),
+            _ => (90, "a run without a `priority`"),
         };
-        Err(format!("{} holds its limit of {limit}", node.name))
+        let most = node.settings().limits.runs;
+        let limit = match self.room.is_none() || node.board.is_past(percent, most) {
+            true => format!("{most} runs or {}", limits::size(limits::BYTES_HELD)),
+            false if node.lot.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
+            false => return Ok(self),
+        };
+        Err(format!("{} is too near its limit of {limit} to take {whom}", node.name))
     }
 
     /// The same, even past the limits.
@@ -131,6 +137,7 @@ impl Held {
     pub(super) fn stay(&self) -> Stay {
         let run = self.run();
         Stay {
+            key: run.stay_key(self.leg),
             leg: self.leg,
             branch: run.branch().cloned(),
             resident: run.resident(),
@@ -177,7 +184,7 @@ impl Held {
         let notes = Arc::new(std::mem::take(&mut *self.audit.lock()));
         let change = || {
             let (stay, notes) = (stay.clone(), notes.clone());
-            move |db: &Connection| audit::save(db, &stay.key(), &notes).and_then(|()| custody::release(db, &stay))
+            move |db: &Connection| audit::save(db, &stay.key, &notes).and_then(|()| custody::release(db, &stay))
         };
         if stay.news.heading.is_final() && self.run().origin == self.node.name {
             self.insist(|| self.node.journal.write(change())).await;

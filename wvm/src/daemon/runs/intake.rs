@@ -81,9 +81,9 @@ impl Node {
             None => match self.admit(parcel, sender).await {
                 Ok(held) => self.accept(held, key).await?,
                 Err(NotTaken::Refused(it)) if it.reason == Reason::Abridged => return Err(it.into()),
-                // These depend on the bytes alone, so there is nothing to remember.
+                // These depend on the bytes and the release alone, so there is nothing to remember.
                 Err(NotTaken::Refused(it))
-                    if matches!(it.reason, Reason::Malformed | Reason::TooLarge | Reason::Forged) =>
+                    if matches!(it.reason, Reason::Malformed | Reason::TooLarge | Reason::Forged | Reason::Version) =>
                 {
                     Some(it)
                 }

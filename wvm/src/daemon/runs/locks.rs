@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use wvm_fleet::clock;
 use wvm_jacket::Lock;
 use wvm_types::{Name, RunId, Time};
+use wvm_worklet::custody::Slots;
 
 use super::line::Line;
 use crate::{
@@ -23,8 +24,7 @@ pub struct Locks(Mutex<HashMap<Key, Arc<State>>>);
 
 #[derive(Default)]
 struct State {
-    /// Each with the number of slots that it believes in, and when its lease lapses.
-    holders: Mutex<HashMap<RunId, (u32, Option<Time>)>>,
+    holders: Mutex<Slots>,
     line: Line,
 }
 
@@ -49,33 +49,18 @@ impl Locks {
     /// Waits for a slot. A run that has one already keeps it.
     pub(super) async fn acquire(&self, lock: &Lock, (run, rank): (RunId, Time), lease: Option<Time>) {
         let state = self.state((lease.is_some(), lock.name.clone()));
-        if state.holders.lock().contains_key(&run) {
+        if state.holders.lock().0.contains_key(&run) {
             return;
         }
-        let take = || {
-            let (mut holders, now) = (state.holders.lock(), clock::now());
-            holders.retain(|_, (_, lease)| lease.is_none_or(|lapses| now < lapses));
-            // Worklets may disagree on the number of slots, and then the strictest of them counts.
-            if holders
-                .values()
-                .map(|(slots, _)| slots)
-                .chain([&lock.slots])
-                .any(|slots| holders.len() >= *slots as usize)
-            {
-                return Err(holders.values().filter_map(|(_, lease)| *lease).min());
-            }
-            holders.insert(run, (lock.slots, lease));
-            Ok(())
-        };
-        state.line.wait(rank, take).await;
+        state.line.wait(rank, || state.holders.lock().take(lock, run, lease, clock::now())).await;
     }
 
     fn release(&self, key: &Key, run: RunId) {
         let mut all = self.0.lock();
         let Some(state) = all.get(key) else { return };
-        state.holders.lock().remove(&run);
+        state.holders.lock().0.remove(&run);
         state.line.nudge();
-        if Arc::strong_count(state) == 1 && state.holders.lock().is_empty() {
+        if Arc::strong_count(state) == 1 && state.holders.lock().0.is_empty() {
             all.remove(key);
         }
     }
@@ -84,7 +69,7 @@ impl Locks {
 impl Node {
     pub(super) fn restore_leases(&self) -> Result<()> {
         for Lease { run, lock, lapses } in self.journal.look(|db| leases::load(db, clock::now()))? {
-            self.locks.state((true, lock.name)).holders.lock().insert(run, (lock.slots, Some(lapses)));
+            self.locks.state((true, lock.name)).holders.lock().0.insert(run, (lock.slots, Some(lapses)));
         }
         Ok(())
     }

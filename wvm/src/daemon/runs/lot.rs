@@ -75,7 +75,7 @@ impl Held {
                 let (stay, topics) = &*parking;
                 custody::hold(db, stay)?;
                 stay.whole().into_iter().try_for_each(|news| runs::record(db, news).map(drop))?;
-                parked::park(db, &stay.key(), (wait.until, topics), seen)
+                parked::park(db, &stay.key, (wait.until, topics), seen)
             })
         })
         .await;

@@ -35,7 +35,7 @@ impl Held {
             pause = LOOK_SELDOM.min(2 * pause);
         }
         // Past its last moment it can only report that it has expired.
-        let stay = self.stay().key();
+        let stay = self.stay().key;
         self.insist(|| {
             let stay = stay.clone();
             node.journal.write(move |db| backup::clear(db, &stay))

@@ -16,7 +16,10 @@ use wvm_types::{limits, text::clip};
 use super::{Standing, Unread};
 use crate::{
     config::{Endpoint, Listening},
-    daemon::{Node, listener::accept_all},
+    daemon::{
+        Node,
+        listener::{Place, accept_all},
+    },
 };
 
 const QUEUE: usize = 1024;
@@ -50,13 +53,13 @@ impl Listener {
         tokio::spawn(package_all(node.clone(), endpoint, waiting));
         match self.socket {
             Socket::Tcp(listener) => {
-                accept_all(listener, |stream, sender| {
+                accept_all(listener, |stream, sender, place| {
                     let (lines, listening) =
                         (lines.clone(), node.listening(endpoint).filter(|it| it.admits(sender.ip())));
                     async move {
                         let Some(listening) = listening else { return };
                         let counts = matches!(listening.format, Some(Packager::Syslog));
-                        converse((stream, sender), counts, lines)
+                        converse((stream, sender, place), counts, lines)
                             .await
                             .unwrap_or_else(|why| debug!(%sender, "{why:#}"));
                     }
@@ -81,9 +84,14 @@ impl Listener {
     }
 }
 
-async fn converse((stream, sender): (TcpStream, SocketAddr), counts: bool, lines: mpsc::Sender<Line>) -> Result<()> {
+async fn converse(
+    (stream, sender, place): (TcpStream, SocketAddr, Place),
+    counts: bool,
+    lines: mpsc::Sender<Line>,
+) -> Result<()> {
     let mut stream = BufReader::new(stream);
     while let Some(line) = tokio::time::timeout(IDLE, frame(&mut stream, counts)).await?? {
+        place.keep(false);
         lines.send((line, sender)).await?;
     }
     Ok(())

@@ -1,0 +1,79 @@
+//! A host that alters its own last entry of a trail, signs that, and offers it around. It is tried on the side, so the
+//! true run goes on. Whatever is accepted must stay within the charter, and nothing may panic.
+
+use rand::seq::IndexedRandom as _;
+use serde_json::{Value, json};
+use wvm_worklet::{
+    Entry, Run, World as _,
+    custody::{Custody, Input, Next},
+    wire::Parcel,
+};
+
+use crate::sim::Sim;
+
+impl Sim<'_> {
+    pub fn lie(&mut self, liar: usize, run: &Run) {
+        let (mut envelope, signer) = (run.envelope().clone(), &self.cast.hosts[liar]);
+        let Some(last) = envelope.trail.pop().filter(|_| self.chance(self.weather.lies)) else { return };
+        let mut entry: Value = serde_json::from_slice(&last.body).expect("an entry is JSON");
+        let victim = self.any_host();
+        let lies = [
+            ("outcome", json!(["ok", "skipped", "failed", "undone", "interrupted"])),
+            ("output", json!([null, 0, 3, 99, -1, {"epoch": i64::MAX}, {"host": self.name(victim), "moves": 1}])),
+            (
+                "errand",
+                json!([
+                    null,
+                    "lock",
+                    "guard",
+                    "approval",
+                    "branch",
+                    "join",
+                    "survey",
+                    "reroute",
+                    "revocation",
+                    "resolution"
+                ]),
+            ),
+            ("resident", json!([null, "left", "woken", "moved", "ended"])),
+            ("halt", json!([null, "cancelled", "full"])),
+            ("host", json!([null, self.name(victim), self.name(liar)])),
+            ("step", json!(["s0", "s1", "s2", "spare"])),
+            ("undo", json!([true, false])),
+            ("lost", json!([true])),
+            ("attempts", json!([0, u32::MAX])),
+            ("children", json!([[], [run.id]])),
+            (
+                "edits",
+                json!([[{"remove": "s1"}], [{"insert": "spare", "on": self.name(victim)}], [{"replace": "s1", "with": "s0"}]]),
+            ),
+        ];
+        for (key, values) in
+            lies.sample(&mut self.dice, 2).take(1 + self.now.as_millis() as usize % 2).collect::<Vec<_>>()
+        {
+            entry["record"][key] =
+                values.as_array().and_then(|it| it.choose(&mut self.dice)).cloned().unwrap_or_default();
+        }
+        if self.chance(0.6) {
+            entry["next"] = json!([self.name(victim)]);
+        }
+        envelope.trail.push(signer.sign(&serde_json::from_value::<Entry>(entry).expect("it is still an entry")));
+        if let Ok(opened) = self.cast.verifier.open_envelope(envelope.clone()) {
+            let custody = Custody::take(opened, &self.view(liar));
+            custody.run().report(custody.situation());
+        }
+        let Ok(run) = self.cast.verifier.admit(Parcel::Whole(envelope), self.name(liar), &self.view(victim)) else {
+            return self.ledger.counts.note("forgeries refused");
+        };
+        self.ledger.counts.note("lies that stayed within the charter");
+        let mut custody = Custody::take(run, &self.view(victim));
+        if let Next::Run(job) = custody.handle(Input::Wake, &self.view(victim)).next {
+            self.ledger.check_authority(
+                &self.cast.hosts[victim].identity,
+                custody.run(),
+                &job.0,
+                self.view(victim).now(),
+            );
+        }
+    }
+}

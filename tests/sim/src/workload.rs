@@ -1,0 +1,72 @@
+//! Makes up a worklet from the lines of `features.txt`.
+
+use rand::{Rng, RngExt as _, seq::IndexedRandom as _};
+use serde_json::{Value, json};
+use wvm_worklet::Plan;
+
+/// Each with its kind.
+pub fn features() -> impl Iterator<Item = (&'static str, &'static str)> {
+    include_str!("../features.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+        .filter_map(|line| line.split_once(' '))
+}
+
+pub fn plan(manifest: &Value) -> Option<Plan> {
+    Plan::new(serde_json::from_value(manifest.clone()).ok()?).ok()
+}
+
+fn step(id: &str) -> Value {
+    let undo = json!({"run": "#undo", "needs": [format!("exec.run:undo-{id}")], "with": {"undo": true}});
+    json!({"id": id, "run": "#work", "needs": [format!("exec.run:{id}")], "undo": undo})
+}
+
+/// `false` takes a key away.
+fn merge(into: &mut Value, patch: Value) {
+    let (Some(fields), Value::Object(patch)) = (into.as_object_mut(), patch.clone()) else { return *into = patch };
+    for (key, value) in patch {
+        match value {
+            Value::Bool(false) => drop(fields.remove(&key)),
+            value => merge(fields.entry(key).or_insert(Value::Null), value),
+        }
+    }
+}
+
+/// A valid manifest, and the features that it has.
+pub fn compose(dice: &mut impl Rng, hosts: usize) -> (Value, Vec<&'static str>) {
+    let (count, mut child) = (dice.random_range(2..=4), [step("c0"), step("c1")]);
+    (child[0]["on"], child[1]["on"]) = (json!("role=web"), json!("h0"));
+    let mut manifest = json!({
+        "name": "w", "expires": "5m", "undo_grace": "5m",
+        "params": {"host": {"type": "host"}, "never": {"type": "bool", "default": false}},
+        "step": Vec::from_iter((0..count).map(|index| step(&format!("s{index}")))),
+    });
+    let wishes = (0..count)
+        .flat_map(|index| [("place", 0.9), ("flow", 0.5), ("jacket", 0.5), ("resident", 0.15)].map(|it| (index, it)));
+    let mut used = Vec::new();
+    for (index, (kind, chance)) in [(0, ("worklet", 0.7)), (0, ("worklet", 0.3))].into_iter().chain(wishes) {
+        let choices = Vec::from_iter(features().filter(|(its, _)| *its == kind));
+        let Some((_, feature)) = choices.choose(dice).filter(|_| dice.random_bool(chance)) else { continue };
+        let (earlier, later) = (dice.random_range(0..index.max(1)), dice.random_range(index + 1..count.max(index + 2)));
+        let text = [("$earlier", earlier), ("$later", later), ("$this", index)]
+            .iter()
+            .fold(feature.replace("$host", &format!("h{}", dice.random_range(0..hosts))), |text, (word, index)| {
+                text.replace(word, &format!("s{index}"))
+            });
+        let mut patch = toml::from_str::<Value>(&format!("it = {{ {text} }}")).expect("a feature is TOML")["it"].take();
+        let mut trial = manifest.clone();
+        if text.contains("reroute") {
+            trial["spare"] = json!([step("spare")]);
+        }
+        if text.contains("\"child\"") {
+            trial["bundled"] = json!({"child": {"name": "child", "step": child}});
+            merge(&mut patch, json!({"run": null, "needs": [], "undo": null}));
+        }
+        merge(if kind == "worklet" { &mut trial } else { &mut trial["step"][index] }, patch);
+        if plan(&trial).is_some() {
+            manifest = trial;
+            used.push(*feature);
+        }
+    }
+    (manifest, used)
+}
