@@ -1,7 +1,11 @@
 //! HTTP/2 connections to hosts. Custody depends on one thing that a general client blurs: whether
 //! a request that failed can have arrived.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use anyhow::Result;
 use bytes::Bytes;
@@ -45,6 +49,8 @@ pub struct Reply {
 pub struct Link {
     sender: http2::SendRequest<Full<Bytes>>,
     heard: Arc<Mutex<Instant>>,
+    /// That it leads to another member than was meant.
+    warning: Arc<Once>,
     pub peer: Arc<Identity>,
 }
 
@@ -108,7 +114,9 @@ impl Links {
     pub async fn to_member(&self, member: &Member) -> Result<Link, LinkError> {
         let (link, name): (Link, &Name) = (self.to_address(&member.address).await?, &member.identity.name);
         if link.peer.name != *name {
-            return Err(LinkError::NotSent(format!("{} answers at {}, not {name}", link.peer.name, member.address)));
+            let why = format!("{} answers at {}, not {name}", link.peer.name, member.address);
+            link.warning.call_once(|| tracing::warn!("{why}"));
+            return Err(LinkError::NotSent(why));
         }
         Ok(link)
     }
@@ -179,7 +187,7 @@ impl Links {
             .handshake(TokioIo::new(stream))
             .await?;
         tokio::spawn(connection);
-        let link = Link { sender, heard: Arc::new(Mutex::new(Instant::now())), peer };
+        let link = Link { sender, heard: Arc::new(Mutex::new(Instant::now())), warning: Arc::new(Once::new()), peer };
         // In TLS 1.3 a client finishes before the server has judged its certificate. Without this
         // round trip, being turned away would look like a delivery in doubt.
         link.ping().await?;

@@ -1,11 +1,14 @@
 //! The benchmark: release daemons with their defaults, so mutual TLS, signatures and syncs are all on.
 //!
-//! `cargo bench --bench workloads [runs] [gauges] [residents] [schemas]` prints one JSON object. `docs/performance.md` describes each workload.
+//! `cargo bench --bench workloads [PART...]` prints one JSON object. `docs/performance.md` describes each workload, and
+//! `docs/reliability.md` the trials.
 
 mod events;
+mod overload;
 mod residents;
 mod scale;
 mod schemas;
+mod soak;
 
 use std::{
     fs::{self, File},
@@ -27,6 +30,8 @@ use wvm_types::{Digest, Labels, Object};
 use wvm_worklet::Status;
 
 const PARTS: [&str; 4] = ["runs", "gauges", "residents", "schemas"];
+/// These take long, and run only when they are named.
+const TRIALS: [&str; 2] = ["overload", "soak"];
 const SAMPLES: usize = 200;
 const WARM_UP: usize = SAMPLES / 10;
 const REACT_GAP: Duration = Duration::from_millis(100);
@@ -43,16 +48,25 @@ async fn main() -> Result<()> {
     {
         return events::keys(count.parse()?);
     }
-    ensure!(args.iter().all(|arg| PARTS.contains(&arg.as_str())), "name some of {PARTS:?}, or none for all");
+    let known = || PARTS.into_iter().chain(TRIALS);
+    ensure!(args.iter().all(|arg| known().any(|it| it == arg)), "name some of {PARTS:?} or {TRIALS:?}");
+    if args.iter().any(|arg| arg == "soak") {
+        ensure!(args.len() == 1, "run `soak` alone: it changes the clock");
+        soak::take_the_clock()?;
+    }
     let (before, mut results) = (cpu_ticks()?, Object::new());
-    for part in PARTS.into_iter().filter(|part| args.is_empty() || args.iter().any(|arg| arg == part)) {
+    for part in known().filter(|part| args.is_empty() && PARTS.contains(part) || args.iter().any(|arg| arg == part)) {
         results.extend(match part {
-            "runs" => on_a_fleet(3, measure).await?.as_object().cloned().unwrap_or_default(),
-            "gauges" => Object::from_iter([(part.into(), on_a_fleet(3, gauges).await?)]),
+            "runs" => on_a_fleet(3, "", measure).await?.as_object().cloned().unwrap_or_default(),
+            "gauges" => Object::from_iter([(part.into(), on_a_fleet(3, "", gauges).await?)]),
+            "overload" => {
+                Object::from_iter([(part.into(), on_a_fleet(1, overload::ADAPTERS, overload::measure).await?)])
+            }
+            "soak" => Object::from_iter([(part.into(), on_a_fleet(3, soak::SETTINGS, soak::measure).await?)]),
             "schemas" => Object::from_iter([(part.into(), Box::pin(schemas::measure()).await?)]),
             _ => Object::from_iter([
-                ("moving".into(), on_a_fleet(2, residents::moving).await?),
-                ("names".into(), on_a_fleet(10, residents::names).await?),
+                ("moving".into(), on_a_fleet(2, "", residents::moving).await?),
+                ("names".into(), on_a_fleet(10, "", residents::names).await?),
             ]),
         });
     }
@@ -65,17 +79,17 @@ async fn main() -> Result<()> {
     Ok(())
 }
 
-async fn on_a_fleet(hosts: usize, measure: impl AsyncFnOnce(&Fleet) -> Result<Value>) -> Result<Value> {
+async fn on_a_fleet(hosts: usize, file: &str, measure: impl AsyncFnOnce(&Fleet) -> Result<Value>) -> Result<Value> {
     // Not the system's temporary folder, which may be in memory, where a sync costs nothing.
     let dir = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
     let (mut fleet, lifeline) = (Fleet::open(dir.path())?, dir.path().join("lifeline"));
     let held = File::create(&lifeline)?;
     held.lock()?;
     for name in (1..=hosts).map(|number| format!("host-{number}")) {
-        fleet.add(&Enrolment::host(name.parse().map_err(anyhow::Error::msg)?, Labels::new()), "")?;
+        fleet.add(&Enrolment::host(name.parse().map_err(anyhow::Error::msg)?, Labels::new()), file)?;
     }
     fleet.start(env!("CARGO_BIN_EXE_wvm").as_ref(), Some(&lifeline)).await?;
-    let results = measure(&fleet).await;
+    let results = Box::pin(measure(&fleet)).await;
     fleet.stop().await?;
     results
 }

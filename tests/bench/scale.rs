@@ -10,7 +10,7 @@ use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use wvm::{
     author::{Own, Worklet},
-    local::Fleet,
+    local::{Fleet, Host},
     operator::Operator,
 };
 use wvm_types::{Digest, Object};
@@ -74,4 +74,13 @@ pub fn cpu_time(pid: u32) -> Result<Duration> {
     let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
     let user_and_system = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
     Ok(TICK * user_and_system.map(str::parse::<u32>).sum::<Result<u32, _>>()?)
+}
+
+/// How many runs the hosts have in custody.
+pub fn held(fleet: &Fleet) -> Result<u32> {
+    let count = |host: &Host| {
+        let journal = rusqlite::Connection::open(fleet.dir.join(format!("{}/state/journal.db", host.name)))?;
+        Ok(journal.query_row("SELECT count(*) FROM custody", [], |row| row.get::<_, u32>(0))?)
+    };
+    fleet.hosts.iter().map(count).sum()
 }

@@ -1,13 +1,12 @@
 //! Promises 1 to 4, with daemons that are killed, paused and started again.
 
-use hyper::{server::conn::http2, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
 use rustix::process::Signal;
 use serde_json::json;
-use tokio_util::sync::CancellationToken;
-use wvm_fleet::{Credentials, tls};
 
-use crate::harness::*;
+use crate::{
+    harness::*,
+    impostors::{ENVELOPES, Impostor},
+};
 
 fn await_gate(fleet: &TestFleet, host: &str, times: usize) {
     wait_for("the command to begin", || fleet.read(&format!("{host}/data/begun")).lines().count() == times);
@@ -123,32 +122,15 @@ fn a_host_that_comes_back_after_expiry_runs_nothing() {
     assert_eq!(["a", "b", "c"].map(|host| fleet.read(&format!("{host}/data/log"))), ["one undo-one ", "later ", ""]);
 }
 
-/// Plays a host whose daemon is down: it answers everything but an envelope, on which it hangs up.
-async fn swallow_one_envelope(address: String, credentials: Credentials) {
-    let (listener, acceptor) =
-        (tokio::net::TcpListener::bind(address).await.unwrap(), tls::acceptor(&credentials).unwrap());
-    let (swallowed, mut connections) = (CancellationToken::new(), tokio::task::JoinSet::new());
-    while let Some(accepted) = swallowed.run_until_cancelled(listener.accept()).await {
-        let (Ok(stream), swallowed) = (acceptor.accept(accepted.unwrap().0).await, swallowed.clone()) else { continue };
-        let service = service_fn(move |request: http::Request<_>| {
-            let answer = match request.uri().path() {
-                "/peer/v1/envelopes" => (Err("gone"), swallowed.cancel()).0,
-                _ => Ok(http::Response::new(String::new())),
-            };
-            std::future::ready(answer)
-        });
-        connections.spawn(http2::Builder::new(TokioExecutor::new()).serve_connection(TokioIo::new(stream), service));
-    }
-}
-
 #[test]
 fn a_delivery_that_was_never_answered_is_in_doubt_until_its_receiver_speaks() {
     let mut fleet = TestFleet::of(&["a", "b"], "");
     fleet.kill("b");
-    let credentials = Credentials::load(&fleet.path("b/state/identity")).unwrap();
-    let impostor = fleet.runtime.spawn(swallow_one_envelope(fleet.host("b").address.clone(), credentials));
+    // It answers everything but an envelope, on which it hangs up.
+    let impostor = Impostor::start(&fleet, ("b", "b"), |path| (path != ENVELOPES).then_some((200, String::new())));
     let id = fleet.launch(&[undoable("one", "a"), note("two", "b")].concat());
-    fleet.runtime.block_on(impostor).unwrap();
+    wait_for("the envelope", || impostor.was_asked(ENVELOPES));
+    drop(impostor);
     has(&fleet.await_status(&id, "in-doubt")["waiting_for"], "b to say whether it has the worklet");
 
     // Neither a restart nor a cancellation may undo what b might have gone on from.

@@ -106,6 +106,9 @@ impl Member {
         let (status, problem) = self.send(bytes);
         assert_eq!((status, &problem["reason"]), (422, &json!(reason)), "{problem}");
         has(&problem["error"], message);
+        let logs_it =
+            |line: &str| line.contains("refused a worklet") && line.contains(message) && line.contains("from=m");
+        assert!(self.fleet.log("a").lines().any(logs_it), "{message:?} was not logged");
     }
 
     /// The daemon carries on, and has run exactly this many steps.
@@ -146,6 +149,10 @@ fn forged_altered_truncated_and_oversized_envelopes_are_refused_with_their_reaso
     member.refused(bytes[..bytes.len() / 2].to_vec(), "malformed", "truncated");
     member.refused([b"WVM\x09", &bytes[4..]].concat(), "version", "upgrade");
     member.refused(vec![0; limits::ENVELOPE_BYTES + 1], "too-large", "over the limit of 24 MiB");
+
+    let mut anothers = member.charter();
+    anothers.mandate = Mandate::Once { id: Digest::of(b"").into(), origin: "a".parse().unwrap(), dry_run: false };
+    member.refused(member.seal(member.operator.sign(&anothers), None).encode(), "unauthorized", "launch");
 
     assert_eq!(member.send(bytes).0, 200);
     member.assert_ran(1);

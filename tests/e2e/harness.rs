@@ -159,6 +159,8 @@ pub fn http(address: impl ToString, request_line: &str, headers: &str, body: &st
 pub struct TestFleet {
     pub fleet: Fleet,
     pub runtime: Runtime,
+    /// For every daemon and command.
+    pub env: Vec<(&'static str, String)>,
     _lifeline: File,
     pub dir: Arc<TempDir>,
 }
@@ -166,11 +168,20 @@ pub struct TestFleet {
 impl TestFleet {
     /// A fleet with no hosts yet.
     pub fn empty() -> Self {
-        let dir = tempfile::Builder::new().prefix("wvm-").tempdir().unwrap();
+        Self::within(tempfile::Builder::new().prefix("wvm-").tempdir().unwrap())
+    }
+
+    pub fn within(dir: TempDir) -> Self {
         let lifeline = File::create(dir.path().join("lifeline")).unwrap();
         lifeline.lock().unwrap();
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
-        Self { fleet: Fleet::open(dir.path()).unwrap(), runtime, _lifeline: lifeline, dir: Arc::new(dir) }
+        Self {
+            fleet: Fleet::open(dir.path()).unwrap(),
+            runtime,
+            env: Vec::new(),
+            _lifeline: lifeline,
+            dir: Arc::new(dir),
+        }
     }
 
     /// Running hosts of these names, labelled `fleet=test`, each with `adapters` in its file.
@@ -193,10 +204,32 @@ impl TestFleet {
     }
 
     pub fn start(&mut self, name: &str) {
-        let (index, lifeline) =
-            (self.fleet.hosts.iter().position(|host| host.name.as_str() == name).unwrap(), self.path("lifeline"));
-        self.fleet.spawn(index, WVM.as_ref(), Some(&lifeline)).unwrap();
+        self.start_under(name, "");
+    }
+
+    /// Starts a host through a shell command that ends by becoming the daemon, such as `nsenter`.
+    pub fn start_under(&mut self, name: &str, wrapper: &str) {
+        let index = self.fleet.hosts.iter().position(|host| host.name.as_str() == name).unwrap();
+        let mut shell = Command::new("sh");
+        shell.args(["-c", &format!("exec {wrapper} \"$@\""), "sh", WVM]).envs(self.env.clone());
+        self.fleet.spawn(index, shell, Some(&self.path("lifeline"))).unwrap();
         wait_for("the host to answer", || self.wvm(&["hosts", "--via", &self.host(name).address]).status == Some(0));
+    }
+
+    /// Gives a host that is not running another address, in every file that has it.
+    pub fn readdress(&mut self, name: &str, new: &str) {
+        let old = self.host(name).address.clone();
+        let files =
+            self.fleet.hosts.iter().map(|host| host.config.clone()).chain([self.path("operator/operator.toml")]);
+        files.for_each(|file| fs::write(&file, fs::read_to_string(&file).unwrap().replace(&old, new)).unwrap());
+        self.fleet.hosts.iter_mut().filter(|host| host.address == old).for_each(|host| host.address = new.into());
+    }
+
+    /// One number from a host's journal.
+    pub fn count(&self, name: &str, sql: &str) -> Option<u32> {
+        let (file, flags) =
+            (self.path(&format!("{name}/state/journal.db")), rusqlite::OpenFlags::SQLITE_OPEN_READ_ONLY);
+        rusqlite::Connection::open_with_flags(file, flags).and_then(|db| db.query_row(sql, [], |row| row.get(0))).ok()
     }
 
     pub fn host(&self, name: &str) -> &Host {
@@ -246,7 +279,7 @@ impl TestFleet {
 
     pub fn command(&self, args: &[&str]) -> Command {
         let mut command = Command::new(WVM);
-        command.args(args).env("WVM_HOME", self.fleet.home()).current_dir(&self.fleet.dir);
+        command.args(args).envs(self.env.clone()).env("WVM_HOME", self.fleet.home()).current_dir(&self.fleet.dir);
         command
     }
 
@@ -298,10 +331,7 @@ impl TestFleet {
 
     /// Waits until a host has put this many runs out of its memory.
     pub fn await_parked(&self, name: &str, count: u32) {
-        let journal = rusqlite::Connection::open(self.path(&format!("{name}/state/journal.db"))).unwrap();
-        wait_for("runs to be parked", || {
-            journal.query_row("SELECT count(*) FROM parked", [], |row| row.get(0)) == Ok(count)
-        });
+        wait_for("runs to be parked", || self.count(name, "SELECT count(*) FROM parked") == Some(count));
     }
 
     pub fn emit(&self, name: &str, kind: &str, data: &Value) {
@@ -355,7 +385,10 @@ impl TestFleet {
 impl Drop for TestFleet {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.fleet.hosts.iter().for_each(|host| eprintln!("--- {}\n{}", host.name, self.log(host.name.as_str())));
+            for Host { name, .. } in &self.fleet.hosts {
+                let log = self.log(name.as_str());
+                eprintln!("--- {name}\n{}", &log[log.floor_char_boundary(log.len().saturating_sub(20_000))..]);
+            }
         }
         self.runtime.block_on(self.fleet.stop()).unwrap();
     }

@@ -15,6 +15,7 @@ pub const LABELS: usize = 32;
 pub const CAPABILITY_BYTES: usize = KIB;
 pub const EXPRESSION_BYTES: usize = 2 * KIB;
 pub const EXPRESSION_DEPTH: u16 = 32;
+/// What the parser may make before it expands a macro.
 pub const EXPRESSION_NODES: usize = 500;
 pub const STEPS: usize = 2000;
 pub const ATTEMPTS: u32 = 1000;

@@ -263,7 +263,9 @@ impl Run {
     /// What a host stores this copy under. `leg` is how long the trail was when it came.
     pub fn stay_key(&self, leg: u32) -> String {
         let (branch, resident) = (self.branch().map_or("", Name::as_str), self.stays.map(|id| id.to_string()));
-        format!("{}/{leg}/{branch}/{}", self.id, resident.unwrap_or_default())
+        // A copy that has been given up may still be here when the one that took its place comes.
+        let epoch = Some(self.epoch()).filter(|it| *it > 0).map(|it| format!("@{it}"));
+        format!("{}/{leg}{}/{branch}/{}", self.id, epoch.unwrap_or_default(), resident.unwrap_or_default())
     }
 
     /// What a host remembers, so that it runs the current stop once: run, epoch, step and pass.

@@ -43,6 +43,20 @@ fn chatter(ctx: &mut Context) -> Result<()> {
     Ok(())
 }
 
+#[wvm::junction]
+fn shout(ctx: &mut Context) -> Result<()> {
+    loop {
+        let _ = ctx.emit("noise", json!({}));
+    }
+}
+
+#[wvm::junction]
+fn pester(ctx: &mut Context) -> Result<()> {
+    loop {
+        let _ = ctx.call::<Value>("host.facts", json!({}));
+    }
+}
+
 /// Makes whatever call it is told to, whether or not its step asked for it.
 #[wvm::junction]
 fn reach(ctx: &mut Context, args: Value) -> Result<Value> {

@@ -135,15 +135,14 @@ impl Fleet {
         write_private(&self.dir.join(FLEET_FILE), &(serde_json::to_string_pretty(self)? + "\n"))
     }
 
-    /// Starts one host with the program `wvm`, unless it is running. With a `lifeline` it ends when that is let go.
-    pub fn spawn(&mut self, index: usize, wvm: &Path, lifeline: Option<&Path>) -> Result<()> {
+    /// Starts one host with a `wvm` command, unless it is running. With a `lifeline` it ends when that is let go.
+    pub fn spawn(&mut self, index: usize, mut command: Command, lifeline: Option<&Path>) -> Result<()> {
         let host = &self.hosts[index];
         let pid = match pidfile::holder(&self.lock_file(host)) {
             Some(running) => running.as_raw_pid().unsigned_abs(),
             None => {
                 HostFile::load(&host.config)?;
                 let log = File::options().create(true).append(true).open(self.log(&host.name))?;
-                let mut command = Command::new(wvm);
                 command
                     .args(["serve", "--config"])
                     .arg(&host.config)
@@ -162,7 +161,7 @@ impl Fleet {
 
     /// Starts the hosts that are not running, and returns once all see each other.
     pub async fn start(&mut self, wvm: &Path, lifeline: Option<&Path>) -> Result<()> {
-        (0..self.hosts.len()).try_for_each(|index| self.spawn(index, wvm, lifeline))?;
+        (0..self.hosts.len()).try_for_each(|index| self.spawn(index, Command::new(wvm), lifeline))?;
         let (start, operator) = (Instant::now(), Operator::open(&self.home())?);
         for host in self.hosts.clone() {
             operator.only_via(&host.address).await?;

@@ -106,7 +106,9 @@ pub async fn decide(node: Shared, Extension(caller): Extension<Caller>, body: Bo
 
 pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
     let envelope = read(body, "the envelope", limits::ENVELOPE_BYTES).await.map_err(|error| match error.status {
-        StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
+        StatusCode::PAYLOAD_TOO_LARGE => {
+            node.refuse(Reason::TooLarge.because(error.problem.error), &caller.identity.name).into()
+        }
         _ => error,
     })?;
     whole(async move { node.0.receive(&envelope, &caller.identity.name).await }).await

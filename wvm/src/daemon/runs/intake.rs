@@ -67,13 +67,15 @@ impl Node {
         if missing.is_empty() { Ok(()) } else { Err(NotTaken::Missing(missing)) }
     }
 
+    pub fn refuse(&self, refusal: Refusal, sender: &Name) -> NotTaken {
+        warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
+        self.metrics.count_refusal(refusal.reason);
+        refusal.into()
+    }
+
     /// Takes an envelope from `sender`. The same delivery always gets the same answer.
     pub async fn receive(self: Arc<Self>, envelope: &[u8], sender: &Name) -> Result<(), NotTaken> {
-        let refuse = |refusal: Refusal| {
-            warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
-            self.metrics.count_refusal(refusal.reason);
-            NotTaken::from(refusal)
-        };
+        let refuse = |refusal: Refusal| self.refuse(refusal, sender);
         let parcel = Parcel::decode(envelope).map_err(refuse)?;
         let key = format!("delivery/{sender}/{}", parcel.fingerprint());
         let answer = match self.journal.look(|db| once::answer(db, &key))? {

@@ -1,0 +1,286 @@
+//! Worklets over five daemons that are killed, paused and cut off from each other. `xtask/chaos` runs the full size.
+//!
+//! Every step appends a line to one file, and the verdict is reached from that file alone.
+
+use std::{
+    collections::BTreeMap,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use rand::{RngExt as _, SeedableRng as _, rngs::StdRng};
+use rustix::process::Signal;
+use tokio::sync::Semaphore;
+use wvm::{
+    author::{Own, Worklet},
+    operator::{Operator, Trouble},
+};
+use wvm_types::{Digest, Object, RunId};
+
+use crate::{harness::*, namespaces::Namespace};
+
+const HOSTS: [&str; 5] = ["h1", "h2", "h3", "h4", "h5"];
+const RUNS_FOR_EACH_KILL: usize = 40;
+const CALLERS_OF_A_HOST: usize = 2;
+/// How many kills a pause or a cut lasts for.
+const SPELL: usize = 3;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Tour,
+    /// Its fourth step fails.
+    Doomed,
+    /// It holds a lock of the fleet with one slot.
+    Locked,
+    /// Its second step visits every host at once.
+    Fanned,
+}
+
+impl Kind {
+    fn of(run: usize) -> Self {
+        match run % 49 {
+            0 => Self::Locked,
+            1..8 => Self::Fanned,
+            8..20 => Self::Doomed,
+            _ => Self::Tour,
+        }
+    }
+
+    /// How many lines a step writes.
+    fn width(self, step: usize) -> usize {
+        if self == Self::Fanned && step == 1 { HOSTS.len() } else { 1 }
+    }
+
+    fn manifest(self) -> String {
+        let write =
+            |verb: &str, step: usize| format!("{{ text = \"${{ params.run }} {verb} {step} ${{ host.name }}\\n\" }}");
+        let step = |step: usize| {
+            let on = match self.width(step) {
+                1 => format!("on = \"${{ params.on{step} }}\""),
+                _ => "on = \"fleet=test\"\nvisit = \"all\"".into(),
+            };
+            format!(
+                "[[step]]\nid = \"s{step}\"\n{on}\nreach = \"2h\"\ncall = \"files.append:all/log\"\nwith = {}\n\
+                 undo = {{ call = \"files.append:all/log\", with = {} }}\n",
+                write("do", step),
+                write("undo", step)
+            )
+        };
+        let hosts = (0..3).map(|step| format!("on{step} = {{ type = \"host\", within = \"fleet=test\" }}\n"));
+        [
+            "name = \"chaos\"\nexpires = \"3h\"\n",
+            if self == Self::Locked { "lock = { name = \"one\", keeper = \"h1\" }\n" } else { "" },
+            "[params]\nrun = { type = \"int\" }\n",
+            &String::from_iter(hosts.chain((0..3).map(step))),
+            if self == Self::Doomed { "[[step]]\nid = \"doom\"\ncall = \"files.read:all/missing\"\n" } else { "" },
+        ]
+        .concat()
+    }
+}
+
+fn id(run: usize) -> RunId {
+    Digest::of(&run.to_le_bytes()).into()
+}
+
+/// Launches each of these runs on one host, asking again until that is acknowledged.
+async fn launch(operator: Operator, worklets: Arc<Vec<Worklet>>, runs: Vec<usize>, allowed: Arc<Semaphore>) {
+    for run in runs {
+        allowed.acquire().await.unwrap().forget();
+        let mut random = StdRng::seed_from_u64(run as u64);
+        let hosts = (0..3).map(|step| (format!("on{step}"), HOSTS[random.random_range(..HOSTS.len())].into()));
+        let params = Object::from_iter(hosts.chain([("run".into(), run.into())]));
+        while let Err(trouble) = operator.launch(&worklets[Kind::of(run) as usize], &params, (id(run), false), "").await
+        {
+            assert!(!matches!(trouble, Trouble::Refused(..)), "run {run}: {trouble}");
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+    }
+}
+
+struct Line<'a> {
+    /// In the file.
+    place: usize,
+    undoes: bool,
+    step: usize,
+    host: &'a str,
+}
+
+/// What became of a run, or else which promise its lines break.
+fn judge(kind: Kind, lines: &[Line<'_>]) -> Result<&'static str, &'static str> {
+    let (done, undone) = lines.split_at(lines.iter().position(|line| line.undoes).unwrap_or(lines.len()));
+    let same = |one: &Line<'_>, other: &Line<'_>| (one.step, one.host) == (other.step, other.host);
+    let is_whole = |step| done.iter().filter(|line| line.step == step).count() == kind.width(step);
+    match () {
+        _ if lines.is_empty() => Err("lost"),
+        _ if done.iter().any(|one| done.iter().filter(|other| same(one, other)).count() > 1) => Err("repeated"),
+        _ if undone.iter().any(|line| !line.undoes) => Err("went on after an undo"),
+        _ if !done.is_sorted_by_key(|line| line.step) || !done.iter().all(|line| (0..line.step).all(is_whole)) => {
+            Err("skipped a step")
+        }
+        _ if undone.is_empty() && kind != Kind::Doomed && (0..3).all(is_whole) => Ok("done"),
+        _ if !done.iter().all(|one| undone.iter().any(|other| same(one, other))) => Err("left half done"),
+        _ if !undone.iter().rev().is_sorted_by_key(|line| line.step) => Err("undone out of order"),
+        _ if kind == Kind::Doomed => Ok("undone, as it fails"),
+        _ => Ok("undone, as a kill interrupted it"),
+    }
+}
+
+/// The runs under each verdict.
+fn verdicts(log: &str, runs: usize) -> BTreeMap<Result<&'static str, &'static str>, Vec<usize>> {
+    let (mut stories, mut verdicts) = (Vec::from_iter((0..runs).map(|_| Vec::new())), BTreeMap::<_, Vec<_>>::new());
+    for (place, line) in log.lines().enumerate() {
+        let [run, verb, step, host] = Vec::from_iter(line.split(' '))[..] else { panic!("a torn line: {line}") };
+        stories[run.parse::<usize>().unwrap()].push(Line {
+            place,
+            undoes: verb == "undo",
+            step: step.parse().unwrap(),
+            host,
+        });
+    }
+    let span = |run: usize| Some((stories[run].first()?.place, stories[run].last()?.place, run));
+    let mut locked = Vec::from_iter((0..runs).filter(|run| Kind::of(*run) == Kind::Locked).filter_map(span));
+    locked.sort();
+    let intruders =
+        locked.windows(2).filter(|pair| pair[1].0 < pair[0].1).map(|pair| (Err("shared the lock"), pair[1].2));
+    for (verdict, run) in
+        stories.iter().enumerate().map(|(run, lines)| (judge(Kind::of(run), lines), run)).chain(intruders)
+    {
+        verdicts.entry(verdict).or_default().push(run);
+    }
+    verdicts
+}
+
+#[test]
+fn the_judge_sees_each_broken_promise() {
+    for (lines, verdict) in [
+        ("", "lost"),
+        ("do 0,do 1,do 1,do 2", "repeated"),
+        ("do 0,undo 0,do 1", "went on after an undo"),
+        ("do 0,do 2", "skipped a step"),
+        ("do 0,do 1", "left half done"),
+        ("do 0,do 1,undo 0,undo 1", "undone out of order"),
+    ] {
+        let log = String::from_iter(lines.split_terminator(',').map(|line| format!("20 {line} h1\n")));
+        assert!(verdicts(&log, 21)[&Err(verdict)].contains(&20), "{lines}");
+    }
+    assert_eq!(verdicts("0 do 0 h1\n49 do 0 h1\n0 do 1 h1\n", 50)[&Err("shared the lock")], [49]);
+}
+
+fn address(host: usize) -> String {
+    format!("192.0.2.{}", host + 1)
+}
+
+/// A namespace for each host, on a bridge in one that this thread is then in.
+fn network() -> Option<(Namespace, Vec<Namespace>)> {
+    let (hub, _, _) = (Namespace::new("--net")?, program(&["nft"])?, program(&["ip"])?);
+    hub.shell("ip link set lo up; ip link add fleet up type bridge; ip address add 192.0.2.100/24 dev fleet");
+    let plug = |host: usize| {
+        let net = Namespace::new("--net")?;
+        hub.shell(&format!("ip link add to{host} up master fleet type veth peer name wire netns {}", net.pid()));
+        net.shell(&format!("ip link set lo up; ip link set wire up; ip address add {}/24 dev wire", address(host)));
+        net.shell("nft 'add table chaos; add chain chaos input { type filter hook input priority 0; }'");
+        Some(net)
+    };
+    let nets = (0..HOSTS.len()).map(plug).collect::<Option<_>>()?;
+    hub.enter();
+    Some((hub, nets))
+}
+
+/// Gives up only once `left` has stood still for five minutes, which is several times the longest pause between tries.
+fn await_none(what: &str, mut left: impl FnMut() -> usize) {
+    let (mut last, mut since) = (left(), Instant::now());
+    while last > 0 {
+        assert!(since.elapsed() < Duration::from_secs(300), "{last} {what} are stuck");
+        std::thread::sleep(Duration::from_millis(200));
+        if let now = left()
+            && now != last
+        {
+            (last, since) = (now, Instant::now());
+        }
+    }
+}
+
+#[test]
+fn nothing_is_lost_or_repeated_through_kills_pauses_and_cuts() {
+    let runs: usize = std::env::var("WVM_CHAOS_RUNS").map_or(400, |it| it.parse().unwrap());
+    let Some((_hub, nets)) = network() else { return };
+    let (mut fleet, start) = (TestFleet::empty(), Instant::now());
+    fleet.write("all/log", "");
+    HOSTS.iter().for_each(|name| fleet.add(name, "fleet=test", "all = \"../all\"\n"));
+    HOSTS.iter().enumerate().for_each(|(host, name)| fleet.readdress(name, &format!("{}:7400", address(host))));
+    HOSTS.iter().zip(&nets).for_each(|(name, net)| fleet.start_under(name, &net.wrapper()));
+    fleet.start_all();
+
+    let load = |kind: Kind| Worklet::load(&fleet.write("worklet.toml", &kind.manifest()), Own::Skip).unwrap();
+    let worklets = Arc::new(Vec::from([Kind::Tour, Kind::Doomed, Kind::Locked, Kind::Fanned].map(load)));
+    let (allowed, callers) = (Arc::new(Semaphore::new(0)), CALLERS_OF_A_HOST * HOSTS.len());
+    let launchers = Vec::from_iter((0..callers).map(|caller| {
+        let operator = Operator::open(&fleet.fleet.home()).unwrap();
+        fleet.runtime.block_on(operator.only_via(&fleet.fleet.hosts[caller % HOSTS.len()].address)).unwrap();
+        fleet.runtime.spawn(launch(
+            operator,
+            worklets.clone(),
+            (caller..runs).step_by(callers).collect(),
+            allowed.clone(),
+        ))
+    }));
+
+    let (kills, mut random, log) = (runs.div_ceil(RUNS_FOR_EACH_KILL), StdRng::seed_from_u64(0), fleet.path("all/log"));
+    let (mut paused, mut pauses, mut cuts) = (None, 0, 0);
+    let heal = |fleet: &TestFleet, paused: Option<usize>| {
+        paused.into_iter().for_each(|host| signal(fleet.fleet.hosts[host].pid, Signal::CONT));
+        nets.iter().for_each(|net| net.shell("nft flush chain chaos input"));
+    };
+    for round in 0..kills {
+        let mut any = || random.random_range(..HOSTS.len());
+        let (victim, one, other) = (any(), any(), any());
+        if round % SPELL == 0 {
+            heal(&fleet, paused.take());
+            match round / SPELL % 3 {
+                1 => (paused, pauses) = (Some(one), (pauses + 1, signal(fleet.fleet.hosts[one].pid, Signal::STOP)).0),
+                // It hears nothing from one host or, if that is itself, from any. They still hear it.
+                2 => {
+                    let from = if one == other {
+                        format!("{}-{}", address(0), address(HOSTS.len() - 1))
+                    } else {
+                        address(other)
+                    };
+                    nets[one].shell(&format!("nft add rule chaos input ip saddr {from} drop"));
+                    cuts += 1;
+                }
+                _ => {}
+            }
+        }
+        // The kill comes while lines are being written, unless none can be.
+        let (written, begun) = (|| log.metadata().unwrap().len(), Instant::now());
+        let enough = written() + random.random_range(1..1000);
+        allowed.add_permits(RUNS_FOR_EACH_KILL);
+        while written() < enough && begun.elapsed() < Duration::from_secs(2) {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        fleet.kill(HOSTS[victim]);
+        fleet.start_under(HOSTS[victim], &nets[victim].wrapper());
+    }
+    heal(&fleet, paused);
+
+    await_none("launchers", || launchers.iter().filter(|it| !it.is_finished()).count());
+    launchers.into_iter().for_each(|launcher| fleet.runtime.block_on(launcher).unwrap());
+    let held = |name: &&str| fleet.count(name, "SELECT count(*) FROM custody").map_or(1, |it| it as usize);
+    // A run could be missed by one pass over the hosts, while it moves.
+    await_none("runs", || HOSTS.iter().cycle().take(3 * HOSTS.len()).map(held).sum());
+
+    let log = fleet.read("all/log");
+    let verdicts = verdicts(&log, runs);
+    println!(
+        "{runs} runs, {} lines, {kills} kills, {pauses} pauses, {cuts} cuts, {:.0?}",
+        log.lines().count(),
+        start.elapsed()
+    );
+    verdicts.iter().for_each(|(Ok(verdict) | Err(verdict), runs)| println!("{:>6}  {verdict}", runs.len()));
+    for (verdict, run) in verdicts.iter().filter_map(|(verdict, runs)| Some((verdict.err()?, runs[0]))) {
+        let lines = Vec::from_iter(log.lines().filter(|line| line.starts_with(&format!("{run} "))));
+        println!("{verdict}: {lines:?}\n{}", fleet.wvm(&["status", &id(run).to_string()]).stdout);
+    }
+    assert!(verdicts.keys().all(Result::is_ok) && verdicts.contains_key(&Ok("done")));
+    assert!(HOSTS.iter().all(|name| !fleet.log(name).contains("panicked")));
+}

@@ -1,0 +1,58 @@
+//! Network and mount namespaces that last no longer than the test.
+
+use std::{
+    fs::File,
+    io::{BufRead as _, BufReader},
+    os::fd::AsFd as _,
+    path::{Path, PathBuf},
+    process::{Command, Stdio},
+};
+
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use crate::harness::*;
+
+pub struct Namespace {
+    /// It ends when its standard input does.
+    holder: Guard,
+    kind: &'static str,
+}
+
+impl Namespace {
+    /// `kind` is `--net` or `--mount`.
+    pub fn new(kind: &'static str) -> Option<Self> {
+        let mut unshare = Command::new(program(&["unshare"])?);
+        unshare.args([kind, "sh", "-c", "echo; exec cat"]).stdin(Stdio::piped()).stdout(Stdio::piped());
+        let mut holder = Guard(unshare.spawn().unwrap());
+        match BufReader::new(holder.0.stdout.take().unwrap()).lines().next() {
+            Some(_) => Some(Self { holder, kind }),
+            None => (None, skip("root, to make namespaces")).0,
+        }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.holder.0.id()
+    }
+
+    /// What to put before a command for it to run in here.
+    pub fn wrapper(&self) -> String {
+        format!("nsenter --target {} {}", self.pid(), self.kind)
+    }
+
+    #[track_caller]
+    pub fn shell(&self, script: &str) {
+        let script = format!("PATH=$PATH:/usr/sbin; {script}");
+        wvm(Command::new("nsenter").args(self.wrapper().split(' ').skip(1)).args(["sh", "-ec", &script])).code(0);
+    }
+
+    /// Moves this thread, and whatever it starts from now on, into a network namespace.
+    pub fn enter(&self) {
+        let file = File::open(format!("/proc/{}/ns/net", self.pid())).unwrap();
+        move_into_link_name_space(file.as_fd(), Some(LinkNameSpaceType::Network)).unwrap();
+    }
+
+    /// A path as it is in a mount namespace.
+    pub fn path(&self, path: &Path) -> PathBuf {
+        format!("/proc/{}/root{}", self.pid(), path.display()).into()
+    }
+}
