@@ -48,7 +48,7 @@ function hopItem({ report, receipts }, hop, index) {
 /** @type {(page: RunPage) => Content} */
 function timeline(page) {
   const { trail, step, custodian, status, waiting_for } = page.report;
-  const now = step && item([h("strong", "", step), ` on ${custodian}`], badge(status), waiting_for && prose(`It waits for ${waiting_for}`));
+  const now = step && item([h("strong", "", step), waiting_for ? ` · ${custodian} has the run` : ` on ${custodian}`], badge(status), waiting_for && prose(`It waits for ${waiting_for}`));
   const hops = trail.map((hop, index) => index >= trail.length - HOPS_SHOWN && hopItem(page, hop, index));
   const earlier = trail.length > HOPS_SHOWN && item(`${trail.length - HOPS_SHOWN} earlier ones are in the report.`, null, null);
   return trail.length > 0 || now ? h("ol", "list", earlier, hops, now) : empty("No step was run", "");
