@@ -20,7 +20,7 @@ use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal}
 use wvm_types::{Digest, Event, Identity, Name, Problems, RunId, Span, Time};
 use wvm_worklet::Cause;
 
-use crate::{memory, scale::cpu_time};
+use crate::rig::{cpu_time, memory};
 
 const EVENTS: usize = 2_000_000;
 const LINES: u64 = 1_000_000;
@@ -142,7 +142,7 @@ pub fn graph() -> Result<Value> {
     let [one, thousand] = [1, 1000].map(|count| median(&(0..count).map(rule).collect::<String>(), count));
     // Each in a process of its own, since freed memory is not handed back.
     let [few, many] = [10_000, 100_000].map(|keys: usize| {
-        let output = Command::new(std::env::current_exe()?).args(["keys", &keys.to_string()]).output()?;
+        let output = Command::new(std::env::current_exe()?).args(["--keys", &keys.to_string()]).output()?;
         serde_json::from_slice::<Value>(&output.stdout).context("the keys were not measured")
     });
     Ok(json!({

@@ -16,10 +16,7 @@ use wvm::{
 use wvm_types::limits;
 use wvm_worklet::{Report, Status};
 
-use crate::{
-    memory,
-    scale::{held, launch, worklet},
-};
+use crate::rig::{held, launch, memory, worklet};
 
 /// A step takes a second, so a host can do as many in each as it runs at once.
 pub const ADAPTERS: &str = "[adapters.exec.commands.work]\nargv = [\"sleep\", \"1\"]\n";

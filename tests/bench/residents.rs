@@ -1,40 +1,30 @@
 //! The workloads of names and residents.
 
-use std::{
-    fs::File,
-    io::Write as _,
-    time::{Duration, Instant},
-};
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Error, Result, ensure};
 use bytes::Bytes;
 use futures_util::future::try_join_all;
-use http::{Method, Request, Response};
-use http_body_util::{BodyExt as _, Empty};
-use hyper::{body::Incoming, server::conn::http2, service::service_fn};
-use hyper_util::rt::{TokioExecutor, TokioIo};
+use http::Method;
 use serde_json::{Value, json};
 use wvm::{
     local::Fleet,
     operator::{Operator, Uploads},
     protocol::{Listed, Resident, Sent, Spread},
 };
-use wvm_fleet::{Author, Binding, Credentials, Links, Meaning, clock, tls};
+use wvm_fleet::{Author, Binding, Meaning, clock};
 use wvm_types::{Signed, to_json};
 use wvm_worklet::{Summons, custody::Arrival};
 
-use crate::scale::{launch, worklet};
+use crate::{
+    floor,
+    rig::{launch, summary, worklet},
+};
 
 const SAMPLES: usize = 21;
 const TUPLE_BYTES: usize = 8_000_000;
 const NAMES: usize = 10_000;
 const PAUSE: Duration = Duration::from_millis(300);
-
-fn millis(mut times: Vec<Duration>) -> Value {
-    times.sort();
-    let round = |time: &Duration| (time.as_secs_f64() * 1e5).round() / 100.0;
-    json!({"p50_ms": round(&times[times.len() / 2]), "max_ms": times.last().map(round)})
-}
 
 /// An operator for each host, who talks to that one alone.
 async fn at_each(fleet: &Fleet) -> Result<Vec<Operator>> {
@@ -43,31 +33,6 @@ async fn at_each(fleet: &Fleet) -> Result<Vec<Operator>> {
         operator.only_via(&host.address).await.map(|()| operator)
     };
     try_join_all(fleet.hosts.iter().map(open)).await
-}
-
-/// A server with a host's TLS and HTTP/2, on a thread of its own, that writes each body to a file and syncs it.
-fn serve_floor(fleet: &Fleet) -> Result<String> {
-    let acceptor = tls::acceptor(&Credentials::load(&fleet.dir.join("host-2/state/identity"))?)?;
-    let (listener, file) = (std::net::TcpListener::bind("127.0.0.1:0")?, fleet.dir.join("floor"));
-    let address = listener.local_addr()?.to_string();
-    let store = move |request: Request<Incoming>| {
-        let file = file.clone();
-        async move {
-            let (body, mut file) = (request.into_body().collect().await?.to_bytes(), File::create(file)?);
-            file.write_all(&body).and_then(|()| file.sync_all())?;
-            anyhow::Ok(Response::new(Empty::<Bytes>::new()))
-        }
-    };
-    let serve = async move {
-        let (stream, _) =
-            listener.set_nonblocking(true).and_then(|()| tokio::net::TcpListener::from_std(listener))?.accept().await?;
-        stream.set_nodelay(true)?;
-        let stream = TokioIo::new(acceptor.accept(stream).await?);
-        http2::Builder::new(TokioExecutor::new()).serve_connection(stream, service_fn(store)).await.map_err(Error::from)
-    };
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    std::thread::spawn(move || runtime.block_on(serve));
-    Ok(address)
 }
 
 /// From posting the summons until the other host lists the resident, by turns with the floor.
@@ -87,10 +52,8 @@ pub async fn moving(fleet: &Fleet) -> Result<Value> {
             break full;
         }
     };
-    let (link, bytes) = (
-        Links::new(&operators[0].credentials)?.to_address(&serve_floor(fleet)?).await?,
-        Bytes::from(vec![b'x'; resident.tuple_bytes]),
-    );
+    let (link, bytes) =
+        (floor::link(fleet, Some(fleet.dir.join("floor"))).await?, Bytes::from(vec![b'x'; resident.tuple_bytes]));
     let (mut moves, mut floors) = (Vec::new(), Vec::new());
     for n in 0..SAMPLES {
         let (from, to) = (n % 2, (n + 1) % 2);
@@ -121,7 +84,7 @@ pub async fn moving(fleet: &Fleet) -> Result<Value> {
         floors.push(start.elapsed());
         tokio::time::sleep(PAUSE).await;
     }
-    Ok(json!({"tuples": count, "bytes": resident.tuple_bytes, "move": millis(moves), "floor": millis(floors)}))
+    Ok(json!({"tuples": count, "bytes": resident.tuple_bytes, "move": summary(moves), "floor": summary(floors)}))
 }
 
 fn alias(operator: &Operator, name: &str, host: usize) -> Result<Signed> {
@@ -169,5 +132,5 @@ pub async fn names(fleet: &Fleet) -> Result<Value> {
         let (seen, start) = tokio::try_join!(try_join_all(operators.iter().zip(before).map(subscribe)), rebind)?;
         rebindings.extend(seen.into_iter().max().map(|last| last - start));
     }
-    Ok(json!({"hosts": operators.len(), "lookup": millis(lookups), "rebinding": millis(rebindings)}))
+    Ok(json!({"hosts": operators.len(), "lookup": summary(lookups), "rebinding": summary(rebindings)}))
 }

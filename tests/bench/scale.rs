@@ -1,86 +1,87 @@
-//! The workloads that show how cost grows: with the length of a route, and with the junctions that are parked.
+//! How cost grows: with the hosts that a step visits, the runs that have ended, and those that are parked.
 
 use std::{
-    fs,
+    path::Path,
+    process::Command,
     time::{Duration, Instant},
 };
 
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
+use rusqlite::Connection;
 use serde_json::{Value, json};
-use wvm::{
-    author::{Own, Worklet},
-    local::{Fleet, Host},
-    operator::Operator,
-};
-use wvm_types::{Digest, Object};
-use wvm_worklet::{Report, Status};
+use wvm::{local::Fleet, operator::Operator};
+use wvm_worklet::Status;
 
-use crate::{CALLERS, QUIET, memory};
+use crate::{
+    rig::{CALLERS, QUIET, WVM, at_rest, launch, memory, restart, sample, worklet},
+    runs::tours,
+};
 
 const PARKED: usize = 100_000;
-const WATCHED: Duration = Duration::from_secs(20);
+const FINISHED: u32 = 1_000_000;
 
-pub fn worklet(fleet: &Fleet, text: &str) -> Result<Worklet> {
-    let file = fleet.dir.join("scale.toml");
-    fs::write(&file, format!("name = \"scale\"\nexpires = \"1d\"\n{text}"))?;
-    Worklet::load(&file, Own::Skip)
-}
-
-pub async fn launch(operator: &Operator, worklet: &Worklet, query: &str) -> Result<Report> {
-    let id = Digest::of(&rand::random::<[u8; 16]>()).into();
-    Ok(operator.launch(worklet, &Object::new(), (id, false), query).await?)
-}
-
-pub async fn long_route(fleet: &Fleet, operator: &Operator) -> Result<Value> {
-    let per_hop = async |hops: usize, samples: usize| {
-        let step =
-            |index| format!("[[step]]\nid = \"s{index}\"\non = \"host-{}\"\nrun = \"std#echo\"\n", (index + 1) % 3 + 1);
-        let (worklet, mut times) = (worklet(fleet, &(0..hops).map(step).collect::<String>())?, Vec::new());
-        for _ in 0..samples {
-            let start = Instant::now();
-            let run = launch(operator, &worklet, "?wait=25s").await?;
-            ensure!(run.status == Status::Succeeded && run.trail.len() == hops, "the route ended as {}", run.status);
-            times.push(start.elapsed());
-        }
-        times.sort();
-        Ok((times[samples / 2].as_secs_f64() * 1e5 / hops as f64).round() / 100.0)
+pub async fn fan(fleet: &Fleet) -> Result<Value> {
+    let operator = Operator::open(&fleet.home())?;
+    let worklet = worklet(fleet, "[[step]]\nid = \"all\"\non = \"*\"\nvisit = \"all\"\nrun = \"std#echo\"\n")?;
+    let once = async || {
+        let (start, run) = (Instant::now(), launch(&operator, &worklet, "?wait=25s").await?);
+        ensure!(run.status == Status::Succeeded && run.trail.len() == fleet.hosts.len(), "it ended as {}", run.status);
+        Ok(start.elapsed())
     };
-    Ok(json!({"ms_per_hop_of_10": per_hop(10, 101).await?, "ms_per_hop_of_1000": per_hop(1000, 5).await?}))
+    let times = sample(50, once).await?;
+    // Until gossip has finished spreading who has joined.
+    tokio::time::sleep(Duration::from_secs(30)).await;
+    Ok(json!({"visit_all": times, "idle": at_rest(&fleet.hosts).await?}))
 }
 
-pub async fn parked(fleet: &Fleet, operator: &Operator) -> Result<Value> {
+/// Copies the rows that the last tour left on a host, under new ids.
+fn lengthen(host: &Path) -> Result<()> {
+    Ok(Connection::open(host.join("state/journal.db"))?.execute_batch(&format!(
+        "PRAGMA cache_size = -1000000; PRAGMA journal_mode = OFF; BEGIN;
+         CREATE TEMP TABLE last AS SELECT * FROM runs JOIN news ON id = run ORDER BY launched DESC LIMIT 1;
+         CREATE TEMP TABLE keys AS SELECT * FROM once ORDER BY keep_until DESC
+             LIMIT (SELECT count(*) FROM once) / (SELECT count(*) FROM runs);
+         CREATE TEMP TABLE ids AS WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {FINISHED})
+             SELECT n, lower(hex(randomblob(10))) AS new FROM up;
+         INSERT INTO runs SELECT new, name, launched - {FINISHED} + n, rank, over FROM last, ids;
+         INSERT INTO news SELECT new, situation, envelope FROM last, ids;
+         INSERT INTO once SELECT iif(key LIKE 'delivery/%', substr(key, 1, length(key) - 20) || new, replace(key, id, new)),
+             answer, keep_until FROM last, keys, ids WHERE true ON CONFLICT DO NOTHING;
+         COMMIT"
+    ))?)
+}
+
+/// The tour before and after each journal is given a million finished runs, and the start with those.
+pub async fn history(fleet: &mut Fleet) -> Result<Value> {
+    let empty = tours(fleet).await?;
+    restart(fleet, |host| lengthen(host).map(|()| Command::new(WVM))).await?;
+    tokio::time::sleep(QUIET).await;
+    let (full, mut start) = (tours(fleet).await?, None);
+    restart(fleet, |_| Ok((Command::new(WVM), start.get_or_insert_with(Instant::now)).0)).await?;
+    let bytes = std::fs::metadata(fleet.dir.join("host-1/state/journal.db"))?.len();
+    Ok(
+        json!({"empty": empty, "full": full, "start_ms": start.map(|it| it.elapsed().as_millis()), "journal_mib": bytes >> 20}),
+    )
+}
+
+pub async fn parked(fleet: &Fleet) -> Result<Value> {
+    let operator = Operator::open(&fleet.home())?;
     let worklet =
         worklet(fleet, "[[step]]\nid = \"only\"\nrun = \"std#echo\"\njacket = { wake = { event = \"go\" } }\n")?;
     let caller = async |_| {
         for _ in 0..PARKED / CALLERS {
-            ensure!(launch(operator, &worklet, "").await?.origin == fleet.hosts[0].name, "another host took a run");
+            // They are parked only after a while, so a quick machine may fill the host.
+            while let Err(why) = launch(&operator, &worklet, "").await {
+                ensure!(why.to_string().contains("limit"), why);
+                tokio::time::sleep(Duration::from_millis(100)).await;
+            }
         }
         Ok(())
     };
     try_join_all((0..CALLERS).map(caller)).await?;
     tokio::time::sleep(QUIET).await;
-    let journal = rusqlite::Connection::open(fleet.dir.join("host-1/state/journal.db"))?;
-    let (count, pid): (u32, _) =
-        (journal.query_row("SELECT count(*) FROM parked", [], |row| row.get(0))?, fleet.hosts[0].pid);
-    let before = cpu_time(pid)?;
-    tokio::time::sleep(WATCHED).await;
-    let share = (cpu_time(pid)? - before).as_secs_f64() / WATCHED.as_secs_f64();
-    Ok(json!({"count": count, "memory": memory(pid)?, "cpu_pct_of_a_core": (share * 1e4).round() / 100.0}))
-}
-
-pub fn cpu_time(pid: u32) -> Result<Duration> {
-    const TICK: Duration = Duration::from_millis(10);
-    let stat = fs::read_to_string(format!("/proc/{pid}/stat"))?;
-    let user_and_system = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);
-    Ok(TICK * user_and_system.map(str::parse::<u32>).sum::<Result<u32, _>>()?)
-}
-
-/// How many runs the hosts have in custody.
-pub fn held(fleet: &Fleet) -> Result<u32> {
-    let count = |host: &Host| {
-        let journal = rusqlite::Connection::open(fleet.dir.join(format!("{}/state/journal.db", host.name)))?;
-        Ok(journal.query_row("SELECT count(*) FROM custody", [], |row| row.get::<_, u32>(0))?)
-    };
-    fleet.hosts.iter().map(count).sum()
+    let journal = Connection::open(fleet.dir.join("host-1/state/journal.db"))?;
+    let count: u32 = journal.query_row("SELECT count(*) FROM parked", [], |row| row.get(0))?;
+    Ok(json!({"count": count, "idle": at_rest(&fleet.hosts).await?, "memory": memory(fleet.hosts[0].pid)?}))
 }

@@ -18,10 +18,7 @@ use wvm::{
 };
 use wvm_worklet::Status;
 
-use crate::{
-    memory,
-    scale::{held, launch, worklet},
-};
+use crate::rig::{held, launch, memory, worklet};
 
 pub const SETTINGS: &str = "[adapters.exec.commands.true]\nargv = [\"true\"]\n[limits]\naudit = \"30d\"\n";
 const CLOCK: &str = "FAKETIME_TIMESTAMP_FILE";

@@ -127,7 +127,9 @@ fn runs_are_rerouted_answered_denied_and_cancelled_and_a_gauge_is_silenced() {
 
     browser.open(&console.page("events?type=hello"));
     browser.await_text("Listening");
-    ["other", "hello"].iter().for_each(|kind| fleet.emit("b", kind, &json!({"kind": kind, "text": MARKUP, "wide": "x".repeat(200)})));
+    ["other", "hello"]
+        .iter()
+        .for_each(|kind| fleet.emit("b", kind, &json!({"kind": kind, "text": MARKUP, "wide": "x".repeat(200)})));
     browser.await_text(MARKUP);
     assert_eq!(browser.value("document.querySelectorAll('main tbody tr, main img').length"), 1);
     for (page, text) in [

@@ -162,6 +162,11 @@ impl Fleet {
     /// Starts the hosts that are not running, and returns once all see each other.
     pub async fn start(&mut self, wvm: &Path, lifeline: Option<&Path>) -> Result<()> {
         (0..self.hosts.len()).try_for_each(|index| self.spawn(index, Command::new(wvm), lifeline))?;
+        self.await_all().await
+    }
+
+    /// Returns once all hosts see each other.
+    pub async fn await_all(&mut self) -> Result<()> {
         let (start, operator) = (Instant::now(), Operator::open(&self.home())?);
         for host in self.hosts.clone() {
             operator.only_via(&host.address).await?;
