@@ -2,7 +2,7 @@
 //! a request that failed can have arrived.
 
 use std::{
-    collections::HashMap,
+    num::NonZeroUsize,
     sync::{Arc, Once},
     time::Duration,
 };
@@ -13,6 +13,7 @@ use http::{Method, Request, StatusCode};
 use http_body_util::{BodyExt as _, Full, Limited};
 use hyper::client::conn::http2;
 use hyper_util::rt::{TokioExecutor, TokioIo, TokioTimer};
+use lru::LruCache;
 use parking_lot::Mutex;
 use tokio::{
     net::TcpStream,
@@ -87,13 +88,14 @@ type Slot = Arc<tokio::sync::Mutex<Option<(Result<Link, LinkError>, Instant)>>>;
 pub struct Links {
     trust: Arc<Trust>,
     connector: Mutex<TlsConnector>,
-    slots: Mutex<HashMap<String, (Slot, Instant)>>,
+    slots: Mutex<LruCache<String, (Slot, Instant)>>,
 }
 
 impl Links {
     pub fn new(credentials: &Credentials) -> Result<Self> {
         let connector = Mutex::new(tls::connector(credentials)?);
-        Ok(Self { trust: credentials.trust.clone(), connector, slots: Mutex::default() })
+        let slots = Mutex::new(LruCache::sparse(const { NonZeroUsize::new(limits::LINKS).expect("not zero") }));
+        Ok(Self { trust: credentials.trust.clone(), connector, slots })
     }
 
     /// Shows a new certificate from now on.
@@ -138,7 +140,7 @@ impl Links {
         let is_fresh = |(slot, _): &(Slot, _)| {
             slot.try_lock().is_ok_and(|it| matches!(&*it, Some((Ok(link), _)) if link.is_fresh()))
         };
-        self.slots.lock().get(&member.address).is_some_and(is_fresh)
+        self.slots.lock().peek(&member.address).is_some_and(is_fresh)
     }
 
     /// A link to whichever host of the fleet is at `address`.
@@ -170,7 +172,7 @@ impl Links {
             return slot.clone();
         }
         slots.retain(|_, (_, used)| now - *used < IDLE_TIMEOUT);
-        slots.entry(address.to_owned()).or_insert((Slot::default(), now)).0.clone()
+        slots.get_or_insert(address.to_owned(), || (Slot::default(), now)).0.clone()
     }
 
     async fn connect(&self, address: &str) -> Result<Link> {

@@ -8,6 +8,9 @@ use wvm_types::{Digest, Name, Revocations, Selector, Signed, limits};
 
 use crate::Member;
 
+/// In bytes. They are taken from the cards' signatures, which are as good as random.
+const CHECKSUM: usize = 4;
+
 pub struct Membership {
     revocations: Arc<Revocations>,
     members: RwLock<BTreeMap<Name, Member>>,
@@ -67,9 +70,55 @@ impl Membership {
         Digest::of_parts(&parts.collect::<Vec<_>>())
     }
 
-    /// The cards for a host whose table has this `summary`.
-    pub fn cards_for(&self, summary: Digest) -> Vec<(Signed, bool)> {
-        let members = if summary == self.summary() { Vec::new() } else { self.all() };
-        members.into_iter().map(|member| (member.card, member.alive)).collect()
+    /// A checksum of each part of the table, by which two hosts find where theirs differ.
+    pub fn checksums(&self) -> Vec<u8> {
+        let mut parts = [[0; CHECKSUM]; 1 << u8::BITS];
+        for member in self.members.read().values() {
+            let share = member.card.signature.iter().skip(usize::from(member.alive) * CHECKSUM);
+            parts[part_of(member)].iter_mut().zip(share).for_each(|(sum, byte)| *sum ^= byte);
+        }
+        parts.concat()
+    }
+
+    /// The cards for a host whose table has this `summary`: all, unless its `checksums` narrow them down.
+    pub fn cards_for(&self, summary: Digest, checksums: &[u8]) -> Vec<(Signed, bool)> {
+        if summary == self.summary() {
+            return Vec::new();
+        }
+        let mine = self.checksums();
+        let differs = |part| mine.chunks(CHECKSUM).nth(part) != checksums.chunks(CHECKSUM).nth(part);
+        let members = self.members.read();
+        members.values().filter(|it| differs(part_of(it))).map(|it| (it.card.clone(), it.alive)).collect()
+    }
+}
+
+fn part_of(member: &Member) -> usize {
+    member.identity.key.as_bytes()[0].into()
+}
+
+#[cfg(test)]
+mod tests {
+    use wvm_types::Labels;
+
+    use super::*;
+    use crate::{Authority, Enrolment, Wishes, card::Generation, clock, new_key};
+
+    #[test]
+    fn only_the_part_of_a_table_that_differs_is_sent() {
+        let (authority, [one, other]) =
+            (Authority::new(clock::now()).unwrap(), [(); 2].map(|()| Membership::new(Arc::default())));
+        for number in 0..300 {
+            let host = Enrolment::host(format!("host-{number}").parse().unwrap(), Labels::new());
+            let signer = authority.enrol(&host, new_key(), clock::now()).unwrap().signer;
+            let member = Member::sign(&signer, String::new(), Wishes::default(), Generation::default());
+            [&one, &other].into_iter().for_each(|table| table.update(member.clone()));
+        }
+        assert_eq!(one.cards_for(other.summary(), &[]), []);
+
+        let down = Member { alive: false, ..one.all().remove(7) };
+        one.update(down.clone());
+        let sent = one.cards_for(other.summary(), &other.checksums());
+        assert!(sent.contains(&(down.card, false)) && sent.len() < 30, "{} cards were sent", sent.len());
+        assert_eq!(one.cards_for(other.summary(), &[]).len(), 300, "an earlier release sends no checksums");
     }
 }

@@ -9,6 +9,7 @@ use std::{
 };
 
 use anyhow::{Result, ensure};
+use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use bytes::Bytes;
 use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, OwnedNotification as Notice, State, Timer};
 use http::Method;
@@ -18,7 +19,7 @@ use tokio::{
     time::{Instant, sleep_until},
 };
 use tracing::{debug, info};
-use wvm_types::{Signed, Signer, Trust, limits};
+use wvm_types::{Signed, Signer, Trust, TrustError, limits};
 
 use crate::{
     Links, Member, Membership,
@@ -30,7 +31,11 @@ pub const CARDS_PATH: &str = "/peer/v1/cards";
 pub const GOSSIP_BYTES: usize = 64 * limits::KIB;
 
 const QUEUE: usize = 256;
+/// More cards than this at once are a large fleet's table, which is no news to its members.
+const RETOLD: usize = 256;
 const SEND_TIMEOUT: Duration = Duration::from_secs(3);
+/// A newcomer to a large fleet is sent megabytes.
+const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
 const SEEK_ALONE: Duration = Duration::from_millis(500);
 const SEEK_JOINED: Duration = Duration::from_secs(20);
 
@@ -91,8 +96,7 @@ impl Swim {
             links,
         };
         // Remembered members go to SWIM as they were last seen, so that it finds out which have gone since.
-        let remembered = swim.table.all().into_iter().map(|member| (member.card, member.alive)).collect();
-        swim.handle(SwimInput::Cards(remembered));
+        swim.learn(swim.table.all());
         tokio::spawn(swim.run(inputs));
         inbox
     }
@@ -121,7 +125,10 @@ impl Swim {
     fn handle(&mut self, input: SwimInput) {
         match input {
             SwimInput::Packet(packet) => report(self.foca.handle_data(&packet, &mut self.runtime)),
-            SwimInput::Cards(cards) => self.learn(cards),
+            SwimInput::Cards(cards) => {
+                let members = cards.into_iter().filter_map(|(card, alive)| Member::open(card, alive, &self.trust).ok());
+                self.learn(members.collect());
+            }
             SwimInput::Renew(signer, seeds, wishes) => {
                 let changed =
                     signer.identity.certificate != self.signer.identity.certificate || wishes != self.me.wishes;
@@ -134,13 +141,12 @@ impl Swim {
         }
     }
 
-    fn learn(&mut self, cards: Vec<(Signed, bool)>) {
-        if cards.is_empty() {
+    fn learn(&mut self, members: Vec<Member>) {
+        if members.is_empty() {
             return;
         }
-        let members = cards.into_iter().filter_map(|(card, alive)| Member::open(card, alive, &self.trust).ok());
         let (mine, others): (Vec<_>, Vec<_>) =
-            members.partition(|member| member.identity.name == self.me.identity.name);
+            members.into_iter().partition(|member| member.identity.name == self.me.identity.name);
         // The fleet has a later card of this host, whose clock must have been set back, or believes it dead.
         let mut mine = mine.iter().filter(|it| it.generation.certified == self.me.generation.certified);
         if let Some(card) = mine.find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {
@@ -151,7 +157,7 @@ impl Swim {
         let others: Vec<Member> = others.into_iter().filter(is_news).collect();
         let updates =
             others.iter().map(|it| foca::Member::new(it.id(), 0, if it.alive { State::Alive } else { State::Down }));
-        report(self.foca.apply_many(updates, true, &mut self.runtime));
+        report(self.foca.apply_many(updates, others.len() <= RETOLD, &mut self.runtime));
         for member in others.into_iter().filter(|it| !it.alive) {
             self.table.update(member);
         }
@@ -171,12 +177,13 @@ impl Swim {
         let missing = self.seeds.iter().filter(|seed| !members.iter().any(|it| it.alive && it.address == **seed));
         let others: Vec<_> = members.iter().filter(|it| it.address != self.me.address).collect();
         let summary = Bytes::from(wvm_types::to_json(&(&self.me.card, self.table.summary())));
+        let path = format!("{CARDS_PATH}?{}", BASE64_URL_SAFE_NO_PAD.encode(self.table.checksums()));
         for address in missing.chain(others.choose(&mut rand::rng()).map(|it| &it.address)) {
-            let address = address.clone();
+            let (address, path) = (address.clone(), path.clone());
             let (links, inbox, summary) = (self.links.clone(), self.inbox.clone(), summary.clone());
             self.spawn(async move {
                 let reply =
-                    links.to_address(&address).await?.request(Method::POST, CARDS_PATH, summary, SEND_TIMEOUT).await?;
+                    links.to_address(&address).await?.request(Method::POST, &path, summary, SWAP_TIMEOUT).await?;
                 ensure!(reply.status.is_success(), "{address} answered {}", reply.status);
                 let cards = serde_json::from_slice(&reply.body)?;
                 inbox.send(SwimInput::Cards(cards)).await.map_err(|_| anyhow::anyhow!("membership has stopped"))
@@ -202,18 +209,25 @@ impl Swim {
             if self.table.get(&id.name).is_none_or(|known| known.alive != alive) {
                 info!(host = %id.name, "member is {}", if alive { "up" } else { "down" });
             }
-            Member::open(id.card, alive, &self.trust).into_iter().for_each(|member| self.table.update(member));
+            self.member(id, alive).into_iter().for_each(|member| self.table.update(member));
             report(self.foca.set_config(config(self.foca.num_members() + 1)));
         }
         while let Some((after, timer)) = self.runtime.to_schedule() {
             self.timers.push(Reverse((Instant::now() + after, timer)));
         }
         while let Some((to, packet)) = self.runtime.to_send() {
-            let (links, member) = (self.links.clone(), Member::open(to.card, true, &self.trust));
+            let (links, member) = (self.links.clone(), self.member(to, true));
             self.spawn(async move {
                 links.to_member(&member?).await?.request(Method::POST, GOSSIP_PATH, packet, SEND_TIMEOUT).await?;
                 Ok(())
             });
+        }
+    }
+
+    fn member(&self, id: Id, alive: bool) -> Result<Member, TrustError> {
+        match self.table.get(&id.name) {
+            Some(known) if known.card == id.card => Ok(Member { alive, ..known }),
+            _ => Member::open(id.card, alive, &self.trust),
         }
     }
 

@@ -6,6 +6,7 @@
 mod authoring;
 mod events;
 mod floor;
+mod members;
 mod overload;
 mod peers;
 mod residents;
@@ -46,6 +47,7 @@ enum Part {
     Syncs,
     Cold,
     Fan,
+    Members,
     History,
     Parked,
     Authoring,
@@ -67,6 +69,7 @@ impl Part {
                 let of = async |hosts| on_a_fleet(hosts, "", async |it| scale::fan(it).await).await;
                 Ok(json!({"10": of(10).await?, "100": of(100).await?}))
             }
+            Self::Members => on_a_fleet(2, "", members::measure).await,
             Self::History => on_a_fleet(3, "", scale::history).await,
             Self::Parked => on_a_fleet(1, "", async |it| scale::parked(it).await).await,
             Self::Authoring => on_a_fleet(1, "", async |it| authoring::measure(it)).await,

@@ -90,6 +90,8 @@ pub const COMPILER_BYTES: usize = 1024 * MIB;
 /// The room that a journal keeps for when the disk is full.
 pub const RESERVE_BYTES: usize = 8 * MIB;
 pub const CONNECTIONS: usize = 4096;
+/// The connections to other hosts that are kept open.
+pub const LINKS: usize = 1024;
 pub const REQUESTS: usize = 2048;
 pub const JOURNAL_QUEUE: usize = 4096;
 pub const MEMBERS: usize = 20_000;

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
-use crate::{Digest, Identity, Kind, Power, Revocations, Time, identity::public_key};
+use crate::{Digest, Identity, Kind, Power, Revocations, Time, identity::public_key, limits};
 
 /// Shared bytes: raw in a binary format, base64 in JSON.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -155,7 +155,7 @@ impl Trust {
             certificate: ca.into(),
             key: public_key(&parsed).ok_or(TrustError::Unreadable)?,
             revocations: Arc::default(),
-            identities: Mutex::new(LruCache::sparse(REMEMBERED)),
+            identities: Mutex::new(LruCache::sparse(REMEMBERED.saturating_add(limits::MEMBERS))),
             signatures: Mutex::new(LruCache::sparse(REMEMBERED)),
         })
     }

@@ -3,7 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use bytes::Bytes;
-use futures_util::{StreamExt as _, future::join_all, stream};
+use futures_util::{StreamExt as _, future::ready, stream};
 use http::Method;
 use serde::{Serialize, de::DeserializeOwned};
 use wvm_fleet::{Link, LinkError, Member, Reply};
@@ -94,14 +94,8 @@ impl Node {
         tokio::spawn(tokio::time::timeout(KEEP_TELLING, async move {
             while !untold.is_empty() {
                 tokio::time::sleep(TELL_AGAIN).await;
-                let answers =
-                    join_all(untold.iter().map(|host| self.ask(host, path, Some(body.clone()), QUESTION))).await;
-                untold = untold
-                    .into_iter()
-                    .zip(answers)
-                    .filter(|(_, answer)| answer.is_err())
-                    .map(|(host, _)| host)
-                    .collect();
+                let again = async |host| self.ask(&host, path, Some(body.clone()), QUESTION).await.err().map(|_| host);
+                untold = stream::iter(untold).map(again).buffer_unordered(AT_ONCE).filter_map(ready).collect().await;
             }
         }));
         unreachable

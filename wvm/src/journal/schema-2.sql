@@ -22,3 +22,5 @@ CREATE INDEX audit_unended ON audit (stay) WHERE outcome IS NULL;
 
 -- The stays that were in custody when the backup was made that this journal comes from.
 CREATE TABLE restored (stay TEXT PRIMARY KEY) STRICT, WITHOUT ROWID;
+
+CREATE INDEX once_by_end ON once (keep_until);

@@ -1,7 +1,8 @@
 //! The routes for members and enrolment.
 
 use axum::{Extension, Json, body::Body};
-use http::StatusCode;
+use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
+use http::{StatusCode, Uri};
 use tracing::info;
 use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
 use wvm_types::{Digest, Signed, Span, Time, limits};
@@ -89,11 +90,11 @@ pub async fn gossip(node: Shared, body: Body) -> Result<()> {
     node.swim.try_send(SwimInput::Packet(packet)).map_err(|_| Error::busy("gossip is arriving faster than it is read"))
 }
 
-pub async fn cards(node: Shared, body: Body) -> Result<Json<Vec<(Signed, bool)>>> {
+pub async fn cards(node: Shared, uri: Uri, body: Body) -> Result<Json<Vec<(Signed, bool)>>> {
     let (card, summary): (Signed, Digest) = read_json(body, "the card", SMALL_BODY).await?;
-    let cards = node.members.cards_for(summary);
-    if !cards.is_empty() {
+    let checksums = BASE64_URL_SAFE_NO_PAD.decode(uri.query().unwrap_or_default()).map_err(Error::bad)?;
+    if summary != node.members.summary() {
         let _ = node.swim.try_send(SwimInput::Cards(vec![(card, true)]));
     }
-    Ok(Json(cards))
+    Ok(Json(node.members.cards_for(summary, &checksums)))
 }
