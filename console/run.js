@@ -13,7 +13,7 @@ function boxes({ route, report }) {
     const hops = report.trail.filter((hop) => hop.step === stop.id && !(hop.errand && hop.outcome === "ok"));
     const state = report.step === stop.id ? report.status : (hops.find((hop) => toneOf(hop.outcome) === "bad") ?? hops.at(-1))?.outcome;
     const hosts = some([...new Set(hops.flatMap((hop) => hop.host ?? []))]);
-    const note = [state ?? (stop.spare ? "spare" : stop.approval && "needs approval"), `on ${hosts || stop.on}`].filter(Boolean).join(" · ");
+    const note = [state ?? (stop.spare ? "spare" : stop.approval && "needs approval"), `on ${hosts || stop.on.replace(/^here$/, "the same host")}`].filter(Boolean).join(" · ");
     return { title: stop.id, note, tone: state ? toneOf(state) : "plain", edges: stop.edges };
   };
   return [...route.map(box), { title: report.ended ? `Ended: ${report.status}` : "End", note: "", tone: report.ended ? toneOf(report.status) : "plain", edges: [] }];

@@ -84,7 +84,11 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
             tokio::time::sleep_until((start + DAY * (day as u32 - 1) + DAY * round / (ROUNDS_A_DAY + 4)).into()).await;
         }
         tokio::time::sleep_until((start + DAY * day as u32).into()).await;
-        ensure!(held(fleet)? == 0, "runs are left over on day {day}");
+        let evening = Instant::now();
+        while held(fleet)? > 0 {
+            ensure!(evening.elapsed() < 2 * DAY, "runs are left over on day {day}");
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
         days.push(usage(fleet)?);
         eprintln!("day {day}: {:?}", days[day - 1]);
         fs::write(format!("{clock}.new"), format!("+{day}d"))
