@@ -45,10 +45,12 @@ fn unknown(id: RunId) -> Error {
 pub async fn launch(node: Shared, uri: Uri, body: Body) -> Result<Json<Report>> {
     let watch: Watch = query(&uri)?;
     let id = whole(node.0.clone().launch(read_json(body, "the charter", limits::CHARTER_BYTES).await?)).await?;
-    match node.known(id)?.filter(|_| watch.wait.is_none()) {
-        Some(found) => Ok(Json(found.report(true))),
-        None => watch.report(&node, id).await,
+    if watch.wait.is_none()
+        && let Some(found) = node.known(id)?
+    {
+        return Ok(Json(found.report(true)));
     }
+    watch.report(&node, id).await
 }
 
 pub async fn status(node: Shared, Path(id): Path<String>, uri: Uri) -> Result<Json<Report>> {

@@ -24,7 +24,7 @@ pub const ENVELOPES_PATH: &str = "/peer/v1/envelopes";
 pub const NEWS_PATH: &str = "/peer/v1/news";
 
 /// A run that passes through more quickly than this sends no progress home.
-const NEWS_DELAY: Duration = Duration::from_millis(50);
+const NEWS_DELAY: Duration = Duration::from_millis(200);
 const NEWS_RETRY: Duration = Duration::from_secs(3);
 
 /// News on the wire: the situation as a line of JSON, then the envelope.
