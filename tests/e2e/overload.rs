@@ -11,7 +11,10 @@ use crate::harness::*;
 #[test]
 fn a_full_host_turns_new_runs_away_takes_urgent_ones_and_cancellations_and_recovers() {
     let fleet = TestFleet::of(&["a", "b"], &format!("{GATE}[limits]\nruns = 10\njunctions = 2\n"));
-    let taken = Vec::from_iter((0..8).map(|_| fleet.run(&gate("a"), &["--detach", "--via", "a"])["id"].take()));
+    let launch = || fleet.run(&gate("a"), &["--detach", "--via", "a"])["id"].take();
+    let mut taken = vec![launch(), launch()];
+    wait_for("both places to be taken", || fleet.read("a/data/begun").lines().count() == 2);
+    taken.extend((2..8).map(|_| launch()));
     fleet.wvm(&["run", ".", "--via", "a"]).code(3).says("too near its limit of 10 runs");
 
     // A run that is under way is taken for a little longer, and is then kept by its sender.

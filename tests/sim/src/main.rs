@@ -54,6 +54,13 @@ struct Summary {
     breaches: BTreeMap<u64, Breach>,
 }
 
+fn play(mut sim: Sim<'_>) -> Sim<'_> {
+    if catch_unwind(AssertUnwindSafe(|| sim.run())).is_err() {
+        sim.ledger.breach(Check::Panic, "something panicked".into());
+    }
+    sim
+}
+
 fn explore(options: Options) -> Summary {
     let Range { start, end } = options.from..options.from + options.seeds;
     let next = AtomicU64::new(start);
@@ -62,10 +69,7 @@ fn explore(options: Options) -> Summary {
         while let seed = next.fetch_add(1, Ordering::Relaxed)
             && seed < end
         {
-            let mut sim = Sim::new(&cast, seed, options.plant, options.trace);
-            if catch_unwind(AssertUnwindSafe(|| sim.run())).is_err() {
-                sim.ledger.breach(Check::Panic, "something panicked".into());
-            }
+            let sim = play(Sim::new(&cast, seed, options.plant, options.trace));
             summary.counts.add(sim.ledger.counts);
             summary.breaches.extend(sim.ledger.breach.map(|breach| (seed, breach)));
         }
@@ -138,9 +142,7 @@ mod tests {
             (Bug::ForgottenCalls, Check::HonestReport),
         ] {
             let finds = |seed| {
-                let mut sim = Sim::new(&cast, seed, Some(bug), false);
-                sim.run();
-                sim.ledger.breach.is_some_and(|(broken, _)| broken == check)
+                play(Sim::new(&cast, seed, Some(bug), false)).ledger.breach.is_some_and(|(broken, _)| broken == check)
             };
             assert!((0..2000).any(finds), "{check:?} did not find {bug:?}");
         }
