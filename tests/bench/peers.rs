@@ -30,8 +30,8 @@ pub fn ratios(peers: &[Value], ours: &Value) -> Value {
         let ours = ours.pointer(pointer)?.as_f64()?;
         let theirs = peers.iter().filter_map(|peer| {
             let mut rows = peer["results"].as_array()?.iter();
-            let figure =
-                rows.find(|row| row["workload"] == workload && row["role"] != "controller")?[field].as_f64()?;
+            let row = rows.find(|row| row["workload"] == workload && row.get("role").is_none_or(|it| it == "host"))?;
+            let figure = row[field].as_f64()?;
             Some((if field == "per_s" { ours / figure } else { figure / ours }, &peer["peer"]))
         });
         let (times, peer) = theirs.min_by(|one, other| one.0.total_cmp(&other.0))?;

@@ -45,10 +45,14 @@ pub async fn on_a_fleet(
     let mut fleet = Fleet::open(dir.path())?;
     let held = File::create(lifeline(&fleet))?;
     held.lock()?;
-    for name in (1..=hosts).map(|number| format!("host-{number}")) {
-        fleet.add(&Enrolment::host(name.parse().map_err(anyhow::Error::msg)?, Labels::new()), file)?;
+    for number in 1..=hosts {
+        let name = format!("host-{number}").parse().map_err(anyhow::Error::msg)?;
+        fleet.add(&Enrolment::host(name, Labels::new()), file)?;
+        // The handshakes of a hundred that join at once starve one another on a small machine.
+        if number % 10 == 0 || number == hosts {
+            fleet.start(WVM.as_ref(), Some(&lifeline(&fleet))).await?;
+        }
     }
-    fleet.start(WVM.as_ref(), Some(&lifeline(&fleet))).await?;
     let results = Box::pin(measure(&mut fleet)).await;
     fleet.stop().await?;
     results
