@@ -23,6 +23,11 @@ const FINISHED: u32 = 1_000_000;
 
 pub async fn fan(fleet: &Fleet) -> Result<Value> {
     let operator = Operator::open(&fleet.home())?;
+    // Each host compiles `std` at its first use, which all at once would starve the rest.
+    for host in &fleet.hosts {
+        let step = format!("[[step]]\nid = \"warm\"\non = \"{}\"\nrun = \"std#echo\"\n", host.name);
+        launch(&operator, &worklet(fleet, &step)?, "?wait=25s").await?;
+    }
     let worklet = worklet(fleet, "[[step]]\nid = \"all\"\non = \"*\"\nvisit = \"all\"\nrun = \"std#echo\"\n")?;
     let once = async || {
         let (start, run) = (Instant::now(), launch(&operator, &worklet, "?wait=25s").await?);
