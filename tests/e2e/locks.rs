@@ -72,3 +72,15 @@ fn a_run_that_expires_in_the_queue_has_run_nothing() {
     fleet.write("a/data/go", "");
     assert_eq!(fleet.finish(&holder)["status"], "succeeded");
 }
+
+#[test]
+fn a_run_does_not_share_the_slot_of_a_clone_that_it_has_gone_on_without() {
+    let (fleet, lock) = (TestFleet::of(&["a", "b"], GATE), "jacket = { lock = \"repair\" }\n");
+    let id = fleet.launch(&[&gate("*"), "visit = \"all\"\njoin = \"any\"\n", lock, &note("next", "a"), lock].concat());
+    wait_for("the clone on a", || !fleet.read("a/data/begun").is_empty());
+    fleet.write("b/data/go", "");
+    await_lock(&fleet, &id);
+    assert_eq!(fleet.read("a/data/log"), "");
+    fleet.write("a/data/go", "");
+    assert_eq!(fleet.finish(&id)["status"], "succeeded");
+}

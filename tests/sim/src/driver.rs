@@ -2,7 +2,7 @@
 
 use rand::RngExt as _;
 use wvm_jacket::ENDED;
-use wvm_types::{Span, Time, to_json};
+use wvm_types::{Digest, RunId, Span, Time, to_json};
 use wvm_worklet::{
     Reason, Run, World as _,
     custody::{Custody, Input, LockRequest, Next, Turn, Wait},
@@ -29,6 +29,13 @@ pub struct Task {
     topics: Vec<String>,
     awaits_lock: bool,
     is_parked: bool,
+}
+
+impl Task {
+    /// What it holds a step's lock as.
+    pub fn holder(&self) -> RunId {
+        Digest::of(self.at.key.as_bytes()).into()
+    }
 }
 
 pub fn letter(topic: String, key: String, body: Vec<u8>) -> Letter {
@@ -213,7 +220,7 @@ impl Sim<'_> {
         let (run, now) = (task.custody.run(), self.view(task.at.host).now());
         let host = &mut self.hosts[task.at.host];
         let slots = if lease.is_some() { &mut host.disk.leases } else { &mut host.step_lock };
-        match slots.take(&lock, run.resident().unwrap_or(run.id), lease, now) {
+        match slots.take(&lock, if lease.is_some() { run.id } else { task.holder() }, lease, now) {
             Ok(()) => self.resume(task, Input::Locked(true)),
             Err(lapses) => {
                 wait.topics.push(LOCKS.into());
@@ -223,15 +230,9 @@ impl Sim<'_> {
         }
     }
 
-    fn unlock(&mut self, Task { at, custody, .. }: &Task) {
-        let run = custody.run();
-        let holds_too = |other: &Task| {
-            other.custody.holds_lock()
-                && (other.custody.run().id, other.custody.run().resident()) == (run.id, run.resident())
-        };
-        let host = &mut self.hosts[at.host];
-        if !host.tasks.values().any(holds_too) && host.step_lock.0.remove(&run.resident().unwrap_or(run.id)).is_some() {
-            self.ring(at.host, LOCKS);
+    fn unlock(&mut self, task: &Task) {
+        if self.hosts[task.at.host].step_lock.0.remove(&task.holder()).is_some() {
+            self.ring(task.at.host, LOCKS);
         }
     }
 

@@ -33,7 +33,7 @@ impl Sim<'_> {
     pub fn begin(&mut self, mut task: Task, (job, sentry): (Job, Sentry)) {
         let (host, run) = (task.at.host, task.custody.run());
         self.ledger.check_authority(&self.cast.hosts[host].identity, run, &job, self.view(host).now());
-        let lock = self.ledger.start_junction(host, run, self.now);
+        let lock = self.ledger.start_junction((host, task.holder()), run, self.now);
         let changes_at = self.now + Span::millis(self.dice.random_range(0..30));
         let most = if self.chance(0.2) { 4000 } else { 100 };
         let (ends_at, overruns_at) =

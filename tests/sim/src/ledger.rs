@@ -201,13 +201,12 @@ impl Ledger {
     }
 
     /// No lock over its slots. Gives the junction's place under its step's lock.
-    pub fn start_junction(&mut self, host: usize, run: &Run, now: Time) -> Option<(usize, RunId)> {
+    pub fn start_junction(&mut self, place: (usize, RunId), run: &Run, now: Time) -> Option<(usize, RunId)> {
         if run.is_whole() && !run.is_dry() && run.parent().is_none() {
             self.spans.entry(run.id).or_insert((now, now)).1 = now;
         }
         let lock = &self.step(run.due_step()?)["jacket"]["lock"];
-        let (place, most) =
-            ((host, run.resident().unwrap_or(run.id)), (!lock.is_null() && !run.is_dry()).then(|| slots(lock))?);
+        let (host, most) = (place.0, (!lock.is_null() && !run.is_dry()).then(|| slots(lock))?);
         self.inside.insert(place, most);
         let inside = Vec::from_iter(self.inside.iter().filter(|((its, _), _)| *its == host).map(|(_, most)| *most));
         if inside.iter().any(|most| inside.len() as u64 > *most) {

@@ -132,8 +132,8 @@ impl Held {
 
     async fn lock(&self, request: LockRequest, heard: u64, guard: &mut Option<Guard>) -> bool {
         let (node, run, LockRequest { lock, lease, rank, wait }) = (&self.node, self.run(), request);
-        // A resident does not share the slot of the run that left it.
-        let run = run.resident().unwrap_or(run.id);
+        // A run, its clones and its residents can be at work on one host together, and each needs a slot of a step's lock.
+        let run = if lease.is_some() { run.id } else { wvm_types::Digest::of(&rand::random::<[u8; 16]>()).into() };
         tokio::select! {
             biased;
             () = node.locks.acquire(&lock, (run, rank), lease) => {}
