@@ -67,10 +67,7 @@ impl Sim<'_> {
     }
 
     fn receive(&mut self, host: usize, sender: usize, parcel: Parcel) -> Result<(), Refusal> {
-        let run = match parcel {
-            Parcel::Whole(envelope) if self.has(Bug::TrustTheSender) => self.cast.verifier.open_envelope(envelope)?,
-            parcel => self.cast.verifier.admit(parcel, self.name(sender), &self.view(host))?,
-        };
+        let run = self.cast.verifier.admit(parcel, self.name(sender), &self.view(host))?;
         self.check_epoch(host, &run)?;
         let task = self.task(host, Custody::take(run, &self.view(host)));
         if !self.has(Bug::AcknowledgeFirst) && !self.commit(&task, task.custody.claim()) {

@@ -30,7 +30,8 @@ pub struct Running {
 }
 
 impl Sim<'_> {
-    pub fn begin(&mut self, mut task: Task, (job, sentry): (Job, Sentry)) {
+    pub fn begin(&mut self, mut task: Task, (mut job, sentry): (Job, Sentry)) {
+        job.dry_run &= !self.has(Bug::WetRun);
         let (host, run) = (task.at.host, task.custody.run());
         self.ledger.check_authority(&self.cast.hosts[host].identity, run, &job, self.view(host).now());
         let lock = self.ledger.start_junction((host, task.holder()), run, self.now);

@@ -137,7 +137,7 @@ mod tests {
             (Bug::UnsavedMark, Check::NoRepeat),
             (Bug::HastyUndo, Check::UndoInOrder),
             (Bug::UnsavedLease, Check::WithinSlots),
-            (Bug::TrustTheSender, Check::WithinCharter),
+            (Bug::WetRun, Check::WithinCharter),
             (Bug::NoAlarm, Check::EndsOrExplains),
             (Bug::ForgottenCalls, Check::HonestReport),
         ] {

@@ -38,8 +38,8 @@ pub enum Bug {
     HastyUndo,
     /// Keeps the leases of locks in memory alone
     UnsavedLease,
-    /// Checks an envelope's signatures, but not whether its step is for this host
-    TrustTheSender,
+    /// Runs the junctions of a dry run in earnest
+    WetRun,
     /// Does not wake a parked run at its time
     NoAlarm,
     /// Leaves the calls of an attempt that failed out of its record
