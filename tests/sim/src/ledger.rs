@@ -231,10 +231,14 @@ impl Ledger {
         let is_one = step["visit"].is_null() && !step["on"].is_array() && !step["on"].is_object();
         let is_restored = deed.resident.is_some_and(|it| self.restored.contains(&it));
         let earlier = || self.deeds.iter().filter(|it| it.run == deed.run);
+        // A visit that is reassigned begins again at its first round.
+        let has_rounds = ["repeat", "every", "cron"].iter().any(|key| !step["jacket"][key].is_null());
+        let starts_over = has_rounds && step["on_failure"] == "reassign";
         let repeats = |it: &&Deed| {
             (it.epoch, &it.visit, it.resident, it.round) == (deed.epoch, &deed.visit, deed.resident, deed.round)
                 && (it.host == deed.host || is_one || deed.resident.is_some())
                 && it.end != End::Failed
+                && !(starts_over && it.host != deed.host && it.end == End::Succeeded)
         };
         let repeated =
             earlier().find(repeats).filter(|_| !deed.is_undo && step["jacket"]["idempotent"] != true && !is_restored);
