@@ -13,9 +13,10 @@ use wvm::{
     author::{Own, Worklet},
     local::{Fleet, Host},
     operator::Operator,
+    protocol::new_run_id,
 };
 use wvm_fleet::Enrolment;
-use wvm_types::{Digest, Labels, Object};
+use wvm_types::{Labels, Object};
 use wvm_worklet::Report;
 
 pub const WVM: &str = env!("CARGO_BIN_EXE_wvm");
@@ -75,8 +76,7 @@ pub fn worklet(fleet: &Fleet, text: &str) -> Result<Worklet> {
 }
 
 pub async fn launch(operator: &Operator, worklet: &Worklet, query: &str) -> Result<Report> {
-    let id = Digest::of(&rand::random::<[u8; 16]>()).into();
-    Ok(operator.launch(worklet, &Object::new(), (id, false), query).await?)
+    Ok(operator.launch(worklet, &Object::new(), (new_run_id(), false), query).await?)
 }
 
 /// To two places.

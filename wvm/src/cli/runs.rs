@@ -14,7 +14,7 @@ use crate::{
     author::{Own, Worklet},
     operator::{Operator, Trouble},
     profile,
-    protocol::{Cursor, Runs},
+    protocol::{Cursor, Runs, new_run_id},
 };
 
 /// A worklet and its parameters.
@@ -65,7 +65,7 @@ impl Run {
         let operator = self.remote.operator().await?;
         let id = match &self.key {
             Some(key) => Digest::of_parts(&[b"key", key.as_bytes(), &[self.dry_run.into()]]).into(),
-            None => Digest::of(&rand::random::<[u8; 16]>()).into(),
+            None => new_run_id(),
         };
         let run = match self.earlier(&operator, id).await? {
             Some(earlier) => earlier,

@@ -14,14 +14,14 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_fleet::clock;
 use wvm_gauges::Switch;
-use wvm_types::{Digest, Name, Object, Power, RunId, Span};
+use wvm_types::{Name, Object, Power, RunId, Span};
 use wvm_worklet::{Amendment, Edit, Report};
 
 use super::{Console, Problem, shelf};
 use crate::{
     author::chart::chart,
     operator::{Answer, Uploads},
-    protocol::{Amended, Applied, Ordered},
+    protocol::{Amended, Applied, Ordered, new_run_id},
 };
 
 type Shared = State<Arc<Console>>;
@@ -68,8 +68,7 @@ struct Launch {
 async fn launch(console: Shared, Json(Launch { path, params, dry_run }): Json<Launch>) -> Reply<Report> {
     let places = console.worklets.clone();
     let worklet = tokio::task::spawn_blocking(move || shelf::load(&places, &path)).await??;
-    let (params, id) =
-        (worklet.plan.bind(&params).map_err(anyhow::Error::msg)?, Digest::of(&rand::random::<[u8; 16]>()).into());
+    let (params, id) = (worklet.plan.bind(&params).map_err(anyhow::Error::msg)?, new_run_id());
     Ok(Json(console.operator.launch(&worklet, &params, (id, dry_run), "").await?))
 }
 

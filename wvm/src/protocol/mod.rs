@@ -171,3 +171,7 @@ pub struct Joined {
 pub fn new_id() -> String {
     format!("{:032x}", rand::random::<u128>())
 }
+
+pub fn new_run_id() -> RunId {
+    Digest::of(&rand::random::<[u8; 16]>()).into()
+}

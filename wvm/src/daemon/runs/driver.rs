@@ -133,7 +133,7 @@ impl Held {
     async fn lock(&self, request: LockRequest, heard: u64, guard: &mut Option<Guard>) -> bool {
         let (node, run, LockRequest { lock, lease, rank, wait }) = (&self.node, self.run(), request);
         // A run, its clones and its residents can be at work on one host together, and each needs a slot of a step's lock.
-        let run = if lease.is_some() { run.id } else { wvm_types::Digest::of(&rand::random::<[u8; 16]>()).into() };
+        let run = if lease.is_some() { run.id } else { crate::protocol::new_run_id() };
         tokio::select! {
             biased;
             () = node.locks.acquire(&lock, (run, rank), lease) => {}
