@@ -193,6 +193,7 @@ impl Sim<'_> {
             Next::Run(job) => return self.begin(task, *job),
             Next::Fork(runs) => {
                 for run in runs {
+                    self.ledger.counts.note_if(run.is_whole() && run.epoch() > 1, "resolved children sent to undo");
                     let copy = self.task(host, Custody::take(run, &self.view(host)));
                     let is_new = self.commit(&copy, copy.custody.claim());
                     self.start(copy, if is_new { Input::Wake } else { Input::Claimed(false) });

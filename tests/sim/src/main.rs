@@ -117,6 +117,13 @@ mod tests {
         }
     }
 
+    /// The story is rare. If the workloads change, look for another seed that tells it.
+    #[test]
+    fn a_child_that_is_resolved_and_succeeds_again_is_sent_to_undo_again() {
+        let Summary { counts, breaches } = explore(Options { from: 97_021, seeds: 1, ..QUICK });
+        assert_eq!((breaches, counts.0.get("resolved children sent to undo")), (BTreeMap::new(), Some(&1)));
+    }
+
     #[test]
     fn a_seed_always_tells_the_same_story() {
         let story = |seed| {

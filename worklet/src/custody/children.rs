@@ -50,21 +50,22 @@ impl Custody {
         let standing =
             children.iter().filter(|child| stop.undoes.is_some() && child.verdict() == Some(Status::Succeeded));
         let standing: Vec<&Run> = standing.collect();
+        let revoked = Vec::from_iter(standing.iter().filter_map(|child| self.revoke_once(child, site)));
         match standing[..] {
             [] if out.is_empty() => Err(self.end_with(stop, work, &children, site)),
             [] => Err(failed(format!("this host no longer has the report of child {}", join(out, ", ")))),
-            _ if is_first => {
-                Ok(Next::Fork(standing.into_iter().filter_map(|child| self.revoke_once(child, site)).collect()))
-            }
+            _ if !revoked.is_empty() => Ok(Next::Fork(revoked)),
             _ => Ok(self.await_children(&standing.iter().map(|child| child.id).collect::<Vec<_>>(), "be undone", site)),
         }
     }
 
-    /// A parent that is resolved comes to its undo again, while the child may be undoing already.
+    /// Once for each epoch of the child. A parent that is resolved comes to its undo again while the child may be
+    /// undoing already, and a child that is resolved may succeed again after it was sent to undo.
     fn revoke_once(&mut self, child: &Run, site: &dyn Site) -> Option<Run> {
         let (topic, key) = (mail::run(self.run.id), mail::revoked(child.id, child.epoch()));
         site.first_letter(&topic, &key).is_none().then(|| {
-            self.chores.push(Chore::Put(Letter { topic, key, body: Vec::new(), keep_until: self.run.last_moment() }));
+            // It lasts as long as the child's report, which would otherwise be revoked again.
+            self.chores.push(Chore::Put(Letter { topic, key, body: Vec::new(), keep_until: child.last_moment() }));
             child.clone().revoke(site)
         })
     }
