@@ -45,7 +45,7 @@ impl SecretSource {
         };
         let secret = text.trim_start_matches('\u{feff}').trim();
         match secret.len() {
-            SHORTEST..limits::LINE_BYTES => Ok(secret.into()),
+            SHORTEST..=limits::LINE_BYTES => Ok(secret.into()),
             _ => Err(format!("a secret has from {SHORTEST} bytes to {}", limits::size(limits::LINE_BYTES))),
         }
     }

@@ -93,6 +93,8 @@ pub const CONNECTIONS: usize = 4096;
 /// The connections to other hosts that are kept open.
 pub const LINKS: usize = 1024;
 pub const REQUESTS: usize = 2048;
+/// The bodies of the requests of one kind: those of operators, those of hosts, or urgent ones.
+pub const BUFFER_BYTES: usize = 128 * MIB;
 pub const JOURNAL_QUEUE: usize = 4096;
 pub const MEMBERS: usize = 20_000;
 /// Revocations and freezes.

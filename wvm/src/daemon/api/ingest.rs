@@ -12,25 +12,25 @@ use axum::{
 };
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode, Uri, header};
-use http_body_util::BodyExt as _;
-use hyper::body::Frame;
 use ring::hmac;
 use serde_json::{Value, json};
-use tokio::sync::{Semaphore, SemaphorePermit};
 use tracing::warn;
 use wvm_fleet::clock;
 use wvm_gauges::ingest;
 use wvm_types::{Digest, Event, limits};
 use wvm_worklet::Glimpse;
 
-use super::{Error, Places, Result, Shared, no_route, query, read, read_json, runs, shed};
+use super::{
+    Buffer, Error, Places, Result, Shared, bodies::Room, no_route, query, read, read_json, runs, shed,
+    shedding::count_if_shed,
+};
 use crate::{
     daemon::{Node, schemas::Verdicts},
     protocol::{Amended, Runs, new_id},
 };
 
 pub fn ingest_router(node: Arc<Node>) -> Router {
-    let buffers = [(); 2].map(|()| Semaphore::new(limits::INGEST_BUFFER_BYTES));
+    let buffers = [(); 2].map(|()| Buffer::new(limits::INGEST_BUFFER_BYTES));
     Router::new()
         .route("/v1/alerts", post(alerts).put(alerts))
         .route("/v1/events", post(events))
@@ -43,26 +43,13 @@ pub fn ingest_router(node: Arc<Node>) -> Router {
 }
 
 /// For the bodies of those who have shown the token, and for those whose signatures cannot be checked yet.
-type Buffers = Arc<[Semaphore; 2]>;
+type Buffers = Arc<[Buffer; 2]>;
 
-/// Takes in a whole body, and room for it as it comes. So a slow sender holds only as much as it has sent.
-async fn gather<'a>(node: &Node, body: Body, buffer: &'a Semaphore) -> Result<(Bytes, Vec<SemaphorePermit<'a>>)> {
-    let (mut room, mut is_full) = (Vec::<SemaphorePermit<'a>>::new(), false);
-    let counted = body.map_frame(|frame| {
-        match (buffer.try_acquire_many(frame.data_ref().map_or(0, |it| it.len() as u32)), room.first_mut()) {
-            (Ok(more), Some(taken)) if !is_full => taken.merge(more),
-            (Ok(first), _) if !is_full => room.push(first),
-            // The rest is read and dropped, so that the sender is there for the answer.
-            _ => return (Frame::data(Bytes::new()), is_full = true, room.clear()).0,
-        }
-        frame
-    });
-    let bytes = read(counted, "the request", limits::INGEST_BYTES).await?;
-    if is_full {
-        node.metrics.count_shed();
-        return Err(Error::busy("this host has its limit of bytes on their way in: try again"));
-    }
-    Ok((bytes, room))
+/// Takes in a whole body before its request has a place, so that slow senders cannot hold the places.
+async fn gather(node: &Node, body: Body, buffer: &Buffer) -> Result<(Bytes, Room)> {
+    let (body, room) = buffer.meter(body);
+    let bytes = read(body, "the request", limits::INGEST_BYTES).await;
+    Ok((bytes.inspect_err(|error| count_if_shed(node, error.status))?, room))
 }
 
 /// Grafana can sign its webhook with a secret instead of showing it.

@@ -1,5 +1,6 @@
 //! The routes between hosts, and what all routes share. Those for operators are in `routes`.
 
+mod bodies;
 mod error;
 mod events;
 mod fleet;
@@ -14,24 +15,23 @@ mod runs;
 mod schemas;
 mod shedding;
 
-use std::{fmt, sync::Arc, time::Duration};
+use std::{fmt, sync::Arc};
 
 use axum::{
     Extension, Router,
-    body::{Body, HttpBody},
+    body::Body,
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
     response::Response,
     routing::{get, post},
 };
-use bytes::Bytes;
 use http::StatusCode;
-use http_body_util::{BodyExt as _, LengthLimitError, Limited};
 use serde::de::DeserializeOwned;
 use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
 use wvm_types::{Blob, Identity, Kind, Name, Power, limits};
 
 use self::{
+    bodies::{Buffer, read, read_json},
     error::{Error, Result},
     routes::Routes,
     shedding::{Places, shed},
@@ -52,8 +52,6 @@ use super::{
 pub use {ingest::ingest_router, routes::openapi};
 
 type Shared = State<Arc<Node>>;
-
-const BODY_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn fleet_router(node: Arc<Node>) -> Router {
     let hosts = Router::new()
@@ -158,24 +156,6 @@ async fn admit(
 
 async fn no_route(request: Request) -> Error {
     Error::new(StatusCode::NOT_FOUND, format!("there is no route {}", wvm_types::text::clip(request.uri().path(), 200)))
-}
-
-async fn read(body: impl HttpBody<Data = Bytes, Error = axum::Error>, what: &str, limit: usize) -> Result<Bytes> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, limit).collect()).await {
-        Ok(Ok(body)) => Ok(body.to_bytes()),
-        Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Error::new(
-            StatusCode::PAYLOAD_TOO_LARGE,
-            format!("{what} is over the limit of {}", limits::size(limit)),
-        )),
-        Ok(Err(error)) => Err(Error::bad(format!("{what} was cut short: {error}"))),
-        Err(_) => Err(Error::new(StatusCode::REQUEST_TIMEOUT, format!("{what} did not arrive in {BODY_TIMEOUT:?}"))),
-    }
-}
-
-/// `limit` is on the document: the body may be larger, since base64 is.
-async fn read_json<T: DeserializeOwned>(body: Body, what: &str, limit: usize) -> Result<T> {
-    serde_json::from_slice(&read(body, what, 2 * limit).await?)
-        .map_err(|why| Error::bad(format!("{what} cannot be read: {why}")))
 }
 
 /// A host's question, and the operator for whom it asks.

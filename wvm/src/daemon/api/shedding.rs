@@ -1,5 +1,5 @@
-//! Answers 503 past the limit of requests under way. Each kind has places of its own, so that operators who wait for
-//! runs cannot keep out the hosts that bring them, and neither can keep out a cancellation.
+//! Answers 503 past the limit of requests under way. Each kind has places and bytes of its own, so that operators who
+//! wait for runs cannot keep out the hosts that bring them, and neither can keep out a cancellation.
 
 use std::sync::Arc;
 
@@ -11,8 +11,9 @@ use axum::{
 use http::StatusCode;
 use tokio::sync::Semaphore;
 use wvm_fleet::GOSSIP_PATH;
+use wvm_types::limits;
 
-use super::Error;
+use super::{Buffer, Error};
 use crate::{
     daemon::{
         Node,
@@ -34,31 +35,46 @@ const URGENT_PATHS: [&str; 8] = [
     GOSSIP_PATH,
 ];
 
+/// What one kind of request may have under way.
+struct Share {
+    places: Semaphore,
+    buffer: Buffer,
+}
+
 pub struct Places {
     node: Arc<Node>,
-    hosts: Semaphore,
-    urgent: Semaphore,
-    others: Semaphore,
+    hosts: Share,
+    urgent: Share,
+    others: Share,
 }
 
 impl Places {
     pub fn new(node: Arc<Node>, count: usize) -> Arc<Self> {
-        let [hosts, urgent, others] = [count, count / 8, count].map(Semaphore::new);
+        let share = |count| Share { places: Semaphore::new(count), buffer: Buffer::new(limits::BUFFER_BYTES) };
+        let [hosts, urgent, others] = [count, count / 8, count].map(share);
         Arc::new(Self { node, hosts, urgent, others })
     }
 }
 
-pub async fn shed(State(places): State<Arc<Places>>, request: Request, next: Next) -> Response {
-    let uri = request.uri();
-    let is_urgent =
-        || URGENT_PATHS.contains(&uri.path()) || uri.query().is_some_and(|it| it.split('&').any(|it| it == URGENT));
-    let usual = if uri.path().starts_with("/peer/") { &places.hosts } else { &places.others };
-    let response = match usual.try_acquire().ok().or_else(|| is_urgent().then(|| places.urgent.try_acquire().ok())?) {
-        Some(_place) => next.run(request).await,
-        None => Error::busy("this host has its limit of requests under way: try again").into_response(),
-    };
-    if response.status() == StatusCode::SERVICE_UNAVAILABLE {
-        places.node.metrics.count_shed();
+pub fn count_if_shed(node: &Node, status: StatusCode) {
+    if status == StatusCode::SERVICE_UNAVAILABLE {
+        node.metrics.count_shed();
     }
+}
+
+pub async fn shed(State(all): State<Arc<Places>>, request: Request, next: Next) -> Response {
+    let (head, body) = request.into_parts();
+    let is_urgent = URGENT_PATHS.contains(&head.uri.path())
+        || head.uri.query().is_some_and(|it| it.split('&').any(|it| it == URGENT));
+    let usual = if head.uri.path().starts_with("/peer/") { &all.hosts } else { &all.others };
+    let share = if is_urgent { &all.urgent } else { usual };
+    let response = match usual.places.try_acquire().or_else(|_| share.places.try_acquire()) {
+        Ok(_place) => {
+            let (body, _room) = share.buffer.meter(body);
+            next.run(Request::from_parts(head, body)).await
+        }
+        Err(_) => Error::busy("this host has its limit of requests under way: try again").into_response(),
+    };
+    count_if_shed(&all.node, response.status());
     response
 }
