@@ -36,6 +36,8 @@ pub(crate) struct Finder<'h, 'e, 'a> {
     /// One for each part, if the payload is XML.
     pub elements: Vec<&'e Element<'a>>,
     path: String,
+    /// The different bundles that the walk has met.
+    used: Vec<Arc<Listing>>,
 }
 
 /// What to make of an element that no bundle covers.
@@ -47,7 +49,7 @@ pub(crate) enum Otherwise {
 
 impl<'h, 'e, 'a> Finder<'h, 'e, 'a> {
     pub fn new(host: &'h dyn Shelf) -> Self {
-        Self { host, parts: Vec::new(), elements: Vec::new(), path: String::with_capacity(128) }
+        Self { host, parts: Vec::new(), elements: Vec::new(), path: String::with_capacity(128), used: Vec::new() }
     }
 
     pub fn named(&self, uri: &str) -> Result<&'h Arc<Listing>, Stop> {
@@ -71,6 +73,13 @@ impl<'h, 'e, 'a> Finder<'h, 'e, 'a> {
         listing: &Arc<Listing>,
         validate: impl FnOnce(&mut Self, &Bundle) -> Result<Node, Stop>,
     ) -> Result<Node, Stop> {
+        if !self.used.iter().any(|used| Arc::ptr_eq(used, listing)) {
+            if self.used.len() >= limits::EVENT_BUNDLES {
+                let why = format!("an event uses at most {} bundles", limits::EVENT_BUNDLES);
+                return Err(Stop::Rejected(Reason::Invalid.at(&self.path, why)));
+            }
+            self.used.push(listing.clone());
+        }
         let (bundle, first_inner) = (self.bundle(listing)?, self.parts.len());
         let node = validate(self, &bundle)?;
         if self.parts.len() >= limits::EVENT_PARTS {

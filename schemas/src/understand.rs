@@ -122,7 +122,8 @@ async fn patiently<T>(
     host: &mut impl Host,
     walk: impl Fn(Finder<'_, '_, '_>) -> Result<T, Stop>,
 ) -> Result<T, Rejection> {
-    for _ in 0..=2 * limits::EVENT_BUNDLES {
+    // Each bundle may have to be looked up, and then fetched.
+    for _ in 0..=2 * (limits::EVENT_BUNDLES + 1) {
         let stop = match walk(Finder::new(host)) {
             Ok(found) => return Ok(found),
             Err(stop) => stop,
@@ -140,7 +141,7 @@ async fn patiently<T>(
             }
         }
     }
-    Err(Reason::Invalid.at("", format!("an event uses at most {} bundles", limits::EVENT_BUNDLES)))
+    Err(Reason::Unavailable.at("", "its bundles kept changing while it was read"))
 }
 
 /// The parts, and if a stylesheet is among their processors, the name and the text of each.

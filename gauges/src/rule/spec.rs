@@ -210,7 +210,10 @@ impl RuleSpec {
                 ),
                 (index > 0 && within.is_none(), "say how soon after the step before, with `within`"),
                 (!step.any.is_empty() && step.when.is_some(), "give `when` or `any`, not both"),
-                (step.any.len() > limits::CAUSES, "it has too many alternatives: join some with `||`"),
+                (
+                    step.any.len() > limits::CAUSES,
+                    &format!("it has over {} alternatives: join some with `||`", limits::CAUSES),
+                ),
                 (
                     step.any.iter().any(|way| way.absent || way.within.is_some() || !way.any.is_empty()),
                     "an alternative takes only `from`, `when` and `key`",

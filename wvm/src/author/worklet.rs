@@ -1,7 +1,7 @@
 //! A worklet as its author has it: a checked manifest and its modules.
 
 use std::{
-    collections::btree_map::Entry,
+    collections::{BTreeSet, btree_map::Entry},
     path::{Path, PathBuf},
 };
 
@@ -67,10 +67,10 @@ impl Worklet {
         let (mut modules, mut uploads, mut made_from) = (Modules::new(), Uploads::new(), vec![file.clone()]);
         // A child's mistakes are in a file of its own, so they pass through as the inner error.
         let (plan, manifest) = source.load(|mut manifest: Manifest| {
+            *files += BTreeSet::from_iter(manifest.children().into_iter().map(|(path, _)| path)).len();
             check_children(&manifest, dir, (generation, *files))?;
             for (path, _) in manifest.children() {
                 let Entry::Vacant(place) = manifest.bundled.entry(path) else { continue };
-                *files += 1;
                 let (child, bundle) = match Self::load_within(
                     &Self::locate(dir, place.key()).unwrap_or_default(),
                     own,
@@ -138,7 +138,10 @@ fn check_children(manifest: &Manifest, dir: &Path, (generation, files): (usize, 
         problems.add("bundled", "`bundled` is filled in from the children's own files: remove it");
     }
     for (child, place) in manifest.children() {
-        problems.take(place, Worklet::locate(dir, &child).and(check_family(generation, files)));
+        problems.take(place, Worklet::locate(dir, &child));
+    }
+    if let Some((_, place)) = manifest.children().pop() {
+        problems.take(place, check_family(generation, files));
     }
     problems.finish(())
 }
@@ -146,10 +149,10 @@ fn check_children(manifest: &Manifest, dir: &Path, (generation, files): (usize, 
 fn check_family(generation: usize, files: usize) -> Result<(), String> {
     match () {
         _ if generation >= limits::GENERATIONS => Err(format!(
-            "children go at most {} generations deep, so a worklet cannot be its own child",
+            "a family has at most {} generations, so a worklet cannot be its own child",
             limits::GENERATIONS
         )),
-        _ if files >= limits::BUNDLED => {
+        _ if files > limits::BUNDLED => {
             Err(format!("a worklet and its children use at most {} others", limits::BUNDLED))
         }
         _ => Ok(()),

@@ -9,7 +9,7 @@ use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use wvm_fleet::{Author, Binding, Found, Meaning, clock};
 use wvm_types::{
-    Digest, Level, Path, Query, Span,
+    Digest, Path, Query, Span,
     text::{clip, join, printable},
 };
 
@@ -115,7 +115,8 @@ impl Bind {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
         ensure!(self.lasts != Some(Span::ZERO), "an alias for 0s would never be seen");
-        let beneath = Query([Query::from(self.name.clone()).0, vec![Level::AnyDepth]].concat());
+        // Nothing is beneath a name that is at a limit.
+        let beneath = format!("{}/...", self.name).parse().unwrap_or_else(|_| Query::from(self.name.clone()));
         let mut hidden = look_up(&operator, &beneath, None).await?.names;
         hidden
             .retain(|it| it.entry.host.is_some() && (it.target.is_none() || it.own_name().0.starts_with(&self.name.0)));
