@@ -103,16 +103,28 @@ mod tests {
     use super::*;
     use crate::{Authority, Enrolment, Wishes, card::Generation, clock, new_key};
 
-    #[test]
-    fn only_the_part_of_a_table_that_differs_is_sent() {
-        let (authority, [one, other]) =
-            (Authority::new(clock::now()).unwrap(), [(); 2].map(|()| Membership::new(Arc::default())));
-        for number in 0..300 {
+    fn members(count: usize) -> impl Iterator<Item = Member> {
+        let authority = Authority::new(clock::now()).unwrap();
+        (0..count).map(move |number| {
             let host = Enrolment::host(format!("host-{number}").parse().unwrap(), Labels::new());
             let signer = authority.enrol(&host, new_key(), clock::now()).unwrap().signer;
-            let member = Member::sign(&signer, String::new(), Wishes::default(), Generation::default());
-            [&one, &other].into_iter().for_each(|table| table.update(member.clone()));
-        }
+            Member::sign(&signer, String::new(), Wishes::default(), Generation::default())
+        })
+    }
+
+    #[test]
+    #[ignore = "xtask/limits runs it"]
+    fn members_past_the_limits_are_not_learnt_and_news_of_the_others_is() {
+        let table = Membership::new(Arc::default());
+        members(3 * limits::MEMBERS).for_each(|member| table.update(member));
+        table.update(Member { alive: false, ..table.all().remove(0) });
+        assert_eq!((table.all().len(), table.all()[0].alive), (limits::MEMBERS, false));
+    }
+
+    #[test]
+    fn only_the_part_of_a_table_that_differs_is_sent() {
+        let [one, other] = [(); 2].map(|()| Membership::new(Arc::default()));
+        members(300).for_each(|member| [&one, &other].into_iter().for_each(|table| table.update(member.clone())));
         assert_eq!(one.cards_for(other.summary(), &[]), []);
 
         let down = Member { alive: false, ..one.all().remove(7) };

@@ -9,7 +9,7 @@ use wvm::local::free_port;
 use crate::{harness::*, modules::new_module, servers::serve};
 
 /// Gives its address too. `auth` is more of its file.
-fn registry(fleet: &TestFleet, auth: &str) -> Option<(Guard, String)> {
+pub fn registry(fleet: &TestFleet, auth: &str) -> Option<(Guard, String)> {
     let (program, address, root) = (program(&["docker-registry"])?, free_port().unwrap(), fleet.path("registry"));
     let text = format!(
         "version: 0.1\nstorage: {{filesystem: {{rootdirectory: {root:?}}}}}\nhttp: {{addr: '{address}'}}\n{auth}"

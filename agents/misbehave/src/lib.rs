@@ -100,3 +100,37 @@ fn unpack(ctx: &mut Context, args: Value) -> Result<Value> {
     ctx.set("seen", seen)?;
     Ok(json!({"id": id.parse::<u64>()?, "status": status, "seen": seen}))
 }
+
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct Swell {
+    what: String,
+    times: Option<usize>,
+    bytes: usize,
+    /// The arguments of a call that get the text, and a key that differs each time.
+    text: Option<String>,
+    key: Option<String>,
+}
+
+/// Does one thing as often as it is told, with a text of some size. In a capability, `N` stands for the count.
+#[wvm::junction]
+fn swell(ctx: &mut Context, Swell { what, times, bytes, text: text_at, key }: Swell) -> Result<Value> {
+    let (text, times) = (black_box("x".repeat(bytes)), times.unwrap_or(1));
+    for time in 0..times {
+        match what.as_str() {
+            "memory" => {}
+            "output" => return Ok(text.into()),
+            "list" => return Ok(vec![text; times].into()),
+            "error" => wvm::bail!("{text}"),
+            "state" => ctx.set("text", &text)?,
+            "log" => ctx.log(&text),
+            "emit" => ctx.emit("swelling", &text)?,
+            capability => {
+                let args =
+                    text_at.iter().map(|at| (at, text.clone())).chain(key.iter().map(|at| (at, format!("n{time}"))));
+                ctx.call::<Value>(&capability.replace('N', &time.to_string()), Value::from_iter(args))?;
+            }
+        }
+    }
+    Ok(Value::Null)
+}

@@ -1,7 +1,6 @@
 //! What each operator makes of its events.
 
 use serde_json::{Value, json};
-use wvm_types::limits;
 
 use crate::rig::*;
 
@@ -74,17 +73,6 @@ fn lines_are_parsed_filtered_and_reshaped_and_a_malformed_one_is_set_aside() {
     rig.event(0, "t", json!({"line": "{\"n\": 3}"}));
     assert_eq!((rig.shown("twice"), rig.node("parse").set_aside), (json!([4, 6]), 1));
     assert!(rig.node("parse").error.unwrap().contains("is not a JSON object"));
-}
-
-#[test]
-fn keys_past_the_limit_push_out_the_least_recent_and_are_counted() {
-    let mut rig = stream("from = 'p', key = 'event.data', changes = 'true'");
-    rig.forgetful = false;
-    for batch in (0..limits::KEYS + 5).collect::<Vec<_>>().chunks(limits::PROBE_EVENTS) {
-        rig.event(0, "g0.p", json!(batch));
-    }
-    let node = rig.node("changes");
-    assert_eq!((node.held, node.dropped), (limits::KEYS, 5));
 }
 
 #[test]

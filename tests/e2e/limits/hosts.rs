@@ -1,0 +1,85 @@
+//! A host: its requests, and what it knows of the fleet. `crate::overload` has its runs and its connections.
+
+use std::{io::Write as _, net::TcpStream};
+
+use futures_util::stream::FuturesUnordered;
+use wvm::author::{Own, Worklet};
+use wvm_gauges::Decree;
+use wvm_types::{Object, to_json};
+
+use super::*;
+
+/// Launches one run by `count` requests at once, each of at least `bytes`, which wait for its end. Past `limit` they
+/// wait until the rest have been refused and a cancellation has got through.
+fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<()> {
+    let file = trial.write("worklet.toml", &format!("name = 'w'\n{}jacket.wake = 'never'", note("s", "a")));
+    let (clients, id) = ([(); 8].map(|()| trial.client()), wvm::protocol::new_run_id());
+    let charter = Worklet::load(&file, Own::Skip).unwrap().charter_for(Object::new(), id, "a".parse().unwrap(), false);
+    let mut body = to_json(&clients[0].0.signer().sign(&charter));
+    body.resize(bytes.max(body.len()), b' ');
+    let (body, path) = (bytes::Bytes::from(body), if count > limit { "/v1/runs?wait=2m" } else { "/v1/runs?wait=2s" });
+    let request = |it: usize| clients[it % clients.len()].0.exchange(http::Method::POST, path, body.clone());
+    let mut answers = FuturesUnordered::from_iter((0..count).map(request));
+    let refused: Vec<_> = trial.runtime.block_on((&mut answers).take(count.saturating_sub(limit)).collect());
+    assert!(refused.iter().all(Result::is_err));
+    if count > limit {
+        wait_for("the cancellation", || trial.order(&["cancel", &id.to_string()]).is_ok());
+    }
+    let rest: Vec<_> = trial.runtime.block_on(answers.collect());
+    refused.into_iter().chain(rest).try_for_each(|it| it.map(drop)).map_err(|why| why.to_string())
+}
+
+#[test]
+#[ignore = "xtask/limits runs it"]
+fn requests_under_way() {
+    let trial = Trial::of(&["a"], "");
+    trial.both("limit of requests", (limits::REQUESTS, 4 * limits::REQUESTS), |n| {
+        crowd(&trial, (n, limits::REQUESTS), 0)
+    });
+}
+
+#[test]
+fn their_bodies() {
+    let (trial, bytes) = (Trial::of(&["a"], ""), 2 * limits::CHARTER_BYTES);
+    let limit = limits::BUFFER_BYTES / bytes;
+    trial.both("limit of bytes", (limit, 4 * limit), |n| crowd(&trial, (n, limit), bytes));
+
+    let host = trial.host("a");
+    let (token, body) = (&host.ingest_token, x(limits::INGEST_BYTES - KIB));
+    let unfinished = |_| {
+        let mut stream = TcpStream::connect(host.ingest.trim_start_matches("http://")).unwrap();
+        let head = format!("Authorization: Bearer {token}\r\nContent-Length: {}", limits::INGEST_BYTES);
+        write!(stream, "POST /v1/events HTTP/1.1\r\n{head}\r\n\r\n{body}").map(|()| stream).unwrap()
+    };
+    let post = || trial.try_events(0..1, &json!(x(32 * KIB)).to_string());
+    let mut senders = Vec::from_iter((1..limits::INGEST_BUFFER_BYTES / limits::INGEST_BYTES).map(unfinished));
+    post().unwrap();
+    senders.push(unfinished(0));
+    wait_for("a refusal", || {
+        post().is_err_and(|why| why.contains("limit of bytes")) || (senders.push(unfinished(0)), false).1
+    });
+    drop(senders);
+    wait_for("room", || post().is_ok());
+}
+
+#[test]
+fn roles_and_pages() {
+    let trial = Trial::of(&["a"], "");
+    trial.both("32", (limits::LABELS, 5000), |n| {
+        let roles = each(n, " ", |it| format!("--role r{it}"));
+        trial.order(&Vec::from_iter(["invite", "kim", "--operator"].into_iter().chain(roles.split(' '))))
+    });
+    trial.both("1000", (limits::PAGE, 1 << 30), |n| trial.order(&["runs", "--limit", &n.to_string()]));
+}
+
+#[test]
+#[ignore = "xtask/limits runs it"]
+fn freezes() {
+    let trial = Trial::of(&["a"], "");
+    let client = trial.client();
+    trial.fill("10000", (limits::DECREES, 2 * limits::DECREES), async |it| {
+        let freeze = Decree::Freeze { host: format!("h{it}").parse().ok(), reason: None };
+        client.post_signed("/v1/decrees", &freeze.issue(clock::now())).await
+    });
+    trial.try_run(&note("s", "a")).unwrap();
+}
