@@ -26,6 +26,12 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(ring::default_provider())
 }
 
+/// For the libraries that ask the process for one.
+pub fn install_provider() {
+    // It can only fail if one is installed already.
+    let _ = Arc::unwrap_or_clone(provider()).install_default();
+}
+
 fn parts(credentials: &Credentials) -> Result<Parts> {
     let mut roots = RootCertStore::empty();
     roots.add(credentials.trust.certificate().to_vec().into())?;

@@ -90,7 +90,7 @@ impl Part {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
+    wvm_fleet::tls::install_provider();
     let Options { mut parts, peers, keys, .. } = Options::parse();
     if let Some(count) = keys {
         return events::keys(count);

@@ -33,7 +33,7 @@ impl<'a> Browser<'a> {
 
     fn post(&self, path: &str, body: Value) -> Result<Value, Value> {
         self.fleet.runtime.block_on(async {
-            let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
+            wvm_fleet::tls::install_provider();
             let client = reqwest::Client::builder().no_proxy().tls_certs_only([]).build().unwrap();
             let answer = client.post(format!("{}{path}", self.session)).body(body.to_string()).send().await.unwrap();
             let is_ok = answer.status().is_success();

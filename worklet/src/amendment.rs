@@ -59,7 +59,7 @@ impl Run {
     /// The entry that made or refused an amendment.
     pub fn record_of(&self, amendment: &Signed) -> Option<&Record> {
         let digest = json!(amendment.digest());
-        self.trail.iter().rfind(|it| it.errand == Some(Errand::Reroute) && it.output["amendment"] == digest)
+        self.records().rfind(|it| it.errand == Some(Errand::Reroute) && it.output["amendment"] == digest)
     }
 
     /// Why no edit will be made any more, if that is so.

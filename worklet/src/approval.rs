@@ -75,7 +75,7 @@ impl Run {
     pub fn point(&self) -> Digest {
         let is_inert =
             |it: &&Record| it.errand == Some(Errand::Reroute) && (it.outcome != Outcome::Ok || it.output.is_null());
-        self.head_after(self.trail.len() - self.trail.iter().rev().take_while(is_inert).count())
+        self.head_after(self.trail.len() - self.records().rev().take_while(is_inert).count())
     }
 }
 

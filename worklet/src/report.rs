@@ -156,7 +156,7 @@ impl Run {
             events: cause.events,
         });
         let error = self.route.ending.map(|(place, _)| {
-            let Record { step, host, error, .. } = &self.trail[place];
+            let Record { step, host, error, .. } = &*self.trail[place];
             let on = host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
             format!("step `{step}`{on}: {}", error.as_deref().unwrap_or("failed"))
         });

@@ -35,7 +35,8 @@ pub struct Run {
     pub(crate) bundle: String,
     pub params: Value,
     pub state: Value,
-    pub trail: Vec<Record>,
+    /// The records are shared, since each clone of a wave has them all.
+    pub trail: Vec<Arc<Record>>,
     pub(crate) event: Value,
     /// The hosts that have signed so far: the origin, then one for each entry.
     pub(crate) witnesses: Vec<Name>,
@@ -61,6 +62,10 @@ pub struct Run {
 impl Run {
     pub fn envelope(&self) -> &Envelope {
         &self.envelope
+    }
+
+    pub(crate) fn records(&self) -> impl DoubleEndedIterator<Item = &Record> {
+        self.trail.iter().map(Arc::as_ref)
     }
 
     /// The digest of its launch and its first `count` entries.
@@ -235,7 +240,7 @@ impl Run {
 
     /// The entries that a report shows.
     pub fn visits(&self) -> impl Iterator<Item = &Record> {
-        self.trail.iter().filter(|record| {
+        self.records().filter(|record| {
             matches!(record.errand, None | Some(Errand::Approval | Errand::Resolution | Errand::Reroute))
                 || record.outcome != Outcome::Ok
         })
@@ -328,7 +333,7 @@ impl Run {
         }
         self.signed_state = entry.state;
         self.envelope.trail.push(signed);
-        self.trail.push(entry.record);
+        self.trail.push(entry.record.into());
     }
 
     /// Ends the current stop with this host's signature, and chooses where to go next.

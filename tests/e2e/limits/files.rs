@@ -114,7 +114,7 @@ fn a_family_of_worklets() {
 fn events_to_replay() {
     let trial = Trial::offline();
     trial.write("g/gauge.toml", &rule("when = 'false'"));
-    trial.write("g/tests/t.toml", "replay = 'events.jsonl'");
+    trial.write("g/tests/t.toml", "replay = 'events.jsonl'\nexpect.dispatches = []");
     trial.both("256 MiB", (limits::REPLAY_BYTES, 64 << 30), |n| {
         let line = format!("{:127}\n", json!({"at": "0s", "type": "t", "data": {"used": 1}}).to_string());
         trial.write_sized("g/tests/events.jsonl", &line.repeat(limits::REPLAY_BYTES / line.len()), n);

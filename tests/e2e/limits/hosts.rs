@@ -10,7 +10,7 @@ use wvm_types::{Object, to_json};
 use super::*;
 
 /// Launches one run by `count` requests at once, each of at least `bytes`, which wait for its end. Past `limit` they
-/// wait until the rest have been refused and a cancellation has got through.
+/// wait until the rest have been refused and the urgent commands have got through.
 fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<()> {
     let file = trial.write("worklet.toml", &format!("name = 'w'\n{}jacket.wake = 'never'", note("s", "a")));
     let (clients, id) = ([(); 8].map(|()| trial.client()), wvm::protocol::new_run_id());
@@ -23,6 +23,8 @@ fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<(
     let refused: Vec<_> = trial.runtime.block_on((&mut answers).take(count.saturating_sub(limit)).collect());
     assert!(refused.iter().all(Result::is_err));
     if count > limit {
+        trial.try_run(&(note("s", "a") + "jacket.priority = 1")).unwrap();
+        trial.order(&["freeze", "a", "--via", "a"]).and(trial.order(&["freeze", "a", "--lift"])).unwrap();
         wait_for("the cancellation", || trial.order(&["cancel", &id.to_string()]).is_ok());
     }
     let rest: Vec<_> = trial.runtime.block_on(answers.collect());

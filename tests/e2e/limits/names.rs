@@ -99,9 +99,9 @@ fn recipients() {
     let trial = Trial::of(&["a"], "");
     trial.both("1000", (limits::RECIPIENTS, 3000), |n| {
         for first in (0..n).step_by(100) {
-            trial.launch(&each(100, "", |it| listener(&format!("l{n}-{}", first + it), "a", "run = 'std#echo'")));
+            trial.launch(&each(100, "", |it| listener(&format!("l{n}_{}", first + it), "a", "run = 'std#echo'")));
         }
-        let query = format!("/services/l{n}-*");
+        let query = format!("/services/l{n}_*");
         wait_for("the exports", || trial.order(&["ls", &query, "--json"]).is_ok_and(|it| count(&it["names"]) == n));
         trial.order(&["send", &query, "--all", "--timeout", "2m"])
     });

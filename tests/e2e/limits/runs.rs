@@ -77,12 +77,14 @@ fn crashes_during_a_step() {
     assert_eq!(trail(&fleet.finish(&id)), ["gate@a interrupted"]);
 }
 
+fn megabytes(steps: usize) -> String {
+    each(steps, "", |it| format!("[[step]]\nid = 's{it}'\n{}", swell("what = 'output', bytes = 1000000")))
+}
+
 #[test]
 #[ignore = "xtask/limits runs it"]
 fn its_trail() {
     let Some(trial) = Trial::of(&["a"], "").with_junctions() else { return };
-    let megabytes =
-        |n| each(n, "", |it| format!("[[step]]\nid = 's{it}'\n{}", swell("what = 'output', bytes = 1000000")));
     trial.both("8 MiB", (8, 1000), |n| trial.try_run(&megabytes(n)));
     trial.write("child.toml", &format!("name = 'c'\n{}", note("s", "a")));
     trial.both("4 MiB", (4, 8), |n| trial.try_run(&(megabytes(n) + "[[step]]\nid = 'c'\nworklet = 'child.toml'")));
@@ -90,14 +92,27 @@ fn its_trail() {
     let steps = |n: usize| {
         let step = |it| format!("[[step]]\nid = 's{it}'\nrun = 'std#echo'\nmax_passes = 1000\n");
         let count = "[[step]]\nid = 'n'\nrun = 'std#set'\nwith.n = '${ (has(state.n) ? state.n : 0) + 1 }'\n";
-        format!("{}{count}next = [{{ if = 'state.n < {}', goto = 's0' }}]", each(63, "", step), n / 64)
+        let again = format!("next = [{{ if = 'state.n < {}', goto = 's0' }}]\n", n / 63);
+        [each(62, "", step), count.into(), again, note("last", "a")].concat()
     };
-    trial.both("4096", (limits::VISITS, 64_000), |n| trial.try_run(&steps(n)));
+    trial.both("4096", (limits::VISITS, 63_000), |n| trial.try_run(&steps(n)));
 
-    let page = || trial.order(&["runs", "--json", "--limit", "1000"]).unwrap();
-    let (short, wide) = (page(), format!("params.p = {{ type = 'string', default = '{}' }}\n", x(250 * KIB)));
-    (0..300).for_each(|_| drop(trial.try_run(&(wide.clone() + &note("s", "a"))).unwrap()));
-    assert!(short["next"].is_null() && page().to_string().len() < limits::PAGE_BYTES + MIB);
+    // Each clone of a wave has the whole trail, and the cap leaves no room for a copy each.
+    let hosts = each(limits::CLONES, ", ", |it| format!("'h{it}'"));
+    let wave = format!(
+        "[[step]]\nid = 'w'\non = [{hosts}]\nvisit = 'all'\nrun = 'std#echo'\njoin = {{ need = 'all', within = '1s' }}"
+    );
+    assert!(trial.try_run(&(megabytes(7) + &wave)).unwrap_err().contains("h0"));
+}
+
+#[test]
+#[ignore = "xtask/limits runs it"]
+fn a_page_of_large_runs() {
+    let Some(trial) = Trial::of(&["a"], "").with_junctions() else { return };
+    trial.both("kept 17.", (16, 64), |n| {
+        (0..n).try_for_each(|_| trial.try_run(&megabytes(1)).map(drop))?;
+        all_of(n, count(&trial.order(&["runs", "--json"])?["runs"]))
+    });
 }
 
 #[test]

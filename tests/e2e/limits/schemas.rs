@@ -97,6 +97,7 @@ fn dead_letters() {
 fn an_artifact() {
     let trial = Trial::offline();
     let Some((_registry, address)) = registry(&trial, "") else { return };
+    wvm_fleet::tls::install_provider();
     let pull = |files: usize, bytes: usize| {
         let (reference, entry) = (format!("oci://{address}/w:{files}-{bytes}"), Some("0".to_owned()));
         let layer = |it: usize| Layer {

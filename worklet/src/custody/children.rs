@@ -101,7 +101,7 @@ impl Custody {
             let mut summary = json!({"id": report.id, "status": report.status, "state": report.state, "output": last});
             if step.permit.is_some() {
                 let calls =
-                    child.trail.iter().flat_map(|it| it.calls.iter().map(move |call| (it, call))).take(limits::PAGE);
+                    child.records().flat_map(|it| it.calls.iter().map(move |call| (it, call))).take(limits::PAGE);
                 let describe = |(it, call): (&Record, &Call)| json!({"step": it.step, "host": it.host, "capability": call.capability, "result": call.result, "count": call.count});
                 summary["calls"] = calls.map(describe).collect();
             }

@@ -52,7 +52,7 @@ pub struct Resolve {
 
 impl Resolve {
     pub(super) async fn main(self) -> Result<Exit> {
-        let (operator, id) = (self.remote.operator().await?, self.id);
+        let (operator, id) = (self.remote.operator_with_urgency(true).await?, self.id);
         let host = operator.settle_on_one().await?;
         let (run, Report { status, .. }) = operator.verified(id).await?;
         ensure!(

@@ -226,7 +226,13 @@ struct Remote {
 
 impl Remote {
     async fn operator(&self) -> Result<Operator> {
-        let operator = Box::pin(Operator::open_renewed(&self.home.path()?)).await?;
+        self.operator_with_urgency(false).await
+    }
+
+    /// An urgent command is of no use if an overloaded host turns away what it asks before its order.
+    async fn operator_with_urgency(&self, is_urgent: bool) -> Result<Operator> {
+        let mut operator = Box::pin(Operator::open_renewed(&self.home.path()?)).await?;
+        operator.is_urgent = is_urgent;
         if let Some(host) = &self.via {
             operator.only_via(host).await?;
         }
@@ -296,8 +302,7 @@ impl Command {
 pub fn main() -> ExitCode {
     let matches = Cli::command().mut_subcommands(examples::add).get_matches();
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|why| why.exit()).command;
-    // It can only fail if one is installed already.
-    let _ = std::sync::Arc::unwrap_or_clone(wvm_fleet::tls::provider()).install_default();
+    wvm_fleet::tls::install_provider();
     let workers = match command {
         Command::Serve(_) => std::thread::available_parallelism().map_or(2, usize::from).clamp(2, MOST_WORKERS),
         _ => 1,

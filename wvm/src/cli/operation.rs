@@ -56,7 +56,7 @@ pub struct Freeze {
 
 impl Freeze {
     pub(super) async fn main(self) -> Result<Exit> {
-        let (operator, host) = (self.remote.operator().await?, self.host);
+        let (operator, host) = (self.remote.operator_with_urgency(true).await?, self.host);
         let whose = host.as_ref().map_or("the fleet".into(), Name::to_string);
         if !self.lift {
             futures_util::future::OptionFuture::from(host.as_ref().map(|it| check_host(&operator, it)))
@@ -90,7 +90,7 @@ pub struct Revoke {
 
 impl Revoke {
     pub(super) async fn main(self) -> Result<Exit> {
-        let operator = self.remote.operator().await?;
+        let operator = self.remote.operator_with_urgency(true).await?;
         let Some(name) = self.name else {
             let mut listed: Decrees = operator.get(DECREES).await?;
             listed.decrees.retain(|it| matches!(it.decree, Decree::Revoke { .. }));

@@ -62,7 +62,7 @@ impl Run {
     pub(super) async fn main(self) -> Result<Exit> {
         ensure!(self.key.as_deref() != Some(""), "--key is empty");
         let (worklet, params) = self.launch.load(Own::Build, &self.remote)?;
-        let operator = self.remote.operator().await?;
+        let operator = self.remote.operator_with_urgency(worklet.plan.is_urgent()).await?;
         let id = match &self.key {
             Some(key) => Digest::of_parts(&[b"key", key.as_bytes(), &[self.dry_run.into()]]).into(),
             None => new_run_id(),
@@ -155,7 +155,7 @@ pub struct Cancel {
 
 impl Cancel {
     pub(super) async fn main(self) -> Result<Exit> {
-        let operator = self.remote.operator().await?;
+        let operator = self.remote.operator_with_urgency(true).await?;
         let run: Report = operator.get(&format!("/v1/runs/{}", self.id)).await?;
         let mut untold = Vec::new();
         if !run.status.is_final() {

@@ -80,7 +80,7 @@ async fn run(console: Shared, Path(id): Path<RunId>) -> Reply<Value> {
         .trail
         .iter()
         .zip(&run.envelope().trail)
-        .filter(|(record, _)| shown.next_if(|it| std::ptr::eq(*it, *record)).is_some());
+        .filter(|(record, _)| shown.next_if(|it| std::ptr::eq(*it, record.as_ref())).is_some());
     let receipts = entries.map(|(_, signed)| json!({"digest": signed.digest(), "by": trust.identify(&signed.certificate).ok().map(|it| it.name.clone())}));
     Ok(Json(json!({
         "receipts": Vec::from_iter(receipts), "route": chart(&run.plan, &run.params), "approval": run.awaited_approval(),

@@ -62,6 +62,8 @@ pub struct Operator {
     links: Links,
     /// In the order in which they are tried.
     contacts: Mutex<Vec<String>>,
+    /// Whether its requests may take the places that a host keeps for urgent work.
+    pub is_urgent: bool,
 }
 
 impl Operator {
@@ -103,6 +105,7 @@ impl Operator {
             links: Links::new(&credentials)?,
             credentials,
             contacts: Mutex::new(contacts),
+            is_urgent: false,
         })
     }
 
@@ -208,6 +211,7 @@ impl Operator {
     }
 
     pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Trouble> {
+        let path = &marked(path, self.is_urgent);
         let read = |link: Link| async move {
             match answer(&link, link.request(Method::GET, path, Bytes::new(), REQUEST_TIMEOUT).await) {
                 Err(Trouble::Unknown(why)) => Err(Trouble::Unreachable(why)),
@@ -225,7 +229,7 @@ impl Operator {
         uploads: &Uploads,
     ) -> Result<T, Trouble> {
         let body = &Bytes::from(to_json(body));
-        self.first_that_answers(|link| async move { post(&link, path, body, uploads).await }).await
+        self.first_that_answers(|link| async move { post(&link, (path, self.is_urgent), body, uploads).await }).await
     }
 
     /// A request and an answer that are not JSON.
@@ -245,18 +249,16 @@ impl Operator {
         (id, dry_run): (RunId, bool),
         query: &str,
     ) -> Result<Report, Trouble> {
-        let joint = if query.is_empty() { '?' } else { '&' };
-        let urgency = if worklet.plan.is_urgent() { format!("{joint}{URGENT}") } else { String::new() };
-        let path = &format!("/v1/runs{query}{urgency}");
+        let route = (&*format!("/v1/runs{query}"), worklet.plan.is_urgent());
         let launch = |link: Link| async move {
             let origin: Name = link.peer.name.clone();
             let charter: Signed = self.signer().sign(&worklet.charter_for(params.clone(), id, origin, dry_run));
             let body = Bytes::from(to_json(&charter));
-            let mut result = post(&link, path, &body, &worklet.uploads).await;
+            let mut result = post(&link, route, &body, &worklet.uploads).await;
             // Once it may have been launched, it goes to no other host. Asking the same one again is safe.
             for _ in 1..LAUNCH_TRIES {
                 if matches!(result, Err(Trouble::Unknown(_))) {
-                    result = post(&link, path, &body, &worklet.uploads).await.or(result);
+                    result = post(&link, route, &body, &worklet.uploads).await.or(result);
                 }
             }
             result
@@ -270,13 +272,24 @@ impl Operator {
     }
 }
 
-async fn post<T: DeserializeOwned>(link: &Link, path: &str, body: &Bytes, uploads: &Uploads) -> Result<T, Trouble> {
+fn marked(path: &str, is_urgent: bool) -> String {
+    let joint = if path.contains('?') { '&' } else { '?' };
+    if is_urgent { format!("{path}{joint}{URGENT}") } else { path.to_owned() }
+}
+
+async fn post<T: DeserializeOwned>(
+    link: &Link,
+    (path, is_urgent): (&str, bool),
+    body: &Bytes,
+    uploads: &Uploads,
+) -> Result<T, Trouble> {
+    let path = &marked(path, is_urgent);
     let mut reply = link.request(Method::POST, path, body.clone(), REQUEST_TIMEOUT).await;
     if let Ok(Reply { status: StatusCode::FAILED_DEPENDENCY, body: problem }) = &reply {
         let missing = serde_json::from_slice::<Problem>(problem).map(|problem| problem.missing).unwrap_or_default();
         for (digest, bytes) in uploads.iter().filter(|(digest, _)| missing.contains(digest)) {
-            let upload =
-                link.request(Method::PUT, &format!("/v1/modules/{digest}"), bytes.clone(), 4 * REQUEST_TIMEOUT).await;
+            let path = marked(&format!("/v1/modules/{digest}"), is_urgent);
+            let upload = link.request(Method::PUT, &path, bytes.clone(), 4 * REQUEST_TIMEOUT).await;
             success(link, upload).map_err(|trouble| {
                 if let Trouble::Unknown(why) = trouble { Trouble::Unreachable(why) } else { trouble }
             })?;
