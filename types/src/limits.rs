@@ -48,6 +48,8 @@ pub const SURVEYED: usize = 16;
 pub const INTERESTS: usize = 16;
 /// The hosts that a step visits at once. More than this go in batches.
 pub const CLONES: usize = 256;
+/// The envelopes of the clones that a run has out at once.
+pub const CLONES_BYTES: usize = 128 * MIB;
 /// A run that grows past this stops and undoes. The rest of the envelope is room for that.
 pub const TRAIL_BYTES: usize = 8 * MIB;
 pub const ENVELOPE_BYTES: usize = 24 * MIB;

@@ -17,8 +17,9 @@ pub fn read(path: &Path, limit: usize) -> Result<Vec<u8>> {
 
 pub fn text(path: &Path, limit: usize) -> Result<String> {
     let text = String::from_utf8(read(path, limit)?).ok().filter(|text| !text.contains('\0'));
-    let text = text.with_context(|| format!("{} is not UTF-8 text: save it as UTF-8", path.display()))?;
-    Ok(text.trim_start_matches('\u{feff}').to_owned())
+    let mut text = text.with_context(|| format!("{} is not UTF-8 text: save it as UTF-8", path.display()))?;
+    text.drain(..text.len() - text.trim_start_matches('\u{feff}').len());
+    Ok(text)
 }
 
 pub fn source(path: &Path) -> Result<Source> {

@@ -32,7 +32,6 @@ fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<(
 }
 
 #[test]
-#[ignore = "xtask/limits runs it"]
 fn requests_under_way() {
     let trial = Trial::of(&["a"], "");
     trial.both("limit of requests", (limits::REQUESTS, 4 * limits::REQUESTS), |n| {

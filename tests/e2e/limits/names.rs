@@ -96,14 +96,14 @@ fn mailboxes() {
 #[test]
 #[ignore = "xtask/limits runs it"]
 fn recipients() {
-    let trial = Trial::of(&["a"], "");
+    let (trial, next) = (Trial::of(&["a"], ""), Cell::new(0));
     trial.both("1000", (limits::RECIPIENTS, 3000), |n| {
-        for first in (0..n).step_by(100) {
-            trial.launch(&each(100, "", |it| listener(&format!("l{n}_{}", first + it), "a", "run = 'std#echo'")));
+        for first in (next.replace(n)..n).step_by(100) {
+            trial.launch(&each(100, "", |it| listener(&format!("l{}", first + it), "a", "run = 'std#echo'")));
         }
-        let query = format!("/services/l{n}_*");
-        wait_for("the exports", || trial.order(&["ls", &query, "--json"]).is_ok_and(|it| count(&it["names"]) == n));
-        trial.order(&["send", &query, "--all", "--timeout", "2m"])
+        let names = || trial.order(&["ls", "/services/*", "--json"]);
+        wait_for("the exports", || names().is_ok_and(|it| count(&it["names"]) == n));
+        trial.order(&["send", "/services/*", "--all", "--timeout", "2m"])
     });
 }
 

@@ -92,17 +92,26 @@ fn its_trail() {
     let steps = |n: usize| {
         let step = |it| format!("[[step]]\nid = 's{it}'\nrun = 'std#echo'\nmax_passes = 1000\n");
         let count = "[[step]]\nid = 'n'\nrun = 'std#set'\nwith.n = '${ (has(state.n) ? state.n : 0) + 1 }'\n";
-        let again = format!("next = [{{ if = 'state.n < {}', goto = 's0' }}]\n", n / 63);
-        [each(62, "", step), count.into(), again, note("last", "a")].concat()
+        // A pass has an entry for each step, and one for each `max_passes` and for the `next`.
+        format!("{}{count}next = [{{ if = 'state.n < {}', goto = 's0' }}]", each(63, "", step), n / 128)
     };
-    trial.both("4096", (limits::VISITS, 63_000), |n| trial.try_run(&steps(n)));
+    trial.both("4096", (limits::VISITS - 128, 64_000), |n| trial.try_run(&steps(n)));
+}
 
-    // Each clone of a wave has the whole trail, and the cap leaves no room for a copy each.
+/// The cap has no room for a copy of the trail for each host.
+#[test]
+#[ignore = "xtask/limits runs it"]
+fn the_clones_of_a_large_run() {
+    let Some(trial) = Trial::of(&["a"], "").with_junctions() else { return };
     let hosts = each(limits::CLONES, ", ", |it| format!("'h{it}'"));
-    let wave = format!(
-        "[[step]]\nid = 'w'\non = [{hosts}]\nvisit = 'all'\nrun = 'std#echo'\njoin = {{ need = 'all', within = '1s' }}"
-    );
-    assert!(trial.try_run(&(megabytes(7) + &wave)).unwrap_err().contains("h0"));
+    let wave = megabytes(7) + &format!("[[step]]\nid = 'w'\non = [{hosts}]\nvisit = 'all'\nrun = 'std#echo'\n");
+    let why = trial.try_run(&format!("{wave}join = {{ need = 'all', within = '1s' }}")).unwrap_err();
+    assert!(why.contains("step `w`"), "{why}");
+
+    trial.write("worklet.toml", &format!("name = 'w'\n{wave}"));
+    let hosts = each(limits::CLONES, "\n", |it| format!("hosts.h{it} = {{}}"));
+    trial.write("tests/t.toml", &format!("expect.status = 'succeeded'\n{hosts}"));
+    trial.order(&["test", "."]).unwrap();
 }
 
 #[test]

@@ -109,7 +109,7 @@ fn an_artifact() {
         trial.runtime.block_on(oci::push(&reference.parse().unwrap(), artifact)).unwrap();
         trial.order(&["pull", &reference, &format!("{files}-{bytes}")])
     };
-    trial.both("1024", (limits::ARTIFACT_FILES, 5000), |n| pull(n, 1));
+    trial.both("1024", (limits::ARTIFACT_FILES, 2000), |n| pull(n, 1));
     trial.both("16 MiB", (limits::MODULE_BYTES, 200 * MIB), |n| pull(1, n));
     trial.both("128 MiB", (8, 40), |n| pull(n, limits::MODULE_BYTES));
 }

@@ -125,7 +125,7 @@ impl Custody {
             } else if !is_undoing {
                 let (bytes, visits) = (limits::size(limits::TRAIL_BYTES), limits::VISITS);
                 let why = format!(
-                    "the trail has reached its limit of {bytes} or {visits} visits: return less from each step"
+                    "the trail has reached its limit of {bytes} or {visits} entries: return less from each step, or make fewer passes"
                 );
                 (record.outcome, record.error, record.halt) = (Outcome::Failed, Some(why), Some(Halt::Full));
             }

@@ -3,7 +3,7 @@
 //! A clone is a custody like any other, so promises 1 to 3 hold for each of them.
 
 use serde_json::Value;
-use wvm_types::{Outcome, Span, Time, text::join};
+use wvm_types::{Name, Outcome, Span, Time, limits, text::join};
 
 use super::{Custody, Ending, Next, Phase, Work};
 use crate::{Record, Site, mail, route::Stop};
@@ -13,7 +13,13 @@ const QUIET: Span = Span::seconds(3);
 const NAMED: usize = 8;
 
 impl Custody {
-    pub(super) fn join(&mut self, stop: &Stop, (since, forked): (Time, bool), site: &dyn Site) -> Next {
+    pub(super) fn join(
+        &mut self,
+        stop: &Stop,
+        (since, forked): (Time, bool),
+        mut held_back: Vec<Name>,
+        site: &dyn Site,
+    ) -> Next {
         self.adopt(site);
         if self.run.clones_out().is_empty() || !forked {
             // An edit moves the point that clones are chained to, so none is made while they are out.
@@ -31,8 +37,7 @@ impl Custody {
             return self.conclude(stop, Work::since(since), ending, site);
         }
         if !forked {
-            self.phase = Phase::Joining { since, forked: true };
-            return Next::Fork(out.iter().map(|host| run.clone().into_clone(host.clone())).collect());
+            return self.fork(since, out.to_vec());
         }
         if run.route.shortfall(&run.plan) == Some(0) {
             return self.go_without(stop, since, Outcome::Skipped, site);
@@ -40,14 +45,30 @@ impl Custody {
         if limit.is_some_and(|limit| now >= limit) {
             return self.go_without(stop, since, Outcome::Timeout, site);
         }
+        held_back.retain(|host| out.contains(host));
+        if !held_back.is_empty() && self.room_for_clones(&held_back) > 0 {
+            return self.fork(since, held_back);
+        }
         // With no limit it waits even past its expiry, since a clone may have changed its host.
-        let limit = limit.unwrap_or(now + wvm_types::limits::LONGEST_SPAN);
+        let limit = limit.unwrap_or(now + limits::LONGEST_SPAN);
         if now < since + QUIET {
             return Next::Wait(self.wait(limit.min(since + QUIET)));
         }
         let more = if out.len() > NAMED { format!(" and {} more", out.len() - NAMED) } else { String::new() };
         self.situation.waiting_for = Some(format!("{}{more} to finish", join(out.iter().take(NAMED), ", ")));
         Next::Wait(self.wait(limit))
+    }
+
+    /// Each clone has the whole envelope, so a large run has fewer out at once.
+    fn room_for_clones(&self, held_back: &[Name]) -> usize {
+        let most = (limits::CLONES_BYTES / self.run.envelope.size()).max(1);
+        most.saturating_sub(self.run.clones_out().len() - held_back.len())
+    }
+
+    fn fork(&mut self, since: Time, mut hosts: Vec<Name>) -> Next {
+        let held_back = hosts.split_off(self.room_for_clones(&hosts).min(hosts.len()));
+        self.phase = Phase::Joining { since, forked: true, held_back };
+        Next::Fork(hosts.into_iter().map(|host| self.run.clone().into_clone(host)).collect())
     }
 
     /// Takes the entries that clones have brought back. They were verified when they came.

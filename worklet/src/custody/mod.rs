@@ -54,6 +54,9 @@ pub enum Phase {
     Joining {
         since: Time,
         forked: bool,
+        /// The hosts of the wave whose clones wait for room.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        held_back: Vec<Name>,
     },
     /// It has ended, and these hosts have not acknowledged that: its origin and its keeper, or the host that a clone left.
     Reporting {
@@ -246,7 +249,9 @@ impl Custody {
                 self.survey(&stop, since, input, site)
             }
             (Some(stop), Phase::Asking { since }) => self.ask(&stop, since, site),
-            (Some(stop), Phase::Joining { since, forked }) => self.join(&stop, (since, forked), site),
+            (Some(stop), Phase::Joining { since, forked, held_back }) => {
+                self.join(&stop, (since, forked), held_back, site)
+            }
             (None, Phase::Reporting { since, owed }) => self.report(since, owed, &input, site),
             _ => Next::Release,
         };
@@ -278,7 +283,7 @@ impl Custody {
             match self.run.route.stop() {
                 None => return self.report(now, self.owed(site), &Input::Wake, site),
                 Some(Stop { errand: Some(Errand::Join), .. }) => {
-                    self.phase = Phase::Joining { since: now, forked: false };
+                    self.phase = Phase::Joining { since: now, forked: false, held_back: Vec::new() };
                     self.situation.stage = Stage::Arrived;
                     return Next::Sleep(now);
                 }

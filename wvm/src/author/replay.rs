@@ -1,7 +1,7 @@
 //! `wvm test` for a gauge: a file of events goes through the real graph of each host, on a clock that jumps.
 
 use std::{
-    collections::{BTreeMap, VecDeque},
+    collections::{BTreeMap, BTreeSet, VecDeque},
     path::PathBuf,
 };
 
@@ -224,19 +224,23 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
     ensure!(!files.gauge.reads_names(), "a replay has no name tree, so it cannot feed a gauge that reads from a /name");
     let (text, place) =
         (files::text(&path, limits::REPLAY_BYTES)?, |index: usize| format!("{}:{}", path.display(), index + 1));
-    let lines = text.trim_start_matches('\u{feff}').lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
-    let lines = lines
-        .map(|(index, line)| Ok((index, serde_json::from_str::<Line>(line).with_context(|| place(index))?)))
-        .collect::<Result<Vec<_>>>()?;
+    // They are read twice, since all of them together would take many times the file's size.
+    let lines = || {
+        let lines = text.lines().enumerate().filter(|(_, line)| !line.trim().is_empty());
+        lines
+            .map(|(index, line)| anyhow::Ok((index, serde_json::from_str::<Line>(line).with_context(|| place(index))?)))
+    };
     // With `at`, it starts at midnight, so that windows line up with it.
-    let start = lines
-        .first()
+    let start = lines()
+        .next()
+        .transpose()?
         .and_then(|(_, first)| first.time.filter(|_| first.at.is_none()))
         .unwrap_or(Time::from_millis(1_893_456_000_000));
-    let mut hosts: Vec<Name> =
-        lines.iter().map(|(_, line)| line.host.clone().unwrap_or(default_host.clone())).chain(script.hosts).collect();
-    hosts.sort();
-    hosts.dedup();
+    let mut hosts = BTreeSet::from_iter(script.hosts);
+    for line in lines() {
+        hosts.insert(line?.1.host.unwrap_or(default_host.clone()));
+    }
+    let mut hosts = Vec::from_iter(hosts);
     hosts.extend(hosts.is_empty().then(|| default_host.clone()));
     let signer = Authority::new(clock::now())?
         .enrol(&Enrolment::host(default_host.clone(), Default::default()), new_key(), clock::now())?
@@ -265,7 +269,8 @@ pub async fn replay(file: PathBuf, sandbox: &Sandbox) -> Result<Verdict> {
     let mut graphs: BTreeMap<Name, Graph> = hosts.into_iter().map(|host| (host.clone(), Graph::new(host))).collect();
     graphs.values_mut().for_each(|graph| graph.rebuild(&placed, &[], &mut outside));
     let mut fleet = Fleet { graphs, outside, identity: &signer.identity, sandbox, wakes: 0 };
-    for (index, Line { at, time, host, kind, id, source, data, mut attributes }) in lines {
+    for line in lines() {
+        let (index, Line { at, time, host, kind, id, source, data, mut attributes }) = line?;
         let arrival = at
             .map(|at| start + at)
             .or(time)
