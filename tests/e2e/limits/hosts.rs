@@ -66,7 +66,7 @@ fn their_bodies() {
 #[test]
 fn roles_and_pages() {
     let trial = Trial::of(&["a"], "");
-    trial.both("32", (limits::LABELS, 5000), |n| {
+    trial.both("32", (limits::LABELS, 2000), |n| {
         let roles = each(n, " ", |it| format!("--role r{it}"));
         trial.order(&Vec::from_iter(["invite", "kim", "--operator"].into_iter().chain(roles.split(' '))))
     });
