@@ -5,9 +5,10 @@ use wvm_types::limits::{self, KIB};
 
 use crate::rig::*;
 
+/// It holds too much to be read back after each event.
 fn stream(keys: &str) -> Rig {
-    let mut rig = Rig::of(&[&format!("stream = [{{ id = 's', {keys} }}]")]);
-    rig.tap("g0/s", None);
+    let mut rig = crate::streams::stream(keys);
+    rig.forgetful = false;
     rig
 }
 

@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use crate::rig::*;
 
-fn stream(keys: &str) -> Rig {
+pub fn stream(keys: &str) -> Rig {
     let mut rig = Rig::forgetful(&format!("stream = [{{ id = 's', {keys} }}]"));
     rig.tap("g0/s", None);
     rig
