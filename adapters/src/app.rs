@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, path::Path};
 
-use reqwest::{Method, header::CONTENT_TYPE};
+use reqwest::Method;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -12,10 +12,16 @@ use wvm_types::{
 };
 
 use crate::{
-    Adapter, Answer, Prepared, failed,
-    http::{Endpoint, Reply, fetch},
-    resource,
+    Adapter, AdaptersSpec, Operation, Resource, Secrets, failed,
+    http::{Endpoint, Outgoing, Reply, Request},
+    operation::{Call, NAMED_BY_HOST},
+    work::{Answer, Work},
 };
+
+pub fn adapter() -> Adapter {
+    let any = Operation::configured(NAMED_BY_HOST, effect, post, |_| json!({"ok": true}));
+    Adapter::new("app", Resource::Name, vec![any]).configured_in("app", |spec| spec.app.0.keys().collect())
+}
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(transparent)]
@@ -29,7 +35,7 @@ struct App {
 }
 
 impl Apps {
-    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
+    pub fn check(&mut self, base: &Path, secrets: &Secrets, problems: &mut Problems) {
         for (name, App { endpoint: Short(endpoint), operations }) in &mut self.0 {
             problems.take(format!("adapters/app/{name}/endpoint"), endpoint.check(base, secrets));
             for operation in operations.keys() {
@@ -40,48 +46,37 @@ impl Apps {
             }
         }
     }
-
-    pub fn effect(&self, call: &Capability) -> Option<Effect> {
-        self.0.get(call.resource().0)?.operations.get(call.operation()).copied()
-    }
 }
 
-impl Adapter for Apps {
-    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        let App { endpoint: Short(endpoint), operations } = resource(&self.0, call, "app")?;
-        let effect = self.effect(call).ok_or_else(|| {
-            Fault::Denied(format!(
-                "`{call}`: the application has no such operation: {}",
-                hint(call.operation(), operations.keys())
-            ))
-        })?;
-        let (url, timeout, call) =
-            (endpoint.url(call.operation(), &BTreeMap::new())?, endpoint.timeout(), call.clone());
-        let client = endpoint.client(&url)?.clone();
-        let request =
-            client.request(Method::POST, url).timeout(timeout.duration()).header(CONTENT_TYPE, "application/json");
-        let request = endpoint.headers.iter().fold(request, |request, (name, value)| request.header(name, value));
-        let request = request.body(args.to_string()).build().map_err(failed)?;
-        Ok(Prepared::new(effect, json!({"ok": true}), async move {
-            let Reply { body, error, settled, .. } = fetch(&client, request, timeout, limits::OUTPUT_BYTES).await;
-            let value = match error {
-                Some(why) if body.is_empty() => json!({"ok": false, "error": why}),
-                Some(why) => {
-                    json!({"ok": false, "error": format!("{why}: {}", clip(String::from_utf8_lossy(&body).trim(), 500))})
-                }
-                None if body.is_empty() => json!({"ok": true}),
-                None => {
-                    limits::check_size(&format!("the answer of `{call}`"), body.len(), limits::OUTPUT_BYTES)
-                        .map_err(failed)?;
-                    serde_json::from_slice(&body)
-                        .map_err(|why| failed(format!("the answer of `{call}` is not JSON: {why}")))?
-                }
-            };
-            Ok(Answer { value, settled })
-        }))
-    }
+fn effect(spec: &AdaptersSpec, capability: &Capability) -> Option<Effect> {
+    spec.app.0.get(capability.resource().0)?.operations.get(capability.operation()).copied()
+}
 
-    fn resources(&self) -> Vec<&Name> {
-        self.0.keys().collect()
+fn post(call: &Call<'_>, args: Value) -> Result<Work<Value>, Fault> {
+    let App { endpoint: Short(endpoint), operations } = call.resource(&call.spec().app.0)?;
+    let capability = call.capability.clone();
+    let operation = capability.operation();
+    if !operations.contains_key(operation) {
+        let hint = hint(operation, operations.keys());
+        return Err(Fault::Denied(format!("`{capability}`: the application has no such operation: {hint}")));
     }
+    let request = Request { path: operation.into(), json: Some(args), ..Request::default() };
+    let outgoing = Outgoing::new(call, endpoint, Method::POST, request)?;
+    Ok(Work::detailed(async move {
+        let Reply { body, error, settled, .. } = outgoing.send(limits::OUTPUT_BYTES).await?;
+        let value = match error {
+            Some(why) if body.is_empty() => json!({"ok": false, "error": why}),
+            Some(why) => {
+                let said = clip(String::from_utf8_lossy(&body).trim(), 500);
+                json!({"ok": false, "error": format!("{why}: {said}")})
+            }
+            None if body.is_empty() => json!({"ok": true}),
+            None => {
+                let what = format!("the answer of `{capability}`");
+                limits::check_size(&what, body.len(), limits::OUTPUT_BYTES).map_err(failed)?;
+                serde_json::from_slice(&body).map_err(|why| failed(format!("{what} is not JSON: {why}")))?
+            }
+        };
+        Ok(Answer { settled, ..value.into() })
+    }))
 }

@@ -9,17 +9,16 @@ use std::{
 };
 
 use rustix::process::Signal;
-use tokio::{
-    io::{AsyncRead, AsyncReadExt as _, AsyncWriteExt as _},
-    time::timeout,
-};
-use wvm_types::{Fault, Span, limits, text::clip};
+use tokio::{io::AsyncWriteExt as _, time::timeout};
+use wvm_types::{Fault, Span, text::clip};
 
-use crate::{failed, family::Family};
+use crate::{capture::Capture, failed, family::Family};
 
 const INHERITED: [&str; 8] =
     ["PATH", "HOME", "USER", "LANG", "TZ", "XDG_RUNTIME_DIR", "DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BUS_ADDRESS"];
 const TERM_GRACE: Duration = Duration::from_millis(300);
+/// How much of the end of each stream an error quotes.
+const QUOTED_BYTES: usize = 700;
 
 #[derive(Clone)]
 pub struct Command {
@@ -45,10 +44,20 @@ impl Exit {
             Some(code) => format!("exited with code {code}"),
             None => format!("was ended by signal {}", self.status.signal().unwrap_or_default()),
         };
-        let said = [&self.stderr, &self.stdout].map(|text| text.trim()).into_iter().find(|text| !text.is_empty());
-        said.map_or(how.clone(), |said| {
-            format!("{how}: {}", &said[said.ceil_char_boundary(said.len().saturating_sub(800))..])
-        })
+        how + &quote_ends(&self.stderr, &self.stdout)
+    }
+}
+
+/// The reason for a failure is usually the last thing said, on either stream.
+fn quote_ends(stderr: &str, stdout: &str) -> String {
+    let end = |text: &str| match text.ceil_char_boundary(text.len().saturating_sub(QUOTED_BYTES)) {
+        0 => text.to_owned(),
+        start => format!("…{}", &text[start..]),
+    };
+    match (stderr.trim(), stdout.trim()) {
+        ("", "") => String::new(),
+        (said, "") | ("", said) => format!(": {}", end(said)),
+        (stderr, stdout) => format!(": {}\nIts output ended: {}", end(stderr), end(stdout)),
     }
 }
 
@@ -92,59 +101,20 @@ impl Command {
                 never = talk => never,
             }
         };
-        let Ok(status) = timeout(self.timeout.duration(), wait).await else {
+        let status = timeout(self.timeout.duration(), wait).await;
+        if status.is_err() {
             family.signal(Signal::TERM);
             tokio::time::sleep(TERM_GRACE).await;
             family.signal(Signal::KILL);
             let _ = timeout(TERM_GRACE, family.wait()).await;
-            return Err(Fault::Timeout(format!(
-                "`{program}` was still running after {}, and was killed",
-                self.timeout
-            )));
+        }
+        let (stdout, stderr) = (stdout.finish(), stderr.finish());
+        let Ok(status) = status else {
+            let said = quote_ends(&stderr.text, &stdout.text);
+            let why = format!("`{program}` was still running after {}, and was killed{said}", self.timeout);
+            return Err(Fault::Timeout(why));
         };
-        let status = status.map_err(failed)?;
-        let ((stdout, cut_out), (stderr, cut_err)) = (stdout.finish(), stderr.finish());
-        Ok(Exit { status, stdout, stderr, truncated: cut_out || cut_err })
-    }
-}
-
-/// The first part of what comes through a pipe. The rest is read and dropped, so that the writer never blocks.
-struct Capture<P> {
-    pipe: Option<P>,
-    kept: Vec<u8>,
-    truncated: bool,
-}
-
-impl<P: AsyncRead + std::os::fd::AsFd + Unpin + Send + 'static> Capture<P> {
-    fn of(pipe: Option<P>) -> Self {
-        Self { pipe, kept: Vec::new(), truncated: false }
-    }
-
-    async fn read(&mut self) {
-        let mut chunk = vec![0; 16 * limits::KIB];
-        while let Some(pipe) = &mut self.pipe {
-            match pipe.read(&mut chunk).await {
-                Ok(count @ 1..) => self.keep(&chunk[..count]),
-                _ => self.pipe = None,
-            }
-        }
-    }
-
-    fn keep(&mut self, bytes: &[u8]) {
-        let room = limits::CAPTURE_BYTES - self.kept.len();
-        self.truncated |= bytes.len() > room;
-        self.kept.extend(&bytes[..bytes.len().min(room)]);
-    }
-
-    /// Takes what the command left in the pipe, without waiting for children that hold it open.
-    fn finish(mut self) -> (String, bool) {
-        if let Some(mut pipe) = self.pipe.take() {
-            let mut rest = vec![0; limits::CAPTURE_BYTES + 1];
-            let count = rustix::io::read(&pipe, &mut rest[..]).unwrap_or(0);
-            self.keep(&rest[..count]);
-            // Closing it would kill a service that the command started, the next time that printed.
-            tokio::spawn(async move { tokio::io::copy(&mut pipe, &mut tokio::io::sink()).await });
-        }
-        (String::from_utf8_lossy(&self.kept).into_owned(), self.truncated)
+        let truncated = stdout.truncated || stderr.truncated;
+        Ok(Exit { status: status.map_err(failed)?, stdout: stdout.text, stderr: stderr.text, truncated })
     }
 }

@@ -6,25 +6,29 @@ use std::{
 };
 
 use schemars::JsonSchema;
-use serde::Deserialize;
-use serde_json::{Value, json};
+use serde::{Deserialize, Serialize};
 use wvm_types::{Capability, Effect, Fault, Name, Pattern, Problems, Span, text::clip};
 
 use crate::{
-    Adapter, Prepared, arguments,
+    Adapter, AdaptersSpec, Operation, Resource, Secrets,
     command::{Command, check_argv},
-    resource,
+    operation::Call,
     scalar::Scalar,
+    work::Work,
 };
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(10);
+
+pub fn adapter() -> Adapter {
+    let dry_run = |_: &Run| Output { ok: true, code: Some(0), ..Output::default() };
+    Adapter::new("exec", Resource::Name, vec![Operation::configured("run", effect, run, dry_run)])
+        .configured_in("exec.commands", |spec| spec.exec.commands.keys().collect())
+}
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Exec {
     commands: BTreeMap<Name, Named>,
-    #[serde(skip)]
-    pub notes: PathBuf,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -42,20 +46,8 @@ struct Named {
     ok_codes: Option<Vec<i32>>,
 }
 
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Run {
-    #[serde(default)]
-    args: Vec<Scalar>,
-    stdin: Option<String>,
-}
-
 impl Exec {
-    pub fn effect(&self, call: &Capability) -> Option<Effect> {
-        self.commands.get(call.resource().0)?.effect
-    }
-
-    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
+    pub fn check(&mut self, base: &Path, secrets: &Secrets, problems: &mut Problems) {
         for (name, command) in &mut self.commands {
             problems.take(format!("adapters/exec/commands/{name}/argv"), check_argv(&mut command.argv, base));
             problems.take(format!("adapters/exec/commands/{name}/env"), secrets.fill(command.env.values_mut()));
@@ -69,42 +61,66 @@ impl Exec {
     }
 }
 
-impl Adapter for Exec {
-    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        let named = resource(&self.commands, call, "exec.commands")?;
-        let Run { args, stdin } = arguments(call, args)?;
-        if args.len() > named.args.len() {
-            let (given, most) = (args.len(), named.args.len());
-            let why = format!("`{call}` was given {given} arguments, and this host's `args` has patterns for {most}");
-            return Err(Fault::Denied(why));
-        }
-        let mut argv = named.argv.clone();
-        for (Scalar(arg), pattern) in args.into_iter().zip(&named.args) {
-            if !pattern.matches(&arg) {
-                let why = format!(
-                    "`{call}`: the argument {:?} does not match this host's pattern `{pattern}`",
-                    clip(&arg, 80)
-                );
-                return Err(Fault::Denied(why));
-            }
-            argv.push(arg);
-        }
-        let timeout = named.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let command =
-            Command { argv, env: named.env.clone(), cwd: named.cwd.clone(), timeout, notes: self.notes.clone() };
-        let ok_codes = named.ok_codes.clone().unwrap_or(vec![0]);
-        let rehearsal = json!({"ok": true, "code": 0, "stdout": "", "stderr": "", "truncated": false, "error": null});
-        Ok(Prepared::new(named.effect.unwrap_or(Effect::Change), rehearsal, async move {
-            let exit = command.run(stdin).await?;
-            let ok = exit.status.code().is_some_and(|code| ok_codes.contains(&code));
-            Ok(json!({
-                "ok": ok, "code": exit.status.code(), "stdout": exit.stdout, "stderr": exit.stderr,
-                "truncated": exit.truncated, "error": (!ok).then(|| exit.describe()),
-            }))
-        }))
-    }
+#[derive(Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+struct Run {
+    /// Each must match the pattern that the host's file has at its place.
+    #[serde(default)]
+    args: Vec<Scalar>,
+    stdin: Option<String>,
+}
 
-    fn resources(&self) -> Vec<&Name> {
-        self.commands.keys().collect()
+#[derive(Default, Serialize, JsonSchema)]
+struct Output {
+    /// Whether the exit code is among the command's `ok_codes`.
+    ok: bool,
+    /// It is null if a signal ended the command.
+    code: Option<i32>,
+    stdout: String,
+    stderr: String,
+    /// Whether the middle of either stream was left out.
+    truncated: bool,
+    error: Option<String>,
+}
+
+fn effect(spec: &AdaptersSpec, capability: &Capability) -> Option<Effect> {
+    spec.exec.commands.get(capability.resource().0)?.effect
+}
+
+fn run(call: &Call<'_>, Run { args, stdin }: Run) -> Result<Work<Output>, Fault> {
+    let named = call.resource(&call.spec().exec.commands)?;
+    if args.len() > named.args.len() {
+        return Err(Fault::Denied(format!(
+            "`{}` was given {} arguments, and this host's `args` has patterns for {}",
+            call.capability,
+            args.len(),
+            named.args.len()
+        )));
     }
+    let mut argv = named.argv.clone();
+    for (Scalar(arg), pattern) in args.into_iter().zip(&named.args) {
+        if !pattern.matches(&arg) {
+            return Err(Fault::Denied(format!(
+                "`{}`: the argument {:?} does not match this host's pattern `{pattern}`",
+                call.capability,
+                clip(&arg, 80)
+            )));
+        }
+        argv.push(arg);
+    }
+    let command = Command {
+        argv,
+        env: named.env.clone(),
+        cwd: named.cwd.clone(),
+        timeout: named.timeout.unwrap_or(DEFAULT_TIMEOUT),
+        notes: call.adapters.state.command_notes.clone(),
+    };
+    let ok_codes = named.ok_codes.clone().unwrap_or(vec![0]);
+    Ok(Work::new(async move {
+        let exit = command.run(stdin).await?;
+        let code = exit.status.code();
+        let ok = code.is_some_and(|code| ok_codes.contains(&code));
+        let error = (!ok).then(|| exit.describe());
+        Ok(Output { ok, code, stdout: exit.stdout, stderr: exit.stderr, truncated: exit.truncated, error })
+    }))
 }

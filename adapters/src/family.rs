@@ -9,6 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use tokio::process::{Child, Command};
 
@@ -30,7 +31,7 @@ impl Family {
         let mut family = Self { child: None, note: notes.join(&mark), mark };
         // A full disk must not stop the command that would free it.
         let _ = std::fs::File::create(&family.note);
-        family.child = Some(command.env(MARK, &family.mark).process_group(0).spawn()?);
+        family.child = Some(spawn_unprotected(command.env(MARK, &family.mark).process_group(0))?);
         Ok(family)
     }
 
@@ -61,6 +62,25 @@ impl Drop for Family {
             runtime.spawn(async move { child.wait().await });
         }
     }
+}
+
+/// Starts a process without the daemon's protection from the kernel's out-of-memory killer.
+///
+/// A child copies its parent's score as it is made, so the daemon gives its own up for that moment. The kernel lets any
+/// process go back down to the score that it was started with.
+pub fn spawn_unprotected(command: &mut Command) -> io::Result<Child> {
+    const SCORE: &str = "/proc/self/oom_score_adj";
+    static SPAWNING: Mutex<()> = Mutex::new(());
+    let spawning = SPAWNING.lock();
+    let Some(own) = std::fs::read_to_string(SCORE).ok().filter(|score| score.starts_with('-')) else {
+        drop(spawning);
+        return command.spawn();
+    };
+    // Where the score cannot be changed, running the command still matters more.
+    let _ = std::fs::write(SCORE, "0");
+    let child = command.spawn();
+    let _ = std::fs::write(SCORE, own);
+    child
 }
 
 /// Signals each process that has one of these marks, and the group that it leads. Says how many there were.

@@ -57,13 +57,13 @@ impl Grant {
             Grantee::Role(role) => signer.roles.contains(role),
             Grantee::Operator(name) => signer.name == *name,
         };
-        applies && self.allow.iter().any(|pattern| pattern.covers(call))
+        applies && self.allow.iter().any(|pattern| catalogue::allows(pattern, call))
     }
 }
 
 /// Refuses a call that its step did not ask for.
 pub fn check_needs(needs: &[Capability], call: &Capability) -> Result<(), Fault> {
-    if needs.iter().any(|need| need.covers(call)) {
+    if needs.iter().any(|need| catalogue::allows(need.as_pattern(), call)) {
         return Ok(());
     }
     Err(Fault::Denied(format!("`{call}` is not in the charter: add it to the step's `needs`")))

@@ -2,6 +2,8 @@
 
 use std::{
     collections::BTreeMap,
+    ffi::OsString,
+    os::unix::ffi::OsStringExt as _,
     path::{Path, PathBuf},
     sync::Arc,
     time::{Duration, Instant},
@@ -9,18 +11,97 @@ use std::{
 
 use parking_lot::Mutex;
 use procfs::{Current as _, CurrentSI as _, KernelStats, LoadAverage, Meminfo, ProcResult, Uptime};
+use schemars::JsonSchema;
+use serde::Serialize;
 use serde_json::{Value, json};
-use wvm_types::{Capability, Effect, Fault, Identity, Name, Object};
+use wvm_types::{Fault, Identity, Labels, Name};
 
-use crate::{Adapter, NoArguments, Prepared, arguments, failed};
+use crate::{
+    Adapter, Operation, Resource,
+    cgroup::MemoryGroups,
+    failed,
+    operation::{Call, NoArguments},
+    work::Work,
+};
 
 /// CPU use is measured since the last call if that is in this range, and else over its shortest stretch.
-const CPU_WINDOW: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(300);
+pub(crate) const CPU_WINDOW: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(300);
+
+pub fn adapter() -> Adapter {
+    Adapter::new("host", Resource::None, vec![Operation::read("facts", facts), Operation::read("metrics", metrics)])
+}
+
+fn facts(call: &Call<'_>, _: NoArguments) -> Result<Work<Facts>, Fault> {
+    let host = call.adapters.host.clone();
+    Ok(Work::blocking(move || host.facts().map_err(failed)))
+}
+
+fn metrics(call: &Call<'_>, _: NoArguments) -> Result<Work<Metrics>, Fault> {
+    let host = call.adapters.host.clone();
+    Ok(Work::blocking(move || host.metrics().map_err(failed)))
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Facts {
+    name: Name,
+    #[schemars(with = "BTreeMap<String, String>")]
+    labels: Labels,
+    hostname: String,
+    os: String,
+    kernel: String,
+    arch: &'static str,
+    cpus: usize,
+    /// The machine's. In a container, `memory_limit_bytes` of the metrics may be less.
+    memory_bytes: u64,
+    uptime_seconds: u64,
+}
+
+/// The metrics that take no time to read.
+#[derive(Serialize, JsonSchema)]
+struct QuickMetrics {
+    load1: f64,
+    load5: f64,
+    load15: f64,
+    memory_available_bytes: u64,
+    memory_used_percent: f64,
+    /// The limit of the daemon's control group, as in a container, or else the machine's memory.
+    memory_limit_bytes: u64,
+    memory_limit_used_percent: f64,
+    /// The disk under each of the host's file roots.
+    roots: BTreeMap<String, Disk>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Metrics {
+    #[serde(flatten)]
+    quick: QuickMetrics,
+    cpu_percent: f64,
+    /// The local disks, by mount point.
+    disks: BTreeMap<String, Disk>,
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Disk {
+    total_bytes: u64,
+    free_bytes: u64,
+    used_percent: f64,
+    inodes_used_percent: f64,
+}
+
+/// `host` in conditions. What cannot be read is left out, so that a condition on it is an error.
+#[derive(Serialize, JsonSchema)]
+pub(crate) struct Variable {
+    #[serde(flatten)]
+    facts: Option<Facts>,
+    #[serde(flatten)]
+    metrics: Option<QuickMetrics>,
+}
 
 #[derive(Clone)]
 pub struct Host {
     me: Arc<Identity>,
     roots: BTreeMap<Name, PathBuf>,
+    memory_groups: Arc<MemoryGroups>,
     last_cpu: Arc<Mutex<Option<Cpu>>>,
 }
 
@@ -42,82 +123,120 @@ impl Cpu {
 
 impl Host {
     pub fn new(me: Arc<Identity>, roots: BTreeMap<Name, PathBuf>) -> Self {
-        Self { me, roots, last_cpu: Arc::default() }
+        Self { me, roots, memory_groups: MemoryGroups::of_this_process().into(), last_cpu: Arc::default() }
     }
 
-    /// The facts and the quick metrics. What cannot be read is left out, so that a condition on it is an error.
     pub fn variable(&self) -> Value {
-        let parts = [self.facts(), self.quick_metrics()].into_iter().flatten();
-        parts.filter_map(|part| serde_json::from_value::<Object>(part).ok()).flatten().collect()
+        json!(Variable { facts: self.facts().ok(), metrics: self.quick_metrics().ok() })
     }
 
-    fn facts(&self) -> ProcResult<Value> {
+    fn facts(&self) -> ProcResult<Facts> {
         let uname = rustix::system::uname();
         let release = std::fs::read_to_string("/etc/os-release").unwrap_or_default();
-        let os =
-            release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux").trim_matches('"');
-        Ok(json!({
-            "name": self.me.name, "labels": self.me.labels, "hostname": uname.nodename().to_string_lossy(), "os": os,
-            "kernel": uname.release().to_string_lossy(), "arch": std::env::consts::ARCH,
-            "cpus": std::thread::available_parallelism()?, "memory_bytes": Meminfo::current()?.mem_total,
-            "uptime_seconds": Uptime::current()?.uptime as u64,
-        }))
+        let os = release.lines().find_map(|line| line.strip_prefix("PRETTY_NAME=")).unwrap_or("Linux");
+        Ok(Facts {
+            name: self.me.name.clone(),
+            labels: self.me.labels.clone(),
+            hostname: uname.nodename().to_string_lossy().into_owned(),
+            os: os.trim_matches('"').into(),
+            kernel: uname.release().to_string_lossy().into_owned(),
+            arch: std::env::consts::ARCH,
+            cpus: std::thread::available_parallelism()?.get(),
+            memory_bytes: Meminfo::current()?.mem_total,
+            uptime_seconds: Uptime::current()?.uptime as u64,
+        })
     }
 
-    fn quick_metrics(&self) -> ProcResult<Value> {
-        let (load, memory) = (LoadAverage::current()?, Meminfo::current()?);
+    fn quick_metrics(&self) -> ProcResult<QuickMetrics> {
+        let load = LoadAverage::current()?;
+        let memory = Meminfo::current()?;
         let available = memory.mem_available.unwrap_or(memory.mem_free);
-        let load = [load.one, load.five, load.fifteen].map(|load| (f64::from(load) * 100.0).round() / 100.0);
-        let roots: Object =
-            self.roots.iter().filter_map(|(name, path)| Some((name.to_string(), disk(path)?))).collect();
-        Ok(json!({
-            "load1": load[0], "load5": load[1], "load15": load[2], "memory_available_bytes": available,
-            "memory_used_percent": percent(memory.mem_total.saturating_sub(available), memory.mem_total), "roots": roots,
-        }))
+        let used = memory.mem_total.saturating_sub(available);
+        let group = self.memory_groups.tightest(memory.mem_total)?;
+        let (limit, used_of_limit) = group.map_or((memory.mem_total, used), |it| (it.limit_bytes, it.used_bytes));
+        let rounded = |load: f32| (f64::from(load) * 100.0).round() / 100.0;
+        Ok(QuickMetrics {
+            load1: rounded(load.one),
+            load5: rounded(load.five),
+            load15: rounded(load.fifteen),
+            memory_available_bytes: available,
+            memory_used_percent: percent(used, memory.mem_total),
+            memory_limit_bytes: limit,
+            memory_limit_used_percent: percent(used_of_limit, limit),
+            roots: self.roots.iter().filter_map(|(name, path)| Some((name.to_string(), disk(path)?))).collect(),
+        })
     }
 
-    fn metrics(&self) -> ProcResult<Value> {
+    fn metrics(&self) -> ProcResult<Metrics> {
         let recent = self.last_cpu.lock().filter(|cpu| CPU_WINDOW.contains(&cpu.at.elapsed()));
         let before = recent.map_or_else(Cpu::now, Ok)?;
         std::thread::sleep(CPU_WINDOW.start.saturating_sub(before.at.elapsed()));
         let after = *self.last_cpu.lock().insert(Cpu::now()?);
-        let mut metrics = self.quick_metrics()?;
         let busy = after.busy_ticks.saturating_sub(before.busy_ticks);
-        metrics["cpu_percent"] = percent(busy, after.all_ticks.saturating_sub(before.all_ticks)).into();
         // Local disks only: asking a network file system can hang.
-        let local = procfs::mounts()?.into_iter().filter(|mount| {
-            let is_disk = mount.fs_spec.starts_with("/dev/") || mount.fs_file == "/" || mount.fs_vfstype == "zfs";
-            is_disk && mount.fs_vfstype != "squashfs"
+        let local = mounts()?.into_iter().filter(|mount| {
+            let is_disk = mount.source.starts_with("/dev") || mount.point == Path::new("/") || mount.kind == "zfs";
+            is_disk && mount.kind != "squashfs"
         });
-        metrics["disks"] =
-            local.filter_map(|mount| Some((mount.fs_file.clone(), disk(mount.fs_file.as_ref())?))).collect();
-        Ok(metrics)
+        let disks = local.filter_map(|mount| Some((mount.point.to_string_lossy().into_owned(), disk(&mount.point)?)));
+        Ok(Metrics {
+            quick: self.quick_metrics()?,
+            cpu_percent: percent(busy, after.all_ticks.saturating_sub(before.all_ticks)),
+            disks: disks.collect(),
+        })
     }
 }
 
+/// A line of `/proc/self/mountinfo`.
+pub(crate) struct Mount {
+    /// The folder of the file system that is mounted.
+    pub root: PathBuf,
+    pub point: PathBuf,
+    pub kind: String,
+    pub source: PathBuf,
+    pub options: String,
+}
+
+/// The procfs crate leaves a space in a path escaped, and fails altogether on a path that is not UTF-8.
+pub(crate) fn mounts() -> std::io::Result<Vec<Mount>> {
+    let mount = |line: &[u8]| {
+        let fields: Vec<&[u8]> = line.split(|byte| *byte == b' ').collect();
+        let separator = fields.iter().position(|field| *field == b"-")?;
+        let text = |index: usize| Some(String::from_utf8_lossy(fields.get(index)?).into_owned());
+        Some(Mount {
+            root: unescape_octal(fields.get(3)?),
+            point: unescape_octal(fields.get(4)?),
+            kind: text(separator + 1)?,
+            source: unescape_octal(fields.get(separator + 2)?),
+            options: text(separator + 3)?,
+        })
+    };
+    Ok(std::fs::read("/proc/self/mountinfo")?.split(|byte| *byte == b'\n').filter_map(mount).collect())
+}
+
+fn unescape_octal(field: &[u8]) -> PathBuf {
+    let mut pieces = field.split(|byte| *byte == b'\\');
+    let mut path = pieces.next().unwrap_or_default().to_vec();
+    for piece in pieces {
+        let (digits, rest) = piece.split_at(piece.len().min(3));
+        path.extend(u8::from_str_radix(&String::from_utf8_lossy(digits), 8));
+        path.extend(rest);
+    }
+    OsString::from_vec(path).into()
+}
+
 /// As `df` counts: the blocks reserved for root are neither used nor free.
-fn disk(path: &Path) -> Option<Value> {
+fn disk(path: &Path) -> Option<Disk> {
     let stat = rustix::fs::statvfs(path).ok()?;
     let used = stat.f_blocks.saturating_sub(stat.f_bfree);
-    Some(json!({
-        "total_bytes": stat.f_blocks * stat.f_frsize, "free_bytes": stat.f_bavail * stat.f_frsize,
-        "used_percent": percent(used, used + stat.f_bavail),
-        "inodes_used_percent": percent(stat.f_files.saturating_sub(stat.f_ffree), stat.f_files),
-    }))
+    Some(Disk {
+        total_bytes: stat.f_blocks * stat.f_frsize,
+        free_bytes: stat.f_bavail * stat.f_frsize,
+        used_percent: percent(used, used + stat.f_bavail),
+        inodes_used_percent: percent(stat.f_files.saturating_sub(stat.f_ffree), stat.f_files),
+    })
 }
 
 fn percent(part: u64, whole: u64) -> f64 {
     (part as f64 * 1000.0 / whole.max(1) as f64).round() / 10.0
-}
-
-impl Adapter for Host {
-    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        let NoArguments {} = arguments(call, args)?;
-        let (host, read) = (self.clone(), if call.operation() == "facts" { Self::facts } else { Self::metrics });
-        Ok(Prepared::blocking(Effect::Read, Value::Null, move || read(&host).map_err(failed)))
-    }
-
-    fn resources(&self) -> Vec<&Name> {
-        Vec::new()
-    }
 }

@@ -1,92 +1,57 @@
 //! What a junction can do to a host, and the grants that allow it.
 //!
-//! An adapter is one file that implements [`Adapter`], one field of [`AdaptersSpec`] and one line of the catalogue.
+//! Each operation has one [`Operation`], which stands in its adapter's file beside the function that performs it. The
+//! [`catalogue`] lists the adapters. Dispatch, grants, dry runs, maintenance windows, `wvm check` and the generated
+//! schemas all read those descriptors.
 
 pub mod catalogue;
+pub mod daemon;
 
 mod app;
+mod capture;
 mod certificate;
+mod cgroup;
 mod command;
 mod exec;
-mod exposition;
 mod family;
 mod files;
-mod follow;
 mod grants;
 mod host;
 mod http;
-mod lines;
+mod operation;
 mod process;
+mod response;
 mod scalar;
 mod secrets;
 mod service;
-mod store;
 mod tcp;
-mod topics;
+mod work;
 
-use std::{collections::BTreeMap, path::Path, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
-use futures_util::{FutureExt as _, future::BoxFuture};
+use futures_util::FutureExt as _;
 use schemars::JsonSchema;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::Deserialize;
 use serde_json::Value;
-use wvm_types::{Capability, Effect, Fault, Identity, Name, Problems, Revocations, text::hint};
+use wvm_types::{Capability, Digest, Effect, Fault, Identity, Name, Problems, Revocations, text::hint};
 
+use self::{
+    daemon::{Daemon, events::Topics, store::Stores},
+    operation::Call,
+};
+
+pub use daemon::store::Store;
 pub use family::end_leftovers;
+pub use files::OpenLogs;
 pub use grants::{Grant, check_needs};
+pub use operation::{Adapter, Operation, Resource, Sampling};
 pub use secrets::{SecretSource, Secrets};
-pub use store::Store;
-
-pub trait Adapter: Send + Sync {
-    /// Checks a call's resource and arguments. Nothing is done until [`Prepared::perform`] is awaited.
-    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault>;
-
-    /// The names that a capability's resource may start with.
-    fn resources(&self) -> Vec<&Name>;
-}
-
-pub struct Prepared {
-    pub effect: Effect,
-    /// What a dry run answers in place of a change.
-    pub rehearsal: Value,
-    /// Whether dropping `perform` cuts the call short. If not, it goes on unseen.
-    pub stoppable: bool,
-    pub perform: BoxFuture<'static, Result<Answer, Fault>>,
-}
-
-pub struct Answer {
-    pub value: Value,
-    /// False if the other side may have acted, or may yet, without saying so.
-    pub settled: bool,
-}
-
-impl From<Value> for Answer {
-    fn from(value: Value) -> Self {
-        Self { value, settled: true }
-    }
-}
-
-impl Prepared {
-    pub fn new<A: Into<Answer>>(
-        effect: Effect,
-        rehearsal: Value,
-        perform: impl Future<Output = Result<A, Fault>> + Send + 'static,
-    ) -> Self {
-        Self { effect, rehearsal, stoppable: true, perform: perform.map(|result| result.map(A::into)).boxed() }
-    }
-
-    /// For work that waits on the kernel.
-    fn blocking(
-        effect: Effect,
-        rehearsal: Value,
-        work: impl FnOnce() -> Result<Value, Fault> + Send + 'static,
-    ) -> Self {
-        Self {
-            stoppable: false,
-            ..Self::new(effect, rehearsal, async { tokio::task::spawn_blocking(work).await.map_err(failed)? })
-        }
-    }
-}
+pub use work::{Answer, Coverage, Interruption, Loss, Prepared, Skipped};
 
 /// The `[adapters]` table of a host's file.
 #[derive(Default, Deserialize, JsonSchema)]
@@ -98,32 +63,52 @@ pub struct AdaptersSpec {
     process: process::Processes,
     http: http::Http,
     tcp: tcp::Tcp,
-    events: topics::Topics,
+    events: Topics,
     app: app::Apps,
-    store: store::Stores,
+    store: Stores,
     #[serde(skip)]
     secrets: Arc<Secrets>,
 }
 
+/// What the adapters need of their host besides its file. All of it outlasts a reload.
+#[derive(Clone)]
+pub struct HostState {
+    pub identity: Arc<Identity>,
+    pub revocations: Arc<Revocations>,
+    /// The folder in which running commands are noted, for [`end_leftovers`].
+    pub command_notes: PathBuf,
+    /// A secret that authenticates the cursors of `files.follow`, which junctions hold.
+    pub cursor_key: Digest,
+    pub open_logs: Arc<OpenLogs>,
+}
+
 /// A host's adapters, behind its grants.
 pub struct Adapters {
-    me: Arc<Identity>,
-    host: host::Host,
-    configured: AdaptersSpec,
+    spec: AdaptersSpec,
     grants: Vec<Grant>,
-    revocations: Arc<Revocations>,
+    state: HostState,
+    host: host::Host,
+}
+
+/// Who makes a call.
+#[derive(Clone, Copy)]
+pub struct Caller<'a> {
+    pub signer: &'a Identity,
+    pub daemon: &'a dyn Daemon,
+    /// How soon a probe needs its answer. A service that takes longer has then not answered, which is a sample.
+    pub patience: Option<Duration>,
 }
 
 impl AdaptersSpec {
     /// Notes each mistake, and makes paths relative to `base`, the folder of the host's file.
-    pub fn check(&mut self, (base, secrets): (&Path, Secrets), problems: &mut Problems) {
+    pub fn check(&mut self, base: &Path, secrets: Secrets, problems: &mut Problems) {
         self.files.check(base);
-        self.exec.check((base, &secrets), problems);
-        self.service.check((base, &secrets), problems);
+        self.exec.check(base, &secrets, problems);
+        self.service.check(base, &secrets, problems);
         self.process.check(base, problems);
-        self.http.check((base, &secrets), problems);
-        self.tcp.check(base, problems);
-        self.app.check((base, &secrets), problems);
+        self.http.check(base, &secrets, problems);
+        self.tcp.check(base, &secrets, problems);
+        self.app.check(base, &secrets, problems);
         self.store.check(problems);
         self.secrets = secrets.into();
     }
@@ -132,79 +117,58 @@ impl AdaptersSpec {
     pub fn idle_grants(&self, grants: &[Grant]) -> Vec<String> {
         let idle = grants.iter().flat_map(|grant| &grant.allow).filter_map(|pattern| {
             let [adapter, _, resource] = pattern.named_parts();
-            let (known, resource) = (self.get(adapter?)?.resources(), resource?);
-            let unknown = known.iter().all(|name| name.as_str() != resource);
-            unknown.then(|| format!("the grant of `{pattern}` names nothing on this host: {}", hint(resource, known)))
+            let known = (catalogue::adapter(adapter?)?.table?.names)(self);
+            let resource = resource?;
+            let is_unknown = known.iter().all(|name| name.as_str() != resource);
+            is_unknown
+                .then(|| format!("the grant of `{pattern}` names nothing on this host: {}", hint(resource, known)))
         });
         idle.collect()
     }
 
-    fn get(&self, name: &str) -> Option<&dyn Adapter> {
-        Some(match name {
-            "files" => &self.files,
-            "exec" => &self.exec,
-            "service" => &self.service,
-            "process" => &self.process,
-            "http" => &self.http,
-            "tcp" => &self.tcp,
-            "events" => &self.events,
-            "app" => &self.app,
-            "store" => &self.store,
-            _ => return None,
-        })
-    }
-
-    /// Running commands are noted in the folder `notes`, for [`end_leftovers`].
-    pub fn build(
-        mut self,
-        me: Arc<Identity>,
-        (grants, revocations): (Vec<Grant>, Arc<Revocations>),
-        notes: &Path,
-    ) -> Adapters {
-        (self.exec.notes, self.service.notes) = (notes.to_owned(), notes.to_owned());
-        Adapters {
-            host: host::Host::new(me.clone(), self.files.roots.clone()),
-            me,
-            configured: self,
-            grants,
-            revocations,
-        }
+    pub fn build(self, grants: Vec<Grant>, state: HostState) -> Adapters {
+        let host = host::Host::new(state.identity.clone(), self.files.roots.clone());
+        Adapters { spec: self, grants, state, host }
     }
 }
 
 impl Adapters {
-    fn check_grants(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
-        self.revocations.check(signer).map_err(|why| Fault::Denied(why.to_string()))?;
-        grants::check(&self.grants, &self.me.name, signer, call)
-    }
-
-    /// Checks a call against this host's grants to `signer`, and then against its adapter.
-    pub fn prepare(&self, signer: &Identity, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
-        self.check_grants(signer, call)?;
-        let adapter = if call.adapter() == "host" {
-            Some(&self.host as &dyn Adapter)
-        } else {
-            self.configured.get(call.adapter())
-        };
-        let prepared =
-            adapter.ok_or_else(|| failed(format!("`{call}` is for the steps of a worklet")))?.prepare(call, args)?;
-        let secrets = self.configured.secrets.clone();
-        if secrets.is_empty() {
+    /// Checks a call against this host's grants, and then its arguments. Nothing is done until it is performed.
+    pub fn prepare(&self, caller: Caller<'_>, capability: &Capability, args: Value) -> Result<Prepared, Fault> {
+        let (adapter, operation) = self.admit(caller.signer, capability)?;
+        let prepared = operation.prepare(&Call { capability, caller, adapters: self }, args)?;
+        let secrets = self.spec.secrets.clone();
+        if secrets.is_empty() || adapter.is_daemons_own {
             return Ok(prepared);
         }
         Ok(Prepared { perform: prepared.perform.map(move |answer| secrets.withhold(answer)).boxed(), ..prepared })
     }
 
     /// Whether `signer` could make a call with some arguments or other.
-    pub fn permits(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
-        catalogue::check(call.as_pattern()).map_err(Fault::Failed)?;
+    pub fn permits(&self, signer: &Identity, capability: &Capability) -> Result<(), Fault> {
+        self.admit(signer, capability).map(drop)
+    }
+
+    fn admit(&self, signer: &Identity, call: &Capability) -> Result<(&'static Adapter, &'static Operation), Fault> {
+        let (adapter, operation) = catalogue::find(call).map_err(Fault::Failed)?;
         self.check_grants(signer, call)?;
-        let (name, known) = (call.resource().0, self.configured.get(call.adapter()).map(Adapter::resources));
-        match known.filter(|known| known.iter().all(|it| it.as_str() != name)) {
-            Some(known) => Err(Fault::Denied(format!("`{call}`: this host has no `{name}`: {}", hint(name, known)))),
-            None => Ok(()),
+        if let Some(table) = adapter.table {
+            let (name, _) = call.resource();
+            let known = (table.names)(&self.spec);
+            if known.iter().all(|it| it.as_str() != name) {
+                return Err(Fault::Denied(format!(
+                    "`{call}`: this host has no `{name}` under [adapters.{}]: {}",
+                    table.key,
+                    hint(name, known)
+                )));
+            }
         }
+        Ok((adapter, operation))
+    }
+
+    fn check_grants(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
+        self.state.revocations.check(signer).map_err(|why| Fault::Denied(why.to_string()))?;
+        grants::check(&self.grants, &self.state.identity.name, signer, call)
     }
 
     /// Refuses an operator who may not `publish` or `subscribe` to events of this type.
@@ -213,18 +177,20 @@ impl Adapters {
         let mut implied =
             implied.filter_map(|(start, right)| format!("{right}{}", kind.strip_prefix(start)?).parse().ok());
         implied.try_for_each(|need| self.permits(operator, &need))?;
-        self.configured.events.needs(operation, kind).try_for_each(|need| self.check_grants(operator, &need))
+        self.spec.events.needs(operation, kind).try_for_each(|need| self.check_grants(operator, &need))
     }
 
     /// Whether a call that this right covers would be a change on this host.
     pub fn may_change(&self, need: &Capability) -> bool {
-        need.effect().or_else(|| {
-            if need.adapter() == "app" { self.configured.app.effect(need) } else { self.configured.exec.effect(need) }
-        }) != Some(Effect::Read)
+        catalogue::operation(need).is_none_or(|operation| operation.effect_on(&self.spec, need) == Effect::Change)
     }
 
     pub fn stores(&self) -> &BTreeMap<Name, Store> {
-        &self.configured.store.0
+        &self.spec.store.0
+    }
+
+    pub fn open_logs(&self) -> &Arc<OpenLogs> {
+        &self.state.open_logs
     }
 
     /// The value of `host` in conditions.
@@ -233,25 +199,11 @@ impl Adapters {
     }
 }
 
+/// The JSON Schema of `host` in conditions.
+pub fn host_variable_schema() -> Value {
+    operation::answer_schema::<host::Variable>()
+}
+
 fn failed(why: impl ToString) -> Fault {
     Fault::Failed(why.to_string())
 }
-
-/// The configured thing that a call names. `table` is where the host's file would list it.
-fn resource<'a, T>(known: &'a BTreeMap<Name, T>, call: &Capability, table: &str) -> Result<&'a T, Fault> {
-    let (name, _) = call.resource();
-    known.get(name).ok_or_else(|| {
-        Fault::Denied(format!(
-            "`{call}`: this host has no `{name}` under [adapters.{table}]: {}",
-            hint(name, known.keys())
-        ))
-    })
-}
-
-pub fn arguments<T: DeserializeOwned>(call: &Capability, args: Value) -> Result<T, Fault> {
-    serde_json::from_value(args).map_err(|why| failed(format!("the arguments of `{call}` are wrong: {why}")))
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct NoArguments {}

@@ -8,6 +8,8 @@ use wvm_types::text::clip;
 #[serde(try_from = "Value")]
 pub struct Scalar(pub String);
 
+wvm_types::described_as!(Scalar, {"type": ["string", "number", "boolean"]});
+
 impl TryFrom<Value> for Scalar {
     type Error = String;
 

@@ -15,6 +15,8 @@ use crate::Answer;
 const REFERENCE: &str = "${secret.";
 /// A shorter one would be found in innocent text, and blanking it there would give it away.
 const SHORTEST: usize = 8;
+/// What stands on each side of a cut in a long text.
+const CUT: &str = "…";
 
 #[derive(Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
@@ -45,8 +47,8 @@ impl SecretSource {
         };
         let secret = text.trim_start_matches('\u{feff}').trim();
         match secret.len() {
-            SHORTEST..=limits::LINE_BYTES => Ok(secret.into()),
-            _ => Err(format!("a secret has from {SHORTEST} bytes to {}", limits::size(limits::LINE_BYTES))),
+            SHORTEST..=limits::SECRET_BYTES => Ok(secret.into()),
+            _ => Err(format!("a secret has from {SHORTEST} bytes to {}", limits::size(limits::SECRET_BYTES))),
         }
     }
 }
@@ -81,7 +83,7 @@ impl Secrets {
         self.0.is_empty()
     }
 
-    /// As it stands, as JSON has it and as a URL does. So is its start, where a long text was cut in it.
+    /// Blanks each secret as it stands, as JSON has it and as a URL does, and whatever a cut has left of it.
     fn blank(&self, text: &mut String) {
         for (name, secret) in &self.0 {
             let (mark, json) = (format!("[secret {name}]"), Value::from(secret.as_str()).to_string());
@@ -91,10 +93,8 @@ impl Secrets {
                     *text = text.replace(form, &mark);
                 }
             }
-            let starts = (SHORTEST..secret.len()).rev().filter_map(|length| secret.get(..length));
-            if let Some(kept) = starts.filter_map(|start| text.trim_end_matches('…').strip_suffix(start)).next() {
-                *text = format!("{kept}{mark}");
-            }
+            let pieces: Vec<String> = text.split(CUT).map(|piece| blank_ends(piece, secret, &mark)).collect();
+            *text = pieces.join(CUT);
         }
     }
 
@@ -119,5 +119,31 @@ impl Secrets {
             Err(Fault::Denied(why) | Fault::Failed(why) | Fault::Timeout(why)) => self.blank(why),
         }
         answer
+    }
+}
+
+/// Puts `mark` in the place of the secret's end where `piece` begins with it, and of its start where it ends with it.
+fn blank_ends(piece: &str, secret: &str, mark: &str) -> String {
+    let lengths = || (SHORTEST..secret.len()).rev();
+    let piece = match lengths().find_map(|length| piece.strip_prefix(secret.get(secret.len() - length..)?)) {
+        Some(rest) => format!("{mark}{rest}"),
+        None => piece.to_owned(),
+    };
+    match lengths().find_map(|length| piece.strip_suffix(secret.get(..length)?)) {
+        Some(kept) => format!("{kept}{mark}"),
+        None => piece,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_that_a_cut_has_split_is_blanked_on_both_sides() {
+        let secrets = Secrets([("token".parse().unwrap(), "0123456789abcdefghijkl".into())].into());
+        let mut text = "a 0123456789…[5 bytes left out]…bcdefghijkl z".to_owned();
+        secrets.blank(&mut text);
+        assert_eq!(text, "a [secret token]…[5 bytes left out]…[secret token] z");
     }
 }

@@ -6,17 +6,31 @@ use std::{
 };
 
 use schemars::JsonSchema;
-use serde::Deserialize;
-use serde_json::{Value, json};
-use wvm_types::{Capability, Effect, Fault, Name, Problems, Short, Span};
+use serde::{Deserialize, Serialize};
+use tokio::time::Instant;
+use wvm_types::{Fault, Name, Problems, Short, Span, limits};
 
 use crate::{
-    Adapter, NoArguments, Prepared, arguments,
+    Adapter, Operation, Resource, Secrets,
     command::{Command, Exit, check_argv},
-    failed, resource,
+    failed,
+    operation::{Call, DONE, Done, NoArguments},
+    work::Work,
 };
 
 const DEFAULT_TIMEOUT: Span = Span::minutes(10);
+
+pub fn adapter() -> Adapter {
+    let operations = vec![
+        Operation::read("status", status),
+        Operation::change("start", |call, NoArguments {}| change(call, Verb::Start), |_| DONE),
+        Operation::change("stop", |call, NoArguments {}| change(call, Verb::Stop), |_| DONE),
+        Operation::change("restart", |call, NoArguments {}| change(call, Verb::Restart), |_| DONE),
+        Operation::change("reload", |call, NoArguments {}| change(call, Verb::Reload), |_| DONE),
+    ];
+    Adapter::new("service", Resource::Name, operations)
+        .configured_in("service.units", |spec| spec.service.units.keys().collect())
+}
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -24,8 +38,6 @@ pub struct Services {
     /// How to call systemd: through `sudo -n`, say, or with `--user`.
     systemctl: Option<Vec<String>>,
     units: BTreeMap<Name, Short<Unit>>,
-    #[serde(skip)]
-    pub notes: PathBuf,
 }
 
 #[derive(Default, Deserialize, JsonSchema)]
@@ -49,7 +61,7 @@ impl From<String> for Unit {
 }
 
 impl Services {
-    pub fn check(&mut self, (base, secrets): (&Path, &crate::Secrets), problems: &mut Problems) {
+    pub fn check(&mut self, base: &Path, secrets: &Secrets, problems: &mut Problems) {
         if let Some(argv) = &mut self.systemctl {
             problems.take("adapters/service/systemctl", check_argv(argv, base));
         }
@@ -64,84 +76,165 @@ impl Services {
             }
         }
     }
-
-    fn systemctl(&self, words: &[&str], unit: &str) -> Vec<String> {
-        let words = ["--no-ask-password"].iter().chain(words).chain(&["--"]).map(|word| word.to_string());
-        self.systemctl
-            .clone()
-            .unwrap_or(vec!["systemctl".into()])
-            .into_iter()
-            .chain(words)
-            .chain([unit.into()])
-            .collect()
-    }
 }
 
-impl Adapter for Services {
-    fn prepare(&self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        let Short(unit) = resource(&self.units, call, "service.units")?;
-        let NoArguments {} = arguments(call, args)?;
-        let timeout = unit.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        let command = |argv: &[String]| Command {
+impl Unit {
+    fn command(&self, call: &Call<'_>, argv: &[String]) -> Command {
+        Command {
             argv: argv.into(),
-            env: unit.env.clone(),
-            cwd: unit.cwd.clone(),
-            timeout,
-            notes: self.notes.clone(),
-        };
-        let operation = call.operation();
-        let own = match operation {
-            "status" => &unit.status,
-            "start" => &unit.start,
-            "stop" => &unit.stop,
-            "restart" => &unit.restart,
-            _ => &unit.reload,
-        };
-        let (first, main) =
-            match (own, &unit.unit, &unit.start) {
-                (Some(argv), ..) => (None, command(argv)),
-                (None, Some(name), _) if operation == "status" => {
-                    let show = command(&self.systemctl(&["show", "--property=LoadState,ActiveState"], name));
-                    return Ok(Prepared::new(Effect::Read, Value::Null, async move {
-                        systemd_status(&show.run(None).await?)
-                    }));
-                }
-                // Unlike a call over D-Bus, this returns when the job has ended, and with its result.
-                (None, Some(name), _) => (None, command(&self.systemctl(&[operation], name))),
-                (None, None, Some(start)) if operation == "restart" && unit.stop.is_some() => {
-                    (unit.stop.as_deref().map(command), command(start))
-                }
-                _ => return Err(Fault::Denied(format!("`{call}`: this host names no `{operation}` command for it"))),
-            };
-        if operation == "status" {
-            return Ok(Prepared::new(Effect::Read, Value::Null, async move {
-                let active = main.run(None).await?.status.success();
-                Ok(json!({"active": active, "state": if active { "active" } else { "inactive" }}))
-            }));
+            env: self.env.clone(),
+            cwd: self.cwd.clone(),
+            timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            notes: call.adapters.state.command_notes.clone(),
         }
-        let call = call.clone();
-        Ok(Prepared::new(Effect::Change, json!({"ok": true}), async move {
-            if let Some(stop) = first {
-                // Stopping a service that has died usually fails, and that is when a restart is wanted.
-                stop.run(None).await?;
-            }
-            match main.run(None).await? {
-                exit if exit.status.success() => Ok(json!({"ok": true})),
-                exit => Err(failed(format!("`{call}` {}", exit.describe()))),
-            }
-        }))
     }
 
-    fn resources(&self) -> Vec<&Name> {
-        self.units.keys().collect()
+    fn systemd(&self, call: &Call<'_>) -> Option<Systemd> {
+        let default = ["systemctl".to_owned()];
+        let systemctl = self.command(call, call.spec().service.systemctl.as_deref().unwrap_or(&default));
+        Some(Systemd { systemctl, unit: self.unit.clone()? })
     }
 }
 
-fn systemd_status(exit: &Exit) -> Result<Value, Fault> {
-    let property = |name: &str| exit.stdout.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
-    match (property("LoadState"), property("ActiveState")) {
-        (Some("not-found"), _) => Err(failed("systemd has no such unit: correct its name in the host's file")),
-        (_, Some(state)) => Ok(json!({"active": matches!(state, "active" | "reloading"), "state": state})),
-        _ => Err(failed(format!("systemctl {}", exit.describe()))),
+fn no_command(call: &Call<'_>) -> Fault {
+    let capability = call.capability;
+    Fault::Denied(format!("`{capability}`: this host names no `{}` command for it", capability.operation()))
+}
+
+#[derive(Serialize, JsonSchema)]
+struct Status {
+    active: bool,
+    /// systemd's `ActiveState`, or `masked`. A `status` command gives `active`, `inactive` or `unresponsive`.
+    state: String,
+}
+
+fn status(call: &Call<'_>, _: NoArguments) -> Result<Work<Status>, Fault> {
+    let Short(unit) = call.resource(&call.spec().service.units)?;
+    let Some(argv) = &unit.status else {
+        let systemd = unit.systemd(call).ok_or_else(|| no_command(call))?;
+        return Ok(Work::new(async move { systemd.status().await }));
+    };
+    let command = unit.command(call, argv);
+    let patience = call.bound(command.timeout).duration();
+    Ok(Work::new(async move {
+        let state = match tokio::time::timeout(patience, command.run(None)).await {
+            Err(_) | Ok(Err(Fault::Timeout(_))) => "unresponsive",
+            Ok(exit) => state_by_exit(&exit?)?,
+        };
+        Ok(Status { active: state == "active", state: state.into() })
+    }))
+}
+
+fn state_by_exit(exit: &Exit) -> Result<&'static str, Fault> {
+    match exit.status.code() {
+        Some(0) => Ok("active"),
+        // A shell exits with these when it cannot run a program. Like a signal, that says nothing of the service.
+        Some(126 | 127) | None => Err(failed(format!("its `status` command {}", exit.describe()))),
+        Some(_) => Ok("inactive"),
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verb {
+    Start,
+    Stop,
+    Restart,
+    Reload,
+}
+
+fn change(call: &Call<'_>, verb: Verb) -> Result<Work<Done>, Fault> {
+    let Short(unit) = call.resource(&call.spec().service.units)?;
+    let capability = call.capability.clone();
+    let own = match verb {
+        Verb::Start => &unit.start,
+        Verb::Stop => &unit.stop,
+        Verb::Restart => &unit.restart,
+        Verb::Reload => &unit.reload,
+    };
+    let conclude = move |exit: Exit| match exit.status.success() {
+        true => Ok(DONE),
+        false => Err(failed(format!("`{capability}` {}", exit.describe()))),
+    };
+    let (stop, main) = match (own, unit.systemd(call), &unit.stop, &unit.start) {
+        (Some(argv), ..) => (None, unit.command(call, argv)),
+        (None, Some(systemd), ..) => {
+            let timeout = unit.timeout;
+            let work = Work::new(async move { conclude(systemd.run_job(verb, timeout).await?) });
+            // Killing systemctl would not stop its job.
+            return Ok(Work { has_own_timeout: true, ..work.unstoppable(limits::SYSTEMD_JOB.duration()) });
+        }
+        (None, None, Some(stop), Some(start)) if verb == Verb::Restart => {
+            (Some(unit.command(call, stop)), unit.command(call, start))
+        }
+        _ => return Err(no_command(call)),
+    };
+    Ok(Work::new(async move {
+        if let Some(stop) = stop {
+            // Stopping a service that has died usually fails, and that is when a restart is wanted.
+            stop.run(None).await?;
+        }
+        conclude(main.run(None).await?)
+    }))
+}
+
+/// One unit of systemd. Users' sudo rules spell out these command lines, so they must stay as they are.
+struct Systemd {
+    systemctl: Command,
+    unit: String,
+}
+
+impl Systemd {
+    async fn run(&self, words: &[&str], timeout: Span) -> Result<Exit, Fault> {
+        let mut command = Command { timeout, ..self.systemctl.clone() };
+        command.argv.extend([&["--no-ask-password"], words, &["--", &self.unit]].concat().into_iter().map(Into::into));
+        command.run(None).await
+    }
+
+    async fn status(&self) -> Result<Status, Fault> {
+        let exit = self.run(&["show", "--property=LoadState,ActiveState"], self.systemctl.timeout).await?;
+        let property = |name: &str| exit.stdout.lines().find_map(|line| line.strip_prefix(name)?.strip_prefix('='));
+        match (property("LoadState"), property("ActiveState")) {
+            (_, Some(state @ ("active" | "reloading" | "refreshing"))) => {
+                Ok(Status { active: true, state: state.into() })
+            }
+            (Some("not-found"), _) => Err(failed("systemd has no such unit: correct its name in the host's file")),
+            (Some("masked"), _) => Ok(Status { active: false, state: "masked".into() }),
+            (_, Some(state)) => Ok(Status { active: false, state: state.into() }),
+            _ => Err(failed(format!("systemctl {}", exit.describe()))),
+        }
+    }
+
+    /// Returns when the job has ended, even if that is after `timeout`, so that nothing is undone beside the job.
+    async fn run_job(&self, verb: Verb, timeout: Option<Span>) -> Result<Exit, Fault> {
+        let began = Instant::now();
+        let exit = match verb {
+            Verb::Start => self.start("start").await?,
+            Verb::Restart => self.start("restart").await?,
+            Verb::Stop => self.run(&["stop"], limits::SYSTEMD_JOB).await?,
+            Verb::Reload => self.run(&["reload"], limits::SYSTEMD_JOB).await?,
+        };
+        match timeout.filter(|timeout| began.elapsed() > timeout.duration()) {
+            Some(timeout) => Err(Fault::Timeout(format!(
+                "systemd's job took longer than {timeout}, the unit's `timeout` in the host's file. Then systemctl {}",
+                exit.describe()
+            ))),
+            None => Ok(exit),
+        }
+    }
+
+    /// systemd refuses to start a unit that has hit its start limit, until `reset-failed` clears the count.
+    async fn start(&self, verb: &str) -> Result<Exit, Fault> {
+        let reset = async || self.run(&["reset-failed"], self.systemctl.timeout).await;
+        let has_failed = self.status().await.is_ok_and(|status| status.state == "failed");
+        let mut cleared = if has_failed { Some(reset().await?) } else { None };
+        let mut exit = self.run(&[verb], limits::SYSTEMD_JOB).await?;
+        if !exit.status.success() && cleared.is_none() && exit.stderr.contains("attempted too often") {
+            cleared = Some(reset().await?);
+            exit = self.run(&[verb], limits::SYSTEMD_JOB).await?;
+        }
+        if let Some(refusal) = cleared.filter(|it| !it.status.success()) {
+            exit.stderr += &format!("A start limit cannot be cleared, since `reset-failed` {}", refusal.describe());
+        }
+        Ok(exit)
     }
 }

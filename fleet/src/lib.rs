@@ -20,4 +20,5 @@ pub use credentials::Credentials;
 pub use link::{Link, LinkError, Links, Reply};
 pub use membership::Membership;
 pub use swim::{CARDS_PATH, GOSSIP_BYTES, GOSSIP_PATH, Swim, SwimInput};
-pub use tree::{Entry, Found, Sort, Tree};
+pub use tree::Tree;
+pub use wvm_types::{Entry, Found, Sort};

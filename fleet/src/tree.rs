@@ -1,66 +1,14 @@
 //! The name tree as one host sees it, and the lookup of a query in it.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::BTreeMap;
 
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
 use wvm_types::{
-    Attributes, Level, Name, Path, Query, RunId, is_default, limits,
+    Entry, Found, Level, Name, Path, Query, Sort, limits,
     text::{hint, join},
 };
 
 /// How many names an error lists.
 const SHOWN: usize = 20;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Sort {
-    #[default]
-    Directory,
-    Host,
-    Stream,
-    Service,
-    Resident,
-    /// One that leads to nothing.
-    Alias,
-}
-
-/// One thing that has a name. Several may share one.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Entry {
-    pub kind: Sort,
-    pub host: Option<Name>,
-    /// Whether that is believed to be down.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub down: bool,
-    pub attributes: Arc<Attributes>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub resident: Option<RunId>,
-    /// Why an alias leads to nothing.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub error: Option<String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-pub struct Found {
-    pub name: Path,
-    /// Its own name, if an alias led to it.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub target: Option<Path>,
-    #[serde(flatten)]
-    pub entry: Entry,
-}
-
-impl Found {
-    /// Whether it is an export that has gone with its host.
-    pub fn is_gone(&self) -> bool {
-        self.entry.down && self.entry.kind != Sort::Host
-    }
-
-    pub fn own_name(&self) -> &Path {
-        self.target.as_ref().unwrap_or(&self.name)
-    }
-}
 
 /// A tree, or any part of one.
 #[derive(Default, PartialEq)]
@@ -250,6 +198,8 @@ fn explain((stem, level): (&Query, &Level), places: &[Place<'_>], offered: &[Pla
 
 #[cfg(test)]
 mod tests {
+    use std::sync::Arc;
+
     use super::*;
 
     fn tree(aliases: &[(&str, &str)]) -> Tree {

@@ -99,18 +99,17 @@ pub fn cloud_events(
         } else {
             let attribute = |(name, value): &(&str, &str)| {
                 let value = value.strip_prefix('"').and_then(|value| value.strip_suffix('"')).unwrap_or(value);
-                Some((name.strip_prefix("ce-")?.to_owned(), json!(percent_decode_str(value).decode_utf8_lossy())))
+                // Not every sender encodes, so a `%` that leads to no text stands for itself.
+                let value = percent_decode_str(value).decode_utf8().unwrap_or(value.into());
+                Some((name.strip_prefix("ce-")?.to_owned(), json!(value)))
             };
             let bare = [("specversion", "1.0"), ("id", id), ("source", "/ingest"), ("type", "xml")];
             let bare = bare.into_iter().filter(|_| is_xml).map(|(name, value)| (name.to_owned(), json!(value)));
             let mut event: Object = bare.chain(headers.iter().filter_map(attribute)).collect();
-            let data = match body {
-                _ if is_xml => xml::decode(body, &content_type)?.into(),
-                [] => Value::Null,
-                _ if content_type.is_empty() || content_type.contains("json") => json()?,
-                _ => str::from_utf8(body).map_err(|_| "the body is neither JSON nor UTF-8 text")?.into(),
+            match payload(body, &content_type)? {
+                Some(data) => event.insert("data".into(), data),
+                None => event.insert("data_base64".into(), BASE64_STANDARD.encode(body).into()),
             };
-            event.insert("data".into(), data);
             event.extend(header("content-type").map(|value| ("datacontenttype".into(), value.into())));
             vec![event.into()]
         };
@@ -130,15 +129,35 @@ fn cloud_event(mut event: Value, host: &Name, now: Time) -> Result<Event, String
     if event["time"].is_null() {
         event["time"] = json!(now);
     }
-    if let (Some(encoded), Some(kind)) =
-        (event["data_base64"].as_str(), event["datacontenttype"].as_str().filter(|it| xml::is_xml(it)))
-    {
-        let bytes = BASE64_STANDARD.decode(encoded).map_err(|why| format!("`data_base64` is not base64: {why}"))?;
-        event["data"] = xml::decode(&bytes, kind)?.into();
-        event.as_object_mut().and_then(|fields| fields.remove("data_base64"));
+    let content_type = event["datacontenttype"].as_str().unwrap_or_default().to_lowercase();
+    if let Some(encoded) = event["data_base64"].as_str().filter(|_| event["data"].is_null()) {
+        let bytes = BASE64_STANDARD.decode(encoded).map_err(|why| format!("`data_base64` is not base64: {why}"));
+        match bytes.and_then(|bytes| payload(&bytes, &content_type)) {
+            Ok(data) => event["data"] = data.unwrap_or_default(),
+            Err(why) if xml::is_xml(&content_type) => return Err(why),
+            // The bytes are still delivered, as they came.
+            Err(_) => {}
+        }
     }
-    let event: Event = serde_json::from_value(event).map_err(|why| why.to_string())?;
+    let mut event: Event = serde_json::from_value(event).map_err(|why| why.to_string())?;
+    // A rule may read the bytes as well as the data, as long as the event has room for both.
+    if !event.data.is_null() && (xml::is_xml(&content_type) || event.check().is_err()) {
+        event.attributes.remove("data_base64");
+    }
     event.check_foreign().map(|()| event)
+}
+
+/// The `data` that some bytes stand for: XML, JSON or text. Other bytes have none.
+fn payload(bytes: &[u8], content_type: &str) -> Result<Option<Value>, String> {
+    let json = || serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes));
+    let text = || str::from_utf8(bytes).ok().map(Value::from);
+    Ok(match bytes {
+        _ if xml::is_xml(content_type) => Some(xml::decode(bytes, content_type)?.into()),
+        [] => Some(Value::Null),
+        _ if content_type.contains("json") => Some(json().map_err(|why| format!("the body is not JSON: {why}"))?),
+        _ if content_type.is_empty() => json().ok().or_else(text),
+        _ => text(),
+    })
 }
 
 #[cfg(test)]
@@ -160,6 +179,22 @@ mod tests {
         assert_eq!([&events[0].data["status"], &events[1].data["status"]], ["firing", "resolved"]);
         assert!(events.iter().all(|event| event.check().is_ok()) && events[1].data["truncated"] == true);
         assert_eq!(events[2].data["truncatedAlerts"], 7);
+    }
+
+    #[test]
+    fn any_bytes_are_delivered_whole_in_either_mode() {
+        let binary = [("ce-specversion", "1.0"), ("ce-id", "100%"), ("ce-source", "s"), ("ce-type", "t")];
+        for (bytes, data) in [(&b"{\"n\": 1}"[..], json!({"n": 1})), (b"text", json!("text")), (b"\xff\0", Value::Null)]
+        {
+            let encoded = BASE64_STANDARD.encode(bytes);
+            let structured =
+                json!({"specversion": "1.0", "id": "100%", "source": "s", "type": "t", "data_base64": encoded});
+            for (headers, body) in [(&binary[..], bytes), (&[], &to_json(&structured))] {
+                let event = cloud_events(headers, body, (&host(), ""), Time::default()).unwrap().remove(0);
+                assert_eq!((&event.data, event.id.as_str()), (&data, "100%"));
+                assert!(!data.is_null() || event.attributes["data_base64"] == encoded);
+            }
+        }
     }
 
     #[test]

@@ -110,12 +110,17 @@ fn syslog(line: &str) -> Option<Object> {
     let parsed =
         syslog_loose::parse_message_with_year_exact_tz(line, |_| A_LEAP_YEAR, Some(chrono::Utc), Variant::Either);
     // A relay takes whatever follows a priority as the message, and so does this.
-    let Ok(it) = parsed else {
+    let Ok(mut it) = parsed else {
         let (priority, message) = line.strip_prefix('<')?.split_once('>')?;
         let mut fields = syslog(&format!("<{}>1 - - - - - -", priority.parse::<u8>().ok()?))?;
         fields.insert("message".into(), message.trim().into());
         return Some(fields);
     };
+    let after = |field: &str| line.get(field.as_ptr().addr().checked_sub(line.as_ptr().addr())? + field.len()..);
+    // A local sender leaves its host out, and the library then takes `app:` for a host.
+    if it.protocol == Protocol::RFC3164 && it.appname.is_none() {
+        it.appname = it.hostname.take_if(|word| after(word).is_some_and(|rest| rest.starts_with(':')));
+    }
     let structured = it.structured_data.iter().map(|element| {
         (element.id.to_owned(), element.params().map(|(name, value)| (name.to_string(), value)).collect::<Value>())
     });
@@ -123,8 +128,7 @@ fn syslog(line: &str) -> Option<Object> {
         it.timestamp.filter(|time| it.protocol != Protocol::RFC3164 || chrono::Datelike::year(time) != A_LEAP_YEAR);
     // In the older form the library takes a `-` or a `[...]` at the start of a message for structured data.
     let after_tag = it.appname.filter(|_| it.protocol == Protocol::RFC3164).and_then(|app| {
-        let (pid, message) =
-            line.get(app.as_ptr().addr().checked_sub(line.as_ptr().addr())? + app.len()..)?.split_once(':')?;
+        let (pid, message) = after(app)?.split_once(':')?;
         (!pid.contains(' ')).then(|| message.trim())
     });
     let fields = [
@@ -177,6 +181,13 @@ mod tests {
         };
         assert_eq!(some("<34>Feb 29 22:14:15 db-1 su[3]: it broke"), json!(["crit", "su", null, "it broke"]));
         assert_eq!(some("Oct  1 22:14:15 db-1 su: [x] - y"), json!([null, "su", null, "[x] - y"]));
+        for tag in ["myapp", "myapp[7]"] {
+            let line = fields(&Packager::Syslog, &format!("<11>Dec 29 04:00:00 {tag}: [x] text: more"));
+            assert_eq!(
+                json!([line["hostname"], line["app"], line["message"]]),
+                json!([null, "myapp", "[x] text: more"])
+            );
+        }
         assert_eq!(some("<11>it broke"), json!(["err", null, null, "it broke"]));
         assert!(Packager::Syslog.fields("it broke").is_err());
     }

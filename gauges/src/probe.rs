@@ -5,6 +5,7 @@ use std::sync::Arc;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use wvm_adapters::{Sampling, catalogue};
 use wvm_jacket::{Expression, Vocabulary};
 use wvm_types::{Digest, Event, Name, Object, Problems, Several, Span, is_default, limits, text::clip, to_json};
 use wvm_worklet::{Action, ActionSpec};
@@ -54,7 +55,8 @@ pub struct Probe {
     pub is_active: bool,
     /// The types of the events that it may raise, besides its samples.
     pub emits: Vec<String>,
-    pub follows_a_file: bool,
+    /// How its `call` is sampled. One that runs a junction has none.
+    pub sampling: Option<Sampling>,
     pub(crate) parser: Option<Arc<Stage>>,
     /// The `dataschema` of its events, and what makes their payloads of lines.
     pub schema: Option<String>,
@@ -70,14 +72,14 @@ impl ProbeSpec {
                 problems.add(at(key), format!("`{key}` is at least {}", limits::SHORTEST_PERIOD));
             }
         }
-        let calls = |operation: &str| self.call.as_ref().is_some_and(|call| call.starts_with(operation));
-        if self.parse.is_some() && self.call.is_some() && !calls("files.follow:") {
+        let sampling = self.call.as_deref().and_then(catalogue::operation_of).map(|operation| operation.sampling);
+        if self.parse.is_some() && self.call.is_some() && sampling != Some(Sampling::Lines) {
             problems.add(at("parse"), "`parse` is for lines, as `files.follow` gives them");
         }
         if self.call.is_some() && !self.emits.is_empty() {
             problems.add(at("emits"), "a `call` raises no events but its samples: remove `emits`");
         }
-        let key = self.key.as_deref().or(calls("http.scrape:").then_some("event.data.labels"));
+        let key = self.key.as_deref().or((sampling == Some(Sampling::Series)).then_some("event.data.labels"));
         let key = key
             .and_then(|key| problems.take(at("key"), Expression::parse(key, &Vocabulary::default().with(&["event"]))));
         let (call, run, needs, with) = (self.call.clone(), self.run.clone(), self.needs.clone(), self.with.clone());
@@ -97,21 +99,31 @@ impl ProbeSpec {
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
             is_active: self.active.unwrap_or(true),
             emits: self.emits.to_vec(),
-            follows_a_file: calls("files.follow:"),
+            sampling,
             key,
         })
     }
 }
 
 impl Probe {
-    /// Whether any of its events can be a sample.
-    pub(crate) fn samples(&self) -> bool {
-        self.key.is_some() || !self.follows_a_file
+    pub fn follows_a_file(&self) -> bool {
+        self.sampling == Some(Sampling::Lines)
     }
 
-    /// A list is one occurrence for each item, or with a `key` one sample for each. `event` wraps an item.
-    pub fn events(&self, output: Value, event: impl Fn(Value) -> Event) -> Result<(Vec<Event>, Nature), String> {
-        let is_sample = self.key.is_some() || !output.is_array() && !self.follows_a_file;
+    /// Whether any of its events can be a sample.
+    pub(crate) fn samples(&self) -> bool {
+        self.key.is_some() || !self.follows_a_file()
+    }
+
+    /// A list is one occurrence for each item, or with a `key` one sample for each. `event` wraps an item. An item that
+    /// no event can hold is left out, with its reason in `lost`.
+    pub fn events(
+        &self,
+        output: Value,
+        event: impl Fn(Value) -> Event,
+        lost: &mut Vec<String>,
+    ) -> Result<(Vec<Event>, Nature), String> {
+        let is_sample = self.key.is_some() || !output.is_array() && !self.follows_a_file();
         let items = match output {
             Value::Array(items) => items,
             Value::Null => Vec::new(),
@@ -120,27 +132,64 @@ impl Probe {
         if items.len() > limits::PROBE_EVENTS {
             return Err(format!("it gave more than the limit of {} events at once", limits::PROBE_EVENTS));
         }
-        let events = items.into_iter().map(|data| fit(event(data))).collect::<Result<_, _>>()?;
+        let events = self.keep_the_good(items.into_iter().map(|data| fit(event(data))), lost)?;
         Ok((events, if is_sample { Nature::Sample } else { Nature::Occurrence }))
     }
 
-    pub fn signals(&self, (events, nature): (Vec<Event>, Nature)) -> Result<Vec<Signal>, String> {
+    /// An event whose key cannot be worked out is left out, with its reason in `lost`.
+    pub fn signals(
+        &self,
+        (events, nature): (Vec<Event>, Nature),
+        lost: &mut Vec<String>,
+    ) -> Result<Vec<Signal>, String> {
         let signal = |event: Event| {
             let (time, signal) = (event.time, Signal::new(event, nature));
             let key = self.key.as_ref().map(|key| signal.key(Some(key), time).map(Arc::from)).transpose()?;
             Ok(Signal { key, ..signal })
         };
-        events.into_iter().map(signal).collect()
+        self.keep_the_good(events.into_iter().map(signal), lost)
+    }
+
+    /// A sample with nothing good in it is unknown. A log must get past its bad lines, so those are only counted.
+    fn keep_the_good<T>(
+        &self,
+        items: impl Iterator<Item = Result<T, String>>,
+        lost: &mut Vec<String>,
+    ) -> Result<Vec<T>, String> {
+        let mut reasons = Vec::new();
+        let good: Vec<T> = items.filter_map(|item| item.map_err(|why| reasons.push(why)).ok()).collect();
+        if good.is_empty()
+            && !self.follows_a_file()
+            && let Some(why) = reasons.pop()
+        {
+            return Err(why);
+        }
+        lost.append(&mut reasons);
+        Ok(good)
     }
 }
 
-/// A check of a long page must not be blind for the sake of its body.
+/// Shortens the longest texts and lists of an event that is too large, and says so in `truncated`. A check of a long page
+/// must not be blind for the sake of its body.
 fn fit(mut event: Event) -> Result<Event, String> {
-    if event.check().is_err() {
-        for field in event.data.as_object_mut().into_iter().flat_map(|fields| fields.values_mut()) {
-            *field = field.as_str().map(|text| clip(text, limits::LINE_BYTES).into()).unwrap_or_else(|| field.take());
+    while let Err(why) = event.check() {
+        let excess = to_json(&event).len().saturating_sub(limits::EVENT_BYTES) + 64;
+        let Some(fields) = event.data.as_object_mut() else { return Err(why) };
+        match fields.values_mut().max_by_key(|field| to_json(field).len()) {
+            Some(Value::String(text)) if text.len() > excess.min(limits::KIB) => {
+                *text = clip(text, text.len().saturating_sub(excess).max(text.len() / 2));
+            }
+            Some(Value::Array(items)) if !items.is_empty() => {
+                let mut freed = 0;
+                while freed < excess
+                    && let Some(item) = items.pop()
+                {
+                    freed += to_json(&item).len();
+                }
+            }
+            _ => return Err(why),
         }
-        event.check()?;
+        fields.insert("truncated".into(), true.into());
     }
     Ok(event)
 }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use serde_json::{Value, json};
 use wvm_jacket::{Expression, Template};
-use wvm_types::{Object, Time, limits};
+use wvm_types::{Object, Time, limits, text::clip, to_json};
 
 use crate::{Nature, Packager, Signal};
 
@@ -41,7 +41,9 @@ impl Stage {
                 let mut data = signal.event["data"].clone();
                 let line = data["line"].as_str().ok_or("`parse` reads `event.data.line`, and there is none")?;
                 let Some(fields) = packager.fields(line)? else { return Ok(None) };
-                data.as_object_mut().into_iter().zip([fields]).for_each(|(data, fields)| data.extend(fields));
+                if let Some(data) = data.as_object_mut() {
+                    data.extend(fields);
+                }
                 ("data", data)
             }
             Self::Map(_, template) => ("data", template.expand(&signal.scope(now))?),
@@ -55,8 +57,15 @@ impl Stage {
         let kept = signal.event.as_object().into_iter().flatten().filter(|(name, _)| *name != field);
         let event: Object =
             kept.map(|(name, value)| (name.clone(), value.clone())).chain([(field.into(), value)]).collect();
-        let event = Value::Object(event);
-        limits::check_json("the event", &event, limits::EVENT_BYTES)?;
+        let mut event = Value::Object(event);
+        if let Err(why) = limits::check_json("the event", &event, limits::EVENT_BYTES) {
+            // The fields say all that the line does, so the line makes room for them.
+            let excess = to_json(&event).len().saturating_sub(limits::EVENT_BYTES);
+            let line = event.pointer_mut("/data/line").filter(|_| matches!(self, Self::Parse(_)));
+            let Some(Value::String(line)) = line else { return Err(why) };
+            *line = clip(line, line.len().saturating_sub(excess));
+            limits::check_json("the event", &event, limits::EVENT_BYTES)?;
+        }
         // An alert is known by its data, and is a sample of its key once that is replaced.
         let is_remade = matches!(self, Self::Map(..)) && signal.nature == Nature::Alert;
         let (key, nature) = match is_remade {

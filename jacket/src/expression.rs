@@ -21,6 +21,7 @@ use wvm_types::{
 use crate::{
     Scope, Vocabulary,
     quick::{Quick, literal},
+    values,
 };
 
 static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
@@ -58,6 +59,8 @@ const FUNCTIONS: [&str; 25] = [
 pub struct Expression {
     source: String,
     tree: IdedExpr,
+    /// Whether the tree calls the functions of [`values`].
+    is_corrected: bool,
     quick: Option<Quick>,
     /// The variables it reads, each with the fields that it selects: `steps.a.output`.
     paths: BTreeSet<Vec<String>>,
@@ -80,18 +83,13 @@ impl Expression {
         if source.starts_with("${") {
             return Err("this is an expression already: write it without `${ }`".into());
         }
-        let parser = PrattParser::new()
-            .max_recursion_depth(limits::EXPRESSION_DEPTH)
-            .max_expression_node_count(limits::EXPRESSION_NODES);
-        let tree = parser.parse(source).map_err(|errors| {
-            let first = errors.errors.first().map_or("", |error| &error.msg);
-            format!("`{}` is not a CEL expression: {}", clip(source, 120), clip(first, 160))
-        })?;
+        let mut tree = parse_tree(source)?;
         let mut found = Survey::default();
         survey(&tree, None, 0, &mut found)?;
         let Survey { paths, lists, strings } = found;
         paths.iter().try_for_each(|path| known.check(path))?;
-        Ok(Self { source: source.to_owned(), quick: Quick::of(&tree), tree, paths, lists, strings })
+        let is_corrected = values::correct(&mut tree);
+        Ok(Self { source: source.to_owned(), quick: Quick::of(&tree), tree, is_corrected, paths, lists, strings })
     }
 
     /// Whether it reads this path, or something beneath it.
@@ -173,13 +171,16 @@ impl Expression {
             }
         }
         let explain = |why: &dyn fmt::Display| format!("`{self}` cannot be evaluated: {}", clip(&why.to_string(), 300));
+        if self.is_corrected {
+            values::add_functions(&mut context).map_err(|error| explain(&error))?;
+        }
         let value = context.resolve(&self.tree).map_err(|error| match error {
             ExecutionError::UnsupportedBinaryOperator(..) => {
                 explain(&format!("{error}. Convert one side with `double()`, `int()` or `string()`"))
             }
             _ => explain(&error),
         })?;
-        value.json().map_err(|error| explain(&error))
+        values::to_json(&value).map_err(|error| explain(&error))
     }
 
     /// Evaluates a condition. Anything but `true` or `false` is an error, never a truth.
@@ -193,6 +194,16 @@ impl fmt::Display for Expression {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.source)
     }
+}
+
+pub(crate) fn parse_tree(source: &str) -> Result<IdedExpr, String> {
+    let parser = PrattParser::new()
+        .max_recursion_depth(limits::EXPRESSION_DEPTH)
+        .max_expression_node_count(limits::EXPRESSION_NODES);
+    parser.parse(source).map_err(|errors| {
+        let first = errors.errors.first().map_or("", |error| &error.msg);
+        format!("`{}` is not a CEL expression: {}", clip(source, 120), clip(first, 160))
+    })
 }
 
 /// Collects the paths that `node` reads. `item` is the variable of the loop that it stands in.
@@ -322,6 +333,36 @@ mod tests {
             |source: &str| Expression::parse(source, &Vocabulary::default().with(&["state"])).unwrap().is_repeatable();
         assert!(is_repeatable("state.all(key, key != '') && state.exists(key, true)"));
         assert!(!is_repeatable("state.map(key, key)[0]") && !is_repeatable("size(state.filter(key, true))"));
+    }
+
+    fn value(source: &str) -> Result<Value, String> {
+        Expression::parse(source, &Vocabulary::default())?.evaluate(&Scope::at(Time::default()))
+    }
+
+    #[test]
+    fn a_duration_is_what_was_meant_or_an_error() {
+        for (text, seconds) in [("1h 30m", 5400), ("1h30m", 5400), ("30m1h", 5400), ("2d", 172_800), ("-1.5m", -90)] {
+            assert_eq!(value(&format!("[1].map(n, duration('{text}').getSeconds())[0]")), Ok(json!(seconds)), "{text}");
+        }
+        for text in ["1h30", "2h1d", "1month", "infs", ""] {
+            assert!(value(&format!("duration('' + '{text}')")).unwrap_err().contains("is not a duration"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_timestamp_is_read_in_utc_unless_a_zone_is_given() {
+        let time = "timestamp('2030-01-01T00:30:00+02:00')";
+        let read = format!("[{time}.getHours(), {time}.getFullYear(), {time}.getHours('Europe/Berlin')]");
+        assert_eq!(value(&read), Ok(json!([22, 2029, 23])));
+    }
+
+    #[test]
+    fn a_result_is_never_a_silent_null_and_a_duration_reads_back() {
+        for source in ["15.75 / 0.0", "[0.0 / 0.0]", "{'a': -1.0 / 0.0}"] {
+            assert!(value(source).unwrap_err().contains("divided by zero"), "{source}");
+        }
+        assert_eq!(value("[duration('90s'), duration('0s'), duration('-1500ms')]"), Ok(json!(["90s", "0s", "-1.5s"])));
+        assert_eq!("90s".parse(), Ok(wvm_types::Span::seconds(90)));
     }
 
     #[test]

@@ -131,6 +131,8 @@ pub struct Jacket {
     pub wait: Option<Span>,
     pub ensure: Option<Expression>,
     pub timeout: Span,
+    /// Whether the file gave no `timeout`.
+    pub is_timeout_default: bool,
     pub retry: Retry,
     pub idempotent: bool,
     pub lock: Option<Lock>,
@@ -168,6 +170,7 @@ impl JacketSpec {
             ensure: condition("ensure", &self.ensure, &after),
             until: condition("until", &self.until, &after),
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
+            is_timeout_default: self.timeout.is_none(),
             retry: self.retry.unwrap_or(Retry::NEVER),
             idempotent: self.idempotent,
             wake: wake.unwrap_or_default(),

@@ -2,6 +2,8 @@
 //!
 //! Pure: the time and every fact are arguments.
 
+pub mod shape;
+
 mod calendar;
 mod expression;
 mod jacket;
@@ -9,6 +11,7 @@ mod quick;
 mod schedule;
 mod scope;
 mod template;
+mod values;
 mod wake;
 mod zone;
 

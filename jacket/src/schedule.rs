@@ -167,6 +167,14 @@ mod tests {
     }
 
     #[test]
+    fn a_pattern_with_a_wildcard_or_a_step_goes_by_the_clock_as_it_reads() {
+        let skipped = slots("30 */2 * * *", "2027-03-14T05:00:00Z");
+        assert_eq!(skipped, ["2027-03-14T05:30", "2027-03-14T08:30", "2027-03-14T10:30"]);
+        let repeated = slots("30 * * * *", "2026-11-01T05:00:00Z");
+        assert_eq!(repeated, ["2026-11-01T05:30", "2026-11-01T06:30", "2026-11-01T07:30"]);
+    }
+
+    #[test]
     fn missed_rounds_follow_their_policy() {
         let second = |count: i64| Time::from_millis(count * 1000);
         let following = |missed: &str, behind: u32| {

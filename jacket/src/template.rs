@@ -5,9 +5,9 @@ use serde_json::Value;
 use crate::{Expression, Scope, Vocabulary};
 
 #[derive(Debug)]
-enum Piece {
+enum Piece<E = Expression> {
     Literal(String),
-    Expression(Expression),
+    Expression(E),
 }
 
 /// A string with expressions in it.
@@ -15,24 +15,18 @@ enum Piece {
 pub struct Text(Vec<Piece>);
 
 impl Text {
-    pub fn parse(mut rest: &str, known: &Vocabulary) -> Result<Self, String> {
-        let (mut pieces, mut literal) = (Vec::new(), String::new());
-        while let Some((before, after)) = rest.split_once("${") {
-            if let Some(before) = before.strip_suffix('$') {
-                literal.extend([before, "${"]);
-                rest = after;
-                continue;
-            }
-            literal += before;
-            pieces.extend((!literal.is_empty()).then(|| Piece::Literal(std::mem::take(&mut literal))));
-            let end =
-                closing_brace(after).ok_or("a `${` is never closed: add `}`, or write `$${` for the text itself")?;
-            pieces.push(Piece::Expression(Expression::parse(&after[..end], known)?));
-            rest = &after[end + 1..];
-        }
-        literal += rest;
-        pieces.extend((!literal.is_empty()).then_some(Piece::Literal(literal)));
-        Ok(Self(pieces))
+    pub fn parse(text: &str, known: &Vocabulary) -> Result<Self, String> {
+        let piece = |piece| match piece {
+            Piece::Literal(text) => Ok(Piece::Literal(text)),
+            Piece::Expression(source) => Expression::parse(source, known).map(Piece::Expression),
+        };
+        split(text)?.into_iter().map(piece).collect::<Result<_, _>>().map(Self)
+    }
+
+    /// The source of each expression in a text.
+    pub fn sources(text: &str) -> impl Iterator<Item = &str> {
+        let pieces = split(text).unwrap_or_default().into_iter();
+        pieces.filter_map(|piece| if let Piece::Expression(source) = piece { Some(source) } else { None })
     }
 
     /// Expands it, with `fill` turning the value of each expression into text.
@@ -64,6 +58,25 @@ impl Text {
     fn expressions(&self) -> impl Iterator<Item = &Expression> {
         self.0.iter().filter_map(|piece| if let Piece::Expression(inner) = piece { Some(inner) } else { None })
     }
+}
+
+fn split(mut rest: &str) -> Result<Vec<Piece<&str>>, String> {
+    let (mut pieces, mut literal) = (Vec::new(), String::new());
+    while let Some((before, after)) = rest.split_once("${") {
+        if let Some(before) = before.strip_suffix('$') {
+            literal.extend([before, "${"]);
+            rest = after;
+            continue;
+        }
+        literal += before;
+        pieces.extend((!literal.is_empty()).then(|| Piece::Literal(std::mem::take(&mut literal))));
+        let end = closing_brace(after).ok_or("a `${` is never closed: add `}`, or write `$${` for the text itself")?;
+        pieces.push(Piece::Expression(&after[..end]));
+        rest = &after[end + 1..];
+    }
+    literal += rest;
+    pieces.extend((!literal.is_empty()).then_some(Piece::Literal(literal)));
+    Ok(pieces)
 }
 
 /// The offset of the `}` that ends an expression, past its own maps and strings.

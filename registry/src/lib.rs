@@ -3,6 +3,7 @@
 pub mod oci;
 
 mod index;
+mod login;
 
 use std::{
     collections::HashMap,

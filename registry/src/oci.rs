@@ -3,20 +3,19 @@
 use std::{collections::BTreeMap, fmt, net::IpAddr, str::FromStr, time::Duration};
 
 use bytes::Bytes;
-use docker_credential::{CredentialRetrievalError as Lack, DockerCredential};
 use futures_util::TryStreamExt as _;
 use oci_client::{
-    Client, Reference,
+    Client, Reference, RegistryOperation,
     annotations::ORG_OPENCONTAINERS_IMAGE_TITLE as TITLE,
     client::{ClientConfig, ClientProtocol, Config, ImageLayer},
-    errors::OciDistributionError as Trouble,
+    errors::{OciDistributionError as Trouble, OciErrorCode},
     manifest::{OCI_IMAGE_MEDIA_TYPE, OciImageManifest},
     secrets::RegistryAuth,
 };
 use serde_json::json;
 use wvm_types::{Digest, limits, text, to_json};
 
-use crate::Error;
+use crate::{Error, login};
 
 pub const WASM: &str = "application/wasm";
 pub const FILE: &str = "application/vnd.wvm.file.v1";
@@ -25,6 +24,7 @@ const WASM_CONFIG: &str = "application/vnd.wasm.config.v0+json";
 const PLAIN_CONFIG: &str = "application/vnd.wvm.config.v1+json";
 const ENTRY: &str = "wvm.entry";
 const CONNECT: Duration = Duration::from_secs(10);
+const PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(2)];
 const WHOLE: Duration = Duration::from_secs(300);
 
 /// `oci://REGISTRY/NAME:TAG`, or with `@sha256:` and a digest.
@@ -86,23 +86,9 @@ impl Address {
         if self.is_plain || is_local { ClientProtocol::Http } else { ClientProtocol::Https }
     }
 
-    async fn connect(&self) -> Result<(Client, RegistryAuth), Error> {
-        let registry = self.reference.registry().to_owned();
-        let found = tokio::task::spawn_blocking(move || docker_credential::get_credential(&registry)).await;
-        let auth = match found.map_err(|why| self.refuse(why))? {
-            Ok(DockerCredential::UsernamePassword(user, password)) => RegistryAuth::Basic(user, password),
-            Ok(DockerCredential::IdentityToken(_)) => {
-                return Err(self.refuse(
-                    "an identity token is not supported: `docker login` with a user and a password or access token",
-                ));
-            }
-            Err(Lack::CredentialDecodingError | Lack::CredentialMismatchError) => {
-                return Err(
-                    self.refuse("Docker's config.json has damaged credentials for it: run `docker login` again")
-                );
-            }
-            Err(_) => RegistryAuth::Anonymous,
-        };
+    /// Logs in at once, since the library would otherwise go on without a token if the token server failed.
+    async fn connect(&self, operation: RegistryOperation) -> Result<(Client, RegistryAuth), Error> {
+        let auth = login::credentials(self.reference.registry()).await.map_err(|why| self.refuse(why))?;
         let (connect_timeout, read_timeout) = (Some(CONNECT), Some(3 * CONNECT));
         let config = ClientConfig {
             protocol: self.protocol(),
@@ -112,8 +98,17 @@ impl Address {
             ..Default::default()
         };
         let client = Client::try_from(config).map_err(|why| self.explain(why))?;
-        client.store_auth_if_needed(self.reference.resolve_registry(), &auth).await;
-        Ok((client, auth))
+        match client.auth(&self.reference, &auth, operation).await {
+            Ok(_) => Ok((client, auth)),
+            Err(Trouble::AuthenticationFailure(said)) => {
+                let is_plain = self.protocol() == ClientProtocol::Http;
+                if login::is_refused(&self.reference, is_plain, &auth, operation).await {
+                    return Err(self.explain(Trouble::AuthenticationFailure(said)));
+                }
+                Err(Error::Passing(format!("{self}: its token server failed: {}", text::clip(said.trim(), 200))))
+            }
+            Err(trouble) => Err(self.explain(trouble)),
+        }
     }
 
     fn refuse(&self, why: impl fmt::Display) -> Error {
@@ -126,6 +121,12 @@ impl Address {
             Trouble::ServerError { code, .. } => *code,
             Trouble::RequestError(error) => error.status().map_or(503, |it| it.as_u16()),
             Trouble::IoError(_) => 503,
+            Trouble::RegistryError { envelope, .. }
+                if envelope.errors.iter().any(|error| error.code == OciErrorCode::Toomanyrequests) =>
+            {
+                let said = text::join(envelope.errors.iter().map(|it| &it.message), "; ");
+                return Error::Passing(format!("{self}: the registry has too many requests: {said}"));
+            }
             _ => 400,
         };
         match (status, trouble) {
@@ -136,14 +137,24 @@ impl Address {
             (_, Trouble::RegistryError { envelope, .. }) => {
                 self.refuse(text::join(envelope.errors.iter().map(|it| &it.message), "; "))
             }
-            (429 | 500.., trouble) => Error::Passing(format!("{self}: {}", text::cause(&trouble))),
+            (408 | 429 | 500.., trouble) => Error::Passing(format!("{self}: {}", text::cause(&trouble))),
             (_, trouble) => self.refuse(trouble),
         }
     }
 
-    async fn in_time<T>(&self, work: impl Future<Output = Result<T, Error>>) -> Result<T, Error> {
+    /// Tries again after trouble that may pass, within one limit of time for all tries.
+    async fn persevere<T, F: Future<Output = Result<T, Error>>>(&self, work: impl Fn() -> F) -> Result<T, Error> {
+        let tries = async {
+            for pause in PAUSES {
+                match Box::pin(work()).await {
+                    Err(Error::Passing(_)) => tokio::time::sleep(pause).await,
+                    ended => return ended,
+                }
+            }
+            Box::pin(work()).await
+        };
         let late = || Err(Error::Passing(format!("{self}: the registry took over {WHOLE:?}")));
-        tokio::time::timeout(WHOLE, Box::pin(work)).await.unwrap_or_else(|_| late())
+        tokio::time::timeout(WHOLE, tries).await.unwrap_or_else(|_| late())
     }
 
     /// By its digest alone, so that no `urls` of a manifest is followed.
@@ -165,13 +176,15 @@ impl Address {
 
 /// A module or a bundle that some artifact of this repository has.
 pub async fn blob(address: &Address, digest: Digest) -> Result<Bytes, Error> {
-    address.in_time(async { address.download(&address.connect().await?.0, digest).await }).await
+    address
+        .persevere(|| async { address.download(&address.connect(RegistryOperation::Pull).await?.0, digest).await })
+        .await
 }
 
 /// Gives the reference by digest too.
 pub async fn pull(address: &Address) -> Result<(Artifact, Address), Error> {
-    let work = async {
-        let (client, auth) = address.connect().await?;
+    let work = || async {
+        let (client, auth) = address.connect(RegistryOperation::Pull).await?;
         let pulled = client.pull_manifest_raw(&address.reference, &auth, &[OCI_IMAGE_MEDIA_TYPE]).await;
         let (manifest, digest) = pulled.map_err(|why| address.explain(why))?;
         let manifest = serde_json::from_slice::<OciImageManifest>(&manifest).ok();
@@ -195,7 +208,7 @@ pub async fn pull(address: &Address) -> Result<(Artifact, Address), Error> {
         let entry = manifest.annotations.and_then(|mut it| it.remove(ENTRY));
         Ok((Artifact { entry, layers }, address.with_digest(digest)))
     };
-    address.in_time(work).await
+    address.persevere(work).await
 }
 
 /// The same files always make the same digest, which it gives the reference by.
@@ -216,15 +229,18 @@ pub async fn push(address: &Address, Artifact { entry, mut layers }: Artifact) -
     };
     let manifest = OciImageManifest::build(&layers, &config, named(ENTRY, entry));
     let manifest = to_json(&json!(OciImageManifest { media_type: Some(OCI_IMAGE_MEDIA_TYPE.into()), ..manifest }));
-    let work = async {
-        let (client, _) = address.connect().await?;
-        for blob in layers.into_iter().map(|it| it.data).chain([config.data]) {
+    let work = || async {
+        let (client, _) = address.connect(RegistryOperation::Push).await?;
+        for blob in layers.iter().map(|it| it.data.clone()).chain([config.data.clone()]) {
             let digest = format!("sha256:{}", Digest::of(&blob));
             client.push_blob(&address.reference, blob, &digest).await.map_err(|why| address.explain(why))?;
         }
         let (digest, kind) = (Digest::of(&manifest), http::HeaderValue::from_static(OCI_IMAGE_MEDIA_TYPE));
-        client.push_manifest_raw(&address.reference, manifest, kind).await.map_err(|why| address.explain(why))?;
+        client
+            .push_manifest_raw(&address.reference, manifest.clone(), kind)
+            .await
+            .map_err(|why| address.explain(why))?;
         Ok(address.with_digest(format!("sha256:{digest}")))
     };
-    address.in_time(work).await
+    address.persevere(work).await
 }

@@ -35,6 +35,8 @@ pub fn compile_input(seconds: u64) -> io::Result<()> {
         // It fails only if the limit is lower already.
         let _ = setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most + 1) });
     }
+    // When memory is short the kernel is to kill a compiler, which has inherited the daemon's protection.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "0");
     let mut bytes = Vec::new();
     io::stdin().read_to_end(&mut bytes)?;
     let code = engine().and_then(|engine| native_code(&engine, &bytes)).map_err(io::Error::other)?;

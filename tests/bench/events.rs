@@ -2,6 +2,7 @@
 
 use std::{
     fs,
+    path::Path,
     process::Command,
     sync::Arc,
     time::{Duration, Instant},
@@ -169,14 +170,7 @@ pub async fn log(fleet: &Fleet, operator: &Operator) -> Result<Value> {
     let (file, log, pid) = (fleet.dir.join("log.toml"), fleet.dir.join("host-3/data/access.log"), fleet.hosts[2].pid);
     fs::write(&log, "")?;
     fs::write(&file, format!("name = \"log\"\non = \"host-3\"\n{probe}{}", WINDOW.replace("\"events\"", "\"log\"")))?;
-    let gauge = GaugeFiles::load(&file, Own::Skip)?;
-    operator.post::<Applied>("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
-    let has_begun = |listed: Gauges| {
-        listed.gauges.iter().flat_map(|it| &it.hosts).flat_map(|it| it.probes.values()).any(|it| it.sampled.is_some())
-    };
-    while !has_begun(operator.get("/v1/gauges").await?) {
-        tokio::time::sleep(Duration::from_millis(100)).await;
-    }
+    apply_and_await_a_sample(&file, operator).await?;
     let line =
         |n: u64| format!("{}\n", json!({"path": format!("/item/{}", n % KEYS as u64), "status": 200, "ms": n % 50}));
     fs::write(&file, (0..LINES).map(line).collect::<String>())?;
@@ -193,4 +187,37 @@ pub async fn log(fleet: &Fleet, operator: &Operator) -> Result<Value> {
     Ok(
         json!({"lines_per_s": per(start.elapsed()), "lines_per_cpu_s": per(cpu_time(pid)? - before), "memory": memory(pid)?}),
     )
+}
+
+/// The share of a core that a daemon takes without a gauge, and with a probe that follows idle files once a second.
+pub async fn idle_logs(fleet: &Fleet, operator: &Operator) -> Result<Value> {
+    const FILES: usize = 200;
+    const WATCHED: Duration = Duration::from_secs(30);
+    let pid = fleet.hosts[0].pid;
+    let percent = async || {
+        let before = cpu_time(pid)?;
+        tokio::time::sleep(WATCHED).await;
+        anyhow::Ok(((cpu_time(pid)? - before).as_secs_f64() / WATCHED.as_secs_f64() * 10_000.0).round() / 100.0)
+    };
+    let without = percent().await?;
+    for n in 0..FILES {
+        fs::write(fleet.dir.join(format!("host-1/data/service-{n}.log")), "started\n".repeat(100))?;
+    }
+    let file = fleet.dir.join("idle.toml");
+    let probe = r#"{ id = "logs", call = "files.follow:data", with = { pattern = "*.log" }, every = "1s" }"#;
+    fs::write(&file, format!("name = \"idle\"\non = \"host-1\"\nprobe = [{probe}]"))?;
+    apply_and_await_a_sample(&file, operator).await?;
+    Ok(json!({"files": FILES, "cpu_pct_without": without, "cpu_pct_with": percent().await?}))
+}
+
+async fn apply_and_await_a_sample(file: &Path, operator: &Operator) -> Result<()> {
+    let gauge = GaugeFiles::load(file, Own::Skip)?;
+    operator.post::<Applied>("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    let has_begun = |listed: Gauges| {
+        listed.gauges.iter().flat_map(|it| &it.hosts).flat_map(|it| it.probes.values()).any(|it| it.sampled.is_some())
+    };
+    while !has_begun(operator.get("/v1/gauges").await?) {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+    }
+    Ok(())
 }

@@ -75,7 +75,8 @@ impl Part {
             Self::Authoring => on_a_fleet(1, "", async |it| authoring::measure(it)).await,
             Self::Gauges => {
                 let log = on_a_fleet(3, "", async |it| events::log(it, &Operator::open(&it.home())?).await);
-                Ok(json!({"graph": events::graph()?, "log": log.await?}))
+                let idle = on_a_fleet(1, "", async |it| events::idle_logs(it, &Operator::open(&it.home())?).await);
+                Ok(json!({"graph": events::graph()?, "log": log.await?, "idle_logs": idle.await?}))
             }
             Self::Residents => Ok(json!({
                 "moving": on_a_fleet(2, "", async |it| residents::moving(it).await).await?,

@@ -50,6 +50,15 @@ pub fn skip(lacking: &str) {
     std::io::stderr().write_all(format!("SKIPPED {test}: it needs {lacking}\n").as_bytes()).unwrap();
 }
 
+/// Nothing if the tests do not run as root, which it takes to do this.
+pub fn as_root(purpose: &str) -> Option<()> {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        skip(&format!("root, to {purpose}"));
+    }
+    is_root.then_some(())
+}
+
 /// An outside program, by any of its names.
 pub fn program(names: &[&str]) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();

@@ -114,19 +114,9 @@ fn a_probe_notices_and_the_backend_is_drained_restarted_and_put_back() {
 #[test]
 fn prometheus_notices_and_through_alertmanager_the_same_worklet_repairs() {
     let Some(prometheus) = program(&["prometheus"]) else { return };
-    let Some(alertmanager) = program(&["prometheus-alertmanager", "alertmanager"]) else { return };
     let Some(site) = Site::new() else { return };
     site.apply("alerts.toml");
-    let (lb, api) = (site.fleet.host("lb-1"), free_port().unwrap());
-    let hook = json!({"url": format!("{}/v1/alerts", lb.ingest), "http_config": {"authorization": {"credentials": lb.ingest_token}}});
-    let config = json!({
-        "route": {"receiver": "wvm", "group_wait": "0s", "group_interval": "200ms", "repeat_interval": "200ms"},
-        "receivers": [{"name": "wvm", "webhook_configs": [hook]}],
-    });
-    let mut command = Command::new(alertmanager);
-    command.arg("--config.file").arg(site.fleet.write("alertmanager.yml", &config.to_string()));
-    command.arg("--storage.path").arg(site.fleet.path("alertmanager"));
-    let _alertmanager = serve(command.args([&format!("--web.listen-address={api}"), "--cluster.listen-address="]), api);
+    let Some((_alertmanager, api)) = alertmanager(&site.fleet, "lb-1", "200ms", "200ms") else { return };
 
     let rules = std::fs::read_to_string(site.example.join("prometheus-rules.yml")).unwrap().replace("30s", "2s");
     let targets = Vec::from_iter(

@@ -1,18 +1,12 @@
 //! The commands of the tutorial and of the deployment guide, read from those pages and run as they stand.
 
-use std::{
-    collections::BTreeMap,
-    fs,
-    path::Path,
-    process::{Child, Command, Stdio},
-};
+use std::{collections::BTreeMap, fs, path::Path, process::Command};
 
-use rustix::process::geteuid;
 use wvm::local::free_port;
 
-use crate::harness::*;
+use crate::{harness::*, machines::Machines};
 
-fn shell_blocks(page: &str) -> Vec<String> {
+pub fn shell_blocks(page: &str) -> Vec<String> {
     let text = fs::read_to_string(in_repository(page)).unwrap();
     text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
 }
@@ -52,69 +46,9 @@ fn the_tutorial_ends_in_a_repair() {
     go_on(&stop).code(0).says("Stopped 3 daemons");
 }
 
-/// What `machines.sh` has booted.
-struct Machines(Child);
-
-impl Machines {
-    fn boot(dir: &Path, package: &str, names: &[&str]) -> Self {
-        fs::create_dir(dir).unwrap();
-        let mut unshare = Command::new("unshare");
-        unshare
-            .args(["--mount", "--net", "--pid", "--fork", "--mount-proc"])
-            .arg(in_repository("tests/e2e/machines.sh"));
-        let machines = Self(unshare.arg(dir).arg(package).args(names).stdin(Stdio::piped()).spawn().unwrap());
-        for name in names {
-            wait_for("a machine to boot", || {
-                machines.run(name, "systemctl is-active nginx multi-user.target").stdout == "active\nactive\n"
-            });
-        }
-        machines
-    }
-
-    fn run(&self, name: &str, script: &str) -> Output {
-        let children = |pid: &str| fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
-        let is_it = |pid: &&str| {
-            fs::read_to_string(format!("/proc/{pid}/cmdline"))
-                .is_ok_and(|it| it.contains(&format!("--machine\0{name}\0")))
-        };
-        let containers = children(children(&self.0.id().to_string()).trim());
-        let systemd = containers.split(' ').find(is_it).map(children).unwrap_or_default();
-        let mut enter = Command::new("nsenter");
-        enter.args([
-            "--all",
-            "--target",
-            systemd.trim(),
-            "runuser",
-            "--user",
-            "sam",
-            "--",
-            "bash",
-            "-ec",
-            &format!("cd\n{script}"),
-        ]);
-        wvm(enter.env_clear().env("PATH", "/usr/sbin:/usr/bin:/sbin:/bin"))
-    }
-}
-
-impl Drop for Machines {
-    fn drop(&mut self) {
-        // This closes its standard input.
-        self.0.wait().unwrap();
-    }
-}
-
 #[test]
 fn the_deployment_guide_brings_up_three_machines_that_repair_nginx() {
-    if !geteuid().is_root() {
-        return skip("root, to boot containers");
-    }
-    if ["systemd-nspawn", "dpkg-shlibdeps", "nginx", "sudo", "pkaction", "ip"].iter().any(|it| program(&[it]).is_none())
-    {
-        return;
-    }
-    let dir = tempfile::Builder::new().prefix("wvm-").tempdir().unwrap();
-    let package = wvm(Command::new(in_repository("xtask/deb")).arg(dir.path()).arg(WVM)).code(0).stdout.clone();
-    let machines = Machines::boot(&dir.path().join("machines"), package.trim(), &["lb-1", "web-1", "web-2"]);
+    let Some(machines) = Machines::boot(&["lb-1", "web-1", "web-2"]) else { return };
 
     let (mut tokens, mut last) = (BTreeMap::new(), String::new());
     for block in shell_blocks("docs/deploy.md") {

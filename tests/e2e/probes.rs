@@ -2,13 +2,9 @@
 
 use std::{fs, process::Command};
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::harness::*;
-
-fn sample(fleet: &TestFleet, probe: &str) -> Value {
-    fleet.wvm(&["probes", "sample", probe, "--json"]).json()["hosts"][0].take()
-}
 
 #[test]
 fn each_ready_probe_gives_a_sample_when_asked_and_one_that_cannot_run_is_unknown() {
@@ -42,7 +38,7 @@ fn each_ready_probe_gives_a_sample_when_asked_and_one_that_cannot_run_is_unknown
         probes.iter().enumerate().map(table).collect::<String>()
     ));
     let read = |index: usize| {
-        let sampled = sample(&fleet, &format!("g/p{index}"));
+        let sampled = fleet.sample(&format!("g/p{index}"));
         sampled["events"][0]["data"].pointer(probes[index].1).unwrap_or_else(|| panic!("{sampled}")).clone()
     };
     assert_eq!([read(1), read(2), read(3)], [json!(job.0.id()), json!(false), json!(true)]);
@@ -55,7 +51,7 @@ fn each_ready_probe_gives_a_sample_when_asked_and_one_that_cannot_run_is_unknown
 
     server.runtime.block_on(server.fleet.stop()).unwrap();
     server.fleet.hosts.clear();
-    has(&sample(&fleet, "g/p4")["unknown"], "refused");
+    has(&fleet.sample("g/p4")["unknown"], "refused");
     fleet.wvm(&["probes", "sample", "g/plugin"]).code(1).says("no such sensor");
     fleet.wvm(&["probes", "sample", "g/plugn"]).code(2).says("`plugin`?");
 }
@@ -110,7 +106,7 @@ fn a_junction_and_a_probe_launch_a_signed_worklet_within_one_budget() {
 on = "a"
 probe = [{ id = "p", call = "rules.launch:g/panic", with = { data = "probe" }, active = false }]
 rule = [{ id = "panic", from = "junctions", budget = "2/1h", dispatch = "note", params = { text = "${ event.data }" } }]"#);
-    let launched = sample(&fleet, "g/p")["events"][0]["data"].take();
+    let launched = fleet.sample("g/p")["events"][0]["data"].take();
     assert_eq!(fleet.finish(launched["run"].as_str().unwrap())["status"], "succeeded");
     let step = fleet.call("rules.launch:g/panic", "data = \"step\"");
     assert_eq!(fleet.finish(step["output"]["run"].as_str().unwrap())["cause"]["rule"], "panic");

@@ -111,16 +111,15 @@ fn the_same_gauge_works_through_nats_and_loses_nothing_when_the_broker_is_killed
     drop(broker);
     site.load();
     let hub = site.fleet.hubs().remove(0);
-    for name in WEBS.iter().filter(|name| **name != hub) {
-        wait_for("its events to wait", || {
-            let link = &site.fleet.graph(name)["links"][&hub];
-            link["waiting"].as_u64() >= Some(20) && link["error"].as_str().is_some_and(|why| why.contains("broker"))
-        });
-    }
-    site.await_requests(80.0);
-    assert!(site.fleet.runs().is_empty());
-    let _broker = serve(&mut command, address);
     site.assert_fell_back();
+    let sender = WEBS.iter().find(|name| **name != hub).unwrap();
+    let broker_error = || site.fleet.graph(sender)["links"][&hub]["broker_error"].take();
+    has(&broker_error(), "broker");
+    let _broker = serve(&mut command, address);
+    wait_for("events to go through the broker again", || {
+        site.load();
+        broker_error().is_null()
+    });
 }
 
 #[test]

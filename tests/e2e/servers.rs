@@ -67,6 +67,25 @@ impl Drop for Nginx {
     }
 }
 
+/// An Alertmanager that sends every alert to a host at once, and the address of its API.
+pub fn alertmanager(
+    fleet: &TestFleet,
+    host: &str,
+    group_interval: &str,
+    repeat_interval: &str,
+) -> Option<(Guard, SocketAddr)> {
+    let mut command = Command::new(program(&["prometheus-alertmanager", "alertmanager"])?);
+    let (host, api) = (fleet.host(host), free_port().unwrap());
+    let hook = json!({"url": format!("{}/v1/alerts", host.ingest), "http_config": {"authorization": {"credentials": host.ingest_token}}});
+    let config = json!({
+        "route": {"receiver": "wvm", "group_wait": "0s", "group_interval": group_interval, "repeat_interval": repeat_interval},
+        "receivers": [{"name": "wvm", "webhook_configs": [hook]}],
+    });
+    command.arg("--config.file").arg(fleet.write("alertmanager.yml", &config.to_string()));
+    command.arg("--storage.path").arg(fleet.path("alertmanager"));
+    Some((serve(command.args([&format!("--web.listen-address={api}"), "--cluster.listen-address="]), api), api))
+}
+
 /// Starts a program, and waits until it listens.
 pub fn serve(command: &mut Command, address: SocketAddr) -> Guard {
     let guard = Guard::spawn(command);

@@ -78,6 +78,11 @@ impl TestFleet {
         }
     }
 
+    /// Takes a sample now, and gives the first host's `events` and `unknown`.
+    pub fn sample(&self, probe: &str) -> Value {
+        self.wvm(&["probes", "sample", probe, "--json"]).json()["hosts"][0].take()
+    }
+
     pub fn append(&self, path: &str, text: &str) {
         File::options().append(true).create(true).open(self.path(path)).unwrap().write_all(text.as_bytes()).unwrap();
     }

@@ -44,19 +44,9 @@ impl Capability {
         self.0.resource.split_first().map_or(("", &[]), |(name, path)| (name, path))
     }
 
-    /// What it does however a host is configured. Only for `exec.run` and `app` is that up to the host.
-    pub fn effect(&self) -> Option<Effect> {
-        match self.operation() {
-            "run" => None,
-            _ if self.adapter() == "app" => None,
-            // What a junction does to its own tuples, or its own place, changes no host.
-            _ if matches!(self.adapter(), "tuples" | "resident") => Some(Effect::Read),
-            // A run that edits its own route changes no host.
-            "edit" if self.adapter() == "route" => Some(Effect::Read),
-            "facts" | "metrics" | "read" | "list" | "tail" | "follow" | "status" | "get" | "head" | "check"
-            | "stat" | "certificate" | "scrape" | "query" => Some(Effect::Read),
-            _ => Some(Effect::Change),
-        }
+    /// The same resource under another operation of its adapter.
+    pub fn with_operation(&self, operation: &str) -> Self {
+        Self(CapabilityPattern { operation: operation.into(), ..self.0.clone() })
     }
 
     /// `action`, such as `names.bind`, on a name and all beneath it.
@@ -68,10 +58,6 @@ impl Capability {
     /// Its resource, as a name in the tree.
     pub fn name(&self) -> Result<crate::Path, String> {
         self.0.resource.iter().map(|level| level.parse()).collect::<Result<_, _>>().map(crate::Path)
-    }
-
-    pub fn covers(&self, call: &Self) -> bool {
-        self.0.covers(call)
     }
 
     pub fn as_pattern(&self) -> &CapabilityPattern {
@@ -121,15 +107,10 @@ impl CapabilityPattern {
         self.resource.len()
     }
 
+    /// Whether it names this operation, on this resource or on one above it.
     pub fn covers(&self, call: &Capability) -> bool {
         let call = &call.0;
         let fits = |pattern: &str, part: &str| pattern == ANY || pattern == part;
-        let is_included = matches!(
-            (call.adapter.as_str(), self.operation.as_str(), call.operation.as_str()),
-            ("files", "read", "list" | "tail" | "follow" | "stat" | "certificate")
-                | ("store", "read", "query")
-                | ("store", "write", "put" | "delete" | "batch")
-        );
         let fits_segment = |(i, segment): (usize, &String)| fits(segment, call.resource.get(i).map_or("", |s| s));
         // A bare `exec.run` must not stand for every command.
         let fits_resource = match self.resource.as_slice() {
@@ -137,7 +118,7 @@ impl CapabilityPattern {
             [any] if any == ANY => true,
             segments => segments.len() <= call.resource.len() && segments.iter().enumerate().all(fits_segment),
         };
-        fits(&self.adapter, &call.adapter) && (fits(&self.operation, &call.operation) || is_included) && fits_resource
+        fits(&self.adapter, &call.adapter) && fits(&self.operation, &call.operation) && fits_resource
     }
 }
 
@@ -195,15 +176,6 @@ mod tests {
         assert!(!covers("files.read:logs", "files.read:logs-private"));
         assert!(!covers("files.read:logs/nginx", "files.read:logs"));
         assert!(!covers("exec.run", "exec.run:reboot"));
-    }
-
-    #[test]
-    fn reading_files_includes_the_other_reads_and_no_change() {
-        for operation in ["list", "tail", "follow"] {
-            assert!(covers("files.read:logs", &format!("files.{operation}:logs/a")));
-        }
-        assert!(!covers("files.read:logs", "files.remove:logs/a"));
-        assert!(!covers("files.tail:logs", "files.read:logs/a"));
     }
 
     #[test]

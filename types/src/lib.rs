@@ -5,6 +5,8 @@ pub mod text;
 
 mod capability;
 mod digest;
+mod edit;
+mod entry;
 mod event;
 mod identity;
 mod name;
@@ -22,6 +24,8 @@ mod time;
 
 pub use capability::{Capability, CapabilityPattern, Effect, Fault};
 pub use digest::{Digest, RunId};
+pub use edit::Edit;
+pub use entry::{Entry, Found, Sort};
 pub use event::Event;
 pub use identity::{ADMIN_ROLE, Identity, Kind, Power};
 pub use name::Name;

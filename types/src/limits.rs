@@ -72,11 +72,21 @@ pub const EVENTS_EMITTED: usize = 100;
 pub const FILE_READ_BYTES: usize = 512 * KIB;
 pub const DIRECTORY_ENTRIES: usize = 5000;
 pub const LINES: usize = 1000;
-pub const LINE_BYTES: usize = 8 * KIB;
+/// A line or a record of a log. The rest of an event is room for its attributes.
+pub const LINE_BYTES: usize = EVENT_BYTES - KIB;
+pub const SECRET_BYTES: usize = 8 * KIB;
 pub const CAPTURE_BYTES: usize = 64 * KIB;
 pub const SCRAPE_BYTES: usize = 16 * MIB;
 pub const HASHED_BYTES: usize = 16 * MIB;
-pub const ROTATED_FILES: usize = 64;
+/// The files that one pattern may match, and the rotated files that one cursor goes on following.
+pub const FOLLOWED_FILES: usize = 2000;
+pub const ROTATED_FILES: usize = 1000;
+/// The entries of folders that one call of `files.follow` looks through.
+pub const SCANNED_ENTRIES: usize = 200_000;
+/// The logs that a host keeps open between calls, so that it can finish one that is deleted.
+pub const OPEN_LOGS: usize = 2048;
+/// How long a call waits for a job of systemd, which applies the unit's own timeouts.
+pub const SYSTEMD_JOB: Span = Span::minutes(60);
 pub const PROCESSES: usize = 1000;
 
 // A host.
@@ -181,6 +191,8 @@ pub const XSLT_DEPTH: usize = 400;
 pub const PROCESSOR_TIMEOUT: Span = Span::seconds(1);
 /// The events that wait to be validated.
 pub const UNREAD_BYTES: usize = 32 * MIB;
+/// What a dead letter keeps of a line that cannot be read.
+pub const EXCERPT_BYTES: usize = 8 * KIB;
 pub const DEAD_LETTERS: usize = 10_000;
 pub const DEAD_LETTER_BYTES: usize = 64 * MIB;
 /// Those of one artifact in an OCI registry.

@@ -96,6 +96,18 @@ impl Source {
         Err(self.render(&mistakes))
     }
 
+    /// Each of these as one line that starts with its place in the file. They are for what is allowed, and probably
+    /// not meant.
+    pub fn warnings(&self, problems: Problems) -> Vec<String> {
+        let Ok(table) = DeTable::parse(&self.text) else { return Vec::new() };
+        let root = Spanned::new(0..0, DeValue::Table(table.into_inner()));
+        let place = |(path, message): (String, String)| {
+            let before = &self.text[..locate(&root, &path).start];
+            format!("{}:{}: {message}", self.name, before.matches('\n').count() + 1)
+        };
+        problems.0.into_iter().take(MISTAKES_SHOWN).map(place).collect()
+    }
+
     fn render(&self, mistakes: &[Mistake]) -> Diagnostics {
         let mut mistakes = mistakes.to_vec();
         mistakes.sort_by_key(|(span, _)| span.start);

@@ -5,6 +5,7 @@ use std::{collections::BTreeMap, fmt};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use wvm_adapters::catalogue;
 use wvm_jacket::{Scope, Template, Text, Vocabulary};
 use wvm_types::{Capability, Digest, Effect, Object, Problems, Time, is_default, limits, text::clip};
 
@@ -153,7 +154,12 @@ impl Action {
 
     /// Whether it has a right that may be a change on some host or other.
     pub fn may_change(&self) -> bool {
-        self.outlines().any(|(_, need)| need.effect() != Some(Effect::Read))
+        self.outlines().any(|(_, need)| catalogue::effect(&need) != Some(Effect::Read))
+    }
+
+    /// Whether it was written as `call`, and not as `run`.
+    pub fn is_call(&self) -> bool {
+        self.is_call
     }
 
     /// The names of the arguments, if they go straight to an adapter.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use wvm_types::{Identity, Kind, Name, Object, Outcome, RunId, Signed, limits};
+use wvm_adapters::daemon::runs::Glimpse;
+use wvm_types::{Identity, Kind, Name, Outcome, Signed, limits};
 
 use crate::{
     Amendment, Edit, Editor, Entry, Errand, HostAmendment, Reason, Record, Refusal, Run, Verifier, Visit, flow,
@@ -33,15 +33,6 @@ impl Proposal {
     pub(crate) fn output(&self, signed: &Signed) -> Value {
         json!({"by": self.editor().to_string(), "amendment": signed.digest()})
     }
-}
-
-/// A run in flight, as an application or another worklet sees it.
-#[derive(Serialize, Deserialize)]
-pub struct Glimpse {
-    pub id: RunId,
-    pub name: Name,
-    pub step: Option<String>,
-    pub state: Object,
 }
 
 impl Run {

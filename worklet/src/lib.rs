@@ -35,7 +35,7 @@ mod watch;
 mod world;
 
 pub use action::{Action, ActionSpec, Junction, Modules, OWN_MODULE, STD_MODULE, is_reference};
-pub use amendment::{Glimpse, Proposal};
+pub use amendment::Proposal;
 pub use approval::{Approval, Decision};
 pub use charter::{Bounds, Cause, Charter, Citation, Descent, Launch, Mandate};
 pub use child::Child;
@@ -46,7 +46,7 @@ pub use params::Params;
 pub use plan::Plan;
 pub use refusal::{Reason, Refusal};
 pub use report::{Rank, Remainder, Report, Situation, Stage, Status};
-pub use reroute::{Amendment, Edit, Editor, HostAmendment, Rerouting};
+pub use reroute::{Amendment, Editor, HostAmendment, Rerouting};
 pub use resolution::Resolution;
 pub use run::Run;
 pub use step::Step;
@@ -56,3 +56,4 @@ pub use trail::{Call, CallResult, Calls, Entry, Errand, Halt, Record, Residence}
 pub use verifier::Verifier;
 pub use watch::Watch;
 pub use world::{Candidate, Site, Which, World};
+pub use wvm_types::Edit;

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_types::{
-    Document, Identity, Kind, Name, Object, Problems, RunId, Selector, Several, Time, is_default, limits,
+    Document, Edit, Identity, Kind, Name, Problems, RunId, Selector, Several, Time, is_default, limits,
     text::{clip, hint},
 };
 
@@ -98,48 +98,6 @@ impl fmt::Display for Editor<'_> {
     }
 }
 
-/// One change to the steps ahead, or to the state. It has one of the first five keys.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Edit {
-    #[serde(skip_serializing_if = "is_default")]
-    pub insert: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub remove: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub replace: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub redirect: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub set: Object,
-    #[serde(skip_serializing_if = "is_default")]
-    pub before: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub with: Option<String>,
-    #[serde(skip_serializing_if = "is_default")]
-    pub on: Several<Name>,
-}
-
-impl fmt::Display for Edit {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { insert, remove, replace, redirect, set, before, with, on } = self;
-        let lists = [("on", on.iter().map(Name::as_str).collect()), ("set", set.keys().map(String::as_str).collect())];
-        let words = [
-            ("insert", insert),
-            ("remove", remove),
-            ("replace", replace),
-            ("redirect", redirect),
-            ("before", before),
-            ("with", with),
-        ];
-        let parts =
-            words.into_iter().map(|(key, id)| (key, id.as_deref().into_iter().collect::<Vec<_>>())).chain(lists);
-        let parts =
-            parts.filter(|(_, values)| !values.is_empty()).map(|(key, values)| format!("{key} {}", values.join(", ")));
-        f.write_str(&wvm_types::text::join(parts, " "))
-    }
-}
-
 /// An edit in terms of places in a plan.
 #[derive(Default)]
 pub(crate) struct Alteration {
@@ -149,8 +107,8 @@ pub(crate) struct Alteration {
     pub removes: bool,
 }
 
-impl Edit {
-    pub(crate) fn locate(&self, plan: &Plan) -> Result<Alteration, String> {
+impl Alteration {
+    pub(crate) fn of(edit: &Edit, plan: &Plan) -> Result<Self, String> {
         let ids: Vec<String> = plan.steps.iter().map(|step| step.id.clone()).collect();
         let (main, spares) = ids.split_at(plan.main);
         let spare = |id: &String| match spares.iter().position(|spare| spare == id) {
@@ -175,8 +133,8 @@ impl Edit {
         let before = |id: &String| {
             flow::index_of(id, main).or_else(|why| if id == flow::END { Ok(ids.len()) } else { Err(why) })
         };
-        let (has_hosts, sets) = (!self.on.is_empty(), !self.set.is_empty());
-        Ok(match (&self.insert, &self.remove, &self.replace, &self.redirect, &self.before, &self.with, sets) {
+        let (has_hosts, sets) = (!edit.on.is_empty(), !edit.set.is_empty());
+        Ok(match (&edit.insert, &edit.remove, &edit.replace, &edit.redirect, &edit.before, &edit.with, sets) {
             (Some(id), None, None, None, place, None, false) => {
                 Alteration { place: place.as_ref().map(before).transpose()?, spare: spare(id)?, removes: false }
             }
@@ -258,7 +216,7 @@ impl Plan {
             return Err(format!("a run takes from 1 to {most} edits, its `max_edits`, and has had {made}"));
         }
         for edit in edits {
-            edit.locate(self)?;
+            Alteration::of(edit, self)?;
             if !edit.on.is_empty() && bounds.hosts.is_none() {
                 return Err("the charter lets no edit name a host: see `hosts` under [reroute]".into());
             }

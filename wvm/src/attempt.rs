@@ -5,18 +5,19 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use serde_json::{Value, json};
-use wvm_adapters::{Answer, Prepared, arguments, check_needs};
+use serde_json::Value;
+use tokio::{sync::watch, time::Instant};
+use wvm_adapters::{
+    Answer, Interruption, Operation, Prepared, catalogue, check_needs,
+    daemon::{self, tuples::TupleStorage},
+};
 use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
 use wvm_types::{Capability, Effect, Fault, Name, Outcome, Span, Time, limits};
 use wvm_worklet::{
     CallResult, Calls, Edit,
     custody::{Attempt, Failure, Job, Success},
-    tuples::{Changes, Load, Operation, Own},
+    tuples::{Changes, Load, Own},
 };
-
-/// How long a halted attempt waits for a write that the kernel has begun.
-const SETTLE: Duration = Duration::from_secs(60);
 
 pub trait Surroundings: Send {
     /// Whether the junction is a step on a route, which it may ask to edit.
@@ -56,8 +57,10 @@ pub async fn attempt(
     surroundings: &mut impl Surroundings,
     halt: impl Future<Output = Failure>,
 ) -> Attempt {
+    let (deadline, watched_deadline) = watch::channel(None);
     let mut gate = Gate {
         job,
+        deadline,
         tuples: Own::new(&job.state, job.pages, surroundings.pages()),
         move_to: None,
         surroundings,
@@ -74,16 +77,20 @@ pub async fn attempt(
         let slot = sandbox.slot().await;
         let input =
             Input { junction: &job.junction, args: &job.args, state: &job.state, context: &job.context, memory_bytes };
-        let ending = tokio::time::timeout(job.timeout.duration(), slot.run(module, input, &mut gate, &logs)).await;
-        ending.map_err(|_| overran(job.timeout))
+        gate.deadline.send_replace(Some(Instant::now() + job.timeout.duration()));
+        tokio::select! {
+            biased;
+            ending = slot.run(module, input, &mut gate, &logs) => Ok(ending),
+            () = passed(watched_deadline) => Err(overran(job.timeout)),
+        }
     };
     let ending = tokio::select! {
         ending = run => ending,
         failure = halt => Err(failure),
     };
-    if let Some(change) = gate.unstoppable.take() {
+    if let Some(Unstoppable { change, longest }) = gate.unstoppable.take() {
         // It must not land after its undo.
-        let _ = tokio::time::timeout(SETTLE, change).await;
+        let _ = tokio::time::timeout(longest, change).await;
     }
     if let Some((call, effect)) = gate.under_way.take() {
         gate.record(call, Some(effect), CallResult::Unfinished);
@@ -110,22 +117,33 @@ pub async fn attempt(
     }
 }
 
-#[derive(serde::Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Destination {
-    to: Name,
+/// Returns once the deadline has passed. There is none while the attempt's timeout is paused.
+async fn passed(mut deadline: watch::Receiver<Option<Instant>>) {
+    loop {
+        let until = *deadline.borrow_and_update();
+        tokio::select! {
+            () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => return,
+            _ = deadline.changed() => {}
+        }
+    }
+}
+
+/// A change under way that dropping would not stop, and how long it may still take.
+struct Unstoppable {
+    change: BoxFuture<'static, Result<Answer, Fault>>,
+    longest: Duration,
 }
 
 struct Gate<'a, S> {
     job: &'a Job,
+    deadline: watch::Sender<Option<Instant>>,
     surroundings: &'a mut S,
     calls: Calls,
     edits: Vec<Edit>,
     tuples: Own<'a>,
     move_to: Option<Name>,
     under_way: Option<(Capability, Effect)>,
-    /// The change under way, if dropping it would not stop it.
-    unstoppable: Option<BoxFuture<'static, Result<Answer, Fault>>>,
+    unstoppable: Option<Unstoppable>,
     unsettled: bool,
     last_fault: Option<Outcome>,
 }
@@ -137,46 +155,68 @@ impl<S: Surroundings> Gate<'_, S> {
     }
 
     async fn perform(&mut self, call: &Capability, args: Value) -> Result<Answer, Fault> {
-        let now = self.surroundings.now();
-        // They are its own, as its state is.
-        if call.adapter() == "tuples" {
-            return Operation::parse(call.operation(), args)
-                .and_then(|it| it.perform(&mut self.tuples, now))
-                .map(Answer::from)
-                .map_err(Fault::Failed);
+        let operation = catalogue::operation(call);
+        if operation.is_none_or(Operation::takes_a_need) {
+            let now = self.surroundings.now();
+            check_needs(&self.job.needs, call)?;
+            self.job.permits.iter().try_for_each(|permit| permit.check(call, &args, now)).map_err(Fault::Denied)?;
         }
-        check_needs(&self.job.needs, call)?;
-        self.job.permits.iter().try_for_each(|permit| permit.check(call, &args, now)).map_err(Fault::Denied)?;
-        if (call.adapter(), call.operation()) == ("resident", "move") {
-            if self.job.pages.is_none() && !self.job.dry_run {
-                return Err(Fault::Failed("only a resident can move: give the step `drop_off = true`".into()));
-            }
-            self.move_to = Some(arguments::<Destination>(call, args)?.to);
-            return Ok(json!({"ok": true}).into());
+        if let Some(operation) = operation.filter(|operation| !operation.takes_a_grant()) {
+            return operation.apply(self, call, args).map(Answer::from);
         }
-        if S::HAS_ROUTE && (call.adapter(), call.operation()) == ("route", "edit") {
-            if self.edits.len() >= limits::EDITS {
-                return Err(Fault::Failed(format!("a run takes at most {} edits", limits::EDITS)));
-            }
-            limits::check_json("the edit", &args, limits::DECISION_BYTES).map_err(Fault::Failed)?;
-            self.edits.push(arguments(call, args)?);
-            return Ok(json!({"ok": true}).into());
-        }
-        let Prepared { effect, rehearsal, stoppable, perform } = self.surroundings.prepare(call, args)?;
+        let Prepared { effect, dry_run_answer, interruption, has_own_timeout, perform } =
+            self.surroundings.prepare(call, args)?;
         if effect == Effect::Change && self.job.dry_run {
             self.record(call.clone(), Some(effect), CallResult::Withheld);
-            return Ok(rehearsal.into());
+            return Ok(dry_run_answer.into());
         }
         if effect == Effect::Change {
             self.surroundings.mark(call).await?;
         }
         self.under_way = Some((call.clone(), effect));
-        if stoppable || effect == Effect::Read {
-            return perform.await;
-        }
-        let answer = self.unstoppable.insert(perform).await;
+        let began = Instant::now();
+        let paused =
+            if has_own_timeout && self.job.is_timeout_default { self.deadline.send_replace(None) } else { None };
+        let answer = match (effect, interruption) {
+            (Effect::Change, Interruption::Continues(longest)) => {
+                (&mut self.unstoppable.insert(Unstoppable { change: perform, longest }).change).await
+            }
+            _ => perform.await,
+        };
         self.unstoppable = None;
+        if let Some(deadline) = paused {
+            self.deadline.send_replace(Some(deadline + began.elapsed()));
+        }
         answer
+    }
+}
+
+impl<S: Surroundings> daemon::Attempt for Gate<'_, S> {
+    fn now(&self) -> Time {
+        self.surroundings.now()
+    }
+
+    fn tuples(&mut self) -> &mut dyn TupleStorage {
+        &mut self.tuples
+    }
+
+    fn move_to(&mut self, host: Name) -> Result<(), Fault> {
+        if self.job.pages.is_none() && !self.job.dry_run {
+            return Err(Fault::Failed("only a resident can move: give the step `drop_off = true`".into()));
+        }
+        self.move_to = Some(host);
+        Ok(())
+    }
+
+    fn edit_route(&mut self, edit: Edit) -> Result<(), Fault> {
+        if !S::HAS_ROUTE {
+            return Err(Fault::Failed("`route.edit` is for the steps of a worklet".into()));
+        }
+        if self.edits.len() >= limits::EDITS {
+            return Err(Fault::Failed(format!("a run takes at most {} edits", limits::EDITS)));
+        }
+        self.edits.push(edit);
+        Ok(())
     }
 }
 

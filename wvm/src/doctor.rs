@@ -8,18 +8,25 @@ use serde::Serialize;
 use tokio::net::TcpStream;
 use wvm_fleet::{Credentials, Links, clock};
 use wvm_gauges::Decree;
-use wvm_types::{Span, Time, limits, text::join};
+use wvm_types::{
+    Name, Span, Time, limits,
+    text::{clip, join},
+};
 
 use crate::{
     config::HostFile,
     operator::Operator,
-    protocol::{ByHost, Decrees, Gauges, Health, Host},
+    protocol::{ByHost, Decrees, Gauges, Health, Host, HostGraph, PartLoss, ProbeStatus},
 };
 
 /// Renewal has then been failing for months.
 const NEAR_ITS_END: Span = Span::days(90);
 const SKEW: Span = Span::seconds(30);
 const LITTLE_ROOM: u64 = 256 << 20;
+/// A probe or a link is a finding once it has been behind for this long, or a probe by this many bytes.
+const LONG_BEHIND: Span = Span::seconds(5);
+const FAR_BEHIND: u64 = 8 << 20;
+const LOSS_SHOWN: Span = Span::days(1);
 const AT_ONCE: usize = 64;
 
 #[derive(Serialize)]
@@ -120,6 +127,9 @@ impl Findings {
             self.add("fleet", "no host that is up can enrol or renew", "give one host `authority` in its file");
         }
         self.gauges(&operator.get("/v1/gauges").await?);
+        for graph in operator.get::<ByHost<HostGraph>>("/v1/graph").await?.hosts {
+            self.links(&graph);
+        }
         for it in operator.get::<Decrees>("/v1/decrees").await?.decrees {
             if let Decree::Freeze { host, .. } = it.decree {
                 let fix = "`wvm freeze --lift` when changes may go on";
@@ -183,17 +193,79 @@ impl Findings {
             if gauge.hosts.is_empty() {
                 self.add(&about, format!("no host that answers matches `{}`", gauge.on), "correct its `on`");
             }
-            for (host, (id, probe)) in gauge.hosts.iter().flat_map(|here| here.probes.iter().map(|it| (&here.host, it)))
-            {
-                let blind = probe.unknown.iter().filter_map(|why| why.lines().next());
-                blind.for_each(|why| {
-                    self.add(
-                        &about,
-                        format!("probe {id} cannot run on {host}: {why}"),
-                        "`wvm probes` has the whole reason",
-                    )
-                });
+            for here in &gauge.hosts {
+                for (id, probe) in &here.probes {
+                    self.probe(&about, &here.host, id, probe);
+                }
+                for why in &here.unwired {
+                    self.add(&about, format!("on {}, {why}", here.host), "correct the gauge, and apply it again");
+                }
+                for loss in &here.losses {
+                    self.loss(&about, &here.host, loss);
+                }
             }
         }
     }
+
+    fn probe(&mut self, about: &str, host: &Name, id: &Name, probe: &ProbeStatus) {
+        if let Some(why) = probe.unknown.as_ref().and_then(|why| why.lines().next()) {
+            self.add(about, format!("probe {id} cannot run on {host}: {why}"), "`wvm probes` has the whole reason");
+        }
+        let is_far_behind = probe.lag_bytes >= FAR_BEHIND
+            || probe.behind_since.is_some_and(|since| clock::now().since(since) >= LONG_BEHIND);
+        let findings = [
+            (
+                probe.describe_lag().filter(|_| is_far_behind),
+                "log less, or give the gauge less to do for each line, before rotation deletes what is unread",
+            ),
+            (
+                probe.describe_losses().filter(|_| is_recent(probe.lost.last)),
+                "for a gap, keep an old log uncompressed (`delaycompress`) or sample more often. This clears after a day",
+            ),
+            (probe.describe_skipped(), "let the daemon's user read them, or narrow the `pattern`"),
+        ];
+        for (problem, fix) in findings {
+            if let Some(problem) = problem {
+                self.add(about, format!("probe {id} on {host} {problem}"), fix);
+            }
+        }
+    }
+
+    fn loss(&mut self, about: &str, host: &Name, loss: &PartLoss) {
+        let PartLoss { part, set_aside, dropped, .. } = loss;
+        let reason = clip(&loss.reason, 300);
+        if loss.sets_aside_all {
+            let problem =
+                format!("{part} on {host} sets aside all that it gets ({set_aside}), the last because {reason}");
+            self.add(about, problem, "correct the gauge or what it reads, and apply it again");
+        // A rule is often given events that it is not about, and that its condition cannot be evaluated on.
+        } else if is_recent(loss.last) && (!loss.is_a_rule || *dropped > 0) {
+            let problem = format!(
+                "{part} on {host} has lost events or keys ({}), the last because {reason}",
+                set_aside + dropped
+            );
+            self.add(about, problem, "`wvm graph` shows each operator's figures. This clears after a day");
+        }
+    }
+
+    fn links(&mut self, graph: &HostGraph) {
+        for (to, link) in &graph.links {
+            let is_stuck = link.stuck_since.is_some_and(|since| clock::now().since(since) >= LONG_BEHIND);
+            if let Some(why) = link.error.as_ref().filter(|_| is_stuck) {
+                let problem = format!("its link to {to} is stuck, with {} events waiting: {why}", link.waiting);
+                self.add(&graph.host, problem, "start that host or the broker, or open the port");
+            } else if let Some(why) = &link.broker_error {
+                let problem = format!("its link to {to} through the broker is stuck, so events go directly: {why}");
+                self.add(&graph.host, problem, "start the NATS server that has the fleet's stream");
+            }
+            if link.dropped > 0 {
+                let problem = format!("it has dropped {} events for {to}, since too many were waiting", link.dropped);
+                self.add(&graph.host, problem, "mend that link. The count starts again with the daemon");
+            }
+        }
+    }
+}
+
+fn is_recent(loss: Option<Time>) -> bool {
+    loss.is_some_and(|time| clock::now().since(time) < LOSS_SHOWN)
 }

@@ -2,6 +2,7 @@
 //!
 //! What is public here serves the tests and the benchmark. It is not an interface that releases keep.
 
+pub mod attempt;
 pub mod author;
 pub mod builtin;
 pub mod cli;
@@ -9,7 +10,6 @@ pub mod local;
 pub mod operator;
 pub mod protocol;
 
-mod attempt;
 mod backup;
 mod config;
 mod console;

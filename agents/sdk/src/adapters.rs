@@ -1,135 +1,16 @@
 //! Typed adapter calls. Each needs its capability in the step's `needs`, and a grant on the host.
-//!
-//! A field that an answer lacks takes its default, so a test need script only those that matter.
 
 use std::collections::BTreeMap;
 
 use serde::{
-    Deserialize, Serialize,
+    Serialize,
     de::{DeserializeOwned, IgnoredAny},
 };
 use serde_json::{Value, json};
 
-use crate::{Context, Error, Result};
+use crate::{Context, Result};
 
-macro_rules! answers {
-    ($($item:item)*) => {$(
-        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
-        #[serde(default)]
-        #[non_exhaustive]
-        $item
-    )*};
-}
-
-answers! {
-    pub struct Facts {
-        pub name: String,
-        pub labels: BTreeMap<String, String>,
-        pub hostname: String,
-        pub os: String,
-        pub kernel: String,
-        pub arch: String,
-        pub cpus: u32,
-        pub memory_bytes: u64,
-        pub uptime_seconds: u64,
-    }
-
-    pub struct Metrics {
-        pub load1: f64,
-        pub load5: f64,
-        pub load15: f64,
-        pub cpu_percent: f64,
-        pub memory_available_bytes: u64,
-        pub memory_used_percent: f64,
-        /// By mount point.
-        pub disks: BTreeMap<String, Disk>,
-        /// The disk under each of the host's file roots.
-        pub roots: BTreeMap<String, Disk>,
-    }
-
-    pub struct Disk {
-        pub total_bytes: u64,
-        pub free_bytes: u64,
-        pub used_percent: f64,
-        pub inodes_used_percent: f64,
-    }
-
-    pub struct Entry {
-        pub name: String,
-        /// `file`, `directory`, `link` or `other`.
-        pub kind: String,
-        pub size: u64,
-        /// Seconds since the last change.
-        pub age_seconds: u64,
-    }
-
-    pub struct Listing {
-        /// By name.
-        pub entries: Vec<Entry>,
-        /// Whether more follow the last of these.
-        pub truncated: bool,
-    }
-
-    pub struct Lines {
-        pub lines: Vec<String>,
-        /// Where [`Files::follow`] goes on from.
-        pub cursor: Option<String>,
-    }
-
-    pub struct Output {
-        /// Whether the exit code is among the command's `ok_codes`.
-        pub ok: bool,
-        /// Nothing if a signal ended it.
-        pub code: Option<i32>,
-        pub stdout: String,
-        pub stderr: String,
-        pub truncated: bool,
-        pub error: Option<String>,
-    }
-
-    pub struct ServiceStatus {
-        pub active: bool,
-        pub state: String,
-    }
-
-    pub struct ProcessInfo {
-        pub pid: i32,
-        pub name: String,
-        pub uid: u32,
-        pub rss_bytes: u64,
-    }
-
-    /// The answer of an HTTP or TCP endpoint, or why there was none.
-    pub struct Response {
-        pub ok: bool,
-        pub status: Option<u16>,
-        pub body: String,
-        pub truncated: bool,
-        pub error: Option<String>,
-        pub elapsed_ms: f64,
-    }
-}
-
-impl Response {
-    /// Whether it answered; for HTTP, with a status of 2xx.
-    pub fn ok(&self) -> bool {
-        self.ok
-    }
-
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        Ok(serde_json::from_str(&self.body)?)
-    }
-}
-
-impl Output {
-    /// Turns an exit code outside `ok_codes` into an error.
-    pub fn checked(self) -> Result<Self> {
-        if self.ok {
-            return Ok(self);
-        }
-        Err(Error::new(self.error.as_deref().unwrap_or("the command failed")).with_output(self))
-    }
-}
+pub use crate::answers::*;
 
 fn change(context: &Context, capability: &str, args: Value) -> Result<()> {
     context.call::<IgnoredAny>(capability, args).map(drop)
@@ -186,9 +67,30 @@ impl Files<'_> {
         self.0.call(&format!("files.follow:{path}"), json!({"cursor": cursor}))
     }
 
-    /// Replaces the file in one step.
+    /// The same for the files in a folder that match a pattern, or for records of several lines.
+    pub fn follow_with(&self, path: &str, cursor: Option<&str>, options: &Follow) -> Result<Lines> {
+        let mut args = serde_json::to_value(options)?;
+        args["cursor"] = json!(cursor);
+        self.0.call(&format!("files.follow:{path}"), args)
+    }
+
+    pub fn stat(&self, path: &str) -> Result<Stat> {
+        self.0.call(&format!("files.stat:{path}"), json!({}))
+    }
+
+    /// The first certificate in a PEM file.
+    pub fn certificate(&self, path: &str) -> Result<Certificate> {
+        self.0.call(&format!("files.certificate:{path}"), json!({}))
+    }
+
+    /// Replaces the file's contents, in one step wherever that is possible.
     pub fn write(&self, path: &str, text: &str) -> Result<()> {
-        change(self.0, &format!("files.write:{path}"), json!({"text": text}))
+        self.replace(path, text).map(drop)
+    }
+
+    /// The same, and says whether it was in one step.
+    pub fn replace(&self, path: &str, text: &str) -> Result<Written> {
+        self.0.call(&format!("files.write:{path}"), json!({"text": text}))
     }
 
     pub fn append(&self, path: &str, text: &str) -> Result<()> {
@@ -198,6 +100,37 @@ impl Files<'_> {
     /// Removes a file or an empty folder. It is no error if there is none.
     pub fn remove(&self, path: &str) -> Result<()> {
         change(self.0, &format!("files.remove:{path}"), json!({}))
+    }
+
+    /// Removes an entry that [`Files::list`] gave for a folder, whatever it is called. Says whether it was still there.
+    pub fn remove_entry(&self, folder: &str, entry: &Entry) -> Result<bool> {
+        let folder = folder.trim_end_matches('/');
+        let answer: Value = match &entry.escaped_name {
+            Some(name) => self.0.call(&format!("files.remove:{folder}"), json!({"escaped_name": name}))?,
+            None => self.0.call(&format!("files.remove:{folder}/{}", entry.name), json!({}))?,
+        };
+        Ok(answer["removed"] != false)
+    }
+}
+
+/// What [`Files::follow_with`] follows.
+#[derive(Default, Serialize)]
+pub struct Follow {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pattern: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    record_start: Option<String>,
+}
+
+impl Follow {
+    /// The files to follow in the folder, such as `app-*.log`.
+    pub fn pattern(self, pattern: &str) -> Self {
+        Self { pattern: Some(pattern.into()), ..self }
+    }
+
+    /// A regular expression for the first line of a record.
+    pub fn record_start(self, regex: &str) -> Self {
+        Self { record_start: Some(regex.into()), ..self }
     }
 }
 
@@ -296,6 +229,31 @@ impl<'a> Http<'a> {
         self.request("post", path, Some(body))
     }
 
+    pub fn head(&self, path: &str) -> Result<Response> {
+        self.request("head", path, None)
+    }
+
+    pub fn put(&self, path: &str, body: &str) -> Result<Response> {
+        self.request("put", path, Some(body))
+    }
+
+    pub fn patch(&self, path: &str, body: &str) -> Result<Response> {
+        self.request("patch", path, Some(body))
+    }
+
+    pub fn delete(&self, path: &str) -> Result<Response> {
+        self.request("delete", path, None)
+    }
+
+    /// The series of these metrics that have these labels, from Prometheus's text format.
+    pub fn scrape(&self, path: &str, metrics: &[&str], labels: &[(&str, &str)]) -> Result<Scrape> {
+        let mut args = json!({"path": path, "headers": self.headers, "metrics": metrics});
+        if !labels.is_empty() {
+            args["labels"] = labels.iter().copied().collect();
+        }
+        self.context.call(&format!("http.scrape:{}", self.endpoint), args)
+    }
+
     /// `method` is `get`, `head`, `post`, `put`, `patch` or `delete`.
     pub fn request(&self, method: &str, path: &str, body: Option<&str>) -> Result<Response> {
         let args = json!({"path": path, "headers": self.headers, "body": body});
@@ -306,7 +264,7 @@ impl<'a> Http<'a> {
 pub struct Tcp<'a>(pub(crate) &'a Context, pub(crate) &'a str);
 
 impl Tcp<'_> {
-    /// Whether it accepts a connection.
+    /// Whether it accepts a connection, and answers what the host's file expects of it.
     pub fn check(&self) -> Result<Response> {
         self.0.call(&format!("tcp.check:{}", self.1), json!({}))
     }
@@ -314,5 +272,25 @@ impl Tcp<'_> {
     /// Sends `text`, and reads until the other side closes or the answer contains `until`.
     pub fn request(&self, text: &str, until: Option<&str>) -> Result<Response> {
         self.0.call(&format!("tcp.request:{}", self.1), json!({"send": text, "until": until}))
+    }
+
+    /// The certificate that it shows for a server name, which is not verified.
+    pub fn certificate(&self, name: Option<&str>) -> Result<Certificate> {
+        self.0.call(&format!("tcp.certificate:{}", self.1), json!({"name": name}))
+    }
+}
+
+/// The runs of another worklet, as far as its `[reroute]` lets this one see and edit them.
+pub struct Runs<'a>(pub(crate) &'a Context, pub(crate) &'a str);
+
+impl Runs<'_> {
+    /// One page of those in flight. `before` is the `next` of the page before.
+    pub fn list(&self, before: Option<&str>) -> Result<RunPage> {
+        self.0.call(&format!("runs.list:{}", self.1), json!({"before": before}))
+    }
+
+    /// Sends edits that [`Context::route`] has made and that have not been applied.
+    pub fn edit(&self, run: &str, edits: &[crate::route::Edit<'_>]) -> Result<Amended> {
+        self.0.call(&format!("runs.edit:{}", self.1), json!({"run": run, "edits": edits}))
     }
 }

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 
 use crate::{
     Error, Result,
-    adapters::{Exec, Files, Host, Http, Process, Service, Tcp},
+    adapters::{Exec, Files, Host, Http, Launched, Names, Process, Runs, Service, Tcp},
     bindings::wvm::junction::host,
     route::Route,
     tuples::Tuples,
@@ -121,6 +121,21 @@ impl Context {
             Some(why) => Err(Error::new(format!("{operation} of {name}: {why}"))),
             None => Ok(serde_json::from_value(answer)?),
         }
+    }
+
+    /// What a name finds, or a query beneath it. It needs `names.list:NAME`.
+    pub fn names(&self, name: &str, query: Option<&str>) -> Result<Names> {
+        self.call(&format!("names.list:{}", name.trim_start_matches('/')), json!({"query": query}))
+    }
+
+    /// Fires a rule of this host that has `from = "junctions"`. It needs `rules.launch:GAUGE/RULE`.
+    pub fn launch(&self, gauge: &str, rule: &str, data: impl Serialize) -> Result<Launched> {
+        self.call(&format!("rules.launch:{gauge}/{rule}"), json!({"data": serde_json::to_value(data)?}))
+    }
+
+    /// It needs `runs.list:WORKLET` or `runs.edit:WORKLET`.
+    pub fn runs<'a>(&'a self, worklet: &'a str) -> Runs<'a> {
+        Runs(self, worklet)
     }
 
     /// The object that the worklet carries from host to host.

@@ -19,6 +19,7 @@ pub mod adapters;
 pub mod route;
 pub mod tuples;
 
+mod answers;
 mod context;
 mod entry;
 mod error;

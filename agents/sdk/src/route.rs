@@ -1,7 +1,7 @@
 //! Edits to the steps ahead. They need `route.edit` in the step's `needs` and `by = "junction"` under
 //! `[reroute]`. They are judged and made when the step succeeds.
 
-use serde::de::IgnoredAny;
+use serde::{Serialize, Serializer, de::IgnoredAny};
 use serde_json::{Value, json};
 
 use crate::{Context, Result};
@@ -23,6 +23,11 @@ impl<'a> Route<'a> {
         Edit(self.0, json!({"remove": step}))
     }
 
+    /// Sets keys of the state of another worklet's run, through [`crate::adapters::Runs::edit`].
+    pub fn set(&self, state: Value) -> Edit<'a> {
+        Edit(self.0, json!({"set": state}))
+    }
+
     /// Sends a later step to the hosts given to [`Edit::on`].
     pub fn redirect(&self, step: &str) -> Edit<'a> {
         Edit(self.0, json!({"redirect": step}))
@@ -31,6 +36,12 @@ impl<'a> Route<'a> {
 
 #[must_use = "call `apply`"]
 pub struct Edit<'a>(&'a Context, Value);
+
+impl Serialize for Edit<'_> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.1.serialize(serializer)
+    }
+}
 
 impl Edit<'_> {
     /// Where the step runs, in place of its own `on`.

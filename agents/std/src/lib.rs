@@ -25,7 +25,8 @@ fn call(ctx: &mut Context, call: Call) -> Result<Value> {
     Ok(answer)
 }
 
-/// A probe's `call`. Any answer is a sample, but a file gives an event for each line, and a scrape one for each series.
+/// A probe's `call` on a host of release 0.1. Later hosts make the call themselves. Any answer is a sample, but a file
+/// gives an event for each line, and a scrape one for each series.
 #[wvm::junction]
 fn probe(ctx: &mut Context, mut call: Call) -> Result<Value> {
     if call.capability.starts_with("http.scrape:") {
@@ -104,24 +105,48 @@ struct Prune {
 struct Pruned {
     removed: usize,
     freed_bytes: u64,
-    /// Old files that were left, because one attempt has a limit of calls.
+    /// The old files that are still there: those that could not be removed, and those past one attempt's limit of calls.
     left: usize,
+    /// The first of those that could not be removed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    failed: Vec<Failed>,
 }
 
-/// Removes the old files directly in a folder, the oldest first.
+#[derive(Serialize)]
+struct Failed {
+    name: String,
+    error: String,
+}
+
+/// Removes the old files directly in a folder, the oldest first. One that cannot be removed does not stop the others.
 #[wvm::junction]
 fn prune(ctx: &mut Context, args: Prune) -> Result<Pruned> {
     const MOST: usize = 9000;
+    const MOST_LISTED: usize = 100;
     let least_age = Duration::try_from_secs_f64(args.older_than_days * 86_400.0)?.as_secs();
     let mut old = ctx.files().list(&args.path)?;
     old.retain(|entry| entry.kind == "file" && entry.age_seconds >= least_age && entry.name.ends_with(&args.suffix));
     old.sort_unstable_by_key(|entry| u64::MAX - entry.age_seconds);
     let mut pruned = Pruned { left: old.len().saturating_sub(MOST), ..Pruned::default() };
+    let mut last_error = None;
     for entry in old.iter().take(MOST) {
-        let removal = ctx.files().remove(&format!("{}/{}", args.path.trim_end_matches('/'), entry.name));
-        removal.map_err(|error| error.with_output(&pruned))?;
-        pruned.removed += 1;
-        pruned.freed_bytes += entry.size;
+        match ctx.files().remove_entry(&args.path, entry) {
+            Ok(true) => {
+                pruned.removed += 1;
+                pruned.freed_bytes += entry.size;
+            }
+            Ok(false) => {}
+            Err(error) => {
+                pruned.left += 1;
+                if pruned.failed.len() < MOST_LISTED {
+                    pruned.failed.push(Failed { name: entry.name.clone(), error: error.to_string() });
+                }
+                last_error = Some(error);
+            }
+        }
     }
-    Ok(pruned)
+    match last_error {
+        Some(error) if pruned.removed == 0 => Err(error.with_output(&pruned)),
+        _ => Ok(pruned),
+    }
 }

@@ -62,7 +62,7 @@ impl Graph {
                     .then(|| node.counts.take(host.now()))
                     .map_or(Ok(()), |()| node.observe(&self.me, (port, signal), &mut out, host))
             });
-            observed.unwrap_or_else(|why| node.set_aside(why));
+            observed.unwrap_or_else(|why| node.set_aside(why, host.now()));
             for signal in out.drain(..) {
                 self.spread(index, &signal, &mut work);
                 let Kind::Outlet(Some(to), target) = &self.nodes[index].kind else { continue };

@@ -229,7 +229,7 @@ impl Graph {
         if let Kind::Custom(custom, maker, _) = &mut node.kind
             && let Err((why, count)) = custom.end(result, &mut Moment { now: host.now(), maker, out: &mut out })
         {
-            node.counts.set_aside(why, count);
+            node.counts.set_aside(why, count, host.now());
         }
         self.pass_on(index, out, host);
     }

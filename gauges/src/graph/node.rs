@@ -67,6 +67,12 @@ pub(super) struct Counts {
     pub given: u64,
     pub set_aside: u64,
     pub error: Option<String>,
+    /// How many were set aside in a row, and `taken` when the last of them was.
+    streak: u64,
+    streak_end: u64,
+    /// The count of dropped keys and events when it was last looked at.
+    known_dropped: u64,
+    pub last_loss: Option<Time>,
     /// The present second, and the events taken in each of the latest.
     second: i64,
     recent: [u32; Counts::SECONDS as usize + 1],
@@ -94,8 +100,26 @@ impl Counts {
             / Self::SECONDS as f64
     }
 
-    pub fn set_aside(&mut self, why: String, count: usize) {
-        (self.set_aside, self.error) = (self.set_aside + count as u64, Some(why));
+    pub fn set_aside(&mut self, why: String, count: usize, now: Time) {
+        let count = count as u64;
+        self.set_aside += count;
+        self.error = Some(why);
+        self.streak = if self.streak_end + count >= self.taken { self.streak + count } else { count };
+        self.streak_end = self.taken;
+        self.last_loss = Some(now);
+    }
+
+    /// Notes how many the node has dropped in all. Any new ones went no later than its last event.
+    pub fn note_dropped(&mut self, dropped: u64) {
+        if std::mem::replace(&mut self.known_dropped, dropped) < dropped {
+            self.last_loss = Some(Time::from_millis(self.second * 1000));
+        }
+    }
+
+    /// Whether every event has been set aside, or every one of many of the latest.
+    pub fn sets_aside_all(&self) -> bool {
+        const MANY: u64 = 100;
+        self.streak > 0 && self.streak_end == self.taken && self.streak >= self.taken.min(MANY)
     }
 }
 
@@ -121,11 +145,11 @@ impl Node {
         Some(Judge { rule: &gauge.rules[*index], gauge: &gauge.name, me, memory, host })
     }
 
-    pub fn set_aside(&mut self, why: String) {
+    pub fn set_aside(&mut self, why: String, now: Time) {
         if let Kind::Rule(memory, _) = &mut self.kind {
             memory.notes.problem = Some(why.clone());
         }
-        self.counts.set_aside(why, 1);
+        self.counts.set_aside(why, 1, now);
     }
 
     pub fn due(&self) -> Option<Time> {

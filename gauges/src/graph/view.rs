@@ -37,6 +37,11 @@ pub struct NodeStatus {
     /// The events that were malformed, late or not granted, and the reason for the last.
     pub set_aside: u64,
     pub error: Option<String>,
+    /// Whether it has set aside every event, or each of the last hundred.
+    #[serde(default)]
+    pub sets_aside_all: bool,
+    /// When it last dropped or set aside anything.
+    pub last_loss: Option<Time>,
 }
 
 impl Graph {
@@ -46,7 +51,10 @@ impl Graph {
             let (mut held, mut dropped) =
                 (0, if let Kind::Rule(memory, _) = &node.kind { memory.notes.dropped } else { 0 });
             node.kind.each_store(&mut |store| (held, dropped) = (held + store.size().0, dropped + store.size().1));
+            node.counts.note_dropped(dropped);
             NodeStatus {
+                sets_aside_all: node.counts.sets_aside_all(),
+                last_loss: node.counts.last_loss,
                 id: node.id.clone(),
                 operator: node.label.clone(),
                 inputs: node.inputs.iter().map(|input| ids[*input].clone()).collect(),

@@ -48,7 +48,7 @@ impl Operator for Changes {
             self.keys.update(&key, |_| {});
             return Ok(());
         }
-        limits::check_json("the value of `changes`", &value, limits::LINE_BYTES)?;
+        limits::check_json("the value of `changes`", &value, limits::EVENT_BYTES)?;
         let previous =
             self.keys.update(&key, |Level(known)| std::mem::replace(known, vec![value.clone().into_owned()]).pop());
         let data = previous.map(|previous| json!({"key": key, "value": value, "previous": previous}));

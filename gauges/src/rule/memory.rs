@@ -1,9 +1,13 @@
 //! What a rule remembers: of each key, and as a whole.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::{
+    collections::{BTreeMap, VecDeque},
+    fmt,
+};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use wvm_types::{Name, Rate, RunId, Span, Time, is_default, limits};
 
 use super::{Rule, firings::Firings};
@@ -93,7 +97,56 @@ impl Keyed for Key {
     }
 }
 
+/// An alert's fingerprint, as JSON, and when it began. As text, it is the id of its episode.
+pub(super) struct AlertId {
+    fingerprint: String,
+    began: Option<Time>,
+}
+
+impl AlertId {
+    pub fn of(alert: &Value) -> Self {
+        let began = alert["startsAt"].as_str().and_then(|time| time.parse().ok());
+        Self { fingerprint: alert["fingerprint"].to_string(), began }
+    }
+
+    /// When the episode with this id began, if it is an episode of the same alert.
+    fn start_of(&self, episode: &str) -> Option<Option<Time>> {
+        serde_json::from_str(episode.strip_prefix(&self.fingerprint)?.strip_prefix('/')?).ok()
+    }
+}
+
+impl fmt::Display for AlertId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.fingerprint, json!(self.began))
+    }
+}
+
 impl Key {
+    /// Ends every episode of an alert that began no later than this one, and says whether any had been acted on. An alert
+    /// that clears and fires again between two notifications is resolved only under its later start.
+    pub(super) fn resolve(&mut self, alert: &AlertId, now: Time) -> bool {
+        let mut has_recovered = false;
+        for (id, episode) in &mut self.episodes {
+            if alert.start_of(id).is_some_and(|began| alert.began.is_none() || began <= alert.began) {
+                has_recovered |= episode.dispatched && !episode.resolved;
+                episode.resolved = true;
+                episode.seen = Some(now);
+                episode.held = None;
+            }
+        }
+        let ended = Episode { since: now, seen: Some(now), dispatched: false, resolved: true, held: None };
+        self.episodes.entry(alert.to_string()).or_insert(ended);
+        has_recovered
+    }
+
+    /// Whether this episode of an alert has been resolved, or a later one has.
+    pub(super) fn has_resolved(&self, alert: &AlertId) -> bool {
+        let is_no_earlier = |id: &str| {
+            alert.start_of(id).is_some_and(|began| began == alert.began || alert.began.is_some() && began > alert.began)
+        };
+        self.episodes.iter().any(|(id, episode)| episode.resolved && is_no_earlier(id))
+    }
+
     /// `rest` is how long a firing counts for anything.
     pub(super) fn forget(&mut self, host: &dyn Host, rest: Span) {
         let now = host.now();

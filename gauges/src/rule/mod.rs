@@ -13,7 +13,7 @@ use wvm_types::{Name, Rate, RunId, Span, Time, limits};
 
 use self::{
     actions::Actions,
-    memory::{Episode, Key, Notes, Whole},
+    memory::{AlertId, Episode, Key, Notes, Whole},
 };
 use crate::{Host, Nature, Signal, Source, operators::Recipe, source::Reach, stage::Stage};
 
@@ -174,14 +174,17 @@ impl Firing<'_> {
     fn observe(&mut self, signal: &Signal, holds: bool, resolved: bool) {
         let (rule, now, data) = (self.rule, self.host.now(), &signal.event["data"]);
         let seen = (signal.nature == Nature::Alert).then_some(now);
-        let mut id = seen.map(|_| format!("{}/{}", data["fingerprint"], data["startsAt"])).unwrap_or_default();
+        let alert = seen.map(|_| AlertId::of(data));
+        let mut id = alert.as_ref().map(AlertId::to_string).unwrap_or_default();
         let mut has_recovered = false;
-        if resolved {
-            if let Some(episode) = self.key.episodes.get_mut(&id) {
-                has_recovered = episode.dispatched && !episode.resolved;
-                (episode.resolved, episode.seen, episode.held) = (true, seen, None);
+        match alert {
+            Some(alert) if resolved => {
+                has_recovered = self.key.resolve(&alert, now);
+                id += "/resolved";
             }
-            id += "/resolved";
+            // A replica that lags may still tell of trouble that has been resolved.
+            Some(alert) if self.key.has_resolved(&alert) => return,
+            _ => {}
         }
         match signal.nature {
             Nature::Alert if !holds => {}

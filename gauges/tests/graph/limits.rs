@@ -49,9 +49,9 @@ fn long_keys_are_cut_and_stay_apart() {
 }
 
 #[test]
-fn a_value_that_is_too_large_to_remember_is_set_aside() {
-    let mut rig = stream("from = 'events', changes = 'event.data'");
-    [0, limits::LINE_BYTES - 2, 60_000].into_iter().for_each(|bytes| rig.event(0, "t", text(bytes)));
+fn a_change_may_be_as_large_as_an_event_and_no_larger() {
+    let mut rig = stream("from = 'events', changes = 'event.data + event.data'");
+    [0, 30_000, 60_000].into_iter().for_each(|bytes| rig.event(0, "t", text(bytes)));
     assert_eq!((rig.outside.shown.len(), rig.node("changes").set_aside), (1, 1));
 }
 

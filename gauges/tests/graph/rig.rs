@@ -220,7 +220,9 @@ impl Rig {
         match kind {
             "g0.p" => graph.sample(
                 (&gauge.name, &name("p")),
-                gauge.probes[0].signals(gauge.probes[0].events(data, event).unwrap()).unwrap(),
+                gauge.probes[0]
+                    .signals(gauge.probes[0].events(data, event, &mut Vec::new()).unwrap(), &mut Vec::new())
+                    .unwrap(),
                 &mut self.outside,
             ),
             _ => graph.take(Signal::arisen(event(data)), Audience::AllBut(&[]), &mut self.outside),
@@ -237,7 +239,7 @@ impl Rig {
     }
 
     pub fn alert(&mut self, second: u32, fingerprint: &str, starts: u32, status: &str) {
-        self.event(second, "wvm.alert", json!({"fingerprint": fingerprint, "startsAt": starts, "status": status}));
+        self.event(second, "wvm.alert", json!({"fingerprint": fingerprint, "startsAt": Time::from_millis(i64::from(starts) * 1000), "status": status}));
     }
 
     pub fn seconds(&self) -> Vec<u32> {

@@ -54,6 +54,24 @@ fn only_trouble_that_was_acted_on_is_recovered_from() {
 }
 
 #[test]
+fn resolved_ends_every_episode_of_its_alert_that_began_no_later() {
+    let mut rig = rule("from = 'alerts', key = \"'all'\", for = '16s', on_recovery = { emit = 'well' }");
+    for (second, name, starts, status) in [
+        (0, "flaps", 0, "firing"),
+        (12, "flaps", 4, "resolved"),
+        // A replica that lags.
+        (13, "flaps", 4, "firing"),
+        (40, "lasts", 40, "firing"),
+        (45, "lasts", 30, "resolved"),
+        (46, "flaps", 44, "resolved"),
+        (70, "lasts", 60, "resolved"),
+    ] {
+        rig.alert(second, name, starts, status);
+    }
+    assert_eq!((rig.seconds(), rig.raised("well", "key").len()), (vec![56], 1));
+}
+
+#[test]
 fn an_alert_is_one_episode_however_often_it_is_sent() {
     let mut rig = rule("from = 'alerts', on_recovery = { emit = 'well' }");
     for (second, starts, status) in [

@@ -24,18 +24,22 @@ fn files_and_commands() {
         trial.write("a/data/lines", &"line\n".repeat(100_000));
         trial.try_call("files.tail:data/lines", &format!("lines = {n}"))
     });
-    trial.both("kept 8", (limits::LINE_BYTES, 400_000), |n| {
+    trial.both("kept 64", (limits::LINE_BYTES, 400_000), |n| {
         trial.write("a/data/lines", &(x(n) + "\n"));
         all_of(n, trial.try_call("files.tail:data/lines", "")?["lines"][0].as_str().unwrap().len())
     });
-    trial.both("missed", (limits::ROTATED_FILES, 2000), |n| {
+    trial.both("1000 rotated files", (limits::ROTATED_FILES, 3000), |n| {
         let log = trial.write(&format!("a/data/{n}/log"), "old\n");
         let follow = |with: &str| trial.try_call(&format!("files.follow:data/{n}/log"), with);
         let cursor = follow("")?["cursor"].take();
-        fs::write(&log, "old\nunread\n").and_then(|()| fs::rename(&log, log.with_extension("9999"))).unwrap();
-        (1..n).for_each(|it| fs::write(log.with_extension(it.to_string()), "").unwrap());
-        fs::write(&log, "new\n").unwrap();
-        if follow(&format!("cursor = {cursor}"))?["lines"][0] == "unread" { Ok(()) } else { Err("missed".into()) }
+        trial.append(&format!("a/data/{n}/log"), "unread\n");
+        fs::rename(&log, log.with_extension("9999")).unwrap();
+        (1..n).for_each(|it| fs::write(log.with_extension(it.to_string()), format!("{it}\n")).unwrap());
+        follow(&format!("cursor = {cursor}"))?["lost"][0]["reason"].as_str().map_or(Ok(()), |why| Err(why.into()))
+    });
+    trial.both("2000 files", (limits::FOLLOWED_FILES, 20_000), |n| {
+        (0..n).for_each(|it| drop(trial.write(&format!("a/data/logs/{it}.log"), "")));
+        trial.try_call("files.follow:data/logs", "pattern = '*.log'")
     });
     trial.both("truncated", (limits::DIRECTORY_ENTRIES, 50_000), |n| {
         (0..n).for_each(|it| drop(trial.write(&format!("a/data/many/{it}"), "")));
@@ -84,8 +88,8 @@ fn answers_over_http() {
 fn a_secret() {
     let trial = Trial::offline();
     trial.write("wvm.toml", "name = 'h'\n[secrets]\ns = { file = 'token' }");
-    trial.both("8 KiB", (limits::LINE_BYTES, 4 << 30), |n| {
-        trial.write_sized("token", &x(limits::LINE_BYTES), n);
+    trial.both("8 KiB", (limits::SECRET_BYTES, 4 << 30), |n| {
+        trial.write_sized("token", &x(limits::SECRET_BYTES), n);
         trial.order(&["check", "wvm.toml"])
     });
 }

@@ -1,7 +1,7 @@
 //! Each decoder as a function of any bytes. It may refuse them, and must not panic, hang or contradict itself.
 
 mod documents;
-#[path = "../../../adapters/src/exposition.rs"]
+#[path = "../../../adapters/src/http/exposition.rs"]
 mod exposition;
 
 use std::{fmt::Display, str::FromStr};
@@ -85,7 +85,8 @@ fn words(text: &str) {
         assert!(calendar.opening(NOW).is_none_or(|opening| opening >= NOW));
     }
     [Packager::Logfmt, Packager::Syslog, Packager::Json].iter().for_each(|packager| drop(packager.fields(text)));
-    drop(exposition::series(text, &["a".into(), "b".into()]));
+    let metrics = vec!["a".into(), "b".into()].into();
+    drop(exposition::read(text, &exposition::Selector { metrics, ..Default::default() }));
 }
 
 fn expression(text: &str) {

@@ -4,7 +4,7 @@ use serde_json::Value;
 use wvm_types::{Name, Object, Outcome, Selector, Signed, limits};
 
 use super::{Custody, Input, Phase};
-use crate::{Edit, Errand, Record, Site, Verifier, amendment::STEP, mail};
+use crate::{Edit, Errand, Record, Site, Verifier, amendment::STEP, mail, reroute::Alteration};
 
 impl Custody {
     /// Sees to the edits that have come, if this is a moment for that. Says whether the run must set out afresh.
@@ -71,7 +71,7 @@ impl Custody {
     pub(super) fn check_course(&self, edits: &[Edit], is_begun: bool, site: &dyn Site) -> Result<(), String> {
         let (plan, route) = (&self.run.plan, &self.run.route);
         for edit in edits {
-            if let Some(place) = edit.locate(plan)?.place {
+            if let Some(place) = Alteration::of(edit, plan)?.place {
                 let is_due = route.unbegun(plan) == Some(place);
                 if if is_due { is_begun } else { !route.lies_ahead(plan, place) } {
                     return Err(format!("it is too late to edit step `{}`", plan.steps[place].id));

@@ -27,6 +27,8 @@ pub struct Job {
     pub undo_needs: Vec<Capability>,
     /// Counted from the start of the junction.
     pub timeout: Span,
+    /// Whether nobody chose that timeout. It is then paused during a call that has a timeout of its own.
+    pub is_timeout_default: bool,
     /// Where its tuples are, if it is a resident.
     pub pages: Option<Pages>,
     /// Those of the steps that it descends from.
@@ -79,6 +81,7 @@ impl Job {
             dry_run: false,
             undo_needs,
             timeout,
+            is_timeout_default: false,
             pages: None,
             permits,
         }
@@ -203,6 +206,7 @@ impl Custody {
             dry_run: run.is_dry(),
             undo_needs: step.undo_needs(&run.params)?,
             timeout: step.jacket.timeout,
+            is_timeout_default: step.jacket.is_timeout_default,
         })
     }
 }

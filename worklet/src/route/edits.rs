@@ -53,7 +53,7 @@ impl Edits {
 
     pub(super) fn apply(&mut self, plan: &Plan, edits: &[Edit], unbegun: Option<usize>) {
         for (edit, Alteration { place, spare, removes }) in
-            edits.iter().filter_map(|it| Some((it, it.locate(plan).ok()?)))
+            edits.iter().filter_map(|it| Some((it, Alteration::of(it, plan).ok()?)))
         {
             let mut distinct = HashSet::new();
             let hosts: Vec<Name> = edit.on.iter().filter(|host| distinct.insert(*host)).cloned().collect();
@@ -127,7 +127,7 @@ impl Route {
     /// Whether these edits act on the step that is due, which the run then comes to afresh.
     pub fn is_diverted_by(&self, plan: &Plan, edits: &[Edit]) -> bool {
         let due = self.unbegun(plan);
-        due.is_some() && edits.iter().any(|edit| edit.locate(plan).is_ok_and(|it| it.place == due))
+        due.is_some() && edits.iter().any(|edit| Alteration::of(edit, plan).is_ok_and(|it| it.place == due))
     }
 
     /// Moves past the entry of an outsider's edits, or of hosts' interest.

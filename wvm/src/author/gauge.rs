@@ -16,6 +16,7 @@ use wvm_worklet::{Bounds, Mandate, Modules};
 use super::{
     Worklet,
     junctions::{self, Own},
+    lint,
 };
 use crate::{files, operator::Uploads};
 
@@ -28,6 +29,8 @@ pub struct GaugeFiles {
     pub uploads: Uploads,
     /// By the name of each launch's template: its worklet, and the parameters that are signed.
     pub worklets: BTreeMap<String, (Arc<Worklet>, Object)>,
+    /// What the descriptors show to be wrong in its file, and in those of its worklets.
+    lints: Vec<String>,
 }
 
 impl GaugeFiles {
@@ -57,10 +60,12 @@ impl GaugeFiles {
             worklets.insert(launch.template(), (worklet, fixed.unwrap_or_default()));
         }
         source.load(|_: serde::de::IgnoredAny| problems.finish(()))?;
-        Ok(Self { spec, gauge: gauge.clone(), modules, uploads, worklets })
+        let mut lints = source.warnings(lint::gauge(&serde_json::to_value(&spec)?));
+        lints.extend(loaded.values().flat_map(|worklet| worklet.lints()).cloned());
+        Ok(Self { spec, gauge: gauge.clone(), modules, uploads, worklets, lints })
     }
 
-    /// Where an event could choose what a worklet is allowed to do.
+    /// What is allowed and probably not meant, such as an event that could choose what a worklet is allowed to do.
     pub fn warnings(&self) -> Vec<String> {
         let of_launch = |(rule, launch): (&Rule, &Launch)| {
             let plan = &self.worklets[&launch.template()].0.plan;
@@ -74,7 +79,7 @@ impl GaugeFiles {
             };
             risky.map(warn).collect::<Vec<_>>()
         };
-        self.gauge.launches().flat_map(of_launch).collect()
+        self.gauge.launches().flat_map(of_launch).chain(self.lints.clone()).collect()
     }
 
     pub fn sign(&self, signer: &Signer) -> Result<Signed> {
@@ -108,10 +113,7 @@ impl GaugeFiles {
 fn check(gauge: &Gauge, dir: &Path, problems: &mut Problems) {
     junctions::check(gauge.actions(), problems);
     for (path, need) in gauge.actions().flat_map(|action| action.outlines()) {
-        if catalogue::check(need.as_pattern()).is_ok()
-            && need.effect() == Some(Effect::Change)
-            && need.adapter() != "rules"
-        {
+        if catalogue::find(&need).is_ok_and(|(_, it)| it.effect() == Some(Effect::Change) && !it.is_open_to_probes) {
             problems.add(path, format!("`{need}` is a change, and a probe may only read: make it in a worklet"));
         }
     }

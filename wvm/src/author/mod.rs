@@ -7,6 +7,7 @@ mod build;
 mod bundle;
 mod gauge;
 mod junctions;
+mod lint;
 mod rehearsal;
 mod replay;
 mod scaffold;

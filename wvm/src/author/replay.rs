@@ -147,8 +147,10 @@ impl Fleet<'_> {
         let Some(graph) = self.graphs.get_mut(&event.host) else { return Ok(()) };
         match gauge.probes.iter().find(|probe| event.kind == format!("{}.{}", gauge.name, probe.id)) {
             Some(probe) => {
-                let signals =
-                    probe.signals(probe.events(event.data.clone(), |data| Event { data, ..event.clone() })?)?;
+                let mut lost = Vec::new();
+                let events = probe.events(event.data.clone(), |data| Event { data, ..event.clone() }, &mut lost)?;
+                let signals = probe.signals(events, &mut lost)?;
+                lost.pop().map_or(Ok(()), Err)?;
                 graph.sample((&gauge.name, &probe.id), signals, outside);
             }
             None => graph.take(Signal::arisen(event), Audience::AllBut(&[]), outside),

@@ -17,6 +17,7 @@ const SDK: &[(&str, &str)] = embed!("":
     "wit/junction.wit",
     "agents/sdk/Cargo.toml",
     "agents/sdk/src/adapters.rs",
+    "agents/sdk/src/answers.rs",
     "agents/sdk/src/context.rs",
     "agents/sdk/src/entry.rs",
     "agents/sdk/src/error.rs",

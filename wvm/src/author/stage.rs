@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use futures_util::FutureExt as _;
 use serde_json::{Value, json};
 use tokio::sync::oneshot;
-use wvm_adapters::Prepared;
+use wvm_adapters::{Interruption, Prepared, catalogue};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Effect, Event, Fault, Identity, Name, Outcome, Query, Selector, Signer, Span, Time};
@@ -218,7 +218,7 @@ impl Site for Stage<'_> {
 impl Surroundings for Stage<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let found = self.script.answer.iter().zip(&mut self.uses).find(|(answer, uses)| {
-            answer.call.covers(call)
+            catalogue::allows(answer.call.as_pattern(), call)
                 && answer.times.is_none_or(|times| **uses < times)
                 && answer.host.as_ref().is_none_or(|host| *host == self.here)
                 && answer.with.as_ref().is_none_or(|with| mismatch("", with, &args).is_none())
@@ -232,10 +232,16 @@ impl Surroundings for Stage<'_> {
         if let Some(why) = &answer.denies {
             return Err(Fault::Denied(why.clone()));
         }
-        let effect = answer.effect.or(call.effect()).unwrap_or(Effect::Change);
+        let effect = answer.effect.or(catalogue::effect(call)).unwrap_or(Effect::Change);
         let given = answer.gives.clone().unwrap_or(json!({"ok": true}));
         let result = answer.fails.clone().map_or(Ok(given.into()), |why| Err(Fault::Failed(why)));
-        Ok(Prepared { effect, rehearsal: Value::Null, stoppable: true, perform: std::future::ready(result).boxed() })
+        Ok(Prepared {
+            effect,
+            dry_run_answer: Value::Null,
+            interruption: Interruption::Stops,
+            has_own_timeout: false,
+            perform: std::future::ready(result).boxed(),
+        })
     }
 
     async fn mark(&mut self, _: &Capability) -> Result<(), Fault> {

@@ -14,6 +14,7 @@ use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MOD
 use super::{
     BUILT_FILE, artifact,
     junctions::{self, Own},
+    lint,
 };
 use crate::{
     builtin::{STD, STD_DIGEST},
@@ -29,6 +30,8 @@ pub struct Worklet {
     pub plan: Plan,
     pub modules: Modules,
     pub uploads: Uploads,
+    /// What the descriptors show to be wrong in its file, and in those of its children.
+    lints: Vec<String>,
 }
 
 impl Worklet {
@@ -65,6 +68,7 @@ impl Worklet {
             .load(|table: toml::Table| Ok(["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key))))?;
         ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
         let (mut modules, mut uploads, mut made_from) = (Modules::new(), Uploads::new(), vec![file.clone()]);
+        let mut lints = Vec::new();
         // A child's mistakes are in a file of its own, so they pass through as the inner error.
         let (plan, manifest) = source.load(|mut manifest: Manifest| {
             *files += BTreeSet::from_iter(manifest.children().into_iter().map(|(path, _)| path)).len();
@@ -82,6 +86,7 @@ impl Worklet {
                 modules.extend(child.modules.iter().map(|(key, digest)| (Plan::module_key(place.key(), key), *digest)));
                 uploads.extend(child.uploads);
                 made_from.extend(child.files);
+                lints.extend(child.lints);
                 place.insert(bundle);
             }
             let mut problems = Problems::default();
@@ -93,14 +98,15 @@ impl Worklet {
         made_from.extend(its_own.0.contains_key(OWN_MODULE).then(|| dir.join(BUILT_FILE)));
         modules.extend(its_own.0);
         uploads.extend(its_own.1);
-        Ok((Self { files: made_from, plan, modules, uploads }, manifest))
+        lints.extend(source.warnings(lint::worklet(&serde_json::to_value(&manifest)?)));
+        Ok((Self { files: made_from, plan, modules, uploads, lints }, manifest))
     }
 
     /// One that has no file, and uses `std` alone.
     pub(super) fn of_std(manifest: &serde_json::Value) -> Result<Self> {
         let plan = Plan::new(serde::Deserialize::deserialize(manifest)?).map_err(|why| anyhow::anyhow!("{why}"))?;
         let (modules, uploads) = ([(STD_MODULE.into(), *STD_DIGEST)].into(), [(*STD_DIGEST, STD.clone())].into());
-        Ok(Self { files: Vec::new(), plan, modules, uploads })
+        Ok(Self { files: Vec::new(), plan, modules, uploads, lints: Vec::new() })
     }
 
     /// What is allowed, and probably not meant.
@@ -114,7 +120,11 @@ impl Worklet {
                 step.id, self.plan.expires
             )
         };
-        endless.map(warn).collect()
+        endless.map(warn).chain(self.lints.clone()).collect()
+    }
+
+    pub(super) fn lints(&self) -> &[String] {
+        &self.lints
     }
 
     /// Whether a module is left out, because it has yet to be built.

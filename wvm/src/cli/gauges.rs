@@ -144,12 +144,15 @@ fn rows(gauge: &GaugeStatus) -> Vec<[String; 4]> {
 }
 
 pub(super) fn describe_probe(probe: &ProbeStatus) -> String {
-    match (&probe.unknown, probe.sampled) {
+    let state = match (&probe.unknown, probe.sampled) {
         _ if !probe.active => "off".into(),
         (Some(why), _) => format!("unknown: {}", clip(why, 300)),
         (None, Some(time)) => format!("sampled {}", paint::ago(time)),
         (None, None) => "starting".into(),
-    }
+    };
+    let not_numbers = (probe.unknown_values > 0).then(|| format!("values left out as NaN: {}", probe.unknown_values));
+    let parts = [Some(state), probe.describe_lag(), probe.describe_losses(), probe.describe_skipped(), not_numbers];
+    join(parts.into_iter().flatten(), "; ")
 }
 
 fn describe(rule: &Summary) -> String {

@@ -240,7 +240,7 @@ impl HostFile {
             "write the collector's URL for OTLP over HTTP, as in \"http://127.0.0.1:4318/v1/traces\"",
         )]);
         let secrets = Secrets::read(&self.secrets, base, problems);
-        self.adapters.check((base, secrets), problems);
+        self.adapters.check(base, secrets, problems);
         for (index, grant) in self.grant.iter().enumerate() {
             grant.check(&format!("grant/{index}"), problems);
         }

@@ -1,6 +1,7 @@
 //! `wvm serve`: starts the parts of a host, reloads them and stops them.
 
 mod api;
+mod calls;
 mod gauges;
 mod health;
 mod listener;
@@ -197,6 +198,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     tokio::spawn(upkeep::store_members(node.clone()));
     tokio::spawn(upkeep::keep_asking(node.clone()));
     tokio::spawn(upkeep::forget_the_old(node.clone()));
+    tokio::spawn(upkeep::close_abandoned_logs(node.clone()));
     tokio::spawn(listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())));
     listeners.into_iter().for_each(|listener| drop(tokio::spawn(listener.serve(node.clone()))));
     tokio::spawn(node.clone().keep_certified());
@@ -221,7 +223,7 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
         file.name == node.name && Fixed::of(&file) == old.fixed,
         "`name`, `listen`, `advertise`, `state_dir`, `nats` and every other `listen` change only with a restart"
     );
-    let new = Settings::new(file, Some(&node.trust))?;
+    let new = Settings::new(file, Some(node))?;
     ensure!(new.credentials.trust.certificate() == node.trust.certificate(), "the identity is that of another fleet");
     if new.credentials.signer.identity.certificate != old.credentials.signer.identity.certificate {
         node.links.renew(&new.credentials)?;

@@ -10,12 +10,11 @@ use serde_json::{Value, json};
 use tokio::sync::{mpsc, watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::error;
-use wvm_adapters::Prepared;
 use wvm_fleet::{Links, Membership, SwimInput, clock};
 use wvm_jacket::TUPLE;
 use wvm_registry::{Pin, Registry};
 use wvm_sandbox::Sandbox;
-use wvm_types::{Capability, Event, Fault, Identity, Kind, Name, Query, Selector, Signer, Time, Trust};
+use wvm_types::{Capability, Event, Identity, Kind, Name, Query, Selector, Signer, Time, Trust};
 use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
 
 use super::{
@@ -73,15 +72,6 @@ impl Node {
     /// The sandbox, and the memory that one junction may have.
     pub fn sandbox(&self) -> (&Sandbox, usize) {
         (&self.sandbox, self.settings().limits.junction_memory.as_u64().try_into().unwrap_or(usize::MAX))
-    }
-
-    /// Checks a call of a step or a probe against this host's grants, and then against whatever serves it.
-    pub fn prepare(self: &Arc<Self>, operator: &Identity, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        match call.adapter() {
-            "store" => self.clone().prepare_store(operator, call, args),
-            "names" => self.prepare_listing(operator, call, args),
-            _ => self.settings().adapters.prepare(operator, call, args),
-        }
     }
 
     /// This host at this moment, for the pure crates.

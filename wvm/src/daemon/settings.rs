@@ -5,12 +5,13 @@ use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 use anyhow::{Context as _, Result, bail, ensure};
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
-use wvm_adapters::Adapters;
+use wvm_adapters::{Adapters, HostState};
 use wvm_fleet::{Authority, Credentials, Enrolment, RENEW_WITHIN, Wishes, clock, tls};
 use wvm_jacket::Calendar;
 use wvm_registry::oci::Address;
-use wvm_types::{Attributes, Kind, Labels, Path, Short, Trust, text::join};
+use wvm_types::{Attributes, Digest, Kind, Labels, Path, Short, text::join};
 
+use super::Node;
 use crate::config::{Endpoint, HostFile, Limits, Listening, Nats};
 
 /// In the state folder: a note of each command that is running.
@@ -63,8 +64,8 @@ impl Fixed {
 }
 
 impl Settings {
-    /// `trust` is that of the running daemon, which knows who has been revoked.
-    pub fn new(file: HostFile, trust: Option<&Trust>) -> Result<Self> {
+    /// On a reload, `running` is the daemon, which knows who has been revoked and has logs open.
+    pub fn new(file: HostFile, running: Option<&Node>) -> Result<Self> {
         let dir = file.identity_dir();
         ensure!(
             Credentials::exist_in(&dir),
@@ -109,9 +110,14 @@ impl Settings {
         let (fixed, peers) = (Fixed::of(&file), file.seeds());
         let idle_grants = file.adapters.idle_grants(&file.grant);
         idle_grants.iter().for_each(|idle| warn!("{idle}"));
-        let grants = (file.grant, trust.unwrap_or(&credentials.trust).revocations.clone());
-        let adapters =
-            file.adapters.build(credentials.signer.identity.clone(), grants, &file.state_dir.join(COMMANDS_DIR));
+        let state = HostState {
+            identity: credentials.signer.identity.clone(),
+            revocations: running.map_or(&credentials.trust, |node| &node.trust).revocations.clone(),
+            command_notes: file.state_dir.join(COMMANDS_DIR),
+            cursor_key: Digest::of_parts(&[b"cursors of files.follow", credentials.signer.key.as_bytes()]),
+            open_logs: running.map(|node| node.settings().adapters.open_logs().clone()).unwrap_or_default(),
+        };
+        let adapters = file.adapters.build(file.grant, state);
         Ok(Self {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| ingest.token),

@@ -6,13 +6,12 @@ use anyhow::{Context as _, Result, ensure};
 use futures_util::future::join_all;
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 use tracing::{info, warn};
-use wvm_adapters::Prepared;
+use wvm_adapters::daemon::Transaction;
 use wvm_fleet::clock;
 use wvm_jacket::TUPLE;
-use wvm_types::{Capability, Effect, Fault, Identity, Name, Span, limits, to_json};
-use wvm_worklet::{mail, tuples::Operation};
+use wvm_types::{Effect, Identity, Name, Span, limits, to_json};
+use wvm_worklet::mail;
 
 use super::{Node, peers::TRANSFER};
 use crate::journal::{
@@ -59,28 +58,12 @@ impl Node {
         changed.inspect(|_| self.ring(&topic))
     }
 
-    pub(super) fn prepare_store(
-        self: Arc<Self>,
-        operator: &Identity,
-        call: &Capability,
-        args: Value,
-    ) -> Result<Prepared, Fault> {
-        self.settings().adapters.permits(operator, call)?;
-        let name: Name = call.resource().0.parse().map_err(Fault::Failed)?;
-        if call.operation() == "write" {
-            return Err(Fault::Failed(format!("`{call}` is for `needs` and grants: call `put`, `delete` or `batch`")));
+    pub(super) async fn use_store(&self, name: &Name, effect: Effect, transaction: Transaction) -> Result<()> {
+        let perform = move |store: &mut Store<'_>| transaction(store, clock::now()).map_err(anyhow::Error::msg);
+        match effect {
+            Effect::Read => self.journal.scan(self.on_store(name, perform)).await,
+            Effect::Change => self.change_store(name, perform).await,
         }
-        let (operation, effect) =
-            (Operation::parse(call.operation(), args).map_err(Fault::Failed)?, call.effect().unwrap_or(Effect::Change));
-        let perform = move |store: &mut Store<'_>| operation.perform(store, clock::now()).map_err(anyhow::Error::msg);
-        let prepared = Prepared::new(effect, json!({"ok": true, "deleted": 0}), async move {
-            let answer = match effect {
-                Effect::Read => self.journal.scan(self.on_store(&name, perform)).await,
-                Effect::Change => self.change_store(&name, perform).await,
-            };
-            answer.map_err(|why| Fault::Failed(why.root_cause().to_string()))
-        });
-        Ok(Prepared { stoppable: false, ..prepared })
     }
 
     /// The owner's side. Gives its changes that the mirror has yet to take.

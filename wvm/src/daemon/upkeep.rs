@@ -62,3 +62,10 @@ async fn forget_some(node: &Node) -> Result<usize> {
         })
         .await
 }
+
+pub async fn close_abandoned_logs(node: Arc<Node>) {
+    loop {
+        tokio::time::sleep(Duration::from_secs(60)).await;
+        node.settings().adapters.open_logs().close_abandoned();
+    }
+}

@@ -3,11 +3,9 @@
 use anyhow::{Result, ensure};
 use rusqlite::{Connection, OptionalExtension as _, Row, params};
 use serde::{Deserialize, Serialize};
+use wvm_adapters::daemon::tuples::{Tuple, TupleStorage};
 use wvm_types::{Name, Span, Time, limits};
-use wvm_worklet::{
-    Which,
-    tuples::{Shelf, Tuple},
-};
+use wvm_worklet::Which;
 
 use super::parse;
 
@@ -139,7 +137,7 @@ impl Store<'_> {
     }
 }
 
-impl Shelf for Store<'_> {
+impl TupleStorage for Store<'_> {
     fn get(&mut self, key: &str) -> Result<Option<Tuple>, String> {
         self.row(key).map(|row| row?.tuple).map_err(|why| why.to_string())
     }

@@ -6,7 +6,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_gauges::{NodeStatus, Source, Summary, Switch};
-use wvm_types::{Event, Name, Selector, Several, Time};
+use wvm_types::{Event, Name, Selector, Several, Time, text::clip};
 
 /// Where a gauge has arrived.
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -46,6 +46,25 @@ pub struct GaugeOnHost {
     pub hub: bool,
     /// The parts that cannot be wired, or have lost events.
     pub problems: Vec<String>,
+    /// The first kind alone, and the second with its figures.
+    #[serde(default)]
+    pub unwired: Vec<String>,
+    #[serde(default)]
+    pub losses: Vec<PartLoss>,
+}
+
+/// What one operator of a probe, a stream or a rule has not passed on since the daemon started.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct PartLoss {
+    pub part: String,
+    pub is_a_rule: bool,
+    /// The events that were malformed, late, not granted or could not be judged.
+    pub set_aside: u64,
+    /// The events and keys for which there was no room.
+    pub dropped: u64,
+    pub sets_aside_all: bool,
+    pub last: Option<Time>,
+    pub reason: String,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
@@ -57,6 +76,57 @@ pub struct ProbeStatus {
     pub sampled: Option<Time>,
     /// Why its state is unknown, if it is.
     pub unknown: Option<String>,
+    /// The bytes of its logs that wait to be read, and since when some have.
+    #[serde(default)]
+    pub lag_bytes: u64,
+    pub behind_since: Option<Time>,
+    #[serde(default)]
+    pub lost: Lost,
+    /// How many files its last sample could not read, and the first few with their reasons.
+    #[serde(default)]
+    pub skipped_files: usize,
+    #[serde(default)]
+    pub skipped: Vec<String>,
+    /// How many values its last sample left out because they were NaN.
+    #[serde(default)]
+    pub unknown_values: u64,
+}
+
+impl ProbeStatus {
+    pub fn describe_lag(&self) -> Option<String> {
+        (self.lag_bytes > 0).then(|| format!("lags {} behind its logs", bytesize::ByteSize(self.lag_bytes)))
+    }
+
+    pub fn describe_losses(&self) -> Option<String> {
+        let (last, reason) = self.lost.last.zip(self.lost.reason.as_ref())?;
+        Some(format!("has lost lines or left a gap ({}), the last at {last}: {}", self.lost.count, clip(reason, 300)))
+    }
+
+    pub fn describe_skipped(&self) -> Option<String> {
+        let first = self.skipped.first()?;
+        Some(format!("skips files that it cannot read ({}), such as {}", self.skipped_files, clip(first, 300)))
+    }
+}
+
+/// What a probe has lost. It outlasts a restart.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Lost {
+    /// Gaps in logs, lines that were cut, items that no event could hold, and dead letters.
+    pub count: u64,
+    /// The bytes that are known to be lost. A gap may have held more.
+    pub bytes: u64,
+    pub last: Option<Time>,
+    pub reason: Option<String>,
+}
+
+impl Lost {
+    pub fn add(&mut self, count: u64, bytes: u64, reason: String, now: Time) {
+        self.count += count;
+        self.bytes += bytes;
+        self.last = Some(now);
+        self.reason = Some(reason);
+    }
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
@@ -143,4 +213,8 @@ pub struct LinkStatus {
     pub sent: u64,
     pub dropped: u64,
     pub error: Option<String>,
+    /// Since when every try to send has failed.
+    pub stuck_since: Option<Time>,
+    /// Why events go directly and not through the broker, if they do.
+    pub broker_error: Option<String>,
 }

@@ -13,6 +13,8 @@ use wvm_fleet::{Enrolment, Member};
 use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time};
 use wvm_worklet::{Reason, Report};
 
+pub use wvm_adapters::daemon::runs::{Amended, Fate};
+
 pub use gauges::*;
 pub use operation::*;
 pub use residents::*;
@@ -52,26 +54,6 @@ pub struct Ordered {
     pub run: RunId,
     /// Hosts that could not be told.
     pub unreachable: Vec<Name>,
-}
-
-/// The answer to an amendment.
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Amended {
-    pub run: RunId,
-    pub outcome: Fate,
-    /// Why it was refused.
-    pub error: Option<String>,
-    /// Hosts that could not be told.
-    pub unreachable: Vec<Name>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub enum Fate {
-    Made,
-    Refused,
-    /// The hosts have it, and the run has not come to a point at which it can be edited.
-    Pending,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 use wvm_fleet::Found;
-use wvm_types::{Digest, Name, Outcome, Path, Query, RunId, Span, Time};
+use wvm_types::{Digest, Name, Path, Query, RunId, Time};
 use wvm_worklet::custody::Past;
+
+pub use wvm_adapters::daemon::messages::{Delivered, Message, Progress, Sent};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 pub struct Residents {
@@ -48,63 +49,6 @@ pub struct Resident {
 #[serde(deny_unknown_fields)]
 pub struct Drain {
     pub draining: bool,
-}
-
-#[derive(Clone, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Message {
-    pub to: Query,
-    #[serde(default)]
-    pub data: Value,
-    #[serde(default)]
-    pub all: bool,
-    /// The one that an earlier try chose.
-    pub resident: Option<RunId>,
-    /// A resident takes the messages of one sender and id once.
-    pub id: Option<String>,
-    /// Whether to wait for the round that handles it.
-    #[serde(default = "Message::default_reply")]
-    pub reply: bool,
-    #[serde(default = "Message::default_timeout")]
-    pub timeout: Span,
-}
-
-impl Message {
-    fn default_reply() -> bool {
-        true
-    }
-
-    pub fn default_timeout() -> Span {
-        Span::seconds(30)
-    }
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Sent {
-    pub id: String,
-    pub residents: Vec<Delivered>,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Delivered {
-    pub resident: RunId,
-    pub name: Path,
-    pub host: Option<Name>,
-    pub status: Progress,
-    /// Those of the round that handled it.
-    pub outcome: Option<Outcome>,
-    pub output: Value,
-    pub error: Option<String>,
-}
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "lowercase")]
-pub enum Progress {
-    Undelivered,
-    /// It was sent, and nothing came back.
-    Unknown,
-    Queued,
-    Replied,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

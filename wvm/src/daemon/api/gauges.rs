@@ -86,6 +86,11 @@ pub async fn take_parcel(node: Shared, body: Body) -> Result<Json<i64>> {
 }
 
 pub async fn claim(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Name>>> {
+    let claims = read_json(body, "the claims", 2 * limits::MIB).await?;
+    Ok(Json(node.arbitrate(claims, caller.identity.name.clone()).await?))
+}
+
+pub async fn claim_episodes(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Name>>> {
     let episodes: Vec<Digest> = read_json(body, "the claims", limits::MIB).await?;
     Ok(Json(node.settle_claims(episodes.into_iter().map(|it| (it, caller.identity.name.clone())).collect()).await?))
 }

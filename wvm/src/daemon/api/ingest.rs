@@ -1,4 +1,6 @@
-//! The ingest listener's routes. A sender retries a 5xx and drops its events on a 4xx, so overload is always 503.
+//! The ingest listener's routes. Most senders retry a 5xx and drop their events on a 4xx, so overload is always 503.
+//!
+//! Grafana does not retry until its group's next flush. So alerts have room of their own, which other work cannot fill.
 
 use std::sync::Arc;
 
@@ -15,10 +17,10 @@ use http::{HeaderMap, StatusCode, Uri, header};
 use ring::hmac;
 use serde_json::{Value, json};
 use tracing::warn;
+use wvm_adapters::daemon::runs::Glimpse;
 use wvm_fleet::clock;
 use wvm_gauges::ingest;
 use wvm_types::{Digest, Event, limits};
-use wvm_worklet::Glimpse;
 
 use super::{
     Buffer, Error, Places, Result, Shared, bodies::Room, no_route, query, read, read_json, runs, shed,
@@ -29,21 +31,29 @@ use crate::{
     protocol::{Amended, Runs, new_id},
 };
 
+const ALERTS_PATH: &str = "/v1/alerts";
+
 pub fn ingest_router(node: Arc<Node>) -> Router {
-    let buffers = [(); 2].map(|()| Buffer::new(limits::INGEST_BUFFER_BYTES));
+    let buffer = || Buffer::new(limits::INGEST_BUFFER_BYTES);
+    let buffers = Buffers { alerts: buffer(), unverified: buffer(), others: buffer() };
     Router::new()
-        .route("/v1/alerts", post(alerts).put(alerts))
         .route("/v1/events", post(events))
         .route("/v1/runs", get(glimpses))
         .route("/v1/edits", post(edit))
         .fallback(no_route)
         .layer(from_fn_with_state(Places::new(node.clone(), limits::INGEST_REQUESTS), shed))
+        // An alert waits for its turn however many requests are under way. Its buffer bounds how many can.
+        .route(ALERTS_PATH, post(alerts).put(alerts))
         .layer(from_fn_with_state((node.clone(), Arc::new(buffers)), check_token))
         .with_state(node)
 }
 
-/// For the bodies of those who have shown the token, and for those whose signatures cannot be checked yet.
-type Buffers = Arc<[Buffer; 2]>;
+struct Buffers {
+    alerts: Buffer,
+    /// For alerts whose signatures cannot be checked until they have arrived.
+    unverified: Buffer,
+    others: Buffer,
+}
 
 /// Takes in a whole body before its request has a place, so that slow senders cannot hold the places.
 async fn gather(node: &Node, body: Body, buffer: &Buffer) -> Result<(Bytes, Room)> {
@@ -54,7 +64,7 @@ async fn gather(node: &Node, body: Body, buffer: &Buffer) -> Result<(Bytes, Room
 
 /// Grafana can sign its webhook with a secret instead of showing it.
 async fn check_token(
-    State((node, buffers)): State<(Arc<Node>, Buffers)>,
+    State((node, buffers)): State<(Arc<Node>, Arc<Buffers>)>,
     request: Request,
     next: Next,
 ) -> Result<Response> {
@@ -71,12 +81,13 @@ async fn check_token(
         .is_some_and(|(token, secret)| Digest::of(token.as_bytes()) == Digest::of(secret.as_bytes()))
     {
         let (head, body) = request.into_parts();
-        let (body, _room) = gather(&node, body, &buffers[0]).await?;
+        let buffer = if head.uri.path() == ALERTS_PATH { &buffers.alerts } else { &buffers.others };
+        let (body, _room) = gather(&node, body, buffer).await?;
         return Ok(next.run(Request::from_parts(head, body.into())).await);
     }
-    if let (Some(secret), Ok(signature), "/v1/alerts") = (secret, signature.parse::<Digest>(), request.uri().path()) {
+    if let (Some(secret), Ok(signature), ALERTS_PATH) = (secret, signature.parse::<Digest>(), request.uri().path()) {
         let (head, body) = request.into_parts();
-        let (body, _room) = gather(&node, body, &buffers[1]).await?;
+        let (body, _room) = gather(&node, body, &buffers.unverified).await?;
         if hmac::verify(&hmac::Key::new(hmac::HMAC_SHA256, secret.as_bytes()), &body, signature.as_bytes()).is_ok() {
             return Ok(next.run(Request::from_parts(head, body.into())).await);
         }
@@ -90,14 +101,20 @@ async fn check_token(
 
 async fn alerts(node: Shared, body: Body) -> Result<Json<Value>> {
     let body = read(body, "the webhook", limits::INGEST_BYTES).await?;
-    store(&node, ingest::alerts(&body, &node.name, clock::now())).await
+    let stored = store(&node, ingest::alerts(&body, &node.name, clock::now())).await;
+    stored.inspect_err(|error| count_if_shed(&node, error.status))
 }
 
 async fn events(node: Shared, headers: HeaderMap, body: Body) -> Result<Json<Value>> {
     let body = read(body, "the request", limits::INGEST_BYTES).await?;
-    let headers: Vec<_> =
-        headers.iter().filter_map(|(name, value)| Some((name.as_str(), value.to_str().ok()?))).collect();
+    let texts: Vec<_> = headers.iter().map(|(name, value)| (name.as_str(), header_text(value.as_bytes()))).collect();
+    let headers: Vec<_> = texts.iter().map(|(name, value)| (*name, value.as_str())).collect();
     store(&node, ingest::cloud_events(&headers, &body, (&node.name, &new_id()), clock::now())).await
+}
+
+/// Senders that do not percent-encode a header write it in UTF-8, or as Python does in Latin-1.
+fn header_text(bytes: &[u8]) -> String {
+    str::from_utf8(bytes).map_or_else(|_| bytes.iter().copied().map(char::from).collect(), str::to_owned)
 }
 
 async fn glimpses(node: Shared, uri: Uri) -> Result<Json<Runs<Glimpse>>> {

@@ -38,7 +38,7 @@ use self::{
 };
 use super::{
     Node,
-    gauges::{CLAIMS_PATH, GAUGES_PATH, PARCELS_PATH, SYNC_PATH, TAPS_PATH},
+    gauges::{CLAIMS_PATH, EPISODE_CLAIMS_PATH, GAUGES_PATH, PARCELS_PATH, SYNC_PATH, TAPS_PATH},
     listener::Caller,
     modules::PREFETCH_PATH,
     names::{BINDINGS_PATH, NAMES_SYNC_PATH},
@@ -87,6 +87,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(gauges::SAMPLES_PATH, post(gauges::sample_here))
         .route(PARCELS_PATH, post(gauges::take_parcel))
         .route(CLAIMS_PATH, post(gauges::claim))
+        .route(EPISODE_CLAIMS_PATH, post(gauges::claim_episodes))
         .route(TAPS_PATH, post(events::tap))
         .route(events::EVENTS_PATH, post(events::list_here));
     Routes::all()

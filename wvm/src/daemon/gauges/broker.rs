@@ -10,8 +10,10 @@ use async_nats::{
     Client, ConnectOptions,
     jetstream::{self, consumer::pull, stream},
 };
+use bytes::Bytes;
 use futures_util::{StreamExt as _, TryStreamExt as _};
-use tokio::sync::watch;
+use parking_lot::Mutex;
+use tokio::{sync::watch, time::Instant};
 use tracing::{info, warn};
 use wvm_types::{Digest, Name, to_json};
 
@@ -21,6 +23,7 @@ use crate::{config::Nats, daemon::Node};
 /// How long a receipt is waited for, and the broker's own answers.
 const PATIENCE: Duration = Duration::from_secs(3);
 const RECONNECT: Duration = Duration::from_millis(500);
+const AVOIDED: Duration = Duration::from_secs(10);
 const KEPT: Duration = Duration::from_secs(3600);
 const AT_ONCE: usize = 64;
 
@@ -31,6 +34,8 @@ pub struct Broker {
     fleet: String,
     me: String,
     receipts: watch::Sender<BTreeMap<Name, i64>>,
+    /// When and why the last parcel for each host timed out.
+    failures: Mutex<BTreeMap<Name, (Instant, String)>>,
 }
 
 /// A name as one token of a subject.
@@ -39,8 +44,24 @@ fn token(host: &Name) -> String {
 }
 
 impl Broker {
-    /// Sends a signed parcel, and waits for a receipt that covers the position `first`.
-    pub async fn deliver(&self, host: &Name, parcel: Vec<u8>, first: i64) -> Result<i64> {
+    /// Sends a signed parcel, and waits for a receipt that covers the position `first`. After a try that has taken its
+    /// whole time and failed, it fails at once for a while, so that parcels which can go directly do not each wait first.
+    pub async fn deliver(&self, host: &Name, parcel: Bytes, first: i64) -> Result<i64, String> {
+        if let Some((_, why)) = self.failures.lock().get(host).filter(|(at, _)| at.elapsed() < AVOIDED) {
+            return Err(why.clone());
+        }
+        let began = Instant::now();
+        let delivered = self.exchange(host, parcel, first).await.map_err(|why| format!("{why:#}"));
+        match &delivered {
+            Err(why) if began.elapsed() >= PATIENCE => {
+                self.failures.lock().insert(host.clone(), (Instant::now(), why.clone()))
+            }
+            _ => self.failures.lock().remove(host),
+        };
+        delivered
+    }
+
+    async fn exchange(&self, host: &Name, parcel: Bytes, first: i64) -> Result<i64> {
         let (mut receipts, subject) =
             (self.receipts.subscribe(), format!("wvm.{}.parcels.{}.{}", self.fleet, token(host), self.me));
         // While it is away the client would queue every copy.
@@ -48,7 +69,7 @@ impl Broker {
             self.client.connection_state() == async_nats::connection::State::Connected,
             "the broker cannot be reached"
         );
-        self.jetstream.publish(subject, parcel.into()).await?.await.context("the broker did not take it")?;
+        self.jetstream.publish(subject, parcel).await?.await.context("the broker did not take it")?;
         let receipt =
             tokio::time::timeout(PATIENCE, receipts.wait_for(|all| all.get(host).is_some_and(|taken| *taken >= first)));
         Ok(receipt.await.context("no receipt has come through the broker")??[host])
@@ -120,10 +141,9 @@ impl Node {
         let (fleet, me) = (Digest::of(self.trust.certificate()).short(), token(&self.name));
         let mut receipts = client.subscribe(format!("wvm.{fleet}.receipts.{me}")).await?;
         let jetstream = jetstream::ContextBuilder::new().timeout(PATIENCE).build(client.clone());
-        let broker = self
-            .gauges
-            .broker
-            .get_or_init(|| Arc::new(Broker { client, jetstream, fleet, me, receipts: Default::default() }));
+        let broker = self.gauges.broker.get_or_init(|| {
+            Arc::new(Broker { client, jetstream, fleet, me, receipts: Default::default(), failures: Mutex::default() })
+        });
         let (node, mine) = (self.clone(), broker.clone());
         tokio::spawn(async move {
             while let Some(message) = receipts.next().await {

@@ -1,22 +1,48 @@
 //! Of the hosts of a gauge that are sent one alert, the first to claim it keeps it, and the others pass it on.
+//!
+//! An alert stays with that host while it is up, even when it starts again. Its "resolved" may have a later start than
+//! the episode that it ends, and must reach the host that has that episode.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use futures_util::future::try_join_all;
+use serde::{Deserialize, Serialize};
 use wvm_fleet::clock;
 use wvm_gauges::{Gauge, Source, ingest::ALERT};
 use wvm_types::{Digest, Event, Name, Span, to_json};
 
 use crate::{daemon::Node, journal::once};
 
-pub const CLAIMS_PATH: &str = "/peer/v1/claims";
+pub const CLAIMS_PATH: &str = "/peer/v1/alert-claims";
+/// Where hosts of release 0.1 claim episodes, each by itself.
+pub const EPISODE_CLAIMS_PATH: &str = "/peer/v1/claims";
 /// A host that is cut off from the arbiter acts on an alert itself, rather than not at all.
 const PATIENCE: Duration = Duration::from_secs(1);
 const REMEMBER: Span = Span::days(30);
 
 fn row(episode: &Digest) -> String {
     format!("alert/{episode}")
+}
+
+/// The row with the latest owner of any episode of an alert.
+fn latest_row(alert: &Digest) -> String {
+    format!("alert-owner/{alert}")
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Claims {
+    gauge: Name,
+    claims: Vec<Claim>,
+}
+
+/// Digests of the gauge's name with the alert's fingerprint, and with its start as well.
+#[derive(Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Claim {
+    alert: Digest,
+    episode: Digest,
 }
 
 /// Those that name `alerts`, or a part of another that does.
@@ -64,27 +90,55 @@ impl Node {
         let hosts = self.members.matching(&gauge.on);
         let arbiter = gauge.elect(hosts.iter().filter(|host| host.alive).map(|host| &host.identity.name));
         let Some(arbiter) = arbiter.filter(|_| hosts.len() > 1) else { return Ok(Vec::new()) };
-        let episode = |(_, it): &(usize, &Event)| {
-            Digest::of(&to_json(&(&gauge.name, &it.data["fingerprint"], &it.data["startsAt"])))
+        let claim = |(_, it): &(usize, &Event)| Claim {
+            alert: Digest::of(&to_json(&(&gauge.name, &it.data["fingerprint"]))),
+            episode: Digest::of(&to_json(&(&gauge.name, &it.data["fingerprint"], &it.data["startsAt"]))),
         };
-        let episodes: Vec<Digest> = alerts.iter().map(episode).collect();
+        let claims = Claims { gauge: gauge.name.clone(), claims: alerts.iter().map(claim).collect() };
+        let episodes: Vec<Digest> = claims.claims.iter().map(|claim| claim.episode).collect();
         let known = self
             .journal
             .look(|db| episodes.iter().map(|it| once::answer(db, &row(it))).collect::<Result<Option<Vec<_>>>>())?;
         if let Some(known) = known {
             return known.iter().map(|owner| Ok(serde_json::from_slice(owner)?)).collect();
         }
-        let mut owners = vec![self.name.clone(); episodes.len()];
-        if *arbiter != self.name {
-            let answer = tokio::time::timeout(
-                PATIENCE,
-                self.ask(arbiter, CLAIMS_PATH, Some(to_json(&episodes).into()), PATIENCE),
-            )
-            .await;
-            let said = answer.ok().and_then(|answer| serde_json::from_slice::<Vec<Name>>(&answer.ok()?).ok());
-            owners = said.filter(|said| said.len() == episodes.len()).unwrap_or(owners);
+        if *arbiter == self.name {
+            return self.arbitrate(claims, self.name.clone()).await;
         }
+        let ask = async {
+            match self.ask(arbiter, CLAIMS_PATH, Some(to_json(&claims).into()), PATIENCE).await {
+                Err(_) => self.ask(arbiter, EPISODE_CLAIMS_PATH, Some(to_json(&episodes).into()), PATIENCE).await,
+                answer => answer,
+            }
+        };
+        let answer = tokio::time::timeout(PATIENCE, ask).await;
+        let said = answer.ok().and_then(|answer| serde_json::from_slice::<Vec<Name>>(&answer.ok()?).ok());
+        let owners =
+            said.filter(|said| said.len() == episodes.len()).unwrap_or(vec![self.name.clone(); episodes.len()]);
         self.settle_claims(episodes.into_iter().zip(owners).collect()).await
+    }
+
+    /// Gives each episode's owner. One that has none goes to its alert's latest owner, or else to the `claimant`.
+    pub async fn arbitrate(&self, Claims { gauge, claims }: Claims, claimant: Name) -> Result<Vec<Name>> {
+        let gauge = self.gauges.get(&gauge).and_then(|it| it.gauge.clone());
+        let hosts = gauge.iter().flat_map(|gauge| self.members.matching(&gauge.on)).filter(|host| host.alive);
+        let able: HashSet<Name> = hosts.map(|host| host.identity.name.clone()).collect();
+        let keep_until = clock::now() + REMEMBER;
+        let write = self.journal.write(move |db| {
+            let settle = |Claim { alert, episode }: Claim| {
+                let latest =
+                    once::answer(db, &latest_row(&alert))?.map(|it| serde_json::from_slice(&it)).transpose()?;
+                let heir = latest.filter(|host| able.contains(host)).unwrap_or(claimant.clone());
+                if let Some(owner) = once::settle(db, &row(&episode), &to_json(&heir), keep_until)? {
+                    return Ok(serde_json::from_slice(&owner)?);
+                }
+                once::remove(db, &latest_row(&alert))?;
+                once::settle(db, &latest_row(&alert), &to_json(&heir), keep_until)?;
+                Ok(heir)
+            };
+            claims.into_iter().map(settle).collect()
+        });
+        write.await
     }
 
     /// Gives each episode's owner, which is the one named unless it has one already.

@@ -9,7 +9,7 @@ use wvm_fleet::clock;
 use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
 use wvm_types::{Event, Name, Span, Time};
 
-use super::{Deployed, pending::Pending, probe::Sampling};
+use super::{Deployed, pending::Pending, probe::RunningProbe};
 use crate::{daemon::Node, operate::operate};
 
 /// How many waiting pieces of work share one commit.
@@ -26,7 +26,7 @@ pub struct Engine {
     pub graph: Graph,
     pub host: Pending,
     /// The gauges that run on this host, each with one of these for each probe.
-    pub running: BTreeMap<Name, (Arc<Deployed>, Vec<Sampling>)>,
+    pub running: BTreeMap<Name, (Arc<Deployed>, Vec<RunningProbe>)>,
     /// Each with the time that it lapses.
     pub taps: BTreeMap<String, (Tap, Time)>,
     pub placed: Vec<Placed>,
@@ -124,7 +124,7 @@ impl Engine {
         wanted.retain(|_, it| it.gauge.as_ref().is_some_and(|gauge| gauge.on.matches(&me)));
         self.running.retain(|name, (running, _)| wanted.get(name).is_some_and(|wanted| Arc::ptr_eq(wanted, running)));
         for (name, deployed) in wanted {
-            self.running.entry(name).or_insert_with(|| (deployed.clone(), Sampling::start_all(&node, &deployed)));
+            self.running.entry(name).or_insert_with(|| (deployed.clone(), RunningProbe::start_all(&node, &deployed)));
         }
         self.placed = node.place_gauges();
         self.rebuild();

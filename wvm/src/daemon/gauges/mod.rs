@@ -10,6 +10,7 @@ mod outbox;
 mod pending;
 mod probe;
 mod raising;
+mod sampler;
 mod spread;
 mod status;
 mod subscribers;
@@ -29,10 +30,9 @@ use wvm_worklet::{Reason, Refusal, Run};
 use self::{broker::Broker, deployed::Deployed, engine::Work, outbox::Outbox, subscribers::Subscribers};
 use crate::protocol::Published;
 
-pub use claims::CLAIMS_PATH;
+pub use claims::{CLAIMS_PATH, EPISODE_CLAIMS_PATH};
 pub use engine::{Engine, Inbox};
 pub use outbox::{PARCEL_BYTES, PARCELS_PATH};
-pub use raising::Author;
 pub use spread::{GAUGES_PATH, SYNC_PATH, Versions};
 pub use subscribers::{TAPS_PATH, Tapped};
 
@@ -48,7 +48,7 @@ pub struct Gauges {
     freeze: RwLock<Option<String>>,
     installing: tokio::sync::Mutex<()>,
     engine: mpsc::Sender<Work>,
-    outbox: Outbox,
+    pub outbox: Outbox,
     broker: OnceLock<Arc<Broker>>,
     pub subscribers: Subscribers,
 }

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use bytes::Bytes;
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
@@ -151,7 +152,9 @@ impl Node {
             let error = self.send_parcel(&host).await.err().map(|why| format!("{why:#}"));
             let has_failed = error.is_some();
             if let Some((link, is_sending)) = self.gauges.outbox.0.lock().get_mut(&host) {
-                (link.error, *is_sending) = (error, link.waiting != 0);
+                link.stuck_since = has_failed.then(|| link.stuck_since.unwrap_or_else(clock::now));
+                link.error = error;
+                *is_sending = link.waiting != 0;
                 if !*is_sending {
                     return;
                 }
@@ -175,18 +178,34 @@ impl Node {
             .map(|(position, json)| Ok((position, RawValue::from_string(json)?)))
             .collect::<Result<_>>()?;
         let signed = to_json(&self.settings().credentials.signer.sign(&Parcel { to: host.clone(), rows, taken: None }));
-        let taken: i64 =
-            match self.gauges.broker.get().filter(|_| self.members.get(host).is_some_and(|it| it.wishes.brokered)) {
-                Some(broker) => broker.deliver(host, signed, first).await?,
-                None => serde_json::from_slice(
-                    &self.ask(host, PARCELS_PATH, Some(signed.into()), TRANSFER).await.map_err(anyhow::Error::msg)?,
-                )?,
-            };
+        let taken = self.deliver_parcel(host, signed.into(), first).await?;
         anyhow::ensure!(taken >= first, "it has yet to hear of a gauge that these events are for");
         let to = host.clone();
         let amount = self.journal.write(move |db| outbox::remove(db, &to, taken.min(last))).await?;
         self.note_movements(vec![(host.clone(), Movement::Sent, amount)]);
         Ok(())
+    }
+
+    /// Sends a parcel through the broker if both hosts have one, and directly if not or if that fails. The receiver takes
+    /// each event once, whichever way it comes. Gives how far the receiver has taken this host's outbox.
+    async fn deliver_parcel(&self, host: &Name, parcel: Bytes, first: i64) -> Result<i64> {
+        let broker = self.gauges.broker.get().filter(|_| self.members.get(host).is_some_and(|it| it.wishes.brokered));
+        let mut broker_error = None;
+        if let Some(broker) = broker {
+            let delivered = broker.deliver(host, parcel.clone(), first).await;
+            broker_error = delivered.as_ref().err().cloned();
+            if let Some((link, _)) = self.gauges.outbox.0.lock().get_mut(host) {
+                link.broker_error.clone_from(&broker_error);
+            }
+            if let Ok(taken) = delivered {
+                return Ok(taken);
+            }
+        }
+        match (self.ask(host, PARCELS_PATH, Some(parcel), TRANSFER).await, broker_error) {
+            (Ok(answer), _) => Ok(serde_json::from_slice(&answer)?),
+            (Err(why), Some(broker_error)) => anyhow::bail!("{broker_error}; and directly, {why}"),
+            (Err(why), None) => anyhow::bail!(why),
+        }
     }
 
     /// Verifies a parcel for this host.

@@ -1,15 +1,13 @@
-//! The ways into the graph other than by a probe: senders, operators, and junctions that emit or launch.
+//! The ways into the graph other than by a probe: senders, operators, and junctions that emit.
 
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde::Deserialize;
-use serde_json::{Value, json};
-use wvm_adapters::{Prepared, arguments};
+use serde_json::Value;
 use wvm_fleet::clock;
-use wvm_gauges::{Crossing, Host as _, Signal, Target};
+use wvm_gauges::{Crossing, Host as _, Target};
 use wvm_schemas::names_a_schema;
-use wvm_types::{Capability, Effect, Event, Fault, Identity, Name};
+use wvm_types::{Event, Fault, Identity, Name};
 
 use super::Engine;
 use crate::{
@@ -25,13 +23,6 @@ const AT_ONCE: usize = 1000;
 
 /// The operator who answers for an event, its `source`, and how many rules in a row have led to it.
 pub type Author<'a> = (&'a Identity, String, u64);
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Call {
-    #[serde(default)]
-    data: Value,
-}
 
 impl Node {
     pub fn new_event(&self, kind: &str, source: String, data: Value) -> Event {
@@ -85,35 +76,5 @@ impl Node {
         let event = self.new_event(kind, source, data).in_chain(chain);
         event.check_foreign().map_err(Fault::Failed)?;
         self.settings().adapters.guard(operator, "publish", kind).map(|()| event)
-    }
-
-    pub async fn emit(self: &Arc<Self>, author: Author<'_>, kind: &str, data: Value) -> Result<(), Fault> {
-        let taken = self.take_in_events(vec![self.event_for(author, kind, data)?.into()]).await;
-        taken.map(drop).map_err(|why| Fault::Failed(format!("{why:#}")))
-    }
-
-    /// `rules.launch:GAUGE/RULE`, by which a junction fires a rule of this host.
-    pub fn prepare_launch(
-        self: Arc<Self>,
-        (operator, source, chain): Author<'_>,
-        call: &Capability,
-        args: Value,
-    ) -> Result<Prepared, Fault> {
-        self.settings().adapters.permits(operator, call)?;
-        let (gauge, rule): (Name, Name) = match call.resource() {
-            (gauge, [rule]) => (gauge.parse().map_err(Fault::Failed)?, rule.parse().map_err(Fault::Failed)?),
-            _ => return Err(Fault::Failed("write it as `rules.launch:GAUGE/RULE`".into())),
-        };
-        let event = self.new_event("wvm.launch", source, arguments::<Call>(call, args)?.data).in_chain(chain);
-        event.check().map_err(Fault::Failed)?;
-        Ok(Prepared::new(Effect::Change, json!({"ok": true}), async move {
-            let fired = self
-                .gauges
-                .act(move |engine| engine.graph.call((&gauge, &rule), &Signal::arisen(event), &mut engine.host));
-            Ok(match fired.await.map_err(|why| Fault::Failed(format!("{why:#}")))? {
-                Ok(run) => json!({"ok": true, "run": run}),
-                Err(why) => json!({"ok": false, "error": why}),
-            })
-        }))
     }
 }

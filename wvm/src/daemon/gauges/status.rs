@@ -4,13 +4,14 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use wvm_fleet::clock;
+use wvm_gauges::NodeStatus;
 use wvm_types::{Event, Identity, Name};
 
 use super::{Deployed, engine::Engine};
 use crate::{
     daemon::Node,
     journal::events,
-    protocol::{GaugeOnHost, GaugeStatus, HostGraph, Sample, Sampled},
+    protocol::{GaugeOnHost, GaugeStatus, HostGraph, PartLoss, Sample, Sampled},
 };
 
 impl Engine {
@@ -24,30 +25,22 @@ impl Engine {
             let probes = running
                 .iter()
                 .flat_map(|(it, samplings)| it.gauge.iter().flat_map(|gauge| &gauge.probes).zip(samplings));
-            let losing = nodes
-                .iter()
-                .filter(|it| it.dropped + it.set_aside > 0 && !it.operator.starts_with("rule ") || it.dropped > 0);
-            let losses = losing.filter_map(|it| {
-                let user = it
-                    .users
-                    .iter()
-                    .find(|user| user.split_once('/').is_some_and(|(gauge, _)| gauge == name.as_str()))?;
-                let why = it.error.as_deref().unwrap_or("there was no room, or the hub moved");
-                Some(format!("{user} has lost events or keys ({}), the last because {why}", it.dropped + it.set_aside))
+            let losses: Vec<PartLoss> = nodes.iter().filter_map(|node| loss(node, name)).collect();
+            let problems = self.graph.problems.iter().filter(|(gauge, _)| gauge == name);
+            let unwired: Vec<String> = problems.map(|(_, why)| why.clone()).collect();
+            // A rule shows the events that it could not judge as its own last error.
+            let described = losses.iter().filter(|it| !it.is_a_rule || it.dropped > 0 || it.sets_aside_all).map(|it| {
+                let count = it.dropped + it.set_aside;
+                format!("{name}/{} has lost events or keys ({count}), the last because {}", it.part, it.reason)
             });
             let here = GaugeOnHost {
                 host: node.name.clone(),
                 hub: is_hub,
                 probes: probes.map(|(probe, sampling)| (probe.id.clone(), sampling.status(name, probe))).collect(),
                 rules: rules.remove(name).unwrap_or_default(),
-                problems: self
-                    .graph
-                    .problems
-                    .iter()
-                    .filter(|(gauge, _)| gauge == name)
-                    .map(|(_, why)| why.clone())
-                    .chain(losses)
-                    .collect(),
+                problems: unwired.iter().cloned().chain(described).collect(),
+                unwired,
+                losses,
             };
             let silences = node
                 .gauges
@@ -70,6 +63,20 @@ impl Engine {
         };
         node.gauges.deployed.read().values().filter_map(status).collect()
     }
+}
+
+/// What a node of the graph has lost, if it serves this gauge.
+fn loss(node: &NodeStatus, gauge: &Name) -> Option<PartLoss> {
+    let part = node.users.iter().find_map(|user| user.strip_prefix(gauge.as_str())?.strip_prefix('/'))?;
+    (node.dropped + node.set_aside > 0).then(|| PartLoss {
+        part: part.into(),
+        is_a_rule: node.operator.starts_with("rule "),
+        set_aside: node.set_aside,
+        dropped: node.dropped,
+        sets_aside_all: node.sets_aside_all,
+        last: node.last_loss,
+        reason: node.error.clone().unwrap_or("there was no room, or the hub moved".into()),
+    })
 }
 
 impl Node {

@@ -11,13 +11,10 @@ use std::{
 };
 
 use parking_lot::{Mutex, RwLock};
-use serde::Deserialize;
-use serde_json::{Value, json};
 use tokio::sync::{Notify, watch};
 use tracing::error;
-use wvm_adapters::{Prepared, arguments};
 use wvm_fleet::{Bound, Found, Sort, Tree, clock};
-use wvm_types::{Capability, Effect, Fault, Identity, Level, Path, Query, Time, limits};
+use wvm_types::{Level, Path, Query, Time};
 use wvm_worklet::mail;
 
 use super::Node;
@@ -44,12 +41,6 @@ struct Standing {
     aliases: HashMap<Path, Arc<Bound>>,
     /// When the first lease ends.
     lapses: Option<Time>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Listing {
-    query: Option<Query>,
 }
 
 impl Names {
@@ -113,27 +104,5 @@ impl Node {
                 told.into_iter().chain([stirred]).filter_map(Result::err).for_each(|why| error!("{why:#}"));
             }
         }
-    }
-
-    /// `names.list:NAME`, by which a junction looks at that name or makes a query beneath it.
-    pub(super) fn prepare_listing(
-        &self,
-        operator: &Identity,
-        call: &Capability,
-        args: Value,
-    ) -> Result<Prepared, Fault> {
-        self.settings().adapters.permits(operator, call)?;
-        let name = call.name().map_err(Fault::Failed)?;
-        let query = arguments::<Listing>(call, args)?.query.unwrap_or(name.clone().into());
-        if call.operation() != "list" || !query.stem().0.starts_with(&name.0) {
-            return Err(Fault::Denied(format!("`{call}` does not list {query}")));
-        }
-        let answer = match self.names.list(&query) {
-            Ok(found) => {
-                json!({"ok": true, "truncated": found.len() > limits::PAGE, "names": found[..found.len().min(limits::PAGE)]})
-            }
-            Err(why) => json!({"ok": false, "error": why, "names": []}),
-        };
-        Ok(Prepared::new(Effect::Read, Value::Null, async { Ok(answer) }))
     }
 }

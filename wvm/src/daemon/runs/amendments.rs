@@ -3,15 +3,12 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
-use futures_util::FutureExt as _;
-use serde::Deserialize;
-use serde_json::{Value, json};
 use tokio::time::Instant;
-use wvm_adapters::{Prepared, arguments};
+use wvm_adapters::daemon::runs::{Edits, Glimpse};
 use wvm_fleet::clock;
-use wvm_types::{Capability, Effect, Fault, Name, Outcome, RunId, Signed, limits, to_json};
+use wvm_types::{Name, Outcome, Signed, limits, to_json};
 use wvm_worklet::{
-    Amendment, Edit, Editor, Glimpse, HostAmendment, Reason, Run,
+    Amendment, Editor, HostAmendment, Reason, Run,
     mail::{self, Letter},
 };
 
@@ -19,27 +16,13 @@ use super::{NotTaken, PageQuery, held::REMEMBER, search::Found};
 use crate::{
     daemon::Node,
     journal,
-    protocol::{Amended, Cursor, Fate, Runs},
+    protocol::{Amended, Fate, Runs},
 };
 
 pub const AMENDMENTS_PATH: &str = "/peer/v1/amendments";
 
 /// How long an editor waits to hear what became of its edits, unless it says.
 const PATIENCE: Duration = Duration::from_secs(10);
-
-/// What an application or a worklet asks its host to sign.
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Edits {
-    run: RunId,
-    edits: Vec<Edit>,
-}
-
-#[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Listing {
-    before: Option<Cursor>,
-}
 
 impl Node {
     /// Keeps an amendment, for the run if it is here and in case it comes.
@@ -92,35 +75,6 @@ impl Node {
         let me = self.settings().credentials.signer.identity.clone();
         let editor = worklet.map_or(Editor::App(&me), |name| Editor::Worklet(name, &me));
         self.page(&PageQuery { unfinished: true, ..query }, |found: &Found| found.run.glimpse(editor)).await
-    }
-
-    /// The adapter `runs`, through which a step of `caller` sees and edits another worklet's runs.
-    pub(super) fn prepare_runs(
-        self: Arc<Self>,
-        caller: &Run,
-        call: &Capability,
-        args: Value,
-    ) -> Result<Prepared, Fault> {
-        self.settings().adapters.permits(&caller.signer, call)?;
-        let (name, caller): (Name, _) = (call.resource().0.parse().map_err(Fault::Failed)?, caller.plan.name.clone());
-        let failed = |why: NotTaken| Fault::Failed(why.to_string());
-        if call.operation() == "list" {
-            let Listing { before } = arguments(call, args)?;
-            let query = PageQuery { name: Some(name), before, limit: None, unfinished: true };
-            let list = async move { self.glimpses(query, Some(&caller)).await.map_err(NotTaken::from) };
-            return Ok(Prepared::new(
-                Effect::Read,
-                Value::Null,
-                list.map(move |runs| Ok(json!(runs.map_err(failed)?))),
-            ));
-        }
-        let signed = self.vouch(arguments(call, args)?, Some(caller));
-        Ok(Prepared::new(Effect::Change, json!({"ok": true}), async move {
-            let amended = self.amend(signed, Some(name), None).await.map_err(failed)?;
-            let mut answer = json!(amended);
-            answer["ok"] = (amended.outcome != Fate::Refused).into();
-            Ok(answer)
-        }))
     }
 }
 

@@ -5,18 +5,15 @@ use std::{sync::Arc, time::Duration};
 use futures_util::{StreamExt as _, stream};
 use http::Method;
 use serde_json::{Value, json};
-use wvm_adapters::{Answer, Prepared, arguments};
 use wvm_fleet::{LinkError, clock};
-use wvm_types::{
-    Capability, Digest, Effect, Fault, Identity, Name, Path, Query, RunId, Span, Time, limits, text::join, to_json,
-};
+use wvm_types::{Digest, Identity, Name, Path, Query, RunId, Span, Time, limits, text::join, to_json};
 
 use super::{
     ResidentQuery,
     mailbox::{LONGEST_HOLD, MESSAGES_PATH, Offer, Taken},
 };
 use crate::{
-    daemon::{Node, complaint, gauges::Author, peers::QUESTION},
+    daemon::{Node, complaint, peers::QUESTION},
     protocol::{Delivered, Message, Progress, Sent, new_id},
 };
 
@@ -218,37 +215,5 @@ impl Node {
             reply if reply.status.is_client_error() => Ok(Taken::Refused(complaint(&reply))),
             reply => Err(unknown(complaint(&reply))),
         }
-    }
-
-    /// `messages.send:NAME`, by which a junction sends to that name or to a query beneath it.
-    pub fn prepare_send(
-        self: Arc<Self>,
-        (operator, source, chain): Author<'_>,
-        call: &Capability,
-        mut args: Value,
-    ) -> Result<Prepared, Fault> {
-        self.settings().adapters.permits(operator, call)?;
-        let name = call.name().map_err(Fault::Failed)?;
-        if let Some(args) = args.as_object_mut() {
-            args.entry("to").or_insert(json!(name));
-        }
-        let message: Message = arguments(call, args)?;
-        if call.operation() != "send" || !message.to.stem().0.starts_with(&name.0) {
-            return Err(Fault::Denied(format!("`{call}` does not send to {}", message.to)));
-        }
-        let (sender, wants_reply) = (Arc::new(operator.clone()), message.reply);
-        Ok(Prepared::new(Effect::Change, json!({"ok": true, "residents": []}), async move {
-            let sent = self.send((sender, source, chain), message).await.map_err(Fault::Failed)?;
-            let settled = sent
-                .residents
-                .iter()
-                .all(|it| it.status != Progress::Unknown && (it.status != Progress::Queued || !wants_reply));
-            let error = sent.residents.iter().find_map(|it| it.error.as_ref());
-            let output = sent.residents.first().map(|it| &it.output);
-            Ok(Answer {
-                value: json!({"ok": error.is_none(), "error": error, "id": sent.id, "output": output, "residents": sent.residents}),
-                settled,
-            })
-        }))
     }
 }

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::Method;
 use rusqlite::Connection;
 use tracing::info;
+use wvm_adapters::{Operation, catalogue};
 use wvm_fleet::{Link, SwimInput, clock};
 use wvm_types::{Capability, Digest, Identity, RunId, Signed, Time, limits, to_json};
 use wvm_worklet::{
@@ -172,7 +173,7 @@ impl Node {
             return Err(refuse(format!("{} is being drained", self.name)));
         }
         let mut needs = run.resident_step().map_or(Ok(Vec::new()), |step| step.needs(&run.params)).map_err(refuse)?;
-        needs.retain(|need| !matches!(need.adapter(), "route" | "resident" | "tuples"));
+        needs.retain(|need| catalogue::operation(need).is_none_or(Operation::takes_a_grant));
         needs.extend(run.export().map(|(name, _)| Capability::on_name(("names", "bind"), name)));
         needs
             .iter()

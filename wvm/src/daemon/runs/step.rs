@@ -14,7 +14,7 @@ use wvm_worklet::{
 use super::Held;
 use crate::{
     attempt::{Surroundings, attempt},
-    daemon::gauges::Author,
+    daemon::calls::CallSource,
     journal,
     protocol::Change,
 };
@@ -70,20 +70,21 @@ struct Step<'a> {
 }
 
 impl Step<'_> {
-    fn author(&self) -> Author<'_> {
+    fn call_source(&self) -> CallSource {
         let run = self.held.run();
-        (&run.signer, format!("/runs/{}", run.id), run.chain_length())
+        CallSource {
+            node: self.held.node.clone(),
+            signer: run.signer.clone(),
+            source: format!("/runs/{}", run.id),
+            chain: run.chain_length(),
+            worklet: Some(run.plan.name.clone()),
+        }
     }
 }
 
 impl Surroundings for Step<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        match call.adapter() {
-            "runs" => self.held.node.clone().prepare_runs(self.held.run(), call, args),
-            "messages" => self.held.node.clone().prepare_send(self.author(), call, args),
-            "rules" => self.held.node.clone().prepare_launch(self.author(), call, args),
-            _ => self.held.node.prepare(&self.held.run().signer, call, args),
-        }
+        self.call_source().prepare(call, args, None)
     }
 
     async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
@@ -120,6 +121,6 @@ impl Surroundings for Step<'_> {
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
-        self.held.node.emit(self.author(), kind, data).await
+        self.call_source().emit(kind, data).await
     }
 }

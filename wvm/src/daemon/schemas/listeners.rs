@@ -2,10 +2,10 @@
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use serde_json::json;
 use tokio::{
-    io::{AsyncBufRead, AsyncBufReadExt as _, AsyncReadExt as _, BufReader},
+    io::BufReader,
     net::{TcpListener, TcpStream, UdpSocket},
     sync::mpsc,
 };
@@ -13,7 +13,7 @@ use tracing::{debug, warn};
 use wvm_gauges::Packager;
 use wvm_types::{limits, text::clip};
 
-use super::{Standing, Unread};
+use super::{Standing, Unread, framing::Framing};
 use crate::{
     config::{Endpoint, Listening},
     daemon::{
@@ -58,8 +58,7 @@ impl Listener {
                         (lines.clone(), node.listening(endpoint).filter(|it| it.admits(sender.ip())));
                     async move {
                         let Some(listening) = listening else { return };
-                        let counts = matches!(listening.format, Some(Packager::Syslog));
-                        converse((stream, sender, place), counts, lines)
+                        converse((stream, sender, place), Framing::of(listening.format.as_ref()), lines)
                             .await
                             .unwrap_or_else(|why| debug!(%sender, "{why:#}"));
                     }
@@ -86,42 +85,15 @@ impl Listener {
 
 async fn converse(
     (stream, sender, place): (TcpStream, SocketAddr, Place),
-    counts: bool,
+    mut framing: Framing,
     lines: mpsc::Sender<Line>,
 ) -> Result<()> {
     let mut stream = BufReader::new(stream);
-    while let Some(line) = tokio::time::timeout(IDLE, frame(&mut stream, counts)).await?? {
+    while let Some(line) = tokio::time::timeout(IDLE, framing.next(&mut stream)).await?? {
         place.keep(false);
         lines.send((line, sender)).await?;
     }
     Ok(())
-}
-
-/// One line. With `counts` it may be its length, a space and then a message that starts with `<`, as in RFC 6587. A long one is cut.
-async fn frame(stream: &mut (impl AsyncBufRead + Unpin), counts: bool) -> Result<Option<Vec<u8>>> {
-    let mut line = Vec::new();
-    while counts && line.len() < 9 && stream.fill_buf().await?.first().is_some_and(u8::is_ascii_digit) {
-        line.push(stream.read_u8().await?);
-    }
-    if let Ok(length) = String::from_utf8_lossy(&line).parse()
-        && stream.fill_buf().await?.starts_with(b" ")
-    {
-        line.push(stream.read_u8().await?);
-        if stream.fill_buf().await?.starts_with(b"<") {
-            let (mut message, mut kept) = (stream.take(length), Vec::new());
-            (&mut message).take(LINE_BYTES as u64).read_to_end(&mut kept).await?;
-            tokio::io::copy(&mut message, &mut tokio::io::sink()).await?;
-            ensure!(message.limit() == 0, "the last message was cut short");
-            return Ok(Some(kept));
-        }
-    }
-    stream.take(LINE_BYTES as u64).read_until(b'\n', &mut line).await?;
-    let mut rest = line.clone();
-    while rest.last().is_some_and(|last| *last != b'\n') {
-        rest.clear();
-        stream.take(LINE_BYTES as u64).read_until(b'\n', &mut rest).await?;
-    }
-    Ok(Some(line).filter(|line| !line.is_empty()))
 }
 
 /// These senders cannot be told to try again, so their lines wait here until they are committed.
@@ -167,7 +139,7 @@ impl Node {
         match xml.transpose().and(packaged).and_then(|is_match| event.check().map(|()| is_match)) {
             Ok(is_match) => is_match.then(|| event.into()),
             Err(why) => {
-                event.data = json!({"line": clip(line, limits::LINE_BYTES)});
+                event.data = json!({"line": clip(line, limits::EXCERPT_BYTES)});
                 Some(Unread { standing: Standing::Malformed(why), ..event.into() })
             }
         }

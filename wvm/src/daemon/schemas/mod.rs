@@ -1,5 +1,6 @@
 //! Events that name a schema: they wait their turn, are validated and processed, and go to the rules or to the dead letters.
 
+mod framing;
 mod listeners;
 mod reader;
 mod replay;

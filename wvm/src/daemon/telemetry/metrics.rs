@@ -20,6 +20,17 @@ const DEAD_LETTERS: Family = Family("dead_letters_total", &[], "Times that an ev
 const REFUSALS: Family = Family("refusals_total", &["reason"], "Worklets that this host has refused.");
 const SHED: Family = Family("requests_shed_total", &[], "Requests that were answered with 503.");
 const SPANS_DROPPED: Family = Family("spans_dropped_total", &[], "Spans that no collector took.");
+const OF_A_PROBE: &[&str] = &["gauge", "probe"];
+const PROBE_LAG: Family = Family("probe_lag_bytes", OF_A_PROBE, "Bytes of logs that wait to be read.");
+const PROBE_LOSSES: Family = Family("probe_losses_total", OF_A_PROBE, "Gaps in logs, and lines that were cut or lost.");
+const PROBE_LOST_BYTES: Family =
+    Family("probe_lost_bytes_total", OF_A_PROBE, "Bytes of logs that are known to be lost.");
+const PROBE_SKIPPED: Family = Family("probe_skipped_files", OF_A_PROBE, "Files that match and cannot be read.");
+const SET_ASIDE: Family = Family("events_set_aside_total", &["gauge", "part"], "Events that a part could not use.");
+const DROPPED: Family =
+    Family("events_dropped_total", &["gauge", "part"], "Events and keys that a part had no room for.");
+const LINK_WAITING: Family = Family("link_waiting_events", &["to"], "Events that wait to go to another host.");
+const LINK_DROPPED: Family = Family("link_dropped_total", &["to"], "Events for another host that were dropped.");
 const STEP_SECONDS: [f64; 8] = [0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 600.0];
 
 type Series = BTreeMap<&'static Family, BTreeMap<Vec<String>, f64>>;
@@ -109,6 +120,15 @@ impl Node {
             for (id, probe) in &here.probes {
                 let family = &Family("probe_unknown", &["gauge", "probe"], "Whether a probe is failing.");
                 set(family, &[gauge, id.as_str()], flag(probe.unknown.is_some()));
+                let labels = &[gauge, id.as_str()];
+                set(&PROBE_LAG, labels, probe.lag_bytes as f64);
+                set(&PROBE_LOSSES, labels, probe.lost.count as f64);
+                set(&PROBE_LOST_BYTES, labels, probe.lost.bytes as f64);
+                set(&PROBE_SKIPPED, labels, probe.skipped_files as f64);
+            }
+            for loss in &here.losses {
+                set(&SET_ASIDE, &[gauge, &loss.part], loss.set_aside as f64);
+                set(&DROPPED, &[gauge, &loss.part], loss.dropped as f64);
             }
             for (id, rule) in &here.rules {
                 let labels = &[gauge, id.as_str()];
@@ -128,6 +148,10 @@ impl Node {
                     rule.dispatched as f64,
                 );
             }
+        }
+        for (host, link) in self.gauges.outbox.status() {
+            set(&LINK_WAITING, &[host.as_str()], link.waiting as f64);
+            set(&LINK_DROPPED, &[host.as_str()], link.dropped as f64);
         }
         series
     }

@@ -4,10 +4,19 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::Deserialize;
-use serde_json::Value;
-use wvm_types::{Capability, Fault, Name, Pattern};
+use wvm_types::{Capability, Name, Pattern};
 
-use crate::{Adapter, Prepared, failed};
+use crate::{Adapter, Operation, Resource};
+
+pub fn adapter() -> Adapter {
+    let operations = vec![
+        Operation::right("publish", "raise an event with `std#emit`"),
+        Operation::right("subscribe", "wait for an event with `wake`"),
+    ];
+    Adapter::new("events", Resource::Name, operations)
+        .configured_in("events.topics", |spec| spec.events.topics.keys().collect())
+        .of_the_daemon()
+}
 
 #[derive(Default, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
@@ -20,15 +29,5 @@ impl Topics {
     pub fn needs(&self, operation: &str, kind: &str) -> impl Iterator<Item = Capability> {
         let matching = self.topics.iter().filter(move |(_, types)| types.matches(kind));
         matching.filter_map(move |(name, _)| format!("events.{operation}:{name}").parse().ok())
-    }
-}
-
-impl Adapter for Topics {
-    fn prepare(&self, call: &Capability, _: Value) -> Result<Prepared, Fault> {
-        Err(failed(format!("`{call}` is for grants: raise an event with `std#emit`, or wait for one with `wake`")))
-    }
-
-    fn resources(&self) -> Vec<&Name> {
-        self.topics.keys().collect()
     }
 }

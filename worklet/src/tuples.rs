@@ -5,9 +5,8 @@ use std::collections::{BTreeMap, btree_map::Entry};
 
 use serde::Deserialize as _;
 use serde_json::{Value, json};
+use wvm_adapters::daemon::tuples::{Tuple, TupleStorage};
 use wvm_types::{Digest, RunId, Time, limits, to_json};
-
-use super::{Shelf, Tuple};
 
 /// The key of the state that has them.
 const IN_STATE: &str = "wvm.tuples";
@@ -100,7 +99,7 @@ impl<'a> Own<'a> {
     }
 }
 
-impl Shelf for Own<'_> {
+impl TupleStorage for Own<'_> {
     fn get(&mut self, key: &str) -> Result<Option<Tuple>, String> {
         Ok(self.open(page_of(key))?.page.get(key).cloned())
     }
