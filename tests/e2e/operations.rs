@@ -136,8 +136,10 @@ impl Surroundings for Examples {
         assert!(jsonschema::is_valid(&operation.arguments_schema(), &args), "{call} with {args}");
         self.called.insert(format!("{}.{}", adapter.name, operation.name));
         let mut answer = example(&operation.answer_schema());
-        if adapter.name == "messages" {
-            answer["error"] = Value::Null;
+        match (adapter.name, operation.name) {
+            ("messages", _) => answer["error"] = Value::Null,
+            ("store", "query") => answer["truncated"] = json!(false),
+            _ => {}
         }
         Ok(Prepared {
             effect: Effect::Read,
@@ -177,6 +179,8 @@ fn the_sdk_has_a_typed_call_for_every_operation() {
     let run = attempt((&sandbox, 64 << 20), load, &job, &mut examples, std::future::pending());
     let ended = TestFleet::empty().runtime.block_on(run);
 
+    let answers = ended.result.unwrap().output;
+
     // The operations on the attempt itself do not reach its surroundings. Those of `tuples` share their code with `store`.
     assert!(ended.move_to.is_some() && ended.edits.len() == 1);
     let own = Vec::from_iter(callable.iter().filter(|(_, it)| !it.takes_a_grant()).map(|(adapter, _)| adapter.name));
@@ -185,7 +189,7 @@ fn the_sdk_has_a_typed_call_for_every_operation() {
     let names = BTreeSet::from_iter(granted.map(|(adapter, it)| format!("{}.{}", adapter.name, it.name)));
     assert_eq!(examples.called, names);
 
-    for (name, read) in ended.result.unwrap().output.as_object().unwrap() {
+    for (name, read) in answers.as_object().unwrap() {
         let mut given = example(&catalogue::operation_of(name).unwrap().answer_schema());
         // These say no more by `ok` than by their other fields.
         if ["names.list", "runs.edit"].contains(&name.as_str()) {

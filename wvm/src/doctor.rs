@@ -174,6 +174,13 @@ impl Findings {
                 "open that port to every host, or correct `advertise`",
             );
         }
+        for dropped in it.dropped_datagrams.iter().filter(|dropped| is_recent(dropped.noticed)) {
+            self.add(
+                &it.host,
+                format!("{} datagrams for {} were dropped while the host was behind", dropped.count, dropped.listener),
+                "send over TCP, or raise `net.core.rmem_default`. This clears after a day",
+            );
+        }
         if let Some(bytes) = it.free_bytes.filter(|bytes| *bytes < LITTLE_ROOM) {
             self.add(
                 &it.host,

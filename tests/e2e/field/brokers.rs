@@ -96,6 +96,7 @@ impl Registry {
 #[test]
 fn a_busy_registry_or_token_server_is_tried_again_and_a_refusal_is_not() {
     let fleet = TestFleet::empty();
+    wvm_fleet::tls::install_provider();
     let registry = Registry::start(&fleet);
     let address = format!("oci://{}/w", registry.address).parse().unwrap();
     for (token_status, status, is_passing, why) in [

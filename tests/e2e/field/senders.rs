@@ -2,10 +2,11 @@
 
 use std::{
     io::{Read as _, Write as _},
-    net::TcpStream,
+    net::{TcpStream, UdpSocket},
     process::{Command, Stdio},
 };
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 use wvm::local::free_port;
 use wvm_fleet::clock;
@@ -110,4 +111,29 @@ fn alerts_are_taken_while_events_are_shed() {
     });
     let alert = json!({"labels": {"name": "x"}, "annotations": {"text": "x".repeat(30_000)}});
     assert_eq!(fleet.ingest("a", "POST /v1/alerts", &json!({"alerts": [alert]})), 200);
+}
+
+#[test]
+fn datagrams_that_the_kernel_drops_while_the_daemon_is_behind_are_counted() {
+    const SENT: usize = 3000;
+    let (address, metrics) = (free_port().unwrap(), free_port().unwrap());
+    let file = format!("[telemetry]\nlisten = '{metrics}'\n[[listener]]\nlisten = 'udp://{address}'");
+    let fleet = TestFleet::of(&["a"], &file);
+    let dropped = || {
+        let series = format!("wvm_listener_dropped_total{{listener=\"udp://{address}\"}} ");
+        let text = http(metrics, "GET /metrics", "", "")?.1;
+        text.lines().find_map(|line| line.strip_prefix(&series)?.parse::<usize>().ok())
+    };
+    wait_for("a count of zero", || dropped() == Some(0));
+
+    signal(fleet.host("a").pid, Signal::STOP);
+    let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
+    for number in 0..SENT {
+        sender.send_to(format!("{number:2000}").as_bytes(), address).unwrap();
+    }
+    signal(fleet.host("a").pid, Signal::CONT);
+
+    let lost = until("the drops", || dropped().filter(|count| *count > 0));
+    wait_for("each datagram to be an event or a drop", || fleet.events("line").len() + lost == SENT);
+    fleet.wvm(&["doctor"]).code(1).says(&format!("{lost} datagrams for udp://{address} were dropped"));
 }

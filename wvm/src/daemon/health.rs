@@ -37,6 +37,7 @@ impl Node {
             idle_grants: settings.idle_grants.clone(),
             free_bytes: disk.map(|it| it.f_bavail * it.f_frsize),
             cannot_reach,
+            dropped_datagrams: self.schemas.dropped_datagrams.read(),
         }
     }
 }

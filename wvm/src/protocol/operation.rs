@@ -37,6 +37,19 @@ pub struct Health {
     pub free_bytes: Option<u64>,
     /// Of a sample of the hosts that are up.
     pub cannot_reach: BTreeMap<Name, String>,
+    /// One for each UDP listener.
+    #[serde(default)]
+    pub dropped_datagrams: Vec<DroppedDatagrams>,
+}
+
+/// The datagrams that the kernel dropped because a listener was behind.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct DroppedDatagrams {
+    pub listener: String,
+    /// Since the daemon started.
+    pub count: u64,
+    /// When the daemon last saw the count grow.
+    pub noticed: Option<Time>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -87,6 +87,9 @@ pub struct Position {
     /// Whether it has left its folder, and can be read only while it is held open.
     #[serde(rename = "d", default, skip_serializing_if = "is_default")]
     pub is_detached: bool,
+    /// Whether it has no name left anywhere.
+    #[serde(rename = "x", default, skip_serializing_if = "is_default")]
+    pub is_deleted: bool,
     /// Whether its writer seems to be done with it. It is then not held open, and its deletion is no loss.
     #[serde(rename = "q", default, skip_serializing_if = "is_default")]
     pub is_quiet: bool,
@@ -108,6 +111,7 @@ impl Position {
             mark: None,
             is_rotated: false,
             is_detached: false,
+            is_deleted: false,
             is_quiet: false,
             is_skipping: false,
         };
@@ -120,6 +124,7 @@ impl Position {
         self.name = escape(name);
         self.id = file.id;
         self.is_detached = file.path.is_none();
+        self.is_deleted = file.is_deleted;
         if let Some(path) = &file.path {
             self.path = (path != name).then(|| escape(path));
         }
@@ -139,6 +144,11 @@ impl Position {
 
     pub fn unread_bytes(&self) -> u64 {
         self.size.saturating_sub(self.offset)
+    }
+
+    /// Whether nothing is lost when the file can no longer be read.
+    pub fn is_finished(&self) -> bool {
+        self.is_quiet || self.is_deleted && self.unread_bytes() == 0
     }
 
     /// Where the marked bytes end. That is the offset, unless too little has been read to know the file by.

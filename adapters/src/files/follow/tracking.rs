@@ -131,14 +131,14 @@ impl<'a, 'r> Tracker<'a, 'r> {
                 return Ok(Fate::Detached(file));
             }
         }
-        if !position.is_quiet && self.find_copy(position)? {
+        if !position.is_finished() && self.find_copy(position)? {
             return Ok(Fate::Rotated);
         }
         let how = match named {
             Some(_) => "it was truncated, and no copy of it is beside it",
             None => "it was deleted, compressed or moved away while it was not held open",
         };
-        if !position.is_quiet {
+        if !position.is_finished() {
             self.lose(position, format!("{how}, so its last lines may not have been read"), position.unread_bytes());
         }
         Ok(Fate::Gone(how))
@@ -287,7 +287,7 @@ impl<'a, 'r> Tracker<'a, 'r> {
             Fate::Detached(_) => self.has_later_files_elsewhere(last),
             Fate::Gone(_) => false,
         };
-        let is_reported = matches!(fate, Fate::Gone(_)) && !last.is_quiet;
+        let is_reported = matches!(fate, Fate::Gone(_)) && !last.is_finished();
         if is_gap && !is_reported {
             let how = if let Fate::Gone(how) = fate { how } else { "it was rotated or replaced between two samples" };
             self.lose(last, format!("{how}, and a whole file may have come and gone unread"), 0);

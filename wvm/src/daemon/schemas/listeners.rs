@@ -66,6 +66,9 @@ impl Listener {
                 .await;
             }
             Socket::Udp(socket) => {
+                if let Err(why) = node.schemas.dropped_datagrams.watch(endpoint, &socket) {
+                    warn!(%endpoint, "the datagrams that the kernel drops cannot be counted: {why}");
+                }
                 let mut packet = vec![0; LINE_BYTES];
                 loop {
                     let Ok((length, sender)) = socket.recv_from(&mut packet).await else { continue };

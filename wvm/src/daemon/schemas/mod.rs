@@ -1,5 +1,6 @@
 //! Events that name a schema: they wait their turn, are validated and processed, and go to the rules or to the dead letters.
 
+mod drops;
 mod framing;
 mod listeners;
 mod reader;
@@ -12,13 +13,14 @@ use anyhow::{Context as _, Result};
 use tokio::sync::{Mutex, Semaphore};
 use wvm_types::{Event, Name, limits, to_json};
 
+use self::{drops::DropCounts, reader::Reader, shelf::Shelves};
 pub use self::{listeners::Listener, reader::Verdicts};
-use self::{reader::Reader, shelf::Shelves};
 use super::{Node, gauges::Engine};
 use crate::protocol::DeadLetter;
 
 pub struct Schemas {
     pub shelves: Shelves,
+    pub dropped_datagrams: DropCounts,
     /// It is fair, so events are read in the order that they came.
     turn: Mutex<()>,
     room: Arc<Semaphore>,
@@ -26,7 +28,12 @@ pub struct Schemas {
 
 impl Default for Schemas {
     fn default() -> Self {
-        Self { shelves: Shelves::default(), turn: Mutex::new(()), room: Arc::new(Semaphore::new(limits::UNREAD_BYTES)) }
+        Self {
+            shelves: Shelves::default(),
+            dropped_datagrams: DropCounts::default(),
+            turn: Mutex::new(()),
+            room: Arc::new(Semaphore::new(limits::UNREAD_BYTES)),
+        }
     }
 }
 

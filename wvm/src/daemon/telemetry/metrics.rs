@@ -31,6 +31,8 @@ const DROPPED: Family =
     Family("events_dropped_total", &["gauge", "part"], "Events and keys that a part had no room for.");
 const LINK_WAITING: Family = Family("link_waiting_events", &["to"], "Events that wait to go to another host.");
 const LINK_DROPPED: Family = Family("link_dropped_total", &["to"], "Events for another host that were dropped.");
+const LISTENER_DROPPED: Family =
+    Family("listener_dropped_total", &["listener"], "Datagrams that the kernel dropped while the host was behind.");
 const STEP_SECONDS: [f64; 8] = [0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 600.0];
 
 type Series = BTreeMap<&'static Family, BTreeMap<Vec<String>, f64>>;
@@ -152,6 +154,9 @@ impl Node {
         for (host, link) in self.gauges.outbox.status() {
             set(&LINK_WAITING, &[host.as_str()], link.waiting as f64);
             set(&LINK_DROPPED, &[host.as_str()], link.dropped as f64);
+        }
+        for dropped in self.schemas.dropped_datagrams.read() {
+            set(&LISTENER_DROPPED, &[&dropped.listener], dropped.count as f64);
         }
         series
     }
