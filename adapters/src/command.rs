@@ -17,8 +17,9 @@ use crate::{capture::Capture, failed, family::Family};
 const INHERITED: [&str; 8] =
     ["PATH", "HOME", "USER", "LANG", "TZ", "XDG_RUNTIME_DIR", "DBUS_SYSTEM_BUS_ADDRESS", "DBUS_SESSION_BUS_ADDRESS"];
 const TERM_GRACE: Duration = Duration::from_millis(300);
-/// How much of the end of each stream an error quotes.
-const QUOTED_BYTES: usize = 700;
+/// How much of the start and of the end of each stream an error quotes.
+const QUOTED_START: usize = 150;
+const QUOTED_END: usize = 550;
 
 #[derive(Clone)]
 pub struct Command {
@@ -48,11 +49,11 @@ impl Exit {
     }
 }
 
-/// The reason for a failure is usually the last thing said, on either stream.
+/// The reason for a failure is usually the last thing said, on either stream, and sometimes the first.
 fn quote_ends(stderr: &str, stdout: &str) -> String {
-    let end = |text: &str| match text.ceil_char_boundary(text.len().saturating_sub(QUOTED_BYTES)) {
-        0 => text.to_owned(),
-        start => format!("…{}", &text[start..]),
+    let end = |text: &str| match text.ceil_char_boundary(text.len().saturating_sub(QUOTED_END)) {
+        ..=QUOTED_START => text.to_owned(),
+        cut => format!("{}…{}", &text[..text.floor_char_boundary(QUOTED_START)], &text[cut..]),
     };
     match (stderr.trim(), stdout.trim()) {
         ("", "") => String::new(),

@@ -64,9 +64,9 @@ impl Site {
         Some(Self { fleet, webs })
     }
 
-    /// Twenty requests to each server, of which two fail.
+    /// Twenty requests to each server, of which two fail. Those come first, so that no repair can overtake them.
     fn load(&self) {
-        for (web, n) in self.webs.iter().flat_map(|web| (0..20).map(move |n| (web, n))) {
+        for (web, n) in (0..20).flat_map(|n| self.webs.iter().map(move |web| (web, n))) {
             assert_eq!(web.status(if n < 2 { "/api" } else { "/" }), Some(if n < 2 { 502 } else { 200 }));
         }
     }
