@@ -8,7 +8,7 @@ use wvm_types::{Digest, Name, Revocations, Selector, Signed, limits};
 
 use crate::Member;
 
-/// In bytes. They are taken from the cards' signatures, which are as good as random.
+/// In bytes. They are taken from the member records' signatures, which are as good as random.
 const CHECKSUM: usize = 4;
 
 pub struct Membership {
@@ -49,7 +49,7 @@ impl Membership {
         self.changes.subscribe()
     }
 
-    /// Takes news of a member, unless a later card of it is known.
+    /// Takes news of a member, unless a later member record of it is known.
     pub fn update(&self, member: Member) {
         let mut members = self.members.write();
         let is_news = match members.get(&member.identity.name) {
@@ -66,7 +66,7 @@ impl Membership {
     /// Equal on two hosts that know the same, so that they need not swap their tables.
     pub fn summary(&self) -> Digest {
         let members = self.members.read();
-        let parts = members.values().flat_map(|it| [&it.card.signature[..], if it.alive { b"+" } else { b"-" }]);
+        let parts = members.values().flat_map(|it| [&it.record.signature[..], if it.alive { b"+" } else { b"-" }]);
         Digest::of_parts(&parts.collect::<Vec<_>>())
     }
 
@@ -74,21 +74,21 @@ impl Membership {
     pub fn checksums(&self) -> Vec<u8> {
         let mut parts = [[0; CHECKSUM]; 1 << u8::BITS];
         for member in self.members.read().values() {
-            let share = member.card.signature.iter().skip(usize::from(member.alive) * CHECKSUM);
+            let share = member.record.signature.iter().skip(usize::from(member.alive) * CHECKSUM);
             parts[part_of(member)].iter_mut().zip(share).for_each(|(sum, byte)| *sum ^= byte);
         }
         parts.concat()
     }
 
-    /// The cards for a host whose table has this `summary`: all, unless its `checksums` narrow them down.
-    pub fn cards_for(&self, summary: Digest, checksums: &[u8]) -> Vec<(Signed, bool)> {
+    /// The member records for a host whose table has this `summary`: all, unless its `checksums` narrow them down.
+    pub fn records_for(&self, summary: Digest, checksums: &[u8]) -> Vec<(Signed, bool)> {
         if summary == self.summary() {
             return Vec::new();
         }
         let mine = self.checksums();
         let differs = |part| mine.chunks(CHECKSUM).nth(part) != checksums.chunks(CHECKSUM).nth(part);
         let members = self.members.read();
-        members.values().filter(|it| differs(part_of(it))).map(|it| (it.card.clone(), it.alive)).collect()
+        members.values().filter(|it| differs(part_of(it))).map(|it| (it.record.clone(), it.alive)).collect()
     }
 }
 
@@ -101,14 +101,14 @@ mod tests {
     use wvm_types::Labels;
 
     use super::*;
-    use crate::{Authority, Enrolment, Wishes, card::Generation, clock, new_key};
+    use crate::{Authority, Enrolment, MemberFlags, clock, new_key, record::Generation};
 
     fn members(count: usize) -> impl Iterator<Item = Member> {
         let authority = Authority::new(clock::now()).unwrap();
         (0..count).map(move |number| {
             let host = Enrolment::host(format!("host-{number}").parse().unwrap(), Labels::new());
             let signer = authority.enrol(&host, new_key(), clock::now()).unwrap().signer;
-            Member::sign(&signer, String::new(), Wishes::default(), Generation::default())
+            Member::sign(&signer, String::new(), MemberFlags::default(), Generation::default())
         })
     }
 
@@ -125,12 +125,12 @@ mod tests {
     fn only_the_part_of_a_table_that_differs_is_sent() {
         let [one, other] = [(); 2].map(|()| Membership::new(Arc::default()));
         members(300).for_each(|member| [&one, &other].into_iter().for_each(|table| table.update(member.clone())));
-        assert_eq!(one.cards_for(other.summary(), &[]), []);
+        assert_eq!(one.records_for(other.summary(), &[]), []);
 
         let down = Member { alive: false, ..one.all().remove(7) };
         one.update(down.clone());
-        let sent = one.cards_for(other.summary(), &other.checksums());
-        assert!(sent.contains(&(down.card, false)) && sent.len() < 30, "{} cards were sent", sent.len());
-        assert_eq!(one.cards_for(other.summary(), &[]).len(), 300, "an earlier release sends no checksums");
+        let sent = one.records_for(other.summary(), &other.checksums());
+        assert!(sent.contains(&(down.record, false)) && sent.len() < 30, "{} cards were sent", sent.len());
+        assert_eq!(one.records_for(other.summary(), &[]).len(), 300, "an earlier release sends no checksums");
     }
 }

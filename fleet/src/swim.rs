@@ -23,15 +23,15 @@ use wvm_types::{Signed, Signer, Trust, TrustError, limits};
 
 use crate::{
     Links, Member, Membership,
-    card::{CheckedCodec, Generation, Id, Wishes},
+    record::{CheckedCodec, Generation, Id, MemberFlags},
 };
 
 pub const GOSSIP_PATH: &str = "/peer/v1/gossip";
-pub const CARDS_PATH: &str = "/peer/v1/cards";
+pub const MEMBER_RECORDS_PATH: &str = "/peer/v1/cards";
 pub const GOSSIP_BYTES: usize = 64 * limits::KIB;
 
 const QUEUE: usize = 256;
-/// More cards than this at once are a large fleet's table, which is no news to its members.
+/// More member records than this at once are a large fleet's table, which is no news to its members.
 const RETOLD: usize = 256;
 const SEND_TIMEOUT: Duration = Duration::from_secs(3);
 /// A newcomer to a large fleet is sent megabytes.
@@ -41,10 +41,10 @@ const SEEK_JOINED: Duration = Duration::from_secs(20);
 
 pub enum SwimInput {
     Packet(Bytes),
-    /// The cards that another host holds, each with whether it is alive.
-    Cards(Vec<(Signed, bool)>),
+    /// The member records that another host holds, each with whether it is alive.
+    Records(Vec<(Signed, bool)>),
     /// This host's identity, seeds and wishes, after a reload.
-    Renew(Box<Signer>, Vec<String>, Wishes),
+    Renew(Box<Signer>, Vec<String>, MemberFlags),
 }
 
 pub struct Swim {
@@ -74,12 +74,12 @@ impl Swim {
     /// Announces this host at `address` and keeps `table` current. `table` may hold members from before a restart.
     pub fn start(
         (signer, trust): (Signer, Arc<Trust>),
-        (address, seeds, wishes): (String, Vec<String>, Wishes),
+        (address, seeds, flags): (String, Vec<String>, MemberFlags),
         table: Arc<Membership>,
         links: Arc<Links>,
     ) -> mpsc::Sender<SwimInput> {
         let before = table.get(&signer.identity.name).map(|me| me.generation).unwrap_or_default();
-        let me = Member::sign(&signer, address, wishes, before);
+        let me = Member::sign(&signer, address, flags, before);
         table.update(me.clone());
         let (inbox, inputs) = mpsc::channel(QUEUE);
         let mut swim = Self {
@@ -125,14 +125,14 @@ impl Swim {
     fn handle(&mut self, input: SwimInput) {
         match input {
             SwimInput::Packet(packet) => report(self.foca.handle_data(&packet, &mut self.runtime)),
-            SwimInput::Cards(cards) => {
-                let members = cards.into_iter().filter_map(|(card, alive)| Member::open(card, alive, &self.trust).ok());
+            SwimInput::Records(records) => {
+                let members =
+                    records.into_iter().filter_map(|(record, alive)| Member::open(record, alive, &self.trust).ok());
                 self.learn(members.collect());
             }
-            SwimInput::Renew(signer, seeds, wishes) => {
-                let changed =
-                    signer.identity.certificate != self.signer.identity.certificate || wishes != self.me.wishes;
-                (self.signer, self.seeds, self.me.wishes) = (*signer, seeds, wishes);
+            SwimInput::Renew(signer, seeds, flags) => {
+                let changed = signer.identity.certificate != self.signer.identity.certificate || flags != self.me.flags;
+                (self.signer, self.seeds, self.me.flags) = (*signer, seeds, flags);
                 if changed {
                     self.renew(self.me.generation);
                 }
@@ -147,10 +147,10 @@ impl Swim {
         }
         let (mine, others): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|member| member.identity.name == self.me.identity.name);
-        // The fleet has a later card of this host, whose clock must have been set back, or believes it dead.
+        // The fleet has a later member record of this host, whose clock must have been set back, or believes it dead.
         let mut mine = mine.iter().filter(|it| it.generation.certified == self.me.generation.certified);
-        if let Some(card) = mine.find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {
-            self.renew(card.generation);
+        if let Some(record) = mine.find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {
+            self.renew(record.generation);
         }
         // Hearsay that a member is down is only taken of one that is not known at all.
         let is_news = |it: &Member| it.alive || self.table.get(&it.identity.name).is_none_or(|known| !known.alive);
@@ -165,19 +165,19 @@ impl Swim {
     }
 
     fn renew(&mut self, after: Generation) {
-        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.wishes.clone(), after);
+        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.flags.clone(), after);
         self.table.update(self.me.clone());
         report(self.foca.change_identity(self.me.id(), &mut self.runtime));
     }
 
-    /// Swaps cards with the seeds that are not known to be alive and with one member. That joins the
+    /// Swaps member records with the seeds that are not known to be alive and with one member. That joins the
     /// fleet, heals a partition, and fills in whatever gossip has missed.
     fn seek(&self) {
         let members = self.table.all();
         let missing = self.seeds.iter().filter(|seed| !members.iter().any(|it| it.alive && it.address == **seed));
         let others: Vec<_> = members.iter().filter(|it| it.address != self.me.address).collect();
-        let summary = Bytes::from(wvm_types::to_json(&(&self.me.card, self.table.summary())));
-        let path = format!("{CARDS_PATH}?{}", BASE64_URL_SAFE_NO_PAD.encode(self.table.checksums()));
+        let summary = Bytes::from(wvm_types::to_json(&(&self.me.record, self.table.summary())));
+        let path = format!("{MEMBER_RECORDS_PATH}?{}", BASE64_URL_SAFE_NO_PAD.encode(self.table.checksums()));
         for address in missing.chain(others.choose(&mut rand::rng()).map(|it| &it.address)) {
             let (address, path) = (address.clone(), path.clone());
             let (links, inbox, summary) = (self.links.clone(), self.inbox.clone(), summary.clone());
@@ -185,8 +185,8 @@ impl Swim {
                 let reply =
                     links.to_address(&address).await?.request(Method::POST, &path, summary, SWAP_TIMEOUT).await?;
                 ensure!(reply.status.is_success(), "{address} answered {}", reply.status);
-                let cards = serde_json::from_slice(&reply.body)?;
-                inbox.send(SwimInput::Cards(cards)).await.map_err(|_| anyhow::anyhow!("membership has stopped"))
+                let records = serde_json::from_slice(&reply.body)?;
+                inbox.send(SwimInput::Records(records)).await.map_err(|_| anyhow::anyhow!("membership has stopped"))
             });
         }
     }
@@ -226,8 +226,8 @@ impl Swim {
 
     fn member(&self, id: Id, alive: bool) -> Result<Member, TrustError> {
         match self.table.get(&id.name) {
-            Some(known) if known.card == id.card => Ok(Member { alive, ..known }),
-            _ => Member::open(id.card, alive, &self.trust),
+            Some(known) if known.record == id.record => Ok(Member { alive, ..known }),
+            _ => Member::open(id.record, alive, &self.trust),
         }
     }
 

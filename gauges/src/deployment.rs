@@ -15,7 +15,7 @@ use wvm_worklet::Modules;
 pub struct Deployment {
     pub name: Name,
     pub issued: Time,
-    /// The gauge's file, or nothing if this is a removal, a switch, a schema or a decree.
+    /// The gauge's file, or nothing if this is a removal, a switch, a schema or a directive.
     pub gauge: Option<Value>,
     /// The modules of its probes and operators.
     pub modules: Modules,
@@ -25,8 +25,8 @@ pub struct Deployment {
     pub switch: Option<Switch>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub schema: Option<Arc<Listing>>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub decree: Option<Decree>,
+    #[serde(rename = "decree", default, skip_serializing_if = "is_default")]
+    pub directive: Option<Directive>,
 }
 
 impl Document for Deployment {
@@ -44,7 +44,7 @@ impl Deployment {
             templates: BTreeMap::new(),
             switch: None,
             schema: None,
-            decree: None,
+            directive: None,
         }
     }
 
@@ -61,7 +61,8 @@ impl Deployment {
 /// An operator's word on members of the fleet.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase", deny_unknown_fields)]
-pub enum Decree {
+#[schemars(rename = "Decree")]
+pub enum Directive {
     Revoke {
         kind: Kind,
         name: Name,
@@ -76,7 +77,7 @@ pub enum Decree {
     },
 }
 
-impl Decree {
+impl Directive {
     /// The same for two that are about the same thing, and never that of a gauge.
     pub fn name(&self) -> Name {
         let subject = match self {
@@ -92,7 +93,7 @@ impl Decree {
     }
 
     pub fn issue(self, issued: Time) -> Deployment {
-        Deployment { decree: Some(self.clone()), ..Deployment::removal(self.name(), issued) }
+        Deployment { directive: Some(self.clone()), ..Deployment::removal(self.name(), issued) }
     }
 }
 

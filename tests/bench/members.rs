@@ -18,12 +18,12 @@ use crate::rig::{QUIET, WVM, at_rest, memory, restart};
 const MEMBERS: usize = 10_000;
 
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct MemberRecord {
     address: String,
     generation: i64,
 }
 
-impl Document for Card {
+impl Document for MemberRecord {
     const PURPOSE: &str = "member's card";
     const SIGNED_BY: Kind = Kind::Host;
 }
@@ -32,10 +32,11 @@ impl Document for Card {
 pub async fn measure(fleet: &mut Fleet) -> Result<Value> {
     fleet.stop().await?;
     let (authority, mut journal) = (fleet.authority()?, Connection::open(fleet.dir.join("host-1/state/journal.db"))?);
-    let (card, rows) = (Card { address: fleet.hosts[0].address.clone(), generation: 1 }, journal.transaction()?);
+    let (record, rows) =
+        (MemberRecord { address: fleet.hosts[0].address.clone(), generation: 1 }, journal.transaction()?);
     for name in (fleet.hosts.len()..MEMBERS).map(|number| format!("absent-{number}")) {
         let host = Enrolment::host(name.parse().map_err(Error::msg)?, Labels::new());
-        let signed = authority.enrol(&host, new_key(), clock::now())?.signer.sign(&card);
+        let signed = authority.enrol(&host, new_key(), clock::now())?.signer.sign(&record);
         rows.execute("INSERT INTO members VALUES (?, ?, 1)", [name, serde_json::to_string(&signed)?])?;
     }
     rows.commit()?;

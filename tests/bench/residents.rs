@@ -14,7 +14,7 @@ use wvm::{
 };
 use wvm_fleet::{Author, Binding, Meaning, clock};
 use wvm_types::{Signed, to_json};
-use wvm_worklet::{Summons, custody::Arrival};
+use wvm_worklet::{PlacementOrder, custody::Arrival};
 
 use crate::{
     floor,
@@ -57,7 +57,7 @@ pub async fn moving(fleet: &Fleet) -> Result<Value> {
     let (mut moves, mut floors) = (Vec::new(), Vec::new());
     for n in 0..SAMPLES {
         let (from, to) = (n % 2, (n + 1) % 2);
-        let summons = Summons {
+        let placement_order = PlacementOrder {
             resident: resident.id,
             verb: Arrival::Moved,
             at: clock::now(),
@@ -66,7 +66,7 @@ pub async fn moving(fleet: &Fleet) -> Result<Value> {
         };
         let start = Instant::now();
         operators[from]
-            .exchange(Method::POST, "/v1/summonses", to_json(&operators[from].signer().sign(&summons)).into())
+            .exchange(Method::POST, "/v1/summonses", to_json(&operators[from].signer().sign(&placement_order)).into())
             .await?;
         while !operators[to]
             .get::<Vec<Resident>>("/v1/residents/here")

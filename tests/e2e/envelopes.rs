@@ -189,7 +189,7 @@ fn a_member_cannot_sign_its_way_past_another_hosts_step() {
 #[test]
 fn the_host_of_a_step_checks_its_guard_and_its_approval_for_itself() {
     let member = Member::new();
-    for (key, errand, why) in [
+    for (key, control, why) in [
         ("approval = { role = \"dev\" }", "approval", "without the approval"),
         ("if = \"1 > 2\"", "guard", "against its conditions"),
     ] {
@@ -202,7 +202,7 @@ fn the_host_of_a_step_checks_its_guard_and_its_approval_for_itself() {
         );
 
         let output = json!({"approved_by": ["dev"], "input": {}});
-        let record = json!({"step": "go", "errand": errand, "outcome": "ok", "output": output, "started": member.now, "ended": member.now, "attempts": 0});
+        let record = json!({"step": "go", "errand": control, "outcome": "ok", "output": output, "started": member.now, "ended": member.now, "attempts": 0});
         let elsewhere = Decision {
             run: Digest::of(b"").into(),
             point: Digest::of(b""),

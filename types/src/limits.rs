@@ -110,7 +110,7 @@ pub const BUFFER_BYTES: usize = 128 * MIB;
 pub const JOURNAL_QUEUE: usize = 4096;
 pub const MEMBERS: usize = 20_000;
 /// Revocations and freezes.
-pub const DECREES: usize = 10_000;
+pub const DIRECTIVES: usize = 10_000;
 pub const PAGE: usize = 1000;
 pub const PAGE_BYTES: usize = 16 * MIB;
 
@@ -133,7 +133,7 @@ pub const RECIPIENTS: usize = 1000;
 pub const TUPLE_BYTES: usize = 64 * KIB;
 pub const OWN_TUPLE_BYTES: usize = 16 * MIB;
 pub const STORE_BYTES: usize = 256 * MIB;
-pub const LUGGAGE_BYTES: usize = 48 * MIB;
+pub const SNAPSHOT_BYTES: usize = 48 * MIB;
 /// Each is an entry in the trail of the resident's run.
 pub const MOVES: u32 = 4000;
 

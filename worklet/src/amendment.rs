@@ -7,7 +7,7 @@ use wvm_adapters::daemon::runs::Glimpse;
 use wvm_types::{Identity, Kind, Name, Outcome, Signed, limits};
 
 use crate::{
-    Amendment, Edit, Editor, Entry, Errand, HostAmendment, Reason, Record, Refusal, Run, Verifier, Visit, flow,
+    Amendment, ControlStep, Edit, Editor, Entry, HostAmendment, Reason, Record, Refusal, Run, Verifier, Visit, flow,
 };
 
 /// What the entry of an edit is called in the trail.
@@ -50,7 +50,7 @@ impl Run {
     /// The entry that made or refused an amendment.
     pub fn record_of(&self, amendment: &Signed) -> Option<&Record> {
         let digest = json!(amendment.digest());
-        self.records().rfind(|it| it.errand == Some(Errand::Reroute) && it.output["amendment"] == digest)
+        self.records().rfind(|it| it.control == Some(ControlStep::Reroute) && it.output["amendment"] == digest)
     }
 
     /// Why no edit will be made any more, if that is so.

@@ -10,7 +10,7 @@ use wvm_types::{
     text::join,
 };
 
-use crate::{Errand, Params, Record, Run, Verifier};
+use crate::{ControlStep, Params, Record, Run, Verifier};
 
 /// A `[step.approval]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -51,7 +51,7 @@ impl Document for Decision {
 }
 
 pub(crate) enum Tally {
-    /// With the signatures that prove it, and the errand's output.
+    /// With the signatures that prove it, and the control step's output.
     Approved(Vec<Signed>, Value),
     Denied(Signed, String),
     /// With what is still needed.
@@ -67,14 +67,15 @@ impl Approval {
 impl Run {
     /// The approval that the run stands before, if any.
     pub fn awaited_approval(&self) -> Option<&Approval> {
-        let stop = self.route.stop().filter(|stop| stop.errand == Some(Errand::Approval))?;
+        let stop = self.route.stop().filter(|stop| stop.control == Some(ControlStep::Approval))?;
         self.plan.steps[stop.step].approval.as_ref()
     }
 
     /// Where the run stands, for a [`Decision`] or a resolution. Entries that anyone can cause do not move it.
     pub fn point(&self) -> Digest {
-        let is_inert =
-            |it: &&Record| it.errand == Some(Errand::Reroute) && (it.outcome != Outcome::Ok || it.output.is_null());
+        let is_inert = |it: &&Record| {
+            it.control == Some(ControlStep::Reroute) && (it.outcome != Outcome::Ok || it.output.is_null())
+        };
         self.head_after(self.trail.len() - self.records().rev().take_while(is_inert).count())
     }
 }

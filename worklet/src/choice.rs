@@ -10,7 +10,7 @@ use wvm_types::{
 };
 
 use crate::{
-    Errand, Run, Step, Visit, World,
+    ControlStep, Run, Step, Visit, World,
     target::{self, Target},
 };
 
@@ -138,10 +138,11 @@ impl Run {
 
     /// Up to `count` hosts that the run will probably visit, the nearest first.
     pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
-        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none() && stop.business.is_none()) else {
+        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none() && stop.resident_call.is_none()) else {
             return Vec::new();
         };
-        let later = (stop.step + usize::from(matches!(stop.errand, None | Some(Errand::Join | Errand::Branch)))
+        let later = (stop.step
+            + usize::from(matches!(stop.control, None | Some(ControlStep::Join | ControlStep::Branch)))
             ..self.plan.main)
             .take(count);
         let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());

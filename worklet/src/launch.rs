@@ -7,7 +7,7 @@ use wvm_jacket::Expression;
 use wvm_types::{Digest, Identity, Kind, Name, Object, Outcome, RunId, Selector, Signed, Time, limits};
 
 use crate::{
-    Cause, Charter, Child, Descent, Entry, Errand, Halt, Launch, Mandate, Plan,
+    Cause, Charter, Child, ControlStep, Descent, Entry, Halt, Launch, Mandate, Plan,
     Reason::{Expired, Forged, TooLarge, Unauthorized},
     Record, Refusal, Run, Status, Step, Verifier, World,
     route::Route,
@@ -231,7 +231,7 @@ impl Run {
     pub(crate) fn revoke(mut self, world: &dyn World) -> Self {
         let record = Record {
             host: Some(self.origin.clone()),
-            errand: Some(Errand::Revocation),
+            control: Some(ControlStep::Revocation),
             halt: Some(Halt::Cancelled),
             error: Some("its parent is being undone".into()),
             ..Record::new("(parent)", Outcome::Skipped, world.now())

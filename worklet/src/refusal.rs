@@ -26,7 +26,7 @@ pub enum Reason {
     Replayed,
     /// It is of an epoch that an operator has ended.
     Superseded,
-    /// It is a sequel, and this host no longer has what comes before. The whole envelope may still be taken.
+    /// It is a delta, and this host no longer has what comes before. The whole envelope may still be taken.
     Abridged,
     Budget,
     Module,

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
 
-use crate::{Citation, Errand, Record, Run, route::Change};
+use crate::{Citation, ControlStep, Record, Run, route::Change};
 
 const UNKNOWN: &str = "its host never said what it did, so look there";
 
@@ -166,7 +166,7 @@ impl Run {
             status,
             error,
             dry_run: self.is_dry(),
-            resolved: self.trail.iter().filter(|record| record.errand == Some(Errand::Resolution)).count(),
+            resolved: self.trail.iter().filter(|record| record.control == Some(ControlStep::Resolution)).count(),
             signer: self.signer.name.clone(),
             origin: self.origin.clone(),
             parent: self.parent(),

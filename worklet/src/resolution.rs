@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time, limits};
 
-use crate::{Entry, Errand, Rank, Reason, Record, Refusal, Run, Verifier, World};
+use crate::{ControlStep, Entry, Rank, Reason, Record, Refusal, Run, Verifier, World};
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -71,7 +71,7 @@ impl Verifier {
         let (resolution, operator) = self.resolution(&run, &signed, me, now)?;
         let taken = Record {
             host: Some(me.clone()),
-            errand: Some(Errand::Resolution),
+            control: Some(ControlStep::Resolution),
             output: resolution.output(&operator),
             notes: vec!["work may be repeated: a host that had the run goes on with it until it hears of this".into()],
             ..Record::new(STEP, Outcome::Ok, now)
@@ -84,9 +84,9 @@ impl Verifier {
                 Record {
                     undo: stop.undoes.is_some(),
                     host: stop.host,
-                    errand: stop.errand,
+                    control: stop.control,
                     error,
-                    lost: stop.errand.is_none(),
+                    lost: stop.control.is_none(),
                     ..given_up
                 },
                 (None, Vec::new()),

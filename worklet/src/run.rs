@@ -7,10 +7,10 @@ use wvm_jacket::Scope;
 use wvm_types::{Attributes, Digest, Identity, Name, Outcome, Path, RunId, Signed, Time};
 
 use crate::{
-    Ancestor, Bounds, Cause, Charter, Entry, Errand, Mandate, Plan, Record, Status, Step, World,
-    mail::{self, Letter},
-    route::{Business, Resident, Route, Stop},
-    wire::{self, Envelope, Sequel},
+    Ancestor, Bounds, Cause, Charter, ControlStep, Entry, Mandate, Plan, Record, Status, Step, World,
+    route::{Resident, ResidentCall, Route, Stop},
+    topics::{self, TopicRecord},
+    wire::{self, Envelope, TrailDelta},
 };
 
 const RESIDENT: &str = "(resident)";
@@ -74,10 +74,10 @@ impl Run {
     }
 
     /// What is new to `host` since it last held the run, if that is worth leaving the rest out for.
-    pub fn sequel_for(&self, host: &Name) -> Option<Sequel> {
+    pub fn delta_for(&self, host: &Name) -> Option<TrailDelta> {
         let known = self.witnesses.iter().rposition(|witness| witness == host)?;
         let trail = self.envelope.trail.get(known..).filter(|new| known >= wire::PAGE && !new.is_empty())?.to_vec();
-        self.is_whole().then(|| Sequel { after: self.head_after(known), trail, state: self.envelope.state.clone() })
+        self.is_whole().then(|| TrailDelta { after: self.head_after(known), trail, state: self.envelope.state.clone() })
     }
 
     pub fn verdict(&self) -> Option<Status> {
@@ -198,9 +198,9 @@ impl Run {
         self.ancestors.first().cloned().unwrap_or_else(own)
     }
 
-    /// The topic and key of each letter that would cancel it.
+    /// The topic and key of each topic record that would cancel it.
     pub fn cancellations(&self) -> impl Iterator<Item = (String, String)> {
-        self.ancestors.iter().map(|it| it.id).chain([self.id]).map(|id| (mail::run(id), mail::CANCEL.into()))
+        self.ancestors.iter().map(|it| it.id).chain([self.id]).map(|id| (topics::run(id), topics::CANCEL.into()))
     }
 
     /// Whether this is the run itself, and not a clone or a resident.
@@ -218,17 +218,18 @@ impl Run {
         self.fork_point
     }
 
-    /// The letter that the end of a clone or a child makes, and the host where a run waits for that.
-    pub fn homecoming(&self) -> Option<(&Name, Letter)> {
-        let letter = |run, key, body| Letter { topic: mail::run(run), key, body, keep_until: self.last_moment };
+    /// The topic record that the end of a clone or a child makes, and the host where a run waits for that.
+    pub fn result_for_parent(&self) -> Option<(&Name, TopicRecord)> {
+        let topic_record =
+            |run, key, body| TopicRecord { topic: topics::run(run), key, body, keep_until: self.last_moment };
         if self.head != self.fork_point {
             let (host, entry) = self.trail.last()?.host.as_ref().zip(self.envelope.trail.last())?;
-            let key = format!("{}{host}", mail::joins(self.fork_point));
-            return Some((&self.witness, letter(self.id, key, wvm_types::to_json(entry))));
+            let key = format!("{}{host}", topics::joins(self.fork_point));
+            return Some((&self.witness, topic_record(self.id, key, wvm_types::to_json(entry))));
         }
         let (parent, key) =
-            (self.verdict().and(self.parent())?, format!("{}{:020}", mail::child(self.id), self.epoch()));
-        Some((&self.origin, letter(parent, key, self.envelope.encode())))
+            (self.verdict().and(self.parent())?, format!("{}{:020}", topics::child(self.id), self.epoch()));
+        Some((&self.origin, topic_record(parent, key, self.envelope.encode())))
     }
 
     /// The lock that this run took, or may have, if `host` keeps it.
@@ -241,8 +242,10 @@ impl Run {
     /// The entries that a report shows.
     pub fn visits(&self) -> impl Iterator<Item = &Record> {
         self.records().filter(|record| {
-            matches!(record.errand, None | Some(Errand::Approval | Errand::Resolution | Errand::Reroute))
-                || record.outcome != Outcome::Ok
+            matches!(
+                record.control,
+                None | Some(ControlStep::Approval | ControlStep::Resolution | ControlStep::Reroute)
+            ) || record.outcome != Outcome::Ok
         })
     }
 
@@ -252,7 +255,7 @@ impl Run {
 
     /// What a stop is called in the trail.
     pub(crate) fn name_of(&self, stop: &Stop) -> &str {
-        if stop.errand == Some(Errand::Lock) { "(lock)" } else { &self.plan.steps[stop.step].id }
+        if stop.control == Some(ControlStep::Lock) { "(lock)" } else { &self.plan.steps[stop.step].id }
     }
 
     /// After this moment no host takes it, even to undo.
@@ -266,7 +269,7 @@ impl Run {
     }
 
     /// What a host stores this copy under. `leg` is how long the trail was when it came.
-    pub fn stay_key(&self, leg: u32) -> String {
+    pub fn custody_key(&self, leg: u32) -> String {
         let (branch, resident) = (self.branch().map_or("", Name::as_str), self.stays.map(|id| id.to_string()));
         // A copy that has been given up may still be here when the one that took its place comes.
         let epoch = Some(self.epoch()).filter(|it| *it > 0).map(|it| format!("@{it}"));
@@ -276,10 +279,10 @@ impl Run {
     /// What a host remembers, so that it runs the current stop once: run, epoch, step and pass.
     pub fn visit_key(&self) -> Option<String> {
         let stop = self.route.stop()?;
-        let direction = match stop.business {
+        let direction = match stop.resident_call {
             _ if stop.undoes.is_some() => "/undo",
             Some(_) if self.is_undoing() => "/dismiss",
-            Some(Business::Wake) => "/wake",
+            Some(ResidentCall::Wake) => "/wake",
             Some(_) => "/await",
             None => "",
         };
@@ -309,7 +312,7 @@ impl Run {
         if !self.is_clones(record) {
             self.witness = signer.clone();
             let is_a_step = |stop: Stop| stop.is_action() && stop.step < self.plan.main;
-            if record.errand.is_none()
+            if record.control.is_none()
                 && record.host.as_ref() == Some(signer)
                 && self.route.stop().is_some_and(is_a_step)
             {
@@ -322,7 +325,7 @@ impl Run {
 
     /// Whether a record that is due is a clone's.
     pub(crate) fn is_clones(&self, record: &Record) -> bool {
-        record.errand.is_none() && !self.clones_out().is_empty()
+        record.control.is_none() && !self.clones_out().is_empty()
     }
 
     pub(crate) fn chain(&mut self, entry: Entry, signed: Signed, is_clones: bool) {

@@ -42,8 +42,8 @@ pub struct Record {
     pub error: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub undo: bool,
-    #[serde(skip_serializing_if = "is_default")]
-    pub errand: Option<Errand>,
+    #[serde(rename = "errand", skip_serializing_if = "is_default")]
+    pub control: Option<ControlStep>,
     /// Why the run ends here whatever the step's `on_failure` says.
     #[serde(skip_serializing_if = "is_default")]
     pub halt: Option<Halt>,
@@ -92,7 +92,7 @@ impl Record {
             output: Value::Null,
             error: None,
             undo: false,
-            errand: None,
+            control: None,
             halt: None,
             started: now,
             ended: now,
@@ -128,7 +128,8 @@ pub enum Residence {
 /// A stop that runs no junction. A report shows one only if it has something to say.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-pub enum Errand {
+#[schemars(rename = "Errand")]
+pub enum ControlStep {
     /// Taking the run's lock, at its keeper.
     Lock,
     /// Looking at a step's `if` and `max_passes`, before setting out for its hosts.

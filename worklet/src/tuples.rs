@@ -11,7 +11,7 @@ use wvm_types::{Digest, RunId, Time, limits, to_json};
 /// The key of the state that has them.
 const IN_STATE: &str = "wvm.tuples";
 
-/// Reads a resident's letter of this key.
+/// Reads a resident's topic record of this key.
 pub type Load = Box<dyn Fn(RunId, &str) -> Result<Option<Vec<u8>>, String> + Send>;
 type Page = BTreeMap<String, Tuple>;
 
@@ -22,7 +22,7 @@ pub struct Pages {
     pub bytes: usize,
 }
 
-/// The pages that an attempt has changed, by their letters' keys, and the size of all pages with those.
+/// The pages that an attempt has changed, by their topic records' keys, and the size of all pages with those.
 #[derive(Debug, Default)]
 pub struct Changes(pub Vec<(String, Vec<u8>)>, pub usize);
 
@@ -46,8 +46,8 @@ fn page_of(key: &str) -> u8 {
     Digest::of(key.as_bytes()).as_bytes()[0]
 }
 
-fn letter(page: u8) -> String {
-    format!("{}{page:02x}", crate::mail::TUPLES)
+fn topic_record(page: u8) -> String {
+    format!("{}{page:02x}", crate::topics::TUPLES)
 }
 
 fn check(bytes: usize) -> Result<(), String> {
@@ -65,7 +65,7 @@ impl<'a> Own<'a> {
             Entry::Occupied(open) => return Ok(open.into_mut()),
             Entry::Vacant(place) => place,
         };
-        let stored = self.pages.map(|pages| (self.load)(pages.resident, &letter(number))).transpose()?.flatten();
+        let stored = self.pages.map(|pages| (self.load)(pages.resident, &topic_record(number))).transpose()?.flatten();
         let page = match (&stored, &self.state[IN_STATE][format!("{number:02x}")]) {
             (Some(json), _) => serde_json::from_slice(json),
             (None, Value::Null) => Ok(Page::new()),
@@ -84,7 +84,7 @@ impl<'a> Own<'a> {
             if self.pages.is_some() {
                 let json = to_json(&page);
                 changes.1 = (changes.1 + json.len()).saturating_sub(bytes);
-                changes.0.push((letter(number), json));
+                changes.0.push((topic_record(number), json));
             } else if let Some(state) = state.get_or_insert_with(|| self.state.clone()).as_object_mut() {
                 let carried = state.entry(IN_STATE).or_insert(json!({})).as_object_mut();
                 carried

@@ -7,13 +7,13 @@ use parking_lot::Mutex;
 use wvm_types::{Digest, Identity, Name, Outcome, Signed, Time, Trust, limits, text::join};
 
 use crate::{
-    Charter, Editor, Entry, Errand, Launch, Plan,
+    Charter, ControlStep, Editor, Entry, Launch, Plan,
     Reason::{Abridged, Clock, Expired, Forged, Malformed, TooLarge, Unauthorized, Version},
     Refusal, Residence, Run, Visit, World,
     custody::Moved,
-    route::{Business, Stop},
+    route::{ResidentCall, Stop},
     target::Target,
-    wire::{self, Envelope, Parcel, Sequel},
+    wire::{self, Envelope, Parcel, TrailDelta},
 };
 
 const DEPARTED_BYTES: usize = 16 * limits::MIB;
@@ -81,7 +81,7 @@ impl Verifier {
         self.replay(run, trail)
     }
 
-    fn open_sequel(&self, Sequel { after, trail, state }: Sequel) -> Result<Run, Refusal> {
+    fn open_delta(&self, TrailDelta { after, trail, state }: TrailDelta) -> Result<Run, Refusal> {
         let mut run = {
             let (runs, bytes) = &mut *self.departed.lock();
             let run = runs.pop(&after).ok_or_else(|| Abridged.because("send the whole envelope"))?;
@@ -132,7 +132,7 @@ impl Verifier {
     pub fn admit(&self, parcel: Parcel, sender: &Name, world: &dyn World) -> Result<Run, Refusal> {
         let run = match parcel {
             Parcel::Whole(envelope) => self.open_envelope(envelope)?,
-            Parcel::Sequel(sequel) => self.open_sequel(sequel)?,
+            Parcel::TrailDelta(delta) => self.open_delta(delta)?,
         };
         let run = run.seen_by(&world.signer().identity.name);
         if run.witness() != sender {
@@ -165,10 +165,10 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
 fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity) -> Result<(), Refusal> {
     let record = &entry.record;
     let refuse = |why: String| Unauthorized.because(format!("{} edited the route: {why}", signer.name));
-    match (record.errand, run.route.stop()) {
-        (Some(Errand::Resolution), _) => return verifier.check_resolution(run, entry, &signer.name),
-        (Some(Errand::Revocation), _) => return run.check_revocation(entry, &signer.name),
-        (Some(Errand::Reroute), Some(stop)) if run.route.is_editable() && record.halt.is_none() => {
+    match (record.control, run.route.stop()) {
+        (Some(ControlStep::Resolution), _) => return verifier.check_resolution(run, entry, &signer.name),
+        (Some(ControlStep::Revocation), _) => return run.check_revocation(entry, &signer.name),
+        (Some(ControlStep::Reroute), Some(stop)) if run.route.is_editable() && record.halt.is_none() => {
             if signer.name != *run.witness() {
                 check_host(run, &stop, signer)?;
             }
@@ -182,7 +182,7 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     }
     let due = |stop: &Stop| {
         run.name_of(stop) == record.step
-            && (&stop.host, stop.undoes.is_some(), stop.errand) == (&record.host, record.undo, record.errand)
+            && (&stop.host, stop.undoes.is_some(), stop.control) == (&record.host, record.undo, record.control)
     };
     let stop = match run.clones_out() {
         [] => run.route.stop(),
@@ -197,17 +197,17 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     let is_later =
         |moved: Moved| run.route.called().is_some_and(|it| moved.moves == it.moves + 1 && moved.moves <= limits::MOVES);
     let has_moved = run.plan.steps[stop.step].undo.is_none() && Moved::of(record).is_some_and(is_later);
-    let residence = match stop.business {
+    let residence = match stop.resident_call {
         Some(_) if has_moved => Some(Residence::Moved),
-        Some(Business::Wake) => Some(Residence::Woken),
+        Some(ResidentCall::Wake) => Some(Residence::Woken),
         Some(_) => Some(Residence::Ended),
         None => Some(Residence::Left).filter(|_| run.plan.steps[stop.step].jacket.drop_off && stop.undoes.is_none()),
     };
     if record.resident.is_some() && (record.resident != residence || stop.host.as_ref() != Some(&signer.name)) {
         return Err(Unauthorized.because(format!("{} spoke for a resident out of turn", signer.name)));
     }
-    if signer.name == *run.witness() && stop.errand.is_some_and(|errand| errand != Errand::Lock) {
-        return verifier.check_errand(run, &stop, entry).map_err(|why| Unauthorized.because(why));
+    if signer.name == *run.witness() && stop.control.is_some_and(|control| control != ControlStep::Lock) {
+        return verifier.check_control_step(run, &stop, entry).map_err(|why| Unauthorized.because(why));
     }
     // The sender may say that a step did not happen, and nothing more.
     let did_not_happen = record.outcome.is_failure()

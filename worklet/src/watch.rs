@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use wvm_jacket::{Expression, Scope, Vocabulary};
 use wvm_types::{Object, Time};
 
-use crate::{Site, Which, mail};
+use crate::{Site, Which, topics};
 
 const VARIABLES: [&str; 9] = ["params", "state", "steps", "input", "output", "event", "events", "host", "now"];
 
@@ -39,7 +39,7 @@ impl Watch {
     }
 
     pub(crate) fn event_topics(&self) -> impl Iterator<Item = String> {
-        self.condition.keys("events").map(|kind| mail::event(kind))
+        self.condition.keys("events").map(|kind| topics::event(kind))
     }
 
     /// The whole watch as a topic, which runs that wait for the same thing share.

@@ -1,7 +1,7 @@
 //! The envelope's bytes: `WVM`, a version byte, then bincode. Nothing else may know of bincode.
 //!
 //! The frame holds only signed documents and the state, each as the bytes that were signed, so the
-//! documents can gain fields without a new version of the frame. A [`Sequel`] starts with `WVS`, and [`Luggage`] with `WVR`.
+//! documents can gain fields without a new version of the frame. A [`TrailDelta`] starts with `WVS`, and [`Snapshot`] with `WVR`.
 
 use bincode::config::{self, Config};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
@@ -11,7 +11,7 @@ use crate::{Reason, Refusal};
 
 const MAGIC: &[u8] = b"WVM";
 const SEQUEL_MAGIC: &[u8] = b"WVS";
-const LUGGAGE_MAGIC: &[u8] = b"WVR";
+const SNAPSHOT_MAGIC: &[u8] = b"WVR";
 const VERSION: u8 = 1;
 /// A trail of this many entries is long enough to be sent and stored in parts.
 pub const PAGE: usize = 16;
@@ -27,7 +27,7 @@ pub struct Envelope {
 
 /// The later part of an envelope, for a reader that has the earlier.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Sequel {
+pub struct TrailDelta {
     /// The digest of the launch and the entries that are left out.
     pub after: Digest,
     pub trail: Vec<Signed>,
@@ -36,35 +36,35 @@ pub struct Sequel {
 
 /// A whole resident: as it moves, and as a checkpoint.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Luggage {
+pub struct Snapshot {
     /// That of its run when it was left, and the host of the clone that left it, if one did.
     pub envelope: Envelope,
     pub branch: Option<Name>,
     pub id: RunId,
     /// JSON: its state, its timers and its moves.
     pub work: Blob,
-    /// The key, the last moment in milliseconds and the body of each of its [belongings](crate::mail::BELONGINGS).
-    pub letters: Vec<(String, i64, Blob)>,
+    /// The key, the last moment in milliseconds and the body of each of its [belongings](crate::topics::MOVING_PREFIXES).
+    pub topic_records: Vec<(String, i64, Blob)>,
 }
 
-impl Luggage {
+impl Snapshot {
     pub fn encode(&self) -> Vec<u8> {
-        let letters: usize = self.letters.iter().map(|(key, _, body)| key.len() + body.len() + 32).sum();
-        encode(LUGGAGE_MAGIC, self, 2 * self.envelope.size() + self.work.len() + letters)
+        let topic_records: usize = self.topic_records.iter().map(|(key, _, body)| key.len() + body.len() + 32).sum();
+        encode(SNAPSHOT_MAGIC, self, 2 * self.envelope.size() + self.work.len() + topic_records)
     }
 
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
-        decode((LUGGAGE_MAGIC, "resident", limits::LUGGAGE_BYTES), bytes)
+        decode((SNAPSHOT_MAGIC, "resident", limits::SNAPSHOT_BYTES), bytes)
     }
 }
 
 pub enum Parcel {
     Whole(Envelope),
-    Sequel(Sequel),
+    TrailDelta(TrailDelta),
 }
 
 fn format() -> impl Config {
-    config::standard().with_limit::<{ 2 * limits::LUGGAGE_BYTES }>()
+    config::standard().with_limit::<{ 2 * limits::SNAPSHOT_BYTES }>()
 }
 
 fn encode(magic: &[u8], value: &impl Serialize, capacity: usize) -> Vec<u8> {
@@ -95,22 +95,22 @@ fn decode<T: DeserializeOwned>((magic, what, limit): (&[u8], &str, usize), bytes
 impl Parcel {
     pub fn decode(bytes: &[u8]) -> Result<Self, Refusal> {
         match bytes.starts_with(SEQUEL_MAGIC) {
-            true => decode((SEQUEL_MAGIC, "envelope", limits::ENVELOPE_BYTES), bytes).map(Self::Sequel),
+            true => decode((SEQUEL_MAGIC, "envelope", limits::ENVELOPE_BYTES), bytes).map(Self::TrailDelta),
             false => Envelope::decode(bytes).map(Self::Whole),
         }
     }
 
-    /// The same for an envelope and for any sequel of it. The last entry is chained to all that comes before.
+    /// The same for an envelope and for any delta of it. The last entry is chained to all that comes before.
     pub fn fingerprint(&self) -> Digest {
         let (last, state) = match self {
             Self::Whole(whole) => (whole.trail.last().unwrap_or(&whole.launch).digest(), &whole.state),
-            Self::Sequel(sequel) => (sequel.trail.last().map_or(sequel.after, Signed::digest), &sequel.state),
+            Self::TrailDelta(delta) => (delta.trail.last().map_or(delta.after, Signed::digest), &delta.state),
         };
         Digest::of_parts(&[last.as_bytes(), state])
     }
 }
 
-impl Sequel {
+impl TrailDelta {
     pub fn encode(&self) -> Vec<u8> {
         encode(SEQUEL_MAGIC, self, self.trail.iter().map(|it| it.size() + 16).sum::<usize>() + self.state.len() + 96)
     }
@@ -147,17 +147,18 @@ mod tests {
         assert_eq!(sample().encode(), GOLDEN);
         assert_eq!(Envelope::decode(GOLDEN), Ok(sample()));
         let (after, Envelope { trail, state, .. }) = (Digest::of(b""), sample());
-        let sequel = Sequel { after, trail, state }.encode();
-        assert_eq!(sequel, format!("WVS\x01\x40{after}\x01\x01e\x01c\x01s\x02{{}}").as_bytes());
-        assert_eq!(Parcel::decode(&sequel).unwrap().fingerprint(), Parcel::Whole(sample()).fingerprint());
+        let delta = TrailDelta { after, trail, state }.encode();
+        assert_eq!(delta, format!("WVS\x01\x40{after}\x01\x01e\x01c\x01s\x02{{}}").as_bytes());
+        assert_eq!(Parcel::decode(&delta).unwrap().fingerprint(), Parcel::Whole(sample()).fingerprint());
     }
 
     #[test]
     fn a_resident_of_version_one_keeps_its_bytes() {
-        let (id, letters) = (Digest::of(b"").into(), vec![("k".into(), 1, b"b"[..].into())]);
-        let luggage = Luggage { envelope: sample(), branch: "h".parse().ok(), id, work: b"w"[..].into(), letters };
+        let (id, topic_records) = (Digest::of(b"").into(), vec![("k".into(), 1, b"b"[..].into())]);
+        let snapshot =
+            Snapshot { envelope: sample(), branch: "h".parse().ok(), id, work: b"w"[..].into(), topic_records };
         let golden = [b"WVR", &GOLDEN[3..], format!("\x01\x01h\x14{id}\x01w\x01\x01k\x02\x01b").as_bytes()].concat();
-        assert_eq!((Luggage::decode(&golden), luggage.encode()), (Ok(luggage), golden));
+        assert_eq!((Snapshot::decode(&golden), snapshot.encode()), (Ok(snapshot), golden));
     }
 
     #[test]

@@ -46,12 +46,12 @@ pub trait Site: World {
     /// Whether a run could be sent to `host` at once. A wrong answer costs time, and never safety.
     fn is_linked(&self, host: &Name) -> bool;
 
-    /// The keys and bodies of a topic's [letters](crate::mail) whose keys start with `prefix`, in the order of the keys.
-    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)>;
+    /// The keys and bodies of a topic's [topic records](crate::topics) whose keys start with `prefix`, in the order of the keys.
+    fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)>;
 
     /// The first of those.
-    fn first_letter(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
-        self.letters(topic, prefix).into_iter().next()
+    fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
+        self.topic_records(topic, prefix).into_iter().next()
     }
 
     /// One of the events of a type that have come to this host since a time, with its position among all events.

@@ -7,7 +7,7 @@ use http::Method;
 use serde::Serialize;
 use tokio::net::TcpStream;
 use wvm_fleet::{Credentials, Links, clock};
-use wvm_gauges::Decree;
+use wvm_gauges::Directive;
 use wvm_types::{
     Name, Span, Time, limits,
     text::{clip, join},
@@ -16,7 +16,7 @@ use wvm_types::{
 use crate::{
     config::HostFile,
     operator::Operator,
-    protocol::{ByHost, Decrees, Gauges, Health, Host, HostGraph, PartLoss, ProbeStatus},
+    protocol::{ByHost, Directives, Gauges, Health, Host, HostGraph, PartLoss, ProbeStatus},
 };
 
 /// Renewal has then been failing for months.
@@ -130,8 +130,8 @@ impl Findings {
         for graph in operator.get::<ByHost<HostGraph>>("/v1/graph").await?.hosts {
             self.links(&graph);
         }
-        for it in operator.get::<Decrees>("/v1/decrees").await?.decrees {
-            if let Decree::Freeze { host, .. } = it.decree {
+        for it in operator.get::<Directives>("/v1/decrees").await?.directives {
+            if let Directive::Freeze { host, .. } = it.directive {
                 let fix = "`wvm freeze --lift` when changes may go on";
                 self.add(
                     host.map_or("fleet".into(), |it| it.to_string()),

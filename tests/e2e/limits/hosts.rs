@@ -4,7 +4,7 @@ use std::{io::Write as _, net::TcpStream};
 
 use futures_util::stream::FuturesUnordered;
 use wvm::author::{Own, Worklet};
-use wvm_gauges::Decree;
+use wvm_gauges::Directive;
 use wvm_types::{Object, to_json};
 
 use super::*;
@@ -78,8 +78,8 @@ fn roles_and_pages() {
 fn freezes() {
     let trial = Trial::of(&["a"], "");
     let client = trial.client();
-    trial.fill("10000", (limits::DECREES, 2 * limits::DECREES), async |it| {
-        let freeze = Decree::Freeze { host: format!("h{it}").parse().ok(), reason: None };
+    trial.fill("10000", (limits::DIRECTIVES, 2 * limits::DIRECTIVES), async |it| {
+        let freeze = Directive::Freeze { host: format!("h{it}").parse().ok(), reason: None };
         client.post_signed("/v1/decrees", &freeze.issue(clock::now())).await
     });
     trial.try_run(&note("s", "a")).unwrap();

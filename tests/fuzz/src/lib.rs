@@ -15,7 +15,7 @@ use wvm_types::{
 use wvm_worklet::{
     Manifest, Plan,
     custody::Phase,
-    wire::{Luggage, Parcel},
+    wire::{Parcel, Snapshot},
 };
 
 pub type Decoder = fn(&[u8]);
@@ -41,8 +41,8 @@ fn messages(bytes: &[u8]) {
     if let Ok(Parcel::Whole(envelope)) = Parcel::decode(bytes) {
         assert!(matches!(Parcel::decode(&envelope.encode()), Ok(Parcel::Whole(again)) if again == envelope));
     }
-    if let Ok(luggage) = Luggage::decode(bytes) {
-        assert_eq!(Luggage::decode(&luggage.encode()), Ok(luggage));
+    if let Ok(snapshot) = Snapshot::decode(bytes) {
+        assert_eq!(Snapshot::decode(&snapshot.encode()), Ok(snapshot));
     }
     drop(serde_json::from_slice::<Phase>(bytes));
     let (head, body) = bytes.split_at(bytes.windows(2).position(|it| it == b"\n\n").map_or(0, |end| end + 2));

@@ -6,7 +6,7 @@ use wvm_types::{Digest, RunId, Span, Time, to_json};
 use wvm_worklet::{
     Reason, Run, World as _,
     custody::{Custody, Input, LockRequest, Next, Turn, Wait},
-    mail::{self, Chore, Letter},
+    topics::{self, RecordChange, TopicRecord},
 };
 
 use crate::{
@@ -38,13 +38,13 @@ impl Task {
     }
 }
 
-pub fn letter(topic: String, key: String, body: Vec<u8>) -> Letter {
-    Letter { topic, key, body, keep_until: Time::default() }
+pub fn topic_record(topic: String, key: String, body: Vec<u8>) -> TopicRecord {
+    TopicRecord { topic, key, body, keep_until: Time::default() }
 }
 
 impl Sim<'_> {
     pub fn task(&self, host: usize, custody: Custody) -> Task {
-        let key = custody.run().stay_key(custody.run().trail.len() as u32);
+        let key = custody.run().custody_key(custody.run().trail.len() as u32);
         let at = Address { host, key, ticket: 0 };
         Task { at, custody, running: None, topics: Vec::new(), awaits_lock: false, is_parked: false }
     }
@@ -56,11 +56,11 @@ impl Sim<'_> {
         if claim.is_some_and(|visit| disk.once.insert(visit, None).is_some()) {
             return false;
         }
-        custody.chores().iter().for_each(|chore| disk.perform(chore));
+        custody.record_changes().iter().for_each(|change| disk.perform(change));
         disk.stays.insert(at.key.clone(), Stay::of(custody));
         self.ledger.hold(at, custody);
-        if let Some(id) = custody.run().resident().filter(|_| !custody.chores().is_empty()) {
-            self.ring(at.host, &mail::resident(id));
+        if let Some(id) = custody.run().resident().filter(|_| !custody.record_changes().is_empty()) {
+            self.ring(at.host, &topics::resident(id));
         }
         true
     }
@@ -92,7 +92,7 @@ impl Sim<'_> {
         let left =
             if wait.watches.is_empty() { left } else { left.min(WATCH_EVERY * if self.is_calm() { 7 } else { 1 }) };
         let is_deaf = task.is_parked && self.has(Bug::NoAlarm);
-        let topics = wait.topics.iter().cloned().chain([mail::run(task.custody.run().id)]).collect();
+        let topics = wait.topics.iter().cloned().chain([topics::run(task.custody.run().id)]).collect();
         let at = self.shelve(Task { topics, ..task });
         if !is_deaf {
             self.after(left, Happening::Turn(at, Input::Wake));
@@ -108,12 +108,12 @@ impl Sim<'_> {
         }
     }
 
-    pub fn post(&mut self, host: usize, letter: Letter) {
+    pub fn post(&mut self, host: usize, topic_record: TopicRecord) {
         let disk = &mut self.hosts[host].disk;
-        if !disk.mail.contains_key(&(letter.topic.clone(), letter.key.clone())) {
-            disk.perform(&Chore::Put(letter.clone()));
+        if !disk.topics.contains_key(&(topic_record.topic.clone(), topic_record.key.clone())) {
+            disk.perform(&RecordChange::Put(topic_record.clone()));
         }
-        self.ring(host, &letter.topic);
+        self.ring(host, &topic_record.topic);
     }
 
     /// Makes a custody of what is on disk, and verifies it as a restart does.
@@ -182,8 +182,12 @@ impl Sim<'_> {
                     format_args!("  waits for {:?} until {}", task.custody.situation().waiting_for, wait.until),
                 );
                 self.ask_people(host, run);
-                if wait.topics.contains(&mail::event(&format!("{ENDED}w"))) {
-                    self.tell_all(&letter(mail::awaited(&run.plan.name), self.name(host).to_string(), Vec::new()));
+                if wait.topics.contains(&topics::event(&format!("{ENDED}w"))) {
+                    self.tell_all(&topic_record(
+                        topics::awaited(&run.plan.name),
+                        self.name(host).to_string(),
+                        Vec::new(),
+                    ));
                 }
                 task.is_parked = !task.custody.holds_lock() && self.chance(0.2) && self.commit(&task, None);
                 return self.wait(task, &wait);
@@ -201,9 +205,10 @@ impl Sim<'_> {
                 (self.commit(&task, None), Input::Wake).1
             }
             Next::Survey(hosts) => Input::Surveyed(hosts.into_iter().map(|it| (it, self.dice.random())).collect()),
-            Next::Post(letter) => (self.post(host, letter), Input::Wake).1,
+            Next::Post(topic_record) => (self.post(host, topic_record), Input::Wake).1,
             Next::Recall(hosts) => {
-                let recall = letter(mail::run(run.id), mail::recall(run.fork_point(), self.name(host)), Vec::new());
+                let recall =
+                    topic_record(topics::run(run.id), topics::recall(run.fork_point(), self.name(host)), Vec::new());
                 for other in hosts.iter().filter_map(number) {
                     self.tell(host, other, recall.clone());
                 }
@@ -254,15 +259,15 @@ impl Sim<'_> {
     }
 
     pub fn supersede(&mut self, host: usize, run: &Run, epoch: i64) {
-        self.post(host, letter(mail::run(run.id), format!("{}{epoch}", mail::EPOCHS), to_json(&epoch)));
+        self.post(host, topic_record(topics::run(run.id), format!("{}{epoch}", topics::EPOCHS), to_json(&epoch)));
     }
 
-    /// Posts a letter on every host, sooner or later.
-    pub fn tell_all(&mut self, letter: &Letter) {
+    /// Posts a topic record on every host, sooner or later.
+    pub fn tell_all(&mut self, topic_record: &TopicRecord) {
         for host in 0..self.hosts.len() {
             let delay = if self.chance(self.weather.delay) { Span::seconds(30) } else { Span::millis(20) };
             let delay = self.dice.random_range(0..delay.as_millis());
-            self.after(delay, Happening::Letter(host, letter.clone()));
+            self.after(delay, Happening::TopicRecord(host, topic_record.clone()));
         }
     }
 }

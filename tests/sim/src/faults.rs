@@ -2,7 +2,7 @@
 
 use rand::{Rng, RngExt as _, seq::IndexedRandom as _};
 use wvm_types::Span;
-use wvm_worklet::{World as _, mail};
+use wvm_worklet::{World as _, topics};
 
 use crate::{
     cast::START,
@@ -89,7 +89,7 @@ impl Sim<'_> {
             sim.trace(host, format_args!("restarts"));
             (sim.hosts[host].is_up, sim.hosts[host].started) = (true, sim.view(host).now());
             sim.recover(host);
-            sim.ring(host, mail::MAINTENANCE);
+            sim.ring(host, topics::MAINTENANCE);
         });
     }
 }

@@ -8,7 +8,7 @@ use wvm_types::{Capability, Event, Identity, Name, Query, Selector, Signer, Time
 use wvm_worklet::{
     Candidate, Refusal, Run, Site, Situation, Verifier, Which, World,
     custody::{Custody, Slots},
-    mail::{self, Chore},
+    topics::{self, RecordChange},
 };
 
 use crate::{
@@ -33,7 +33,7 @@ pub struct Disk {
     pub stays: BTreeMap<String, Stay>,
     /// Deliveries and visits, each with its refusal if it had one.
     pub once: BTreeMap<String, Option<Refusal>>,
-    pub mail: BTreeMap<(String, String), Vec<u8>>,
+    pub topics: BTreeMap<(String, String), Vec<u8>>,
     pub leases: Slots,
     pub events: Vec<Event>,
     /// The latest that is known of each run.
@@ -42,16 +42,18 @@ pub struct Disk {
 
 impl Disk {
     pub fn read<'a>(&'a self, topic: &'a str, prefix: &'a str) -> impl Iterator<Item = (&'a String, &'a Vec<u8>)> {
-        let onward = self.mail.range((topic.to_owned(), prefix.to_owned())..);
+        let onward = self.topics.range((topic.to_owned(), prefix.to_owned())..);
         onward
             .take_while(move |((its, key), _)| its == topic && key.starts_with(prefix))
             .map(|((_, key), body)| (key, body))
     }
 
-    pub fn perform(&mut self, chore: &Chore) {
-        match chore {
-            Chore::Put(it) => drop(self.mail.insert((it.topic.clone(), it.key.clone()), it.body.clone())),
-            Chore::Remove(topic, prefix) => self.mail.retain(|(its, key), _| its != topic || !key.starts_with(prefix)),
+    pub fn perform(&mut self, change: &RecordChange) {
+        match change {
+            RecordChange::Put(it) => drop(self.topics.insert((it.topic.clone(), it.key.clone()), it.body.clone())),
+            RecordChange::Remove(topic, prefix) => {
+                self.topics.retain(|(its, key), _| its != topic || !key.starts_with(prefix))
+            }
         }
     }
 
@@ -62,8 +64,8 @@ impl Disk {
     }
 
     pub fn epoch(&self, run: &Run) -> i64 {
-        let topic = mail::run(run.id);
-        self.read(&topic, mail::EPOCHS).filter_map(|(_, json)| serde_json::from_slice(json).ok()).max().unwrap_or(0)
+        let topic = topics::run(run.id);
+        self.read(&topic, topics::EPOCHS).filter_map(|(_, json)| serde_json::from_slice(json).ok()).max().unwrap_or(0)
     }
 }
 
@@ -133,7 +135,7 @@ impl World for View<'_> {
             },
             alive: hosts[index].is_up
                 && !cuts.contains(&(self.index, index))
-                && hosts[index].disk.read(mail::DRAIN, "").next().is_none(),
+                && hosts[index].disk.read(topics::DRAIN, "").next().is_none(),
             interest: Vec::from_iter((index == 2).then(|| name("w"))).into(),
         };
         let places = match selector {
@@ -163,7 +165,7 @@ impl Site for View<'_> {
         number(host).is_some() && self.sim.now.as_millis() % 2 == 0
     }
 
-    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+    fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
         self.host().disk.read(topic, prefix).map(|(key, body)| (key.clone(), body.clone())).collect()
     }
 

@@ -4,10 +4,10 @@ use serde_json::json;
 use wvm_jacket::ENDED;
 use wvm_types::Outcome;
 use wvm_worklet::{
-    Reason, Refusal, Run, Situation, Traveller,
+    Reason, Refusal, Run, Situation, VerifiedResident,
     custody::{Custody, Input, Phase, Work},
-    mail::{self, Chore},
-    wire::{Luggage, Parcel},
+    topics::{self, RecordChange},
+    wire::{Parcel, Snapshot},
 };
 
 use crate::{
@@ -28,13 +28,16 @@ impl Sim<'_> {
                 self.once(*to, key, |sim| Some(sim.receive(*to, from.host, parcel)))?
             }
             Body::Resident(bytes) => {
-                let luggage = Luggage::decode(bytes).expect("it was encoded");
-                let passage = serde_json::from_slice::<Work>(&luggage.work).ok().and_then(|work| work.passage());
-                let key = format!("passage/{}/{}/{}", from.host, luggage.id, passage.unwrap_or_default());
+                let snapshot = Snapshot::decode(bytes).expect("it was encoded");
+                let passage = serde_json::from_slice::<Work>(&snapshot.work).ok().and_then(|work| work.passage());
+                let key = format!("passage/{}/{}/{}", from.host, snapshot.id, passage.unwrap_or_default());
                 self.once(*to, key, |sim| {
-                    match sim.cast.verifier.admit_resident(luggage, &sim.cast.hosts[from.host].identity, &sim.view(*to))
-                    {
-                        Ok(traveller) => sim.house(*to, traveller),
+                    match sim.cast.verifier.admit_resident(
+                        snapshot,
+                        &sim.cast.hosts[from.host].identity,
+                        &sim.view(*to),
+                    ) {
+                        Ok(verified) => sim.house(*to, verified),
                         Err(refusal) => Some(Err(refusal)),
                     }
                 })?
@@ -79,8 +82,12 @@ impl Sim<'_> {
     }
 
     /// Nothing while what the resident left behind here has yet to be cleared away.
-    pub fn house(&mut self, host: usize, Traveller { run, work, letters }: Traveller) -> Option<Result<(), Refusal>> {
-        let (id, moves) = (run.resident()?, work.abode.moves);
+    pub fn house(
+        &mut self,
+        host: usize,
+        VerifiedResident { run, work, topic_records }: VerifiedResident,
+    ) -> Option<Result<(), Refusal>> {
+        let (id, moves) = (run.resident()?, work.placement.moves);
         if self.hosts[host].disk.stays.values().any(|stay| stay.run.resident() == Some(id)) {
             return None;
         }
@@ -88,9 +95,12 @@ impl Sim<'_> {
         if !self.commit(&task, Some(format!("resident/{id}/{moves}"))) {
             return Some(Err(Reason::Replayed.because("this host has had that move of the resident before")));
         }
-        let stale =
-            [mail::LEAVING, mail::SUMMONS, mail::CHECKPOINT].map(|key| Chore::Remove(mail::resident(id), key.into()));
-        stale.into_iter().chain(letters.into_iter().map(Chore::Put)).for_each(|it| self.hosts[host].disk.perform(&it));
+        let stale = [topics::LEAVING, topics::PLACEMENT_ORDER, topics::CHECKPOINT]
+            .map(|key| RecordChange::Remove(topics::resident(id), key.into()));
+        stale
+            .into_iter()
+            .chain(topic_records.into_iter().map(RecordChange::Put))
+            .for_each(|it| self.hosts[host].disk.perform(&it));
         self.ledger.counts.note("moves");
         self.start(task, Input::Wake);
         Some(Ok(()))
@@ -107,7 +117,7 @@ impl Sim<'_> {
     fn hear(&mut self, host: usize, run: &Run, report: Option<&Situation>) -> Result<(), Refusal> {
         if let Some(situation) = report {
             self.check_epoch(host, run)?;
-            if self.hosts[host].disk.read(&mail::awaited(&run.plan.name), self.name(host).as_str()).next().is_some() {
+            if self.hosts[host].disk.read(&topics::awaited(&run.plan.name), self.name(host).as_str()).next().is_some() {
                 self.raise(host, &format!("{ENDED}{}", run.plan.name), json!({"run": run.id, "status": Outcome::Ok}));
             }
             if run.lock_kept_by(self.name(host)).is_some() {
@@ -116,8 +126,8 @@ impl Sim<'_> {
             }
             self.hosts[host].disk.record(run, situation);
         }
-        let letter = run.homecoming().filter(|(home, _)| number(home) == Some(host));
-        letter.into_iter().for_each(|(_, letter)| self.post(host, letter));
+        let topic_record = run.result_for_parent().filter(|(home, _)| number(home) == Some(host));
+        topic_record.into_iter().for_each(|(_, topic_record)| self.post(host, topic_record));
         Ok(())
     }
 }

@@ -5,7 +5,7 @@ use serde_json::json;
 use wvm_types::{Effect, Outcome, RunId, Span, Time};
 use wvm_worklet::{
     CallResult, Calls, World as _,
-    custody::{Attempt, Failure, Input, Job, Sentry, Success, Wait},
+    custody::{Attempt, Failure, Input, Job, Success, Wait, Watchdog},
 };
 
 use crate::{
@@ -19,7 +19,7 @@ const FAILS: f64 = 0.06;
 
 pub struct Running {
     job: Job,
-    sentry: Sentry,
+    watchdog: Watchdog,
     /// When it comes to its change, when it ends, and when its timeout does, on the true clock.
     changes_at: Option<Time>,
     ends_at: Time,
@@ -30,7 +30,7 @@ pub struct Running {
 }
 
 impl Sim<'_> {
-    pub fn begin(&mut self, mut task: Task, (mut job, sentry): (Job, Sentry)) {
+    pub fn begin(&mut self, mut task: Task, (mut job, watchdog): (Job, Watchdog)) {
         job.dry_run &= !self.has(Bug::WetRun);
         let (host, run) = (task.at.host, task.custody.run());
         self.ledger.check_authority(&self.cast.hosts[host].identity, run, &job, self.view(host).now());
@@ -40,7 +40,7 @@ impl Sim<'_> {
         let (ends_at, overruns_at) =
             (changes_at + Span::millis(self.dice.random_range(1..most)), self.now + job.timeout);
         let changes_at = (job.args["reads"] != true).then_some(changes_at);
-        task.running = Some(Running { job, sentry, changes_at, ends_at, overruns_at, deed: None, lock });
+        task.running = Some(Running { job, watchdog, changes_at, ends_at, overruns_at, deed: None, lock });
         self.attend(task);
     }
 
@@ -48,7 +48,7 @@ impl Sim<'_> {
     pub fn attend(&mut self, mut task: Task) {
         let (host, Some(mut it)) = (task.at.host, task.running.take()) else { return };
         let overran = || (self.now >= it.overruns_at).then(|| Failure::new(Outcome::Timeout, "it overran"));
-        let halt = it.sentry.check(&self.view(host)).or_else(overran);
+        let halt = it.watchdog.check(&self.view(host)).or_else(overran);
         if halt.is_none() && !it.job.dry_run && it.changes_at.take_if(|time| self.now >= *time).is_some() {
             let is_marked = task.custody.mark(&it.job.needs[0]) && !self.has(Bug::UnsavedMark);
             if self.crashes(host) || is_marked && self.commit(&task, None) && self.crashes(host) {
@@ -69,8 +69,8 @@ impl Sim<'_> {
             return self.resume(task, Input::Ended(attempt));
         }
         let next = it.changes_at.filter(|time| *time > self.now).unwrap_or(it.ends_at).min(it.overruns_at);
-        let until = it.sentry.wait.until.min(self.view(host).now() + next.since(self.now));
-        let wait = Wait { until, ..it.sentry.wait.clone() };
+        let until = it.watchdog.wait.until.min(self.view(host).now() + next.since(self.now));
+        let wait = Wait { until, ..it.watchdog.wait.clone() };
         task.running = Some(it);
         self.wait(task, &wait);
     }

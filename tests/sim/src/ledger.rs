@@ -108,7 +108,7 @@ pub struct Ledger {
     pub asked: BTreeSet<Digest>,
     pub approved: BTreeSet<(RunId, String)>,
     pub resolved: BTreeSet<RunId>,
-    pub summoned: BTreeSet<(RunId, usize)>,
+    pub ordered: BTreeSet<(RunId, usize)>,
     pub restored: BTreeSet<RunId>,
     pub copies: BTreeSet<RunId>,
     /// The digest of each trail that has been committed, by run, epoch and length.
@@ -180,13 +180,13 @@ impl Ledger {
             Value::Array(names) => names.iter().any(|it| it == host.name.as_str()),
             _ => true,
         };
-        let is_summoned = run.resident().zip(number(&host.name)).is_some_and(|it| self.summoned.contains(&it));
+        let is_ordered = run.resident().zip(number(&host.name)).is_some_and(|it| self.ordered.contains(&it));
         let is_rerouted = id == "s1" && reroute["steps"].is_array() && is_among(&reroute["hosts"]);
         let needs = if is_undo { &step["undo"]["needs"] } else { &step["needs"] };
         let is_dry = self.launched[&run.root().id].1;
         let wrongs = [
             (
-                !(is_among(&step["on"]) && is_among(&step["within"]) || is_summoned || is_rerouted),
+                !(is_among(&step["on"]) && is_among(&step["within"]) || is_ordered || is_rerouted),
                 "on a host that it is not for",
             ),
             (serde_json::json!(job.needs) != *needs, "with other rights"),

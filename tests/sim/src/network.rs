@@ -7,8 +7,8 @@ use wvm_types::Name;
 use wvm_worklet::{
     Situation,
     custody::Input,
-    mail::{self, Letter},
-    wire::Luggage,
+    topics::{self, TopicRecord},
+    wire::Snapshot,
 };
 
 use crate::{
@@ -59,27 +59,27 @@ impl Sim<'_> {
         }
     }
 
-    /// Sends a letter once.
-    pub fn tell(&mut self, from: usize, to: usize, letter: Letter) {
+    /// Sends a topic record once.
+    pub fn tell(&mut self, from: usize, to: usize, topic_record: TopicRecord) {
         if let Some(delay) = self.passage(from, to).filter(|_| self.hosts[to].is_up) {
-            self.after(delay, Happening::Letter(to, letter));
+            self.after(delay, Happening::TopicRecord(to, topic_record));
         }
     }
 
     /// A resident as it was last committed.
-    pub fn pack(&self, host: usize, Stay { run, phase, .. }: &Stay) -> Option<Luggage> {
+    pub fn pack(&self, host: usize, Stay { run, phase, .. }: &Stay) -> Option<Snapshot> {
         let (id, phase) = (run.resident()?, serde_json::from_slice::<wvm_worklet::custody::Phase>(phase).ok()?);
-        let (disk, topic) = (&self.hosts[host].disk, mail::resident(id));
-        let letters = mail::BELONGINGS.iter().flat_map(|prefix| disk.read(&topic, prefix));
-        let letters = letters.map(|(key, body)| (key.clone(), i64::MAX, body[..].into())).collect();
+        let (disk, topic) = (&self.hosts[host].disk, topics::resident(id));
+        let topic_records = topics::MOVING_PREFIXES.iter().flat_map(|prefix| disk.read(&topic, prefix));
+        let topic_records = topic_records.map(|(key, body)| (key.clone(), i64::MAX, body[..].into())).collect();
         let work = wvm_types::to_json(phase.work()?).into();
-        Some(Luggage { envelope: run.envelope().clone(), branch: run.branch().cloned(), id, work, letters })
+        Some(Snapshot { envelope: run.envelope().clone(), branch: run.branch().cloned(), id, work, topic_records })
     }
 
     pub fn send(&mut self, task: Task, to: &Name) {
         let Address { host, key, .. } = &task.at;
         let body = match self.pack(*host, &self.hosts[*host].disk.stays[key]) {
-            Some(luggage) => Body::Resident(luggage.encode()),
+            Some(snapshot) => Body::Resident(snapshot.encode()),
             None => Body::Envelope(task.custody.run().envelope().encode()),
         };
         self.lie(*host, task.custody.run());

@@ -5,14 +5,14 @@ use serde_json::{Value, json};
 use wvm_jacket::{MESSAGE, TUPLE};
 use wvm_types::{Digest, Event, Object, RunId, Selector, Span, to_json};
 use wvm_worklet::{
-    Amendment, Bounds, Cause, Charter, Decision, Mandate, Resolution, Run, Summons, World as _,
+    Amendment, Bounds, Cause, Charter, Decision, Mandate, PlacementOrder, Resolution, Run, World as _,
     custody::{Arrival, Custody, Input, Order, Verb, receipt},
-    mail::{self, Chore},
+    topics::{self, RecordChange},
 };
 
 use crate::{
     cast::{START, name},
-    driver::letter,
+    driver::topic_record,
     sim::{Happening, STORM, Sim},
     workload,
 };
@@ -79,10 +79,13 @@ impl Sim<'_> {
             let decision =
                 Decision { run: run.id, point: run.point(), approve, input: input.clone(), reason: None, at };
             let (signed, key) =
-                (operator.sign(&decision), format!("{}{}", mail::decisions(run.point()), operator.identity.name));
+                (operator.sign(&decision), format!("{}{}", topics::decisions(run.point()), operator.identity.name));
             if self.chance(0.8) && self.cast.verifier.decision(run, &signed).is_ok() {
                 self.ledger.approved.extend(approve.then(|| (run.id, run.due_step().unwrap_or_default().to_owned())));
-                self.after(delay, Happening::Letter(host, letter(mail::run(run.id), key, to_json(&signed))));
+                self.after(
+                    delay,
+                    Happening::TopicRecord(host, topic_record(topics::run(run.id), key, to_json(&signed))),
+                );
             }
         }
     }
@@ -97,7 +100,7 @@ impl Sim<'_> {
             data,
         );
         self.hosts[host].disk.events.push(event);
-        self.ring(host, &mail::event(kind));
+        self.ring(host, &topics::event(kind));
     }
 
     /// Does one thing to the fleet, or to a copy of a run that some host holds.
@@ -112,22 +115,22 @@ impl Sim<'_> {
         let (host, key, run) =
             among.choose(&mut self.dice).map(|(host, key, run)| (*host, key.to_string(), (*run).clone()))?;
         match (self.dice.random_range(0..40), run.resident()) {
-            (0, _) => self.tell_all(&letter(mail::run(run.id), mail::CANCEL.into(), Vec::new())),
+            (0, _) => self.tell_all(&topic_record(topics::run(run.id), topics::CANCEL.into(), Vec::new())),
             (1 | 2, _) => self.resolve(other, run.id)?,
             (3..=5, _) => self.reroute(&run, other),
             (6 | 7, _) => {
                 self.primary = other;
-                (0..self.hosts.len()).for_each(|host| self.ring(host, mail::NAMES));
+                (0..self.hosts.len()).for_each(|host| self.ring(host, topics::NAMES));
             }
             (8, _) => {
-                self.post(host, letter(mail::DRAIN.into(), mail::DRAIN.into(), Vec::new()));
-                self.ring(host, mail::NAMES);
+                self.post(host, topic_record(topics::DRAIN.into(), topics::DRAIN.into(), Vec::new()));
+                self.ring(host, topics::NAMES);
             }
             (9, _) => {
                 self.hosts[host].is_frozen = true;
                 self.within(Span::seconds(20), move |sim| {
                     sim.hosts[host].is_frozen = false;
-                    sim.ring(host, mail::MAINTENANCE);
+                    sim.ring(host, topics::MAINTENANCE);
                 });
             }
             (10..=29, Some(id)) => self.order((host, &key), id, other)?,
@@ -157,13 +160,17 @@ impl Sim<'_> {
         self.ledger.counts.note("resolutions");
         self.ledger.resolved.insert(id);
         self.supersede(host, &run, run.epoch());
-        self.tell_all(&letter(mail::run(id), format!("{}{}", mail::EPOCHS, run.epoch()), to_json(&run.epoch())));
+        self.tell_all(&topic_record(
+            topics::run(id),
+            format!("{}{}", topics::EPOCHS, run.epoch()),
+            to_json(&run.epoch()),
+        ));
         for other in 0..self.hosts.len() {
             let stays =
                 self.hosts[other].disk.stays.values().filter(|it| it.run.id == id && it.run.epoch() < run.epoch());
             for resident in Vec::from_iter(stays.filter_map(|it| it.run.resident()).filter(|it| !run.will_collect(*it)))
             {
-                self.tell(host, other, Order { resident, verb: Verb::Cancel, at }.letter(self.name(host), at));
+                self.tell(host, other, Order { resident, verb: Verb::Cancel, at }.topic_record(self.name(host), at));
             }
         }
         self.adopt(host, run);
@@ -182,52 +189,56 @@ impl Sim<'_> {
         ];
         let edits = Vec::from_iter(edits.choose(&mut self.dice).and_then(|it| serde_json::from_value(it.clone()).ok()));
         let signed = self.cast.operators[1].sign(&Amendment { run: run.id, edits, at });
-        let key = format!("{}{:020}/{}", mail::AMENDMENTS, at.as_millis(), signed.digest());
-        self.tell_all(&letter(mail::run(run.id), key, to_json(&signed)));
+        let key = format!("{}{:020}/{}", topics::AMENDMENTS, at.as_millis(), signed.digest());
+        self.tell_all(&topic_record(topics::run(run.id), key, to_json(&signed)));
     }
 
-    /// A message, an order or a summons for a resident.
+    /// A message, an order or a placement order for a resident.
     fn order(&mut self, (host, key): (usize, &str), resident: RunId, other: usize) -> Option<()> {
-        let (topic, at, operator) = (mail::resident(resident), self.view(host).now(), &self.cast.operators[0]);
+        let (topic, at, operator) = (topics::resident(resident), self.view(host).now(), &self.cast.operators[0]);
         let has = |key: &str| self.hosts[host].disk.read(&topic, key).next().is_some();
-        if [mail::LEAVING, mail::SUMMONS, mail::END].into_iter().any(has) {
+        if [topics::LEAVING, topics::PLACEMENT_ORDER, topics::END].into_iter().any(has) {
             return None;
         }
         let saved = self.pack(host, &self.hosts[host].disk.stays[key])?.encode();
-        let summons = |verb, host: Option<usize>, saved: Option<&[u8]>| {
+        let placement_order = |verb, host: Option<usize>, saved: Option<&[u8]>| {
             let host = host.map(|host| self.name(host).clone());
-            operator.sign(&Summons { resident, verb, at, host, checkpoint: saved.map(Digest::of) })
+            operator.sign(&PlacementOrder { resident, verb, at, host, checkpoint: saved.map(Digest::of) })
         };
         let [moved, copied, restored] = [
-            summons(Arrival::Moved, Some(other), None),
-            summons(Arrival::Copied, Some(other), Some(&saved)),
-            summons(Arrival::Restored, None, Some(&saved)),
+            placement_order(Arrival::Moved, Some(other), None),
+            placement_order(Arrival::Copied, Some(other), Some(&saved)),
+            placement_order(Arrival::Restored, None, Some(&saved)),
         ];
         match self.dice.random_range(0..16) {
             0..=3 => {
-                self.ledger.summoned.insert((resident, other));
-                self.post(host, letter(topic, mail::SUMMONS.into(), to_json(&moved)));
+                self.ledger.ordered.insert((resident, other));
+                self.post(host, topic_record(topic, topics::PLACEMENT_ORDER.into(), to_json(&moved)));
             }
             4 if self.hosts[other].is_up => {
                 let copy = self.cast.verifier.admit_copy(&copied, &saved, &self.view(other)).ok()?;
-                self.ledger.summoned.insert((copy.run.resident()?, other));
+                self.ledger.ordered.insert((copy.run.resident()?, other));
                 self.ledger.copies.extend(copy.run.resident());
                 self.house(other, copy)?.ok()?;
             }
             5 => {
                 self.ledger.restored.insert(resident);
-                self.hosts[host].disk.perform(&Chore::Put(letter(topic.clone(), mail::CHECKPOINT.into(), saved)));
-                self.post(host, letter(topic, mail::SUMMONS.into(), to_json(&restored)));
+                self.hosts[host].disk.perform(&RecordChange::Put(topic_record(
+                    topic.clone(),
+                    topics::CHECKPOINT.into(),
+                    saved,
+                )));
+                self.post(host, topic_record(topic, topics::PLACEMENT_ORDER.into(), to_json(&restored)));
             }
             roll @ 6..=9 => {
                 let verb = [Verb::Pause, Verb::Resume, Verb::Wake, Verb::Cancel][roll - 6];
-                self.post(host, Order { resident, verb, at }.letter(&operator.identity.name, at));
+                self.post(host, Order { resident, verb, at }.topic_record(&operator.identity.name, at));
             }
             _ => {
                 let id = self.ticket().to_string();
-                let key = format!("{}{id:0>20}/{}", mail::MESSAGES, receipt(&operator.identity.name, &id));
+                let key = format!("{}{id:0>20}/{}", topics::MESSAGES, receipt(&operator.identity.name, &id));
                 let event = Event::new(MESSAGE, "/".into(), id, at, self.name(host).clone(), Value::Null);
-                self.post(host, letter(topic, key, to_json(&event)));
+                self.post(host, topic_record(topic, key, to_json(&event)));
             }
         }
         Some(())

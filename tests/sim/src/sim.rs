@@ -8,7 +8,7 @@ use std::{
 
 use rand::{RngExt as _, SeedableRng as _, rngs::Xoshiro256PlusPlus};
 use wvm_types::{Name, Span, Time};
-use wvm_worklet::{custody::Input, mail::Letter};
+use wvm_worklet::{custody::Input, topics::TopicRecord};
 
 use crate::{
     cast::{Cast, START},
@@ -57,7 +57,7 @@ pub struct Address {
 pub enum Happening {
     Turn(Address, Input),
     Arrival(Rc<Request>),
-    Letter(usize, Letter),
+    TopicRecord(usize, TopicRecord),
     /// Whatever else is to happen later.
     Call(Box<dyn FnOnce(&mut Sim<'_>)>),
 }
@@ -100,9 +100,9 @@ impl<'a> Sim<'a> {
             match happening {
                 Happening::Turn(address, input) => self.turn(&address, input),
                 Happening::Arrival(request) => self.arrive(&request),
-                Happening::Letter(host, letter) if self.hosts[host].is_up => self.post(host, letter),
+                Happening::TopicRecord(host, topic_record) if self.hosts[host].is_up => self.post(host, topic_record),
                 // Whoever tells all hosts goes on trying.
-                Happening::Letter(..) => self.after(3000, happening),
+                Happening::TopicRecord(..) => self.after(3000, happening),
                 Happening::Call(call) => call(self),
             }
         }

@@ -41,11 +41,10 @@ pub fn compose(dice: &mut impl Rng, hosts: usize) -> (Value, Vec<&'static str>) 
         "params": {"host": {"type": "host"}, "never": {"type": "bool", "default": false}},
         "step": Vec::from_iter((0..count).map(|index| step(&format!("s{index}")))),
     });
-    let wishes = (0..count)
+    let flags = (0..count)
         .flat_map(|index| [("place", 0.9), ("flow", 0.5), ("jacket", 0.5), ("resident", 0.15)].map(|it| (index, it)));
     let (mut used, last) = (Vec::new(), [(0, ("lifetime", 0.1))]);
-    for (index, (kind, chance)) in [(0, ("worklet", 0.7)), (0, ("worklet", 0.3))].into_iter().chain(wishes).chain(last)
-    {
+    for (index, (kind, chance)) in [(0, ("worklet", 0.7)), (0, ("worklet", 0.3))].into_iter().chain(flags).chain(last) {
         let choices = Vec::from_iter(features().filter(|(its, _)| *its == kind));
         let Some((_, feature)) = choices.choose(dice).filter(|_| dice.random_bool(chance)) else { continue };
         let (earlier, later) = (dice.random_range(0..index.max(1)), dice.random_range(index + 1..count.max(index + 2)));

@@ -4,7 +4,7 @@ use serde_json::Value;
 use wvm_types::{Name, Object, Outcome, Selector, Signed, limits};
 
 use super::{Custody, Input, Phase};
-use crate::{Edit, Errand, Record, Site, Verifier, amendment::STEP, mail, reroute::Alteration};
+use crate::{ControlStep, Edit, Record, Site, Verifier, amendment::STEP, reroute::Alteration, topics};
 
 impl Custody {
     /// Sees to the edits that have come, if this is a moment for that. Says whether the run must set out afresh.
@@ -38,8 +38,9 @@ impl Custody {
         if !self.run.is_whole() || self.halt(site.now()).is_some() {
             return (is_diverted, set);
         }
-        for (_, letter) in site.letters(&mail::run(self.run.id), mail::AMENDMENTS) {
-            let signed = serde_json::from_slice::<Signed>(&letter).ok().filter(|it| !self.run.route.edits.has_seen(it));
+        for (_, topic_record) in site.topic_records(&topics::run(self.run.id), topics::AMENDMENTS) {
+            let signed =
+                serde_json::from_slice::<Signed>(&topic_record).ok().filter(|it| !self.run.route.edits.has_seen(it));
             let proposal = signed.and_then(|signed| Some((site.verifier().proposal(&signed).ok()?, signed)));
             let Some((proposal, signed)) = proposal.filter(|_| self.run.route.is_editable()) else { continue };
             let (run, edits) = (&self.run, &proposal.amendment.edits);
@@ -105,6 +106,6 @@ impl Custody {
 }
 
 fn rerouted(edits: Vec<Edit>, site: &dyn Site) -> Record {
-    let (host, errand) = (Some(site.signer().identity.name.clone()), Some(Errand::Reroute));
-    Record { host, errand, edits, ..Record::new(STEP, Outcome::Ok, site.now()) }
+    let (host, control) = (Some(site.signer().identity.name.clone()), Some(ControlStep::Reroute));
+    Record { host, control, edits, ..Record::new(STEP, Outcome::Ok, site.now()) }
 }

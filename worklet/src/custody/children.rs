@@ -6,8 +6,8 @@ use wvm_types::{Outcome, RunId, limits, text::join};
 use super::{Custody, Ending, Failure, Next, Success, Work};
 use crate::{
     Call, CallResult, Record, Run, Site, Status,
-    mail::{self, Chore, Letter},
     route::Stop,
+    topics::{self, RecordChange, TopicRecord},
 };
 
 fn failed(why: impl ToString) -> Ending {
@@ -18,7 +18,7 @@ impl Custody {
     /// Whether this is a child whose parent an operator has since resolved, and which nothing waits for any more.
     pub(super) fn is_disowned(&self, site: &dyn Site) -> bool {
         self.run.ancestors.iter().any(|ancestor| {
-            let epochs = site.letters(&mail::run(ancestor.id), mail::EPOCHS);
+            let epochs = site.topic_records(&topics::run(ancestor.id), topics::EPOCHS);
             epochs.iter().any(|(_, epoch)| serde_json::from_slice(epoch).is_ok_and(|epoch: i64| epoch > ancestor.epoch))
         })
     }
@@ -38,15 +38,16 @@ impl Custody {
             return Ok(Next::Fork(children));
         }
         let ids = stop.undoes.map_or(&work.children, |place| &run.trail[place].children).clone();
-        // The letter of its latest epoch.
-        let letter = |id: &RunId| site.letters(&mail::run(run.id), &mail::child(*id)).pop();
-        let (letters, mut out): (Vec<_>, Vec<RunId>) = (ids.iter().filter_map(letter).collect(), ids.clone());
-        out.retain(|id| letters.iter().all(|(key, _)| !key.starts_with(&mail::child(*id))));
+        // The topic record of its latest epoch.
+        let topic_record = |id: &RunId| site.topic_records(&topics::run(run.id), &topics::child(*id)).pop();
+        let (topic_records, mut out): (Vec<_>, Vec<RunId>) =
+            (ids.iter().filter_map(topic_record).collect(), ids.clone());
+        out.retain(|id| topic_records.iter().all(|(key, _)| !key.starts_with(&topics::child(*id))));
         if !out.is_empty() && stop.undoes.is_none() {
             return Ok(self.await_children(&out, "end", site));
         }
         let open = |(_, envelope): &(String, Vec<u8>)| site.verifier().open(envelope).map_err(failed);
-        let children = letters.iter().map(open).collect::<Result<Vec<Run>, Ending>>()?;
+        let children = topic_records.iter().map(open).collect::<Result<Vec<Run>, Ending>>()?;
         let standing =
             children.iter().filter(|child| stop.undoes.is_some() && child.verdict() == Some(Status::Succeeded));
         let standing: Vec<&Run> = standing.collect();
@@ -62,10 +63,15 @@ impl Custody {
     /// Once for each epoch of the child. A parent that is resolved comes to its undo again while the child may be
     /// undoing already, and a child that is resolved may succeed again after it was sent to undo.
     fn revoke_once(&mut self, child: &Run, site: &dyn Site) -> Option<Run> {
-        let (topic, key) = (mail::run(self.run.id), mail::revoked(child.id, child.epoch()));
-        site.first_letter(&topic, &key).is_none().then(|| {
+        let (topic, key) = (topics::run(self.run.id), topics::revoked(child.id, child.epoch()));
+        site.first_topic_record(&topic, &key).is_none().then(|| {
             // It lasts as long as the child's report, which would otherwise be revoked again.
-            self.chores.push(Chore::Put(Letter { topic, key, body: Vec::new(), keep_until: child.last_moment() }));
+            self.record_changes.push(RecordChange::Put(TopicRecord {
+                topic,
+                key,
+                body: Vec::new(),
+                keep_until: child.last_moment(),
+            }));
             child.clone().revoke(site)
         })
     }
@@ -97,7 +103,7 @@ impl Custody {
                 work.calls.record(call.capability.clone(), call.effect, call.result);
             }
             work.remains.extend(child.standing_changes().map(|left| left.within(&report.name)));
-            let last = report.trail.iter().rfind(|it| it.errand.is_none() && !it.undo).map(|it| &it.output);
+            let last = report.trail.iter().rfind(|it| it.control.is_none() && !it.undo).map(|it| &it.output);
             let mut summary = json!({"id": report.id, "status": report.status, "state": report.state, "output": last});
             if step.permit.is_some() {
                 let calls =

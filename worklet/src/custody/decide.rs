@@ -1,20 +1,20 @@
-//! The errands around a step that whichever host has the run sees to: its guard, its approval, its survey and its `next`.
+//! The control steps around a step that whichever host has the run sees to: its guard, its approval, its survey and its `next`.
 
 use serde_json::Value;
 use wvm_types::{Outcome, Signed, Time, limits};
 
 use super::{Custody, Ending, Input, Next, Phase, Work};
-use crate::{Errand, Halt, Site, approval::Tally, mail, route::Stop};
+use crate::{ControlStep, Halt, Site, approval::Tally, route::Stop, topics};
 
 impl Custody {
     /// Settles a guard or a `next`, which need nothing but the run.
     pub(super) fn settle(&self, stop: &Stop, work: &mut Work, now: Time) -> Ending {
         let run = &self.run;
-        let settled = match stop.errand {
-            Some(Errand::Guard) if let Err(why) = run.check_passes(stop.step) => {
+        let settled = match stop.control {
+            Some(ControlStep::Guard) if let Err(why) = run.check_passes(stop.step) => {
                 return Ending { halt: Some(Halt::Full), ..Ending::failure(Outcome::Failed, why) };
             }
-            Some(Errand::Guard) => run.may_enter(stop.step, now).map(|holds| match holds {
+            Some(ControlStep::Guard) => run.may_enter(stop.step, now).map(|holds| match holds {
                 true => Ending::success(Value::Null),
                 false => Ending::skipped(),
             }),
@@ -37,8 +37,9 @@ impl Custody {
     }
 
     fn tally(&self, site: &dyn Site) -> Option<Tally> {
-        let letters = site.letters(&mail::run(self.run.id), &mail::decisions(self.run.point()));
-        let decisions: Vec<Signed> = letters.iter().filter_map(|(_, json)| serde_json::from_slice(json).ok()).collect();
+        let topic_records = site.topic_records(&topics::run(self.run.id), &topics::decisions(self.run.point()));
+        let decisions: Vec<Signed> =
+            topic_records.iter().filter_map(|(_, json)| serde_json::from_slice(json).ok()).collect();
         Some(site.verifier().tally(&self.run, self.run.awaited_approval()?, &decisions))
     }
 

@@ -67,10 +67,10 @@ impl Custody {
         if !self.run.is_whole() && ending.state.is_some() {
             notes.push("its changes to the state were dropped, since it ran beside its run: use its output".into());
         }
-        if !work.abode.earlier.is_empty() {
+        if !work.placement.earlier.is_empty() {
             notes.push(format!(
                 "it has also been on {}, and these are its calls on all",
-                join(&work.abode.earlier, ", ")
+                join(&work.placement.earlier, ", ")
             ));
         }
         if round.failed > 0 && round.ended > 1 {
@@ -82,7 +82,7 @@ impl Custody {
             output: ending.output,
             error: ending.error.map(|error| clip(&error, limits::ERROR_BYTES)),
             undo,
-            errand: stop.errand,
+            control: stop.control,
             halt: ending.halt,
             started: work.since,
             attempts: work.attempts,
@@ -117,7 +117,8 @@ impl Custody {
             && run.route.pending().count() <= 1
             && record.edits.is_empty()
             && record.outcome == Outcome::Ok;
-        if too_large || !is_undoing && stop.business.is_none() && !is_last && run.trail.len() + share >= limits::VISITS
+        if too_large
+            || !is_undoing && stop.resident_call.is_none() && !is_last && run.trail.len() + share >= limits::VISITS
         {
             (record.output, state, record.logs, record.edits) = (Value::Null, None, Vec::new(), Vec::new());
             if record.undo {

@@ -5,7 +5,7 @@ use wvm_jacket::{ENDED, Expression, MESSAGE, Missed, Scope, TUPLE};
 use wvm_types::{Capability, Outcome, Selector, Span, Time, text::join};
 
 use super::{Custody, Ending, Holding, Wait, Work};
-use crate::{Site, Watch, Which, mail, route::Stop};
+use crate::{Site, Watch, Which, route::Stop, topics};
 
 /// A round that has not started this long after its time has been missed.
 const LATE: Span = Span::minutes(1);
@@ -74,7 +74,7 @@ impl Custody {
         let why = site.freeze(&needs.ok().filter(|_| step.action.is_some() && !self.run.is_dry())?)?;
         (self.situation.waiting_for, self.holding) = (Some(format!("the end of {why}")), Holding::No);
         let mut wait = self.wait_at(stop, work, self.run.deadline(), site);
-        wait.topics.push(mail::MAINTENANCE.into());
+        wait.topics.push(topics::MAINTENANCE.into());
         Some(wait)
     }
 
@@ -148,7 +148,7 @@ impl Custody {
         let at = opening.map_or("of which none is to come".into(), |time| format!("at {time}"));
         (self.situation.waiting_for, work.round.ready) = (Some(format!("{whose} window, {at}")), None);
         let mut wait = self.wait_at(stop, work, opening.unwrap_or(self.run.deadline()), site);
-        wait.topics.push(mail::MAINTENANCE.into());
+        wait.topics.push(topics::MAINTENANCE.into());
         Ok(Some(wait))
     }
 
@@ -166,7 +166,7 @@ impl Custody {
             let Some((position, event)) = next else {
                 let awaited = describe(&wake.events);
                 let mut wait = self.be_patient(stop, work, site, || format!("gave up waiting for {awaited}"))?;
-                wait.topics.extend(wake.events.iter().filter(|kind| *kind != MESSAGE).map(|kind| mail::event(kind)));
+                wait.topics.extend(wake.events.iter().filter(|kind| *kind != MESSAGE).map(|kind| topics::event(kind)));
                 self.situation.waiting_for = Some(awaited);
                 return Ok(Some(wait));
             };
@@ -199,7 +199,7 @@ impl Custody {
         }
         let awaited = format!("{name} to be bound to {to}");
         let mut wait = self.be_patient(stop, work, site, || format!("gave up waiting for {awaited}"))?;
-        wait.topics.push(mail::NAMES.into());
+        wait.topics.push(topics::NAMES.into());
         self.situation.waiting_for = Some(awaited);
         Ok(Some(wait))
     }
@@ -277,8 +277,8 @@ impl Custody {
     pub(super) fn events_since(&self, stop: &Stop, work: &Work) -> Time {
         let id = &self.run.plan.steps[stop.step].id;
         let earlier = self.run.trail.iter().rev().take(if self.run.route.pass(stop) > 1 { usize::MAX } else { 0 });
-        let mut earlier = earlier.filter(|it| it.step == *id && it.errand.is_none() && it.host == stop.host);
-        work.abode.since.or(earlier.next().map(|record| record.ended)).unwrap_or(self.run.launched.min(work.since))
+        let mut earlier = earlier.filter(|it| it.step == *id && it.control.is_none() && it.host == stop.host);
+        work.placement.since.or(earlier.next().map(|record| record.ended)).unwrap_or(self.run.launched.min(work.since))
     }
 }
 

@@ -131,23 +131,23 @@ impl Failure {
 
 /// Watches over a running junction, and says when it must be halted.
 #[derive(Debug)]
-pub struct Sentry {
-    /// When to ask [`Sentry::check`].
+pub struct Watchdog {
+    /// When to ask [`Watchdog::check`].
     pub wait: Wait,
     /// Its place in the host's queue: the earliest goes first.
     pub rank: Time,
-    /// The topics and keys of the letters that halt it.
-    letters: Vec<(String, String)>,
+    /// The topics and keys of the topic records that halt it.
+    topic_records: Vec<(String, String)>,
     exit: Option<Watch>,
 }
 
-impl Sentry {
+impl Watchdog {
     pub fn check(&self, site: &dyn Site) -> Option<Failure> {
         let halted = |outcome: Outcome| Failure::new(outcome, "the junction was halted");
         if site.now() >= self.wait.until {
             return Some(halted(Outcome::Timeout));
         }
-        if self.letters.iter().any(|(topic, key)| !site.letters(topic, key).is_empty()) {
+        if self.topic_records.iter().any(|(topic, key)| !site.topic_records(topic, key).is_empty()) {
             return Some(Failure { is_halt: true, ..halted(Outcome::Interrupted) });
         }
         match self.exit.as_ref()?.holds(site) {
@@ -158,17 +158,17 @@ impl Sentry {
 }
 
 impl Custody {
-    pub(super) fn sentry(&self, stop: &Stop, work: &Work, site: &dyn Site) -> Sentry {
-        let mut letters = Vec::new();
+    pub(super) fn watchdog(&self, stop: &Stop, work: &Work, site: &dyn Site) -> Watchdog {
+        let mut topic_records = Vec::new();
         if !self.run.is_undoing() {
-            letters.extend(self.run.cancellations());
-            letters.extend(self.run.resident().map(super::resident::dismissal));
+            topic_records.extend(self.run.cancellations());
+            topic_records.extend(self.run.resident().map(super::resident::dismissal));
         }
-        Sentry {
+        Watchdog {
             wait: self.wait_at(stop, work, self.run.deadline(), site),
             rank: self.run.plan.steps[stop.step].jacket.rank(site.now()),
             exit: self.exit(stop, work, site),
-            letters,
+            topic_records,
         }
     }
 
@@ -179,7 +179,7 @@ impl Custody {
         let output = stop.undoes.map_or(&Value::Null, |place| &run.trail[place].output);
         let needs = action.needs(&run.params)?;
         let mut context = Job::context(&run.id, &step.id, work.attempts + 1, me, run.is_dry());
-        (context["resident"], context["arrival"]) = (json!(run.resident()), json!(work.abode.untold));
+        (context["resident"], context["arrival"]) = (json!(run.resident()), json!(work.placement.untold));
         let call =
             || json!({"worklet": run.plan.name, "step": step.id, "host": me.name, "undo": stop.undoes.is_some()});
         let permit = |parent: &crate::Ancestor| {

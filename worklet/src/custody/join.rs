@@ -6,7 +6,7 @@ use serde_json::Value;
 use wvm_types::{Name, Outcome, Span, Time, limits, text::join};
 
 use super::{Custody, Ending, Next, Phase, Work};
-use crate::{Record, Site, mail, route::Stop};
+use crate::{Record, Site, route::Stop, topics};
 
 /// How long a wave may take before the run says whom it waits for.
 const QUIET: Span = Span::seconds(3);
@@ -73,8 +73,8 @@ impl Custody {
 
     /// Takes the entries that clones have brought back. They were verified when they came.
     fn adopt(&mut self, site: &dyn Site) {
-        let prefix = mail::joins(self.run.fork_point());
-        for (key, entry) in site.letters(&mail::run(self.run.id), &prefix) {
+        let prefix = topics::joins(self.run.fork_point());
+        for (key, entry) in site.topic_records(&topics::run(self.run.id), &prefix) {
             if self.run.clones_out().iter().any(|host| host.as_str() == &key[prefix.len()..])
                 && let Ok(entry) = serde_json::from_slice(&entry)
             {
@@ -105,6 +105,6 @@ impl Custody {
     pub(super) fn is_recalled(&self, site: &dyn Site) -> bool {
         let run = &self.run;
         let is_out = run.branch().is_some() && run.stays.is_none() && run.route.stop().is_some();
-        is_out && !site.letters(&mail::run(run.id), &mail::recall(run.fork_point(), run.witness())).is_empty()
+        is_out && !site.topic_records(&topics::run(run.id), &topics::recall(run.fork_point(), run.witness())).is_empty()
     }
 }

@@ -7,7 +7,7 @@ use wvm_types::{Digest, Name, Outcome, limits, to_json};
 use super::{Custody, Ending, Work};
 use crate::{
     Site,
-    mail::{self, Chore, Letter},
+    topics::{self, RecordChange, TopicRecord},
 };
 
 /// The body of a receipt, which is empty while its message waits.
@@ -20,18 +20,18 @@ pub struct Reply {
 
 /// The key of a message's receipt. An operator's ids are their own.
 pub fn receipt(operator: &Name, id: &str) -> String {
-    format!("{}{:.32}", mail::RECEIPTS, Digest::of_parts(&[operator.as_str().as_bytes(), id.as_bytes()]).to_string())
+    format!("{}{:.32}", topics::RECEIPTS, Digest::of_parts(&[operator.as_str().as_bytes(), id.as_bytes()]).to_string())
 }
 
 /// That key is the end of the message's own.
 pub(super) fn receipt_of(message: &str) -> &str {
-    message.find(mail::RECEIPTS).map_or(message, |start| &message[start..])
+    message.find(topics::RECEIPTS).map_or(message, |start| &message[start..])
 }
 
 impl Custody {
     /// Makes the first message that waits the event of this round, if there is one.
     pub(super) fn take_message(&self, work: &mut Work, site: &dyn Site) -> bool {
-        let first = self.run.resident().and_then(|id| site.first_letter(&mail::resident(id), mail::MESSAGES));
+        let first = self.run.resident().and_then(|id| site.first_topic_record(&topics::resident(id), topics::MESSAGES));
         let Some((key, json)) = first else { return false };
         (work.round.message, work.round.event) = (Some(key), Some(serde_json::from_slice(&json).unwrap_or_default()));
         true
@@ -47,6 +47,11 @@ impl Custody {
         };
         let key = receipt_of(&key).to_owned();
         let keep_until = site.now() + limits::RECEIPT_KEPT;
-        self.chores.push(Chore::Put(Letter { topic: mail::resident(id), key, body: to_json(&reply), keep_until }));
+        self.record_changes.push(RecordChange::Put(TopicRecord {
+            topic: topics::resident(id),
+            key,
+            body: to_json(&reply),
+            keep_until,
+        }));
     }
 }

@@ -3,7 +3,6 @@
 //! The driver calls [`Custody::handle`], commits if told to, performs [`Next`] and feeds the result
 //! back. A crash at any point resumes from the last commit with [`Custody::recover`].
 
-mod abode;
 mod amend;
 mod children;
 mod decide;
@@ -13,6 +12,7 @@ mod job;
 mod join;
 mod lock;
 mod mailbox;
+mod placement;
 mod resident;
 pub(crate) mod rounds;
 mod travel;
@@ -23,16 +23,16 @@ use wvm_types::{Name, Outcome, Time};
 
 use self::{ending::Ending, lock::Holding};
 use crate::{
-    Errand, Halt, Refusal, Run, Site, Situation, Stage, Watch,
-    mail::{self, Chore, Letter},
+    ControlStep, Halt, Refusal, Run, Site, Situation, Stage, Watch,
     route::Stop,
+    topics::{self, RecordChange, TopicRecord},
     verifier::check_host,
 };
 
-pub use abode::{Abode, Arrival, Moved};
-pub use job::{Attempt, Failure, Job, Permit, Sentry, Success};
+pub use job::{Attempt, Failure, Job, Permit, Success, Watchdog};
 pub use lock::{LockRequest, Slots};
 pub use mailbox::{Reply, receipt};
+pub use placement::{Arrival, Moved, Placement};
 pub use resident::{Order, Verb};
 pub use rounds::Past;
 pub use travel::Travel;
@@ -87,7 +87,7 @@ pub enum Input {
 }
 
 pub enum Next {
-    /// Wake at this time, or sooner if a host is back or a letter comes for the run.
+    /// Wake at this time, or sooner if a host is back or a topic record comes for the run.
     Sleep(Time),
     /// Unless it holds a lock, the custody may be committed and dropped meanwhile, and recovered afterwards.
     Wait(Wait),
@@ -95,14 +95,14 @@ pub enum Next {
     Claim(String),
     /// Commit a lease before answering.
     Lock(LockRequest),
-    Run(Box<(Job, Sentry)>),
+    Run(Box<(Job, Watchdog)>),
     /// Take each of these, and commit them in one transaction with this custody.
     Fork(Vec<Run>),
     /// Ask these hosts for their load. One may be this host.
     Survey(Vec<Name>),
-    /// Commit this letter.
-    Post(Letter),
-    /// Post the [recall](mail::recall) of the present wave here, and if they answer on these hosts.
+    /// Commit this topic record.
+    Post(TopicRecord),
+    /// Post the [recall](topics::recall) of the present wave here, and if they answer on these hosts.
     Recall(Vec<Name>),
     Connect(Name),
     /// Send the envelope, or all that a resident is, over the connection just made.
@@ -112,7 +112,7 @@ pub enum Next {
     Release,
 }
 
-/// Wake at `until`, on a letter of one of the topics, or when one of the watches is no longer false.
+/// Wake at `until`, on a topic record of one of the topics, or when one of the watches is no longer false.
 #[derive(Clone, Debug)]
 pub struct Wait {
     pub until: Time,
@@ -145,7 +145,7 @@ pub struct Custody {
     holding: Holding,
     /// The key of a visit that was claimed here, and that an edit put off before it began.
     given_back: Option<String>,
-    chores: Vec<Chore>,
+    record_changes: Vec<RecordChange>,
     dirty: bool,
 }
 
@@ -164,7 +164,7 @@ impl Custody {
         custody.situation.waiting_for = waiting_for;
         custody.in_doubt = match &custody.phase {
             Phase::Sending(travel) => travel.maybe_sent,
-            Phase::Working(work) => work.abode.is_in_doubt(),
+            Phase::Working(work) => work.placement.is_in_doubt(),
             _ => false,
         };
         custody.dirty = true;
@@ -188,7 +188,7 @@ impl Custody {
             in_doubt: false,
             holding: Holding::No,
             given_back: None,
-            chores: Vec::new(),
+            record_changes: Vec::new(),
             dirty: false,
         }
     }
@@ -219,14 +219,14 @@ impl Custody {
         self.given_back.as_ref()
     }
 
-    /// What the next commit is to do to the mail. Doing it again changes nothing.
-    pub fn chores(&self) -> &[Chore] {
-        &self.chores
+    /// What the next commit is to do to the topic records. Doing it again changes nothing.
+    pub fn record_changes(&self) -> &[RecordChange] {
+        &self.record_changes
     }
 
-    /// A wait until this time, or until a letter comes for the run.
+    /// A wait until this time, or until a topic record comes for the run.
     pub fn wait(&self, until: Time) -> Wait {
-        let topics = self.run.cancellations().map(|(topic, _)| topic).chain(self.run.resident().map(mail::resident));
+        let topics = self.run.cancellations().map(|(topic, _)| topic).chain(self.run.resident().map(topics::resident));
         Wait { until, topics: topics.collect(), watches: Vec::new() }
     }
 
@@ -236,16 +236,16 @@ impl Custody {
         self.cancelled = self.cancelled
             || self.revoked
             || self.is_disowned(site)
-            || self.run.cancellations().any(|(topic, key)| !site.letters(&topic, &key).is_empty());
+            || self.run.cancellations().any(|(topic, key)| !site.topic_records(&topic, &key).is_empty());
         self.given_back = None;
-        self.chores.clear();
+        self.record_changes.clear();
         let is_diverted = self.amend_on(&mut input, site);
         let next = match (self.run.route.stop(), self.phase.clone()) {
             _ if is_diverted => self.depart(site),
             _ if self.has_gone(site) || self.is_recalled(site) => Next::Release,
             (Some(stop), Phase::Working(work)) => self.work(&stop, *work, input, site),
             (Some(stop), Phase::Sending(travel)) => self.send(&stop, travel, input, site),
-            (Some(stop), Phase::Asking { since }) if stop.errand == Some(Errand::Survey) => {
+            (Some(stop), Phase::Asking { since }) if stop.control == Some(ControlStep::Survey) => {
                 self.survey(&stop, since, input, site)
             }
             (Some(stop), Phase::Asking { since }) => self.ask(&stop, since, site),
@@ -255,7 +255,7 @@ impl Custody {
             (None, Phase::Reporting { since, owed }) => self.report(since, owed, &input, site),
             _ => Next::Release,
         };
-        let changed = std::mem::take(&mut self.dirty) || self.situation != before || !self.chores.is_empty();
+        let changed = std::mem::take(&mut self.dirty) || self.situation != before || !self.record_changes.is_empty();
         Turn { commit: changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::Release), next }
     }
 
@@ -282,16 +282,16 @@ impl Custody {
             self.amend(false, site);
             match self.run.route.stop() {
                 None => return self.report(now, self.owed(site), &Input::Wake, site),
-                Some(Stop { errand: Some(Errand::Join), .. }) => {
+                Some(Stop { control: Some(ControlStep::Join), .. }) => {
                     self.phase = Phase::Joining { since: now, forked: false, held_back: Vec::new() };
                     self.situation.stage = Stage::Arrived;
                     return Next::Sleep(now);
                 }
-                Some(Stop { errand: Some(Errand::Approval | Errand::Survey), .. }) => {
+                Some(Stop { control: Some(ControlStep::Approval | ControlStep::Survey), .. }) => {
                     (self.phase, self.situation.stage) = (Phase::Asking { since: now }, Stage::Arrived);
                     return Next::Sleep(now);
                 }
-                Some(stop @ Stop { errand: Some(Errand::Guard | Errand::Branch), .. }) => {
+                Some(stop @ Stop { control: Some(ControlStep::Guard | ControlStep::Branch), .. }) => {
                     let mut work = Work::since(now);
                     let ending = self.settle(&stop, &mut work, now);
                     self.sign(&stop, work, ending, site);

@@ -1,14 +1,14 @@
-//! `drop_off`: a copy of the run stays to do the step, and leaves its entry as a letter for when the run comes back.
+//! `drop_off`: a copy of the run stays to do the step, and leaves its entry as a topic record for when the run comes back.
 
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_types::{Document, Kind, Name, Outcome, RunId, Time, to_json};
 
-use super::{Abode, Custody, Ending, Moved, Next, Past, Phase, Wait, Work, mailbox::receipt_of};
+use super::{Custody, Ending, Moved, Next, Past, Phase, Placement, Wait, Work, mailbox::receipt_of};
 use crate::{
     Record, Residence, Site,
-    mail::{self, Chore, DISMISSED, END, Letter, ORDERS, WOKEN},
-    route::{Business, Stop},
+    route::{ResidentCall, Stop},
+    topics::{self, DISMISSED, END, ORDERS, RecordChange, TopicRecord, WOKEN},
 };
 
 /// An operator's order to one resident.
@@ -36,17 +36,17 @@ impl Document for Order {
 
 impl Order {
     /// Orders count in the order in which they were signed, so one that is sent again changes nothing.
-    pub fn letter(&self, operator: &Name, keep_until: Time) -> Letter {
+    pub fn topic_record(&self, operator: &Name, keep_until: Time) -> TopicRecord {
         let (key, body) = match self.verb {
             Verb::Cancel => (DISMISSED.into(), format!("{operator} cancelled it").into()),
             verb => (format!("{ORDERS}{}", self.at), to_json(&verb)),
         };
-        Letter { topic: mail::resident(self.resident), key, body, keep_until }
+        TopicRecord { topic: topics::resident(self.resident), key, body, keep_until }
     }
 
     /// Whether a resident is paused, and how often it has been told to wake.
     pub fn standing(resident: RunId, site: &dyn Site) -> (bool, usize) {
-        let orders = site.letters(&mail::resident(resident), ORDERS);
+        let orders = site.topic_records(&topics::resident(resident), ORDERS);
         let verbs: Vec<Verb> = orders.iter().filter_map(|(_, verb)| serde_json::from_slice(verb).ok()).collect();
         let is_paused = verbs.iter().rfind(|verb| **verb != Verb::Wake) == Some(&Verb::Pause);
         (is_paused, verbs.iter().filter(|verb| **verb == Verb::Wake).count())
@@ -54,11 +54,11 @@ impl Order {
 }
 
 pub(super) fn dismissal(resident: RunId) -> (String, String) {
-    (mail::resident(resident), DISMISSED.into())
+    (topics::resident(resident), DISMISSED.into())
 }
 
 fn read(resident: RunId, key: &str, site: &dyn Site) -> Option<Vec<u8>> {
-    site.letters(&mail::resident(resident), key).pop().map(|(_, body)| body)
+    site.topic_records(&topics::resident(resident), key).pop().map(|(_, body)| body)
 }
 
 impl Phase {
@@ -66,8 +66,8 @@ impl Phase {
         if let Self::Working(work) = self { Some(work) } else { None }
     }
 
-    pub fn abode(&self) -> Option<&Abode> {
-        self.work().map(|work| &work.abode)
+    pub fn placement(&self) -> Option<&Placement> {
+        self.work().map(|work| &work.placement)
     }
 
     /// How many rounds have ended here, and the latest of them.
@@ -79,16 +79,21 @@ impl Phase {
 impl Custody {
     fn write(&self, resident: RunId, key: &str, body: Vec<u8>) -> Next {
         let keep_until = self.run.last_moment();
-        Next::Post(Letter { topic: mail::resident(resident), key: key.into(), body, keep_until })
+        Next::Post(TopicRecord { topic: topics::resident(resident), key: key.into(), body, keep_until })
     }
 
     pub(super) fn put(&mut self, resident: RunId, key: &str, body: Vec<u8>) {
         let keep_until = self.run.last_moment();
-        self.chores.push(Chore::Put(Letter { topic: mail::resident(resident), key: key.into(), body, keep_until }));
+        self.record_changes.push(RecordChange::Put(TopicRecord {
+            topic: topics::resident(resident),
+            key: key.into(),
+            body,
+            keep_until,
+        }));
     }
 
     pub(super) fn discard(&mut self, resident: RunId, prefix: &str) {
-        self.chores.push(Chore::Remove(mail::resident(resident), prefix.into()));
+        self.record_changes.push(RecordChange::Remove(topics::resident(resident), prefix.into()));
     }
 
     /// Sees to what comes before a step's jacket: its `if` on the host, and leaving its resident.
@@ -150,30 +155,33 @@ impl Custody {
 
     /// Leaves a resident's account of itself. Its next turn finds that, and releases it.
     pub(super) fn bequeath(&mut self, id: RunId, record: Record, site: &dyn Site) -> Next {
-        site.letters(&mail::resident(id), mail::MESSAGES).iter().for_each(|(key, _)| self.discard(id, receipt_of(key)));
-        [mail::MESSAGES, mail::TUPLES].iter().for_each(|prefix| self.discard(id, prefix));
+        site.topic_records(&topics::resident(id), topics::MESSAGES)
+            .iter()
+            .for_each(|(key, _)| self.discard(id, receipt_of(key)));
+        [topics::MESSAGES, topics::TUPLES].iter().for_each(|prefix| self.discard(id, prefix));
         self.put(id, END, to_json(&Record { resident: Some(Residence::Ended), ..record }));
         Next::Sleep(site.now())
     }
 
     /// Whether this is a resident that has ended, or that another host has taken.
     pub(super) fn has_gone(&self, site: &dyn Site) -> bool {
-        let Some((id, abode)) = self.run.resident().zip(self.phase.abode()) else { return false };
-        read(id, END, site).is_some() || abode.leaving.is_some() && read(id, &mail::moved(abode.moves), site).is_some()
+        let Some((id, placement)) = self.run.resident().zip(self.phase.placement()) else { return false };
+        read(id, END, site).is_some()
+            || placement.leaving.is_some() && read(id, &topics::moved(placement.moves), site).is_some()
     }
 
     /// The run is back on a resident's host.
-    pub(super) fn call_on(&mut self, stop: &Stop, business: Business, work: Work, site: &dyn Site) -> Next {
+    pub(super) fn call_on(&mut self, stop: &Stop, resident_call: ResidentCall, work: Work, site: &dyn Site) -> Next {
         let Some(id) = self.run.due_resident() else { return Next::Release };
         let account = read(id, END, site).and_then(|record| serde_json::from_slice::<Record>(&record).ok());
         let moved = self
             .run
             .route
             .called()
-            .and_then(|it| serde_json::from_slice(&read(id, &mail::moved(it.moves), site)?).ok());
-        match (business, account) {
-            (Business::Wake, _) if read(id, WOKEN, site).is_none() => self.write(id, WOKEN, Vec::new()),
-            (Business::Wake, _) => {
+            .and_then(|it| serde_json::from_slice(&read(id, &topics::moved(it.moves), site)?).ok());
+        match (resident_call, account) {
+            (ResidentCall::Wake, _) if read(id, WOKEN, site).is_none() => self.write(id, WOKEN, Vec::new()),
+            (ResidentCall::Wake, _) => {
                 let woken = Ending { resident: Some(Residence::Woken), ..Ending::success(json!({"id": id})) };
                 self.conclude(stop, work, woken, site)
             }
@@ -193,13 +201,13 @@ impl Custody {
             _ if let Some((halt, why)) = self.halt(site.now()) => {
                 self.conclude(stop, work, self.not_begun(halt, why), site)
             }
-            (Business::Dismiss, _) if read(id, DISMISSED, site).is_none() => {
+            (ResidentCall::Dismiss, _) if read(id, DISMISSED, site).is_none() => {
                 self.write(id, DISMISSED, "its run dismissed it".into())
             }
             _ => {
                 self.situation.waiting_for = Some(format!("resident {id} to end"));
                 let mut wait = self.wait(self.run.deadline());
-                wait.topics.push(mail::resident(id));
+                wait.topics.push(topics::resident(id));
                 Next::Wait(wait)
             }
         }

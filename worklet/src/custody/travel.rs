@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use wvm_types::{Name, Outcome, Selector, Span, Time};
 
 use super::{Custody, Ending, Input, Next, Phase, Work};
-use crate::{Halt, Reason, Site, Stage, mail, route::Stop, target::Target};
+use crate::{Halt, Reason, Site, Stage, route::Stop, target::Target, topics};
 
 /// How long a host that labels chose is tried, unless the step says. A named host is awaited until expiry.
 const REACH_A_MATCH: Span = Span::seconds(5);
@@ -82,8 +82,8 @@ impl Custody {
         let step = &self.run.plan.steps[stop.step];
         let is_stranger = || site.members(&Selector::Host(host.clone())).is_empty();
         match step.target {
-            _ if stop.undoes.is_some() || stop.business.is_some() => None,
-            _ if stop.errand.is_some() => is_stranger().then_some(REACH_A_STRANGER),
+            _ if stop.undoes.is_some() || stop.resident_call.is_some() => None,
+            _ if stop.control.is_some() => is_stranger().then_some(REACH_A_STRANGER),
             _ if step.reach.is_some() => step.reach,
             Target::Labels(_) | Target::Tree(_) if self.run.route.edits.hosts_of(stop.step).is_none() => {
                 Some(REACH_A_MATCH)
@@ -118,7 +118,8 @@ impl Custody {
         let origin =
             Some(&run.origin).filter(|origin| (*origin != me || run.parent().is_some()) && Some(*origin) != keeper);
         let mut owed: Vec<Name> = keeper.into_iter().chain(origin).cloned().collect();
-        let mut awaiting = if run.is_dry() { Vec::new() } else { site.letters(&mail::awaited(&run.plan.name), "") };
+        let mut awaiting =
+            if run.is_dry() { Vec::new() } else { site.topic_records(&topics::awaited(&run.plan.name), "") };
         awaiting.retain(|(key, _)| owed.iter().all(|host| host.as_str() != key));
         owed.extend(awaiting.iter().filter_map(|(host, _)| host.parse().ok()));
         owed

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Capability, Effect, Outcome, RunId, Time, is_default, limits, text::join};
 
-use super::{Abode, Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Success, rounds::Round};
+use super::{Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Placement, Success, rounds::Round};
 use crate::{CallResult, Calls, Edit, Editor, Remainder, Site, Watch, route::Stop};
 
 /// What has happened at this stop so far.
@@ -28,8 +28,8 @@ pub struct Work {
     pub(super) edits: Vec<Edit>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub(super) children: Vec<RunId>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub abode: Abode,
+    #[serde(rename = "abode", default, skip_serializing_if = "is_default")]
+    pub placement: Placement,
     /// The size of a resident's pages of tuples.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tuple_bytes: usize,
@@ -87,8 +87,10 @@ impl Custody {
             Input::Claimed(false) => {
                 Err(Ending::failure(Outcome::Denied, "this host has had this step of the run before"))
             }
-            _ if let Some(business) = stop.business => return self.call_on(stop, business, work, site),
-            _ if let Some(leaving) = work.abode.leaving.clone() => Ok(self.emigrate(leaving, &mut work, input, site)),
+            _ if let Some(resident_call) = stop.resident_call => return self.call_on(stop, resident_call, work, site),
+            _ if let Some(leaving) = work.placement.leaving.clone() => {
+                Ok(self.send_resident(leaving, &mut work, input, site))
+            }
             Input::Ended(attempt) => self
                 .judge(stop, &mut work, attempt, site)
                 .or_else(|ending| self.end_round(stop, &mut work, ending, site)),
@@ -190,7 +192,7 @@ impl Custody {
                 _ => Ending { outcome: Outcome::Failed, ..ending },
             });
         }
-        if stop.errand.is_some() {
+        if stop.control.is_some() {
             return self.lease(work);
         }
         if stop.is_action() && (!work.forked || step.action.is_some()) {
@@ -227,7 +229,7 @@ impl Custody {
             return self.tend_children(stop, work, site);
         };
         match self.job(stop, action, work, site) {
-            Ok(job) => Ok(Next::Run(Box::new((job, self.sentry(stop, work, site))))),
+            Ok(job) => Ok(Next::Run(Box::new((job, self.watchdog(stop, work, site))))),
             Err(why) => self.end_round(stop, work, Ending::failure(Outcome::Failed, why), site),
         }
     }
@@ -247,7 +249,8 @@ impl Custody {
             Ok(Success { output, state }) => {
                 if let Some(id) = self.run.resident() {
                     attempt.tuples.0.into_iter().for_each(|(key, page)| self.put(id, &key, page));
-                    (work.tuple_bytes, work.abode.wish, work.abode.untold) = (attempt.tuples.1, attempt.move_to, None);
+                    (work.tuple_bytes, work.placement.wish, work.placement.untold) =
+                        (attempt.tuples.1, attempt.move_to, None);
                 }
                 work.edits.extend(attempt.edits.into_iter().take((limits::EDITS + 1).saturating_sub(work.edits.len())));
                 return Err(Ending { state, ..Ending::success(output) });

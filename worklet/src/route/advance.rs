@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 use wvm_types::{Name, Outcome, limits};
 
 use super::{Change, Cursor, Resident, Route, Stop, Then, Visiting, Wave};
-use crate::{Errand, Halt, Plan, Record, Residence, Rule, Step, Visit, choice::Preference, flow};
+use crate::{ControlStep, Halt, Plan, Record, Residence, Rule, Step, Visit, choice::Preference, flow};
 
 impl Visiting {
     fn send_wave(&mut self, step: &Step) {
@@ -20,7 +20,7 @@ impl Visiting {
 
     /// Counts a visit, and gives the rule to follow if the step has failed with it.
     fn count(&mut self, step: &Step, record: &Record) -> Option<Rule> {
-        self.successes += usize::from(record.outcome == Outcome::Ok && record.errand.is_none());
+        self.successes += usize::from(record.outcome == Outcome::Ok && record.control.is_none());
         let rule = Some(step.on_failure.rule(record.outcome, record.too_slow))
             .filter(|rule| record.outcome.is_failure() && *rule != Rule::Continue)?;
         self.failures += 1;
@@ -32,7 +32,7 @@ impl Visiting {
         let rule = if rule == Rule::Reassign && !may_move { Rule::Abort } else { rule };
         let spare = step.join.enough(self.total).map(|enough| self.total.saturating_sub(enough));
         let allowed = spare.unwrap_or(step.max_failures.of(self.total));
-        (is_canary || record.errand.is_some() || self.failures > allowed).then_some(rule)
+        (is_canary || record.control.is_some() || self.failures > allowed).then_some(rule)
     }
 }
 
@@ -48,10 +48,10 @@ impl Route {
 
     /// Moves past a stop that was due, which ended as `record` says. That is at `place` in the trail.
     pub fn advance(&mut self, plan: &Plan, place: usize, record: &Record) {
-        match record.errand {
-            Some(Errand::Resolution) => return self.begin_epoch(place, record),
-            Some(Errand::Reroute) => return self.reroute(plan, record),
-            Some(Errand::Revocation) => {
+        match record.control {
+            Some(ControlStep::Resolution) => return self.begin_epoch(place, record),
+            Some(ControlStep::Reroute) => return self.reroute(plan, record),
+            Some(ControlStep::Revocation) => {
                 (self.epoch, self.ending) = (self.epoch + 1, Some((place, Some(Halt::Cancelled))));
                 return self.cursor = self.wind_up(plan, Rule::Abort);
             }
@@ -74,7 +74,7 @@ impl Route {
                 }
                 self.undo_before(plan, change)
             }
-            Cursor::Errand { step, errand } => self.pass_errand(plan, (step, errand), place, record),
+            Cursor::ControlStep { step, control } => self.pass_control_step(plan, (step, control), place, record),
             Cursor::Calling { resident, then, .. } => self.pass_resident(plan, (resident, then), place, record),
             Cursor::Visiting(visiting) => self.visit(plan, visiting, place, record),
         };
@@ -98,21 +98,21 @@ impl Route {
         self.passes[index] += 1;
         self.edits.begin_pass(index);
         match step.max_passes.is_some() || step.guard.as_ref().is_some_and(|guard| !guard.reads(&["host"])) {
-            true => Cursor::Errand { step: index, errand: Errand::Guard },
+            true => Cursor::ControlStep { step: index, control: ControlStep::Guard },
             false => Self::past_guard(plan, index),
         }
     }
 
     fn past_guard(plan: &Plan, step: usize) -> Cursor {
         match plan.steps[step].approval {
-            Some(_) => Cursor::Errand { step, errand: Errand::Approval },
+            Some(_) => Cursor::ControlStep { step, control: ControlStep::Approval },
             None => Self::past_approval(plan, step),
         }
     }
 
     fn past_approval(plan: &Plan, step: usize) -> Cursor {
         match plan.steps[step].prefer {
-            Preference::LeastLoaded => Cursor::Errand { step, errand: Errand::Survey },
+            Preference::LeastLoaded => Cursor::ControlStep { step, control: ControlStep::Survey },
             _ => Cursor::Visiting(Visiting { step, ..Visiting::default() }),
         }
     }
@@ -123,28 +123,34 @@ impl Route {
         if next.choices.is_empty() {
             self.enter(plan, next.otherwise)
         } else {
-            Cursor::Errand { step, errand: Errand::Branch }
+            Cursor::ControlStep { step, control: ControlStep::Branch }
         }
     }
 
-    fn pass_errand(&mut self, plan: &Plan, (index, errand): (usize, Errand), place: usize, record: &Record) -> Cursor {
+    fn pass_control_step(
+        &mut self,
+        plan: &Plan,
+        (index, control): (usize, ControlStep),
+        place: usize,
+        record: &Record,
+    ) -> Cursor {
         let step = &plan.steps[index];
-        if record.outcome != Outcome::Ok && errand != Errand::Branch {
+        if record.outcome != Outcome::Ok && control != ControlStep::Branch {
             self.remember(step, (index, place), record, None);
         }
         let rule = step.on_failure.rule(record.outcome, false);
-        match (errand, record.outcome) {
+        match (control, record.outcome) {
             _ if record.halt.is_some() => self.end(plan, (index, Vec::new()), (place, record.halt), Rule::Abort),
-            (Errand::Guard, Outcome::Ok) => Self::past_guard(plan, index),
-            (Errand::Guard, Outcome::Skipped) => self.enter(plan, step.below),
-            (Errand::Approval, Outcome::Ok) => {
+            (ControlStep::Guard, Outcome::Ok) => Self::past_guard(plan, index),
+            (ControlStep::Guard, Outcome::Skipped) => self.enter(plan, step.below),
+            (ControlStep::Approval, Outcome::Ok) => {
                 self.steps[&step.id]["input"] = record.output["input"].clone();
                 // A dry run has asked nobody, so what depends on the answers cannot be evaluated.
                 self.withheld |=
                     record.output.is_null() && step.approval.as_ref().is_some_and(|it| it.input.names().count() > 0);
                 Self::past_approval(plan, index)
             }
-            (Errand::Survey, Outcome::Ok | Outcome::Skipped) => {
+            (ControlStep::Survey, Outcome::Ok | Outcome::Skipped) => {
                 self.loads = record.output.clone();
                 Cursor::Visiting(Visiting { step: index, ..Visiting::default() })
             }
@@ -168,7 +174,7 @@ impl Route {
         if record.halt.is_some() {
             self.ending.get_or_insert((place, record.halt));
         }
-        if record.errand.is_none() {
+        if record.control.is_none() {
             self.remember(step, (index, place), record, None);
             if let (Some(Residence::Left), Some(host)) = (record.resident, &record.host) {
                 self.leave_resident(step, index, host.clone());
@@ -272,7 +278,7 @@ impl Route {
     /// Whatever was due may have been done in the epoch before, until a later entry says how it stands.
     fn begin_epoch(&mut self, place: usize, record: &Record) {
         self.epoch = record.output["epoch"].as_i64().unwrap_or_default();
-        for stop in self.stops_on_hosts().into_iter().filter(|it| it.errand.is_none() && it.undoes.is_none()) {
+        for stop in self.stops_on_hosts().into_iter().filter(|it| it.control.is_none() && it.undoes.is_none()) {
             let (pass, Stop { step, host, .. }) = (self.pass(&stop), stop);
             let is_noted = |it: &Change| it.is_lost && it.step == step && Some(&it.host) == host.as_ref();
             if let Some(host) = host.clone().filter(|_| !self.changes.iter().any(is_noted)) {

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use wvm_types::{Name, Outcome, Signed};
 
 use super::{Cursor, Route, Then};
-use crate::{Edit, Errand, Plan, Record, reroute::Alteration};
+use crate::{ControlStep, Edit, Plan, Record, reroute::Alteration};
 
 /// A spare step, with the hosts that its edit named.
 #[derive(Clone, Debug)]
@@ -100,7 +100,9 @@ impl Route {
     /// The step of the manifest that is due, if nothing of it is in the trail but its guard and its approval.
     pub fn unbegun(&self, plan: &Plan) -> Option<usize> {
         match &self.cursor {
-            Cursor::Errand { step, errand: Errand::Guard | Errand::Approval | Errand::Survey } => Some(*step),
+            Cursor::ControlStep { step, control: ControlStep::Guard | ControlStep::Approval | ControlStep::Survey } => {
+                Some(*step)
+            }
             Cursor::Visiting(visiting) if !visiting.is_begun => Some(visiting.step),
             _ => None,
         }

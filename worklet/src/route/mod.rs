@@ -10,28 +10,28 @@ use serde_json::{Value, json};
 use wvm_types::{Name, Outcome};
 
 use self::{edits::Edits, residents::Then};
-use crate::{Errand, Halt, Plan, Rule, Status};
+use crate::{ControlStep, Halt, Plan, Rule, Status};
 
-pub(crate) use residents::{Business, Resident};
+pub(crate) use residents::{Resident, ResidentCall};
 
 /// The next thing to do.
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stop {
     pub step: usize,
-    /// Nothing if no host matched, or for an errand that the run's witness sees to.
+    /// Nothing if no host matched, or for a control step that the run's witness sees to.
     pub host: Option<Name>,
     /// The place in the trail of the visit that this undoes.
     pub undoes: Option<usize>,
     /// What it is for, if not for its step's action.
-    pub errand: Option<Errand>,
+    pub control: Option<ControlStep>,
     /// What it is to do with the resident that its step left there.
-    pub business: Option<Business>,
+    pub resident_call: Option<ResidentCall>,
 }
 
 impl Stop {
     /// Whether it is for what its step does, and not for anything before or after that.
     pub fn is_action(&self) -> bool {
-        self.undoes.is_none() && self.errand.is_none() && self.business.is_none()
+        self.undoes.is_none() && self.control.is_none() && self.resident_call.is_none()
     }
 }
 
@@ -57,15 +57,15 @@ enum Cursor {
         keeper: Name,
     },
     /// Before or after a step's visits.
-    Errand {
+    ControlStep {
         step: usize,
-        errand: Errand,
+        control: ControlStep,
     },
     Visiting(Visiting),
     /// Going back to a resident.
     Calling {
         resident: usize,
-        business: Business,
+        resident_call: ResidentCall,
         then: Then,
     },
     Undoing {
@@ -153,22 +153,24 @@ impl Route {
     }
 
     pub fn stop(&self) -> Option<Stop> {
-        let stop = |step: usize, host: Option<&Name>, errand| Stop {
+        let stop = |step: usize, host: Option<&Name>, control| Stop {
             step,
             host: host.cloned(),
             undoes: None,
-            errand,
-            business: None,
+            control,
+            resident_call: None,
         };
         match (&self.cursor, &self.branch) {
             (_, Some(branch)) => self.stop_of_clone(branch),
-            (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(Errand::Lock))),
-            (Cursor::Errand { step, errand }, _) => Some(stop(*step, None, Some(*errand))),
-            (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => Some(stop(*step, None, Some(Errand::Join))),
+            (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(ControlStep::Lock))),
+            (Cursor::ControlStep { step, control }, _) => Some(stop(*step, None, Some(*control))),
+            (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => {
+                Some(stop(*step, None, Some(ControlStep::Join)))
+            }
             (Cursor::Visiting(Visiting { step, hosts, .. }), _) => Some(stop(*step, hosts.front(), None)),
-            (Cursor::Calling { resident, business, .. }, _) => {
+            (Cursor::Calling { resident, resident_call, .. }, _) => {
                 let Resident { step, host, .. } = &self.residents[*resident];
-                Some(Stop { business: Some(*business), ..stop(*step, Some(host), None) })
+                Some(Stop { resident_call: Some(*resident_call), ..stop(*step, Some(host), None) })
             }
             (Cursor::Undoing { change }, _) => {
                 let Change { place, step, host, .. } = &self.changes[*change];
@@ -185,8 +187,8 @@ impl Route {
             step: *step,
             host: Some(host.clone()),
             undoes: None,
-            errand: None,
-            business: None,
+            control: None,
+            resident_call: None,
         })
     }
 

@@ -27,7 +27,7 @@ impl Resident {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Business {
+pub(crate) enum ResidentCall {
     Wake,
     /// Wait for its end.
     Await,
@@ -66,21 +66,22 @@ impl Route {
 
     /// The first resident that must be seen to before `then`, if any.
     pub(super) fn call_on_resident(&self, plan: &Plan, then: Then) -> Option<Cursor> {
-        let business = |resident: &Resident| {
-            let Then::Enter(index) = then else { return Some(Business::Dismiss) };
+        let resident_call = |resident: &Resident| {
+            let Then::Enter(index) = then else { return Some(ResidentCall::Dismiss) };
             let step = plan.steps.get(index);
             match resident.asleep.as_deref() {
-                _ if step.is_some_and(|step| step.dismiss.contains(&resident.step)) => Some(Business::Dismiss),
-                Some([]) => Some(Business::Wake),
+                _ if step.is_some_and(|step| step.dismiss.contains(&resident.step)) => Some(ResidentCall::Dismiss),
+                Some([]) => Some(ResidentCall::Wake),
                 _ if step.is_some_and(|step| !step.after.contains(&resident.step)) => None,
                 // What it waits for has not happened, and cannot while the run waits for it.
-                Some(_) => Some(Business::Dismiss),
-                None => Some(Business::Await),
+                Some(_) => Some(ResidentCall::Dismiss),
+                None => Some(ResidentCall::Await),
             }
         };
-        let due = self.residents.iter().enumerate().filter_map(|(index, resident)| Some((index, business(resident)?)));
-        let (resident, business) = due.min_by_key(|(_, business)| *business == Business::Await)?;
-        Some(Cursor::Calling { resident, business, then })
+        let due =
+            self.residents.iter().enumerate().filter_map(|(index, resident)| Some((index, resident_call(resident)?)));
+        let (resident, resident_call) = due.min_by_key(|(_, resident_call)| *resident_call == ResidentCall::Await)?;
+        Some(Cursor::Calling { resident, resident_call, then })
     }
 
     pub(super) fn pass_resident(

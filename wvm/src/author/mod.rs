@@ -5,6 +5,7 @@ pub mod chart;
 
 mod build;
 mod bundle;
+mod env;
 mod gauge;
 mod junctions;
 mod lint;
@@ -12,7 +13,6 @@ mod rehearsal;
 mod replay;
 mod scaffold;
 mod script;
-mod stage;
 mod worklet;
 
 pub use build::{BUILT_FILE, build, is_fresh};

@@ -15,7 +15,7 @@ use wvm_types::{
     text::{join, printable},
     to_json,
 };
-use wvm_worklet::{Summons, Traveller, Verifier, custody::Arrival, mail, wire::Luggage};
+use wvm_worklet::{PlacementOrder, VerifiedResident, Verifier, custody::Arrival, topics, wire::Snapshot};
 
 use super::{Exit, Remote, names::look_up, paint};
 use crate::{
@@ -79,25 +79,31 @@ async fn save(remote: &Remote, resident: &Resident) -> Result<Bytes> {
         .await?)
 }
 
-fn open(operator: &Operator, checkpoint: &[u8]) -> Result<Traveller> {
-    Ok(Verifier::new(operator.credentials.trust.clone()).open_luggage(Luggage::decode(checkpoint)?)?)
+fn open(operator: &Operator, checkpoint: &[u8]) -> Result<VerifiedResident> {
+    Ok(Verifier::new(operator.credentials.trust.clone()).open_snapshot(Snapshot::decode(checkpoint)?)?)
 }
 
 impl Patience {
     /// Gives a summons to the host `to`, and waits until the resident has seen to it.
-    async fn summon(&self, operator: &Operator, to: &Name, summons: Summons, checkpoint: &[u8]) -> Result<Exit> {
+    async fn order_placement(
+        &self,
+        operator: &Operator,
+        to: &Name,
+        placement_order: PlacementOrder,
+        checkpoint: &[u8],
+    ) -> Result<Exit> {
         #[derive(Deserialize)]
         struct Summoned {
             resident: RunId,
         }
-        let (deadline, signed) = (summons.at + self.timeout, operator.signer().sign(&summons));
+        let (deadline, signed) = (placement_order.at + self.timeout, operator.signer().sign(&placement_order));
         let body = [&to_json(&signed)[..], b"\n", checkpoint].concat().into();
         let Summoned { resident: id } =
             serde_json::from_slice(&at(&self.remote, to).await?.exchange(Method::POST, "/v1/summonses", body).await?)?;
-        let is_new = id != summons.resident;
+        let is_new = id != placement_order.resident;
         let resident = loop {
             match find(operator, id).await {
-                Ok(it) if is_new || it.heeded >= Some(summons.at) => break it,
+                Ok(it) if is_new || it.heeded >= Some(placement_order.at) => break it,
                 found if clock::now() >= deadline => {
                     let why = found.map_or_else(
                         |why| format!("{why:#}"),
@@ -111,7 +117,7 @@ impl Patience {
                 _ => tokio::time::sleep(LOOK_EVERY).await,
             }
         };
-        let done = match summons.verb {
+        let done = match placement_order.verb {
             Arrival::Moved => "Moved",
             Arrival::Copied => "Copied",
             Arrival::Restored => "Restored",
@@ -126,14 +132,14 @@ impl Patience {
 
     async fn copy(&self, operator: &Operator, (verb, host): (Arrival, Name), checkpoint: &[u8]) -> Result<Exit> {
         let resident = open(operator, checkpoint)?.lineage().context("its run has ended")?;
-        let summons = Summons {
+        let placement_order = PlacementOrder {
             resident,
             verb,
             at: clock::now(),
             host: Some(host.clone()),
             checkpoint: Some(Digest::of(checkpoint)),
         };
-        self.summon(operator, &host, summons, checkpoint).await
+        self.order_placement(operator, &host, placement_order, checkpoint).await
     }
 }
 
@@ -159,14 +165,14 @@ impl Place {
                 .output
                 .show(&resident, |it| println!("Resident {} is on {} already.", it.id, it.host));
         }
-        let summons = Summons {
+        let placement_order = PlacementOrder {
             resident: resident.id,
             verb: Arrival::Moved,
             at: clock::now(),
             host: Some(self.host),
             checkpoint: None,
         };
-        self.patience.summon(&operator, &resident.host, summons, &[]).await
+        self.patience.order_placement(&operator, &resident.host, placement_order, &[]).await
     }
 
     pub(super) async fn copy(self) -> Result<Exit> {
@@ -198,11 +204,11 @@ impl Checkpoint {
         let checkpoint = save(&self.remote, &resident).await?;
         let saved = open(&operator, &checkpoint)?;
         let is_another = self.file.metadata().is_ok_and(|it| it.len() > 0)
-            && Luggage::decode(&files::read(&self.file, limits::LUGGAGE_BYTES)?).is_err();
+            && Snapshot::decode(&files::read(&self.file, limits::SNAPSHOT_BYTES)?).is_err();
         ensure!(!is_another, "{} is there, and is no checkpoint: choose another name", self.file.display());
         write_private(&self.file, &checkpoint)?;
         let (messages, digest) =
-            (saved.letters.iter().filter(|it| it.key.starts_with(mail::MESSAGES)).count(), saved.digest());
+            (saved.topic_records.iter().filter(|it| it.key.starts_with(topics::MESSAGES)).count(), saved.digest());
         let about = json!({
             "resident": resident.id, "host": resident.host, "file": self.file, "bytes": checkpoint.len(), "digest": digest,
             "state": saved.state(), "tuple_bytes": saved.work.tuple_bytes, "messages": messages,
@@ -233,7 +239,7 @@ pub struct Restore {
 impl Restore {
     pub(super) async fn main(self) -> Result<Exit> {
         let (operator, checkpoint) =
-            (self.patience.remote.operator().await?, files::read(&self.file, limits::LUGGAGE_BYTES)?);
+            (self.patience.remote.operator().await?, files::read(&self.file, limits::SNAPSHOT_BYTES)?);
         let id = open(&operator, &checkpoint)
             .with_context(|| format!("{} is not a checkpoint of this fleet", self.file.display()))?
             .run
@@ -250,14 +256,14 @@ impl Restore {
                         live.messages
                     ));
                 }
-                let summons = Summons {
+                let placement_order = PlacementOrder {
                     resident: id,
                     verb: Arrival::Restored,
                     at: clock::now(),
                     host: None,
                     checkpoint: Some(Digest::of(&checkpoint)),
                 };
-                self.patience.summon(&operator, &live.host, summons, &checkpoint).await
+                self.patience.order_placement(&operator, &live.host, placement_order, &checkpoint).await
             }
             (Err(why), None) => Err(why.context("to start it as a new resident, add --on HOST")),
             (Err(why), Some(host)) => {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::json;
 use wvm_fleet::clock;
-use wvm_gauges::Decree;
+use wvm_gauges::Directive;
 use wvm_types::{
     Kind, Name, Time, limits,
     text::{hint, join, printable},
@@ -19,10 +19,10 @@ use crate::{
     config::HostFile,
     doctor::{Finding, Findings},
     operator::Operator,
-    protocol::{self, Change, Decrees, Gauges},
+    protocol::{self, Change, Directives, Gauges},
 };
 
-const DECREES: &str = "/v1/decrees";
+const DIRECTIVES: &str = "/v1/decrees";
 
 async fn check_host(operator: &Operator, name: &Name) -> Result<()> {
     let hosts: Vec<Name> = operator.hosts().await?.hosts.into_iter().map(|it| it.name).collect();
@@ -31,9 +31,9 @@ async fn check_host(operator: &Operator, name: &Name) -> Result<()> {
 }
 
 /// A host that has not heard is not bound yet, so that is no success.
-async fn decree(remote: &Remote, operator: &Operator, decree: Decree, done: String) -> Result<Exit> {
-    let applied = operator.publish(DECREES, &decree.clone().issue(clock::now())).await?;
-    remote.output.show(&json!({"decree": decree, "pending": applied.pending}), |_| {
+async fn directive(remote: &Remote, operator: &Operator, directive: Directive, done: String) -> Result<Exit> {
+    let applied = operator.publish(DIRECTIVES, &directive.clone().issue(clock::now())).await?;
+    remote.output.show(&json!({"decree": directive, "pending": applied.pending}), |_| {
         warn_pending(&applied);
         println!("{done}");
     })?;
@@ -66,14 +66,14 @@ impl Freeze {
                 "Froze {whose}. No change begins there until `wvm freeze{} --lift`.",
                 join(host.iter().map(|it| format!(" {it}")), "")
             );
-            return decree(&self.remote, &operator, Decree::Freeze { host, reason: self.reason }, done).await;
+            return directive(&self.remote, &operator, Directive::Freeze { host, reason: self.reason }, done).await;
         }
-        let (thaw, standing) = (Decree::Thaw { host }, operator.get::<Decrees>(DECREES).await?.decrees);
+        let (thaw, standing) = (Directive::Thaw { host }, operator.get::<Directives>(DIRECTIVES).await?.directives);
         ensure!(
-            standing.iter().any(|it| it.decree.name() == thaw.name()),
+            standing.iter().any(|it| it.directive.name() == thaw.name()),
             "there is no freeze of {whose}: `wvm doctor` lists them"
         );
-        decree(&self.remote, &operator, thaw, format!("Lifted the freeze of {whose}.")).await
+        directive(&self.remote, &operator, thaw, format!("Lifted the freeze of {whose}.")).await
     }
 }
 
@@ -92,10 +92,10 @@ impl Revoke {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator_with_urgency(true).await?;
         let Some(name) = self.name else {
-            let mut listed: Decrees = operator.get(DECREES).await?;
-            listed.decrees.retain(|it| matches!(it.decree, Decree::Revoke { .. }));
-            let rows = listed.decrees.iter().filter_map(|it| match &it.decree {
-                Decree::Revoke { kind, name } => {
+            let mut listed: Directives = operator.get(DIRECTIVES).await?;
+            listed.directives.retain(|it| matches!(it.directive, Directive::Revoke { .. }));
+            let rows = listed.directives.iter().filter_map(|it| match &it.directive {
+                Directive::Revoke { kind, name } => {
                     Some([kind.to_string(), name.to_string(), it.by.to_string(), it.at.to_string()])
                 }
                 _ => None,
@@ -116,10 +116,10 @@ impl Revoke {
             // Told through itself, it could keep that from the others.
             operator.avoid(&name).await?;
         }
-        decree(
+        directive(
             &self.remote,
             &operator,
-            Decree::Revoke { kind, name: name.clone() },
+            Directive::Revoke { kind, name: name.clone() },
             format!("Revoked {kind} {name}.{done}"),
         )
         .await

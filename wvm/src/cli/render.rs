@@ -6,7 +6,7 @@ use wvm_types::{
     Outcome,
     text::{clip, join, printable},
 };
-use wvm_worklet::{CallResult, Citation, Errand, Record, Report, Residence, Status};
+use wvm_worklet::{CallResult, Citation, ControlStep, Record, Report, Residence, Status};
 
 use super::paint::{self, bold, caution, dim, verdict};
 
@@ -63,7 +63,7 @@ pub fn record(record: &Record) {
         _ => '✗',
     };
     let step = if record.undo { format!("undo {}", record.step) } else { record.step.clone() };
-    let host = if record.errand == Some(Errand::Approval) { "(approval)" } else { host };
+    let host = if record.control == Some(ControlStep::Approval) { "(approval)" } else { host };
     let count = |count: u32, above: u32, of: &str| (count > above).then(|| format!(", {count} {of}"));
     let resident = record.resident.map(|residence| match residence {
         Residence::Left => ", left a resident".to_owned(),
@@ -88,7 +88,7 @@ pub fn record(record: &Record) {
             _ => {}
         }
     }
-    let editor = record.output["by"].as_str().filter(|_| record.errand == Some(Errand::Reroute));
+    let editor = record.output["by"].as_str().filter(|_| record.control == Some(ControlStep::Reroute));
     record.edits.iter().for_each(|edit| detail("edit: ", &edit.to_string()));
     editor.iter().for_each(|editor| detail("by: ", editor));
     record.children.iter().for_each(|child| detail("child: ", &format!("run {child}")));
@@ -136,7 +136,7 @@ pub fn waiting(run: &Report) {
 
 /// Says so if a run succeeded although some visits failed.
 pub fn passed_over(run: &Report) -> Option<String> {
-    let visits = || run.trail.iter().filter(|record| record.errand != Some(Errand::Reroute));
+    let visits = || run.trail.iter().filter(|record| record.control != Some(ControlStep::Reroute));
     let failed = visits().filter(|record| record.outcome.is_failure()).count();
     (run.status == Status::Succeeded && failed > 0)
         .then(|| format!("{failed} of its {} visits failed", visits().count()))

@@ -100,7 +100,7 @@ impl Daemon for CallSource {
     }
 
     fn edit_run(&self, worklet: Name, edits: Edits) -> Result<Pending<Amended>, Fault> {
-        let signed = self.node.vouch(edits, Some(self.calling_worklet()?));
+        let signed = self.node.sign_amendment(edits, Some(self.calling_worklet()?));
         Ok(self.node.clone().amend(signed, Some(worklet), None).map(|amended| amended.map_err(failed)).boxed())
     }
 }

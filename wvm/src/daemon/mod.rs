@@ -8,8 +8,8 @@ mod listener;
 mod modules;
 mod names;
 mod node;
+mod notifier;
 mod peers;
-mod post;
 mod renewal;
 mod runs;
 mod schemas;
@@ -29,10 +29,10 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tracing::{error, info, warn};
-use wvm_fleet::{Links, Member, Membership, Swim, Wishes, clock, files::private_dir};
+use wvm_fleet::{Links, Member, MemberFlags, Membership, Swim, clock, files::private_dir};
 use wvm_registry::Registry;
 use wvm_sandbox::Sandbox;
-use wvm_worklet::{Verifier, mail::MAINTENANCE};
+use wvm_worklet::{Verifier, topics::MAINTENANCE};
 
 use self::{
     gauges::Gauges,
@@ -132,8 +132,8 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
     }
     let (links, table) = (Arc::new(Links::new(&credentials)?), Arc::new(Membership::new(trust.revocations.clone())));
-    for (card, alive) in journal.look(members::load)? {
-        Member::open(card, alive, &trust).into_iter().for_each(|member| table.update(member));
+    for (record, alive) in journal.look(members::load)? {
+        Member::open(record, alive, &trust).into_iter().for_each(|member| table.update(member));
     }
     info!(host = %name, %listen, "serving as {address}");
     let swim = Swim::start(
@@ -141,7 +141,7 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         (
             address.clone(),
             settings.peers.clone(),
-            Wishes { draining: runs::is_draining(&journal), ..settings.wishes.clone() },
+            MemberFlags { draining: runs::is_draining(&journal), ..settings.flags.clone() },
         ),
         table.clone(),
         links.clone(),
@@ -153,14 +153,14 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         settings: RwLock::new(Arc::new(settings)),
         members: table,
         _std: registry.pin(*STD_DIGEST),
-        board: Arc::default(),
+        active: Arc::default(),
         locks: Default::default(),
-        turnstile: Default::default(),
-        bell: Default::default(),
-        lot: Default::default(),
+        junction_slots: Default::default(),
+        notifier: Default::default(),
+        parked: Default::default(),
         asked: Default::default(),
         started: clock::now(),
-        forewarned: Default::default(),
+        prefetch_hints: Default::default(),
         names: Default::default(),
         schemas: Default::default(),
         revoked: Default::default(),
@@ -187,12 +187,12 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     node.recover()?;
     // Only now, when all that is needed has been pinned.
     set_budgets(&node);
-    node.stir(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
-    tokio::spawn(node.clone().tend_lot());
-    tokio::spawn(node.clone().tend_names());
-    tokio::spawn(node.clone().tend_exports());
-    tokio::spawn(node.clone().tend_mirrors());
-    tokio::spawn(node.clone().tend_watches());
+    node.touch(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
+    tokio::spawn(node.clone().wake_parked_runs());
+    tokio::spawn(node.clone().rebuild_names_on_change());
+    tokio::spawn(node.clone().renew_exports());
+    tokio::spawn(node.clone().reconcile_mirrors());
+    tokio::spawn(node.clone().poll_watches());
     tokio::spawn(inbox.serve(node.clone()));
     tokio::spawn(node.clone().keep_gauges_current());
     tokio::spawn(upkeep::store_members(node.clone()));
@@ -229,10 +229,10 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
         node.links.renew(&new.credentials)?;
     }
     *node.settings.write() = Arc::new(new);
-    node.show_card().await?;
+    node.announce_member_record().await?;
     set_budgets(node);
     node.sandbox.compile_apart(node.settings().limits.compile_time);
-    node.turnstile.nudge();
-    node.stir(MAINTENANCE).await?;
+    node.junction_slots.nudge();
+    node.touch(MAINTENANCE).await?;
     node.gauges.reconcile().await
 }

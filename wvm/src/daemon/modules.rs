@@ -24,21 +24,21 @@ pub const PREFETCH_PATH: &str = "/peer/v1/prefetch";
 const HOSTS_AHEAD: usize = 8;
 /// How many hosts are asked for a module before giving up for now.
 const SOURCES: usize = 32;
-const FOREWARN_AGAIN: Span = Span::minutes(1);
+const HINT_AGAIN: Span = Span::minutes(1);
 
 /// Which hosts were lately told of which modules.
-pub struct Forewarned(Mutex<LruCache<(Name, Digest), Time>>);
+pub struct PrefetchHints(Mutex<LruCache<(Name, Digest), Time>>);
 
-impl Default for Forewarned {
+impl Default for PrefetchHints {
     fn default() -> Self {
         Self(Mutex::new(LruCache::sparse(const { NonZeroUsize::new(4096).expect("not zero") })))
     }
 }
 
-impl Forewarned {
+impl PrefetchHints {
     fn is_news(&self, host: &Name, module: Digest, now: Time) -> bool {
         let mut told = self.0.lock();
-        let is_news = told.get(&(host.clone(), module)).is_none_or(|then| now >= *then + FOREWARN_AGAIN);
+        let is_news = told.get(&(host.clone(), module)).is_none_or(|then| now >= *then + HINT_AGAIN);
         if is_news {
             told.put((host.clone(), module), now);
         }
@@ -122,11 +122,11 @@ impl Node {
     }
 
     /// Tells the hosts that a run will probably visit to fetch and compile its modules meanwhile.
-    pub fn forewarn(self: &Arc<Self>, run: &Run) {
+    pub fn hint_prefetch(self: &Arc<Self>, run: &Run) {
         let now = clock::now();
         for host in run.hosts_ahead(&self.world(), HOSTS_AHEAD) {
             let modules = run.charter.modules.values();
-            if modules.filter(|module| self.forewarned.is_news(&host, **module, now)).count() == 0 {
+            if modules.filter(|module| self.prefetch_hints.is_news(&host, **module, now)).count() == 0 {
                 continue;
             }
             let (node, charter) = (self.clone(), to_json(&run.envelope().charter));

@@ -19,15 +19,15 @@ use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
 
 use super::{
     gauges::Gauges,
-    modules::Forewarned,
+    modules::PrefetchHints,
     names::Names,
-    post::Bell,
-    runs::{Asked, Board, Locks, Lot, Turnstile},
+    notifier::Notifier,
+    runs::{ActiveRuns, Asked, Locks, ParkedRuns, PrioritySemaphore},
     schemas::Schemas,
     settings::Settings,
     telemetry::Metrics,
 };
-use crate::journal::{Journal, events, mail, tuples};
+use crate::journal::{Journal, events, topics, tuples};
 
 pub struct Node {
     pub name: Name,
@@ -41,17 +41,17 @@ pub struct Node {
     pub links: Arc<Links>,
     pub members: Arc<Membership>,
     pub swim: mpsc::Sender<SwimInput>,
-    pub board: Arc<Board>,
+    pub active: Arc<ActiveRuns>,
     pub locks: Locks,
-    pub turnstile: Turnstile,
-    pub bell: Bell,
-    pub lot: Lot,
+    pub junction_slots: PrioritySemaphore,
+    pub notifier: Notifier,
+    pub parked: ParkedRuns,
     pub asked: Asked,
     pub started: Time,
     pub gauges: Gauges,
     pub names: Names,
     pub schemas: Schemas,
-    pub forewarned: Forewarned,
+    pub prefetch_hints: PrefetchHints,
     /// Told of each revocation.
     pub revoked: watch::Sender<()>,
     /// Why the last reload was refused, if it was.
@@ -127,8 +127,8 @@ impl World for View<'_> {
         members
             .map(|member| Candidate {
                 identity: member.identity,
-                alive: member.alive && !member.wishes.draining,
-                interest: member.wishes.interest,
+                alive: member.alive && !member.flags.draining,
+                interest: member.flags.interest,
             })
             .collect()
     }
@@ -147,13 +147,13 @@ impl Site for View<'_> {
         self.node.members.get(host).is_some_and(|member| self.node.links.is_live(&member))
     }
 
-    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
-        let letters = self.node.journal.look(|db| mail::read(db, topic, prefix));
-        letters.inspect_err(|why| error!("{why:#}")).unwrap_or_default()
+    fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        let topic_records = self.node.journal.look(|db| topics::read(db, topic, prefix));
+        topic_records.inspect_err(|why| error!("{why:#}")).unwrap_or_default()
     }
 
-    fn first_letter(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
-        self.node.journal.look(|db| mail::first(db, topic, prefix)).inspect_err(|why| error!("{why:#}")).ok()?
+    fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
+        self.node.journal.look(|db| topics::first(db, topic, prefix)).inspect_err(|why| error!("{why:#}")).ok()?
     }
 
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {

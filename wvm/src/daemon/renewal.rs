@@ -37,7 +37,7 @@ impl Node {
             return Ok(authority.renew(&settings.credentials.signer.identity, clock::now())?.certificate.clone());
         }
         let mut answer = Err("no host that is up has `authority` in its file".to_owned());
-        for host in self.members.all().iter().filter(|it| it.alive && it.wishes.enrols) {
+        for host in self.members.all().iter().filter(|it| it.alive && it.flags.enrols) {
             if answer.is_err() {
                 answer = self.ask(&host.identity.name, RENEWALS_PATH, Some(Bytes::new()), QUESTION).await;
             }
@@ -57,6 +57,6 @@ impl Node {
         };
         self.links.renew(&credentials)?;
         info!("renewed this host's certificate until {}", credentials.signer.identity.not_after);
-        self.show_card().await
+        self.announce_member_record().await
     }
 }

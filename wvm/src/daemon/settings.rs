@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 use wvm_adapters::{Adapters, HostState};
-use wvm_fleet::{Authority, Credentials, Enrolment, RENEW_WITHIN, Wishes, clock, tls};
+use wvm_fleet::{Authority, Credentials, Enrolment, MemberFlags, RENEW_WITHIN, clock, tls};
 use wvm_jacket::Calendar;
 use wvm_registry::oci::Address;
 use wvm_types::{Attributes, Digest, Kind, Labels, Path, Short, text::join};
@@ -25,7 +25,7 @@ pub struct Settings {
     pub authority: Option<Arc<Authority>>,
     pub adapters: Arc<Adapters>,
     pub peers: Vec<String>,
-    pub wishes: Wishes,
+    pub flags: MemberFlags,
     pub limits: Limits,
     pub maintenance: Calendar,
     pub exports: Vec<(Path, Attributes)>,
@@ -126,7 +126,7 @@ impl Settings {
             listeners: file.listeners,
             registries: file.registries.to_vec(),
             peers,
-            wishes: Wishes {
+            flags: MemberFlags {
                 interest: file.interest.to_vec().into(),
                 brokered: fixed.nats.is_some(),
                 draining: false,

@@ -11,7 +11,7 @@ impl Node {
                 schemas.iter().find(|schema| schema.listing.digest == it.digest).map(|it| it.listing.to_string());
             let bytes = if schema.is_none() { self.registry.peek(it.digest).await } else { None };
             let junctions = bytes.and_then(|bytes| wvm_sandbox::junctions(&bytes).ok()).unwrap_or_default();
-            let compiled = self.sandbox.is_compiled(&it.digest) || self.schemas.shelves.compiled(&it.digest).is_some();
+            let compiled = self.sandbox.is_compiled(&it.digest) || self.schemas.bundles.compiled(&it.digest).is_some();
             let holder = Holder { host: self.name.clone(), pinned: it.is_kept, in_use: it.is_used, compiled };
             modules.push(Module { digest: it.digest, bytes: it.bytes, schema, junctions, holders: vec![holder] });
         }

@@ -11,7 +11,7 @@ use wvm_adapters::daemon::Transaction;
 use wvm_fleet::clock;
 use wvm_jacket::TUPLE;
 use wvm_types::{Effect, Identity, Name, Span, limits, to_json};
-use wvm_worklet::mail;
+use wvm_worklet::topics;
 
 use super::{Node, peers::TRANSFER};
 use crate::journal::{
@@ -51,10 +51,12 @@ impl Node {
         name: &Name,
         work: impl FnOnce(&mut Store<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let topic = mail::event(&format!("{TUPLE}{name}"));
-        let (stirred, work) = (topic.clone(), self.on_store(name, work));
-        let changed =
-            self.journal.write(move |db| journal::mail::stir(db, &stirred, clock::now()).and_then(|()| work(db))).await;
+        let topic = topics::event(&format!("{TUPLE}{name}"));
+        let (touched, work) = (topic.clone(), self.on_store(name, work));
+        let changed = self
+            .journal
+            .write(move |db| journal::topics::touch(db, &touched, clock::now()).and_then(|()| work(db)))
+            .await;
         changed.inspect(|_| self.ring(&topic))
     }
 
@@ -131,14 +133,14 @@ impl Node {
         Ok(progress != (taken, given))
     }
 
-    pub(super) async fn tend_mirrors(self: Arc<Self>) {
+    pub(super) async fn reconcile_mirrors(self: Arc<Self>) {
         let mut troubles = HashMap::<Name, bool>::new();
         loop {
-            let (heard, settings) = (self.bell.rings(), self.settings());
+            let (generation, settings) = (self.notifier.generation(), self.settings());
             let mirrors: Vec<_> =
                 settings.adapters.stores().iter().filter_map(|(store, it)| Some((store, it.owner.as_ref()?))).collect();
             if mirrors.is_empty() {
-                self.rung(mail::MAINTENANCE, heard).await;
+                self.notified(topics::MAINTENANCE, generation).await;
                 continue;
             }
             let results = join_all(mirrors.iter().map(|(store, owner)| self.reconcile(store, owner))).await;

@@ -7,7 +7,7 @@ use tracing::error;
 use wvm_fleet::clock;
 
 use super::Node;
-use crate::journal::{audit, mail, members, once, runs, tuples};
+use crate::journal::{audit, members, once, runs, topics, tuples};
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 const ASK_EVERY: Duration = Duration::from_secs(300);
@@ -20,7 +20,7 @@ pub async fn store_members(node: Arc<Node>) {
     loop {
         let mut changed = node.members.all();
         changed.retain(|it| {
-            let state = (it.card.signature.clone(), it.alive);
+            let state = (it.record.signature.clone(), it.alive);
             stored.insert(it.identity.name.clone(), state.clone()) != Some(state)
         });
         if let Err(why) = node.journal.write_unhurried(move |db| members::save(db, &changed)).await {
@@ -57,7 +57,7 @@ async fn forget_some(node: &Node) -> Result<usize> {
             Ok(runs::forget(db, now - limits.history, now, FORGET_AT_ONCE)?
                 + audit::forget(db, now - limits.audit, FORGET_AT_ONCE)?
                 + once::forget(db, now, FORGET_AT_ONCE)?
-                + mail::forget(db, now, FORGET_AT_ONCE)?
+                + topics::forget(db, now, FORGET_AT_ONCE)?
                 + tuples::forget(db, now, FORGET_AT_ONCE)?)
         })
         .await

@@ -8,7 +8,7 @@ use wvm_worklet::{Rank, Run, custody::Phase, wire::Envelope};
 
 use super::{
     pages, parse,
-    runs::{self, Heading, News},
+    runs::{self, RunSummary, RunUpdate},
 };
 
 /// One stay of a run on this host.
@@ -20,7 +20,7 @@ pub struct Stay {
     pub profile: Option<Profile>,
     pub step: Option<String>,
     pub phase: Phase,
-    pub news: News,
+    pub update: RunUpdate,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -46,35 +46,35 @@ impl Profile {
 
 impl Stay {
     /// A clone or a resident is not the run, so it makes no news of it.
-    pub fn whole(&self) -> Option<&News> {
-        Some(&self.news).filter(|_| self.branch.is_none() && self.resident.is_none())
+    pub fn whole(&self) -> Option<&RunUpdate> {
+        Some(&self.update).filter(|_| self.branch.is_none() && self.resident.is_none())
     }
 }
 
 pub fn hold(db: &Connection, stay: &Stay) -> Result<()> {
-    let News { heading, situation, envelope } = &stay.news;
+    let RunUpdate { summary, situation, envelope } = &stay.update;
     db.prepare_cached("REPLACE INTO custody VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)")?.execute(params![
         stay.key,
-        heading.id.to_string(),
+        summary.id.to_string(),
         stay.leg,
         stay.branch.as_ref().map(Name::as_str),
         stay.resident.map(|id| id.to_string()),
         stay.step,
         situation.waiting_for,
         serde_json::to_string(&stay.phase)?,
-        envelope.store(db, heading.id)?,
+        envelope.store(db, summary.id)?,
         stay.profile.as_ref().map(serde_json::to_string).transpose()?,
     ])?;
     if stay.whole().is_some() {
         // Only a report that is stored ranks as final, since nothing replaces that.
-        runs::list(db, &Heading { rank: Rank(heading.rank.0 - i64::from(heading.is_final())), ..heading.clone() })?;
+        runs::list(db, &RunSummary { rank: Rank(summary.rank.0 - i64::from(summary.is_final())), ..summary.clone() })?;
     }
     Ok(())
 }
 
 pub fn release(db: &Connection, stay: &Stay) -> Result<()> {
     db.prepare_cached("DELETE FROM custody WHERE stay = ?")?.execute([&stay.key])?;
-    stay.whole().into_iter().try_for_each(|news| runs::record(db, news).map(drop))
+    stay.whole().into_iter().try_for_each(|update| runs::record(db, update).map(drop))
 }
 
 /// A stay as it was stored.

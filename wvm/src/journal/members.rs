@@ -8,7 +8,7 @@ use wvm_types::Signed;
 pub fn save(db: &Connection, members: &[Member]) -> Result<()> {
     let mut put = db.prepare_cached("REPLACE INTO members VALUES (?, ?, ?)")?;
     for member in members {
-        put.execute(params![member.identity.name.as_str(), serde_json::to_string(&member.card)?, member.alive])?;
+        put.execute(params![member.identity.name.as_str(), serde_json::to_string(&member.record)?, member.alive])?;
     }
     Ok(())
 }

@@ -8,13 +8,13 @@ pub mod dead_letters;
 pub mod events;
 pub mod gauges;
 pub mod leases;
-pub mod mail;
 pub mod members;
 pub mod once;
 pub mod outbox;
 pub mod pages;
 pub mod parked;
 pub mod runs;
+pub mod topics;
 pub mod tuples;
 
 mod opening;

@@ -7,7 +7,7 @@ use rusqlite::{Connection, params};
 use wvm_types::{Blob, Digest, RunId};
 use wvm_worklet::{
     Run,
-    wire::{Envelope, PAGE, Parcel, Sequel},
+    wire::{Envelope, PAGE, Parcel, TrailDelta},
 };
 
 /// An envelope, and the head of its trail at the end of each full page.
@@ -28,7 +28,7 @@ impl Paged {
         let (Envelope { charter, launch, trail, .. }, heads) = &*self.0;
         let trail = trail.iter().skip(index * PAGE).take(PAGE).cloned().collect();
         match index.checked_sub(1) {
-            Some(before) => Sequel { after: heads[before], trail, state }.encode(),
+            Some(before) => TrailDelta { after: heads[before], trail, state }.encode(),
             None => Envelope { charter: charter.clone(), launch: launch.clone(), trail, state }.encode(),
         }
     }
@@ -49,19 +49,19 @@ impl Paged {
 }
 
 pub fn load(db: &Connection, run: &str, rest: &[u8]) -> Result<Envelope> {
-    let (mut parcel, mut sequels) = (Parcel::decode(rest)?, Vec::new());
+    let (mut parcel, mut deltas) = (Parcel::decode(rest)?, Vec::new());
     let mut envelope = loop {
         match parcel {
             Parcel::Whole(envelope) => break envelope,
-            Parcel::Sequel(sequel) => {
+            Parcel::TrailDelta(delta) => {
                 let mut select = db.prepare_cached("SELECT page FROM pages WHERE run = ? AND head = ?")?;
-                let page = select.query_row([run, &sequel.after.to_string()], |row| row.get::<_, Vec<u8>>(0));
+                let page = select.query_row([run, &delta.after.to_string()], |row| row.get::<_, Vec<u8>>(0));
                 parcel = Parcel::decode(&page.context("a page of the trail is missing")?)?;
-                sequels.push(sequel);
+                deltas.push(delta);
             }
         }
     };
-    for Sequel { trail, state, .. } in sequels.into_iter().rev() {
+    for TrailDelta { trail, state, .. } in deltas.into_iter().rev() {
         envelope.trail.extend(trail);
         envelope.state = state;
     }

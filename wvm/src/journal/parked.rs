@@ -4,13 +4,13 @@ use anyhow::Result;
 use rusqlite::{Connection, OptionalExtension as _, params};
 use wvm_types::Time;
 
-use super::mail;
+use super::topics;
 
-/// `seen` is the position of the mail from before the stay last looked. A letter since then wakes it at once.
+/// `seen` is the position of the topic records from before the stay last looked. A topic record since then wakes it at once.
 pub fn park(db: &Connection, stay: &str, (mut until, topics): (Time, &[String]), seen: i64) -> Result<()> {
     for topic in topics {
         db.prepare_cached("INSERT OR IGNORE INTO waits VALUES (?, ?)")?.execute([topic, stay])?;
-        if mail::has_after(db, topic, seen)? {
+        if topics::has_after(db, topic, seen)? {
             until = Time::default();
         }
     }

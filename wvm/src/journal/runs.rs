@@ -13,15 +13,15 @@ use super::{
 
 /// A run at one moment.
 #[derive(Clone)]
-pub struct News {
-    pub heading: Heading,
+pub struct RunUpdate {
+    pub summary: RunSummary,
     pub situation: Situation,
     pub envelope: Paged,
 }
 
 /// What a list of runs needs to know of each.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Heading {
+pub struct RunSummary {
     pub id: RunId,
     pub name: Name,
     pub launched: Time,
@@ -30,28 +30,28 @@ pub struct Heading {
     pub over: Time,
 }
 
-impl Heading {
+impl RunSummary {
     pub fn is_final(&self) -> bool {
         self.rank.is_final()
     }
 }
 
-impl News {
+impl RunUpdate {
     pub fn of(run: &Run, situation: &Situation) -> Self {
         let over = run.ended().unwrap_or(run.last_moment());
-        let heading = Heading {
+        let summary = RunSummary {
             id: run.id,
             name: run.plan.name.clone(),
             launched: run.launched,
             rank: run.rank(situation),
             over,
         };
-        Self { heading, situation: situation.clone(), envelope: Paged::of(run) }
+        Self { summary, situation: situation.clone(), envelope: Paged::of(run) }
     }
 }
 
 /// Whether this is as late as anything known of the run.
-pub(super) fn list(db: &Connection, it: &Heading) -> Result<bool> {
+pub(super) fn list(db: &Connection, it: &RunSummary) -> Result<bool> {
     let mut upsert = db.prepare_cached(
         "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5) ON CONFLICT DO UPDATE SET rank = excluded.rank, over = excluded.over
          WHERE excluded.rank > rank OR excluded.rank = rank AND NOT ?6",
@@ -67,20 +67,20 @@ pub(super) fn list(db: &Connection, it: &Heading) -> Result<bool> {
 }
 
 /// Keeps news of a run, unless later news or its final report is here. Says whether it did.
-pub fn record(db: &Connection, news: &News) -> Result<bool> {
-    let is_latest = list(db, &news.heading)?;
+pub fn record(db: &Connection, update: &RunUpdate) -> Result<bool> {
+    let is_latest = list(db, &update.summary)?;
     if is_latest {
-        let (id, situation) = (news.heading.id.to_string(), serde_json::to_string(&news.situation)?);
+        let (id, situation) = (update.summary.id.to_string(), serde_json::to_string(&update.situation)?);
         db.prepare_cached("REPLACE INTO news VALUES (?, ?, ?)")?.execute(params![
             id,
             situation,
-            news.envelope.store(db, news.heading.id)?
+            update.envelope.store(db, update.summary.id)?
         ])?;
     }
     Ok(is_latest)
 }
 
-pub fn news(db: &Connection, id: RunId) -> Result<Option<(Situation, Envelope)>> {
+pub fn update(db: &Connection, id: RunId) -> Result<Option<(Situation, Envelope)>> {
     let mut select = db.prepare_cached("SELECT situation, envelope FROM news WHERE run = ?")?;
     let row = select
         .query_row([id.to_string()], |row| Ok((row.get::<_, String>(0)?, row.get::<_, Vec<u8>>(1)?)))
@@ -102,7 +102,7 @@ pub fn page(
     (name, only_held): (Option<&Name>, bool),
     before: Option<(Time, RunId)>,
     count: usize,
-) -> Result<Vec<Heading>> {
+) -> Result<Vec<RunSummary>> {
     let held =
         if only_held { "id IN (SELECT run FROM custody WHERE branch IS NULL AND resident IS NULL) AND" } else { "" };
     let mut select = db.prepare_cached(&format!(
@@ -111,7 +111,7 @@ pub fn page(
     ))?;
     let (time, id) = before.map_or((i64::MAX, String::new()), |(time, id)| (time.as_millis(), id.to_string()));
     let rows = select.query_and_then(params![time, id, name.map(Name::as_str), count as i64], |row| {
-        Ok(Heading {
+        Ok(RunSummary {
             id: parse(row.get_ref(0)?.as_str()?)?,
             name: parse(row.get_ref(1)?.as_str()?)?,
             launched: Time::from_millis(row.get(2)?),

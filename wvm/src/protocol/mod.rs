@@ -106,16 +106,16 @@ pub struct Host {
 }
 
 impl From<Member> for Host {
-    fn from(Member { identity, address, alive, wishes, .. }: Member) -> Self {
+    fn from(Member { identity, address, alive, flags, .. }: Member) -> Self {
         let (name, labels) = (identity.name.clone(), identity.labels.clone());
         Self {
             name,
             address,
             alive,
             labels,
-            interest: wishes.interest.to_vec(),
-            draining: wishes.draining,
-            enrols: wishes.enrols,
+            interest: flags.interest.to_vec(),
+            draining: flags.draining,
+            enrols: flags.enrols,
             certificate_expires: identity.not_after,
         }
     }

@@ -4,19 +4,22 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_gauges::Decree;
+use wvm_gauges::Directive;
 use wvm_types::{Blob, Capability, Name, Outcome, RunId, Time};
 use wvm_worklet::Run;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Decrees {
-    pub decrees: Vec<Decreed>,
+#[schemars(rename = "Decrees")]
+pub struct Directives {
+    #[serde(rename = "decrees")]
+    pub directives: Vec<IssuedDirective>,
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Decreed {
+#[schemars(rename = "Decreed")]
+pub struct IssuedDirective {
     #[serde(flatten)]
-    pub decree: Decree,
+    pub directive: Directive,
     pub by: Name,
     pub at: Time,
 }

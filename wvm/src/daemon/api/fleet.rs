@@ -90,11 +90,11 @@ pub async fn gossip(node: Shared, body: Body) -> Result<()> {
     node.swim.try_send(SwimInput::Packet(packet)).map_err(|_| Error::busy("gossip is arriving faster than it is read"))
 }
 
-pub async fn cards(node: Shared, uri: Uri, body: Body) -> Result<Json<Vec<(Signed, bool)>>> {
-    let (card, summary): (Signed, Digest) = read_json(body, "the card", SMALL_BODY).await?;
+pub async fn records(node: Shared, uri: Uri, body: Body) -> Result<Json<Vec<(Signed, bool)>>> {
+    let (record, summary): (Signed, Digest) = read_json(body, "the card", SMALL_BODY).await?;
     let checksums = BASE64_URL_SAFE_NO_PAD.decode(uri.query().unwrap_or_default()).map_err(Error::bad)?;
     if summary != node.members.summary() {
-        let _ = node.swim.try_send(SwimInput::Cards(vec![(card, true)]));
+        let _ = node.swim.try_send(SwimInput::Records(vec![(record, true)]));
     }
-    Ok(Json(node.members.cards_for(summary, &checksums)))
+    Ok(Json(node.members.records_for(summary, &checksums)))
 }

@@ -122,7 +122,7 @@ async fn glimpses(node: Shared, uri: Uri) -> Result<Json<Runs<Glimpse>>> {
 }
 
 async fn edit(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> {
-    let signed = node.vouch(read_json(body, "the edits", limits::DECISION_BYTES / 2).await?, None);
+    let signed = node.sign_amendment(read_json(body, "the edits", limits::DECISION_BYTES / 2).await?, None);
     runs::spread(node, &uri, signed).await
 }
 

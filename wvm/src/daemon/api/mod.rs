@@ -27,7 +27,7 @@ use axum::{
 };
 use http::StatusCode;
 use serde::de::DeserializeOwned;
-use wvm_fleet::{CARDS_PATH, GOSSIP_PATH, clock};
+use wvm_fleet::{GOSSIP_PATH, MEMBER_RECORDS_PATH, clock};
 use wvm_types::{Blob, Identity, Kind, Name, Power, limits};
 
 use self::{
@@ -44,7 +44,7 @@ use super::{
     names::{BINDINGS_PATH, NAMES_SYNC_PATH},
     runs::{
         AMENDMENTS_PATH, ARRIVALS_PATH, AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH,
-        JOINS_PATH, LOAD_PATH, MESSAGES_PATH, NEWS_PATH, RECALLS_PATH, RESIDENTS_PATH, RUNS_PATH,
+        JOINS_PATH, LOAD_PATH, MESSAGES_PATH, RECALLS_PATH, RESIDENTS_PATH, RUNS_PATH, UPDATES_PATH,
     },
     stores::MIRRORS_PATH,
 };
@@ -59,9 +59,9 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(DECISIONS_PATH, post(runs::decide))
         .route(AMENDMENTS_PATH, post(runs::note_amendment))
         .route(LOAD_PATH, get(async |node: Shared| axum::Json(node.load())))
-        .route(EPOCHS_PATH, post(runs::hear_epoch))
+        .route(EPOCHS_PATH, post(runs::receive_epoch))
         .route(JOINS_PATH, post(runs::take_back))
-        .route(NEWS_PATH, post(runs::hear))
+        .route(UPDATES_PATH, post(runs::receive_update))
         .route(RECALLS_PATH, post(runs::recall))
         .route(AWAITED_PATH, post(runs::note_awaited))
         .route(RESIDENTS_PATH, get(residents::list_here).post(residents::order_here))
@@ -71,7 +71,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(NAMES_SYNC_PATH, post(names::sync))
         .route(MIRRORS_PATH, post(names::swap))
         .route(CANCEL_PATH, post(runs::cancel_here))
-        .route(RUNS_PATH, get(runs::headings))
+        .route(RUNS_PATH, get(runs::summaries))
         .route(&format!("{RUNS_PATH}/{{id}}"), get(runs::known))
         .route(PREFETCH_PATH, post(modules::prefetch))
         .route(modules::MODULES_PATH, get(modules::list_here).post(modules::tend_here))
@@ -80,7 +80,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
         .route(operation::HEALTH_PATH, get(operation::health_here))
         .route(operation::AUDIT_PATH, post(operation::audit_here))
         .route(GOSSIP_PATH, post(fleet::gossip))
-        .route(CARDS_PATH, post(fleet::cards))
+        .route(MEMBER_RECORDS_PATH, post(fleet::records))
         .route(GAUGES_PATH, post(gauges::learn).get(gauges::list_here))
         .route(SYNC_PATH, post(gauges::sync))
         .route(gauges::GRAPH_PATH, get(gauges::graph_here))
@@ -93,7 +93,7 @@ pub fn fleet_router(node: Arc<Node>) -> Router {
     Routes::all()
         .router
         .merge(only(Audience::Hosts, hosts))
-        .layer(from_fn_with_state(node.clone(), check_standing))
+        .layer(from_fn_with_state(node.clone(), check_not_revoked))
         .route("/v1/ping", get(async || ()))
         .fallback(no_route)
         .layer(from_fn_with_state(Places::new(node.clone(), limits::REQUESTS), shed))
@@ -128,7 +128,7 @@ fn forbid(why: impl ToString) -> Error {
 }
 
 /// A connection can outlive the certificate that opened it.
-async fn check_standing(
+async fn check_not_revoked(
     node: Shared,
     Extension(caller): Extension<Caller>,
     request: Request,

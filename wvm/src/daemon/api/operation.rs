@@ -1,4 +1,4 @@
-//! The routes for running a fleet: decrees, health and the audit log. A decree is published as a gauge is.
+//! The routes for running a fleet: directives, health and the audit log. A directive is published as a gauge is.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use super::{Result, Shared, check_host, query, read_json};
 use crate::{
     daemon::{Node, peers::QUESTION},
     journal::audit,
-    protocol::{Audit, ByHost, Change, Decrees, Health},
+    protocol::{Audit, ByHost, Change, Directives, Health},
 };
 
 pub const HEALTH_PATH: &str = "/peer/v1/health";
@@ -21,8 +21,8 @@ pub const AUDIT_PATH: &str = "/peer/v1/audit";
 const CHECK_UP: Duration = Duration::from_secs(10);
 const DEFAULT_CHANGES: usize = 100;
 
-pub async fn decrees(node: Shared) -> Json<Decrees> {
-    Json(Decrees { decrees: node.decrees() })
+pub async fn directives(node: Shared) -> Json<Directives> {
+    Json(Directives { directives: node.directives() })
 }
 
 pub async fn health_here(node: Shared) -> Json<Health> {

@@ -35,19 +35,19 @@ pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Vec<u8>>
 }
 
 /// The body is the signed summons as a line of JSON, and then any checkpoint.
-pub async fn summon(node: Shared, body: Body) -> Result<Json<Value>> {
-    let mut line = read(body, "the summons", limits::LUGGAGE_BYTES + limits::MIB).await?;
+pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Value>> {
+    let mut line = read(body, "the summons", limits::SNAPSHOT_BYTES + limits::MIB).await?;
     let checkpoint = line.split_off(line.iter().position(|byte| *byte == b'\n').map_or(line.len(), |end| end + 1));
     let signed = serde_json::from_slice(&line).map_err(Error::bad)?;
-    Ok(Json(json!({"resident": whole(node.0.summon(signed, checkpoint)).await?})))
+    Ok(Json(json!({"resident": whole(node.0.order_placement(signed, checkpoint)).await?})))
 }
 
 pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
-    let luggage = read(body, "the resident", limits::LUGGAGE_BYTES).await.map_err(|error| match error.status {
+    let snapshot = read(body, "the resident", limits::SNAPSHOT_BYTES).await.map_err(|error| match error.status {
         StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
         _ => error,
     })?;
-    whole(node.0.arrive(luggage, caller.identity)).await
+    whole(node.0.arrive(snapshot, caller.identity)).await
 }
 
 pub async fn drain(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Drain>> {

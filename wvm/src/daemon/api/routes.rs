@@ -145,7 +145,7 @@ impl Routes {
             "Save a resident",
         )
         .gives::<Bytes>();
-        self.post(("/v1/summonses", Run), residents::summon, "Move, copy or restore one")
+        self.post(("/v1/summonses", Run), residents::order_placement, "Move, copy or restore one")
             .takes::<Bytes>()
             .gives::<Value>();
         self.post(("/v1/drain", Run), residents::drain, "Drain this host, or stop that")
@@ -195,7 +195,7 @@ impl Routes {
         self.get("/v1/audit", operation::audit, "The changes made, the latest first")
             .query::<operation::AuditQuery>()
             .gives::<Audit>();
-        self.get("/v1/decrees", operation::decrees, "The freezes and revocations").gives::<Decrees>();
+        self.get("/v1/decrees", operation::directives, "The freezes and revocations").gives::<Directives>();
         self.post(("/v1/decrees", Run), gauges::apply, "Freeze, thaw or revoke").takes::<Signed>().gives::<Applied>();
         self.post(("/v1/invitations", Administer), fleet::invite, "Make a token").takes::<Invite>().gives::<Invited>();
         self.route((Method::POST, "/v1/join", Audience::Invitations), fleet::join, "Use one")

@@ -15,7 +15,7 @@ use crate::{
         Node,
         runs::{PageQuery, frame},
     },
-    journal::runs::Heading,
+    journal::runs::RunSummary,
     protocol::{Amended, Ordered, Runs},
 };
 
@@ -95,9 +95,9 @@ pub async fn resolve(node: Shared, body: Body) -> Result<Json<Ordered>> {
     whole(node.0.resolve(read_json(body, "the resolution", limits::DECISION_BYTES).await?)).await.map(Json)
 }
 
-pub async fn hear_epoch(node: Shared, body: Body) -> Result<()> {
-    let news = read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?;
-    whole(async move { node.hear_epoch(&news).await }).await
+pub async fn receive_epoch(node: Shared, body: Body) -> Result<()> {
+    let update = read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?;
+    whole(async move { node.receive_epoch(&update).await }).await
 }
 
 pub async fn decide(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<()>> {
@@ -116,9 +116,9 @@ pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: B
     whole(async move { node.0.receive(&envelope, &caller.identity.name).await }).await
 }
 
-pub async fn hear(node: Shared, body: Body) -> Result<Json<Option<Signed>>> {
-    let (run, situation) = node.open_news(&read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?)?;
-    whole(async move { node.hear(&run, &situation).await }).await.map(Json)
+pub async fn receive_update(node: Shared, body: Body) -> Result<Json<Option<Signed>>> {
+    let (run, situation) = node.open_update(&read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?)?;
+    whole(async move { node.receive_update(&run, &situation).await }).await.map(Json)
 }
 
 pub async fn take_back(node: Shared, body: Body) -> Result<()> {
@@ -137,9 +137,9 @@ pub async fn note_awaited(node: Shared, Extension(caller): Extension<Caller>, bo
 
 pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
     let id = id.parse().map_err(Error::bad)?;
-    Ok(frame(&node.known(id)?.ok_or_else(|| unknown(id))?.news()))
+    Ok(frame(&node.known(id)?.ok_or_else(|| unknown(id))?.update()))
 }
 
-pub async fn headings(node: Shared, uri: Uri) -> Result<Json<Vec<Heading>>> {
-    Ok(Json(node.headings(&query::<PageQuery>(&uri)?).await?))
+pub async fn summaries(node: Shared, uri: Uri) -> Result<Json<Vec<RunSummary>>> {
+    Ok(Json(node.summaries(&query::<PageQuery>(&uri)?).await?))
 }

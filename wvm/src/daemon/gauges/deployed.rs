@@ -1,4 +1,4 @@
-//! A gauge, a switch, a schema or a decree whose signatures have been checked.
+//! A gauge, a switch, a schema or a directive whose signatures have been checked.
 
 use std::sync::Arc;
 
@@ -36,11 +36,11 @@ impl Deployed {
         });
         let gauge = gauge.transpose()?;
         let is_sound = match (&deployment.switch, &deployment.schema, &gauge) {
-            (None, None, None) if let Some(decree) = &deployment.decree => {
-                signer.may(decree.takes())?;
-                decree.name() == deployment.name && signed.body.len() <= limits::DECISION_BYTES
+            (None, None, None) if let Some(directive) = &deployment.directive => {
+                signer.may(directive.takes())?;
+                directive.name() == deployment.name && signed.body.len() <= limits::DECISION_BYTES
             }
-            _ if deployment.decree.is_some() => false,
+            _ if deployment.directive.is_some() => false,
             (Some(it), None, None) => {
                 it.name().is_ok_and(|name| name == deployment.name)
                     && it.until.is_some() != it.active.is_some()
@@ -84,10 +84,12 @@ impl Deployed {
         Ok(Self { signed, deployment, signer, gauge, modules, _pins: pins })
     }
 
-    /// Refuses the word of someone who has been revoked. Their earlier decrees stand, or a revocation would lift others.
-    pub fn check_standing(&self, node: &Node) -> Result<(), TrustError> {
+    /// Refuses the word of someone who has been revoked. Their earlier directives stand, or a revocation would lift others.
+    pub fn check_not_revoked(&self, node: &Node) -> Result<(), TrustError> {
         match node.trust.revocations.check(&self.signer) {
-            Err(TrustError::Revoked { at, .. }) if self.deployment.decree.is_some() && self.deployment.issued <= at => {
+            Err(TrustError::Revoked { at, .. })
+                if self.deployment.directive.is_some() && self.deployment.issued <= at =>
+            {
                 Ok(())
             }
             standing => standing,

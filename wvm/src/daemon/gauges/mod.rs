@@ -3,8 +3,8 @@
 mod arrivals;
 mod broker;
 mod claims;
-mod decrees;
 mod deployed;
+mod directives;
 mod engine;
 mod outbox;
 mod pending;
@@ -41,7 +41,7 @@ const QUEUE: usize = 256;
 pub const TABLE: &str = "table";
 
 pub struct Gauges {
-    /// Every gauge, switch, schema and decree of the fleet, whether it is for this host or not, and the gauges that were removed.
+    /// Every gauge, switch, schema and directive of the fleet, whether it is for this host or not, and the gauges that were removed.
     deployed: RwLock<BTreeMap<Name, Arc<Deployed>>>,
     /// The switches among those, in the order of their issue.
     switches: RwLock<Vec<Switch>>,

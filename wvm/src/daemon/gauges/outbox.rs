@@ -189,7 +189,7 @@ impl Node {
     /// Sends a parcel through the broker if both hosts have one, and directly if not or if that fails. The receiver takes
     /// each event once, whichever way it comes. Gives how far the receiver has taken this host's outbox.
     async fn deliver_parcel(&self, host: &Name, parcel: Bytes, first: i64) -> Result<i64> {
-        let broker = self.gauges.broker.get().filter(|_| self.members.get(host).is_some_and(|it| it.wishes.brokered));
+        let broker = self.gauges.broker.get().filter(|_| self.members.get(host).is_some_and(|it| it.flags.brokered));
         let mut broker_error = None;
         if let Some(broker) = broker {
             let delivered = broker.deliver(host, parcel.clone(), first).await;

@@ -11,12 +11,12 @@ use tracing::{error, info, warn};
 use wvm_fleet::{Sort, clock};
 use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
 use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
-use wvm_worklet::{Cause, Site as _, mail};
+use wvm_worklet::{Cause, Site as _, topics};
 
 use super::outbox::Shipment;
 use crate::{
-    daemon::{Node, runs::Held},
-    journal::{bindings, dead_letters, events, gauges, mail::stir, outbox, runs},
+    daemon::{Node, runs::HeldRun},
+    journal::{bindings, dead_letters, events, gauges, outbox, runs, topics::touch},
     protocol::{DeadLetter, new_id},
 };
 
@@ -35,7 +35,7 @@ pub struct Pending {
     pub revived: Vec<String>,
     events: Vec<Event>,
     identities: HashSet<String>,
-    runs: Vec<Held>,
+    runs: Vec<HeldRun>,
     /// The latest for each gauge and name.
     aliases: BTreeMap<(Name, Path), Alias>,
 }
@@ -89,13 +89,13 @@ impl Pending {
         {
             return Ok(());
         }
-        let commits: Vec<_> = runs.iter().map(Held::first_commit).collect();
-        let topics: HashSet<String> = events.iter().map(|event| mail::event(&event.kind)).collect();
+        let commits: Vec<_> = runs.iter().map(HeldRun::first_commit).collect();
+        let topics: HashSet<String> = events.iter().map(|event| topics::event(&event.kind)).collect();
         node.metrics.count_events(events.len(), dead.len());
-        let (stirred, now, backlogs) = (topics.clone(), clock::now(), node.gauges.outbox.sizes());
+        let (touched, now, backlogs) = (topics.clone(), clock::now(), node.gauges.outbox.sizes());
         let write = node.journal.write(move |db| {
             events::add(db, &events, now)?;
-            stirred.iter().try_for_each(|topic| stir(db, topic, now))?;
+            touched.iter().try_for_each(|topic| touch(db, topic, now))?;
             gauges::save_state(db, &rows)?;
             dead_letters::save(db, &dead)?;
             dead_letters::remove(db, &revived)?;
@@ -151,7 +151,7 @@ impl Host for Pending {
             Some(cause),
             &self.node.world_at(self.now),
         );
-        let held = Held::take(&self.node, run.map_err(|refusal| refusal.message)?)?;
+        let held = HeldRun::take(&self.node, run.map_err(|refusal| refusal.message)?)?;
         let run = held.run().id;
         info!(%gauge, rule = %launch.rule, %run, "dispatched {} for {key}", held.run().plan.name);
         self.runs.push(held);

@@ -13,7 +13,7 @@ use super::Engine;
 use crate::{
     daemon::{
         Node,
-        schemas::{Standing, Unread, Verdicts},
+        schemas::{ReadState, Unread, Verdicts},
     },
     protocol::new_id,
 };
@@ -31,7 +31,7 @@ impl Node {
 
     /// Takes what senders, operators and junctions give. Unless one of them names a schema, they wait for no other's.
     pub async fn take_in_events(self: &Arc<Self>, unread: Vec<Unread>) -> Result<Verdicts> {
-        if unread.iter().all(|it| matches!(it.standing, Standing::New) && !names_a_schema(&it.event)) {
+        if unread.iter().all(|it| matches!(it.read_state, ReadState::New) && !names_a_schema(&it.event)) {
             return self.ingest(unread.into_iter().map(|it| it.event).collect()).await.map(|()| Verdicts::default());
         }
         let take = |engine: &mut Engine, passed: Vec<Unread>| {

@@ -28,7 +28,7 @@ use crate::{
     daemon::{
         Node,
         calls::CallSource,
-        schemas::{Standing, Unread},
+        schemas::{ReadState, Unread},
     },
     journal::gauges,
     protocol::Lost,
@@ -254,11 +254,11 @@ impl<'a> Sampler<'a> {
     fn package(&self, mut event: Event) -> Option<Unread> {
         event.attributes.extend(self.probe.schema.as_deref().map(|uri| ("dataschema".into(), uri.into())));
         let line = event.data["line"].as_str().unwrap_or_default().to_owned();
-        let standing = match self.probe.packager.as_ref().map_or(Ok(true), |it| it.package(&line, &mut event)) {
-            Ok(is_match) => is_match.then_some(Standing::New)?,
-            Err(why) => Standing::Malformed(why),
+        let read_state = match self.probe.packager.as_ref().map_or(Ok(true), |it| it.package(&line, &mut event)) {
+            Ok(is_match) => is_match.then_some(ReadState::New)?,
+            Err(why) => ReadState::Malformed(why),
         };
-        Some(Unread { event, probe: Some((self.gauge.clone(), self.probe.id.clone())), standing })
+        Some(Unread { event, probe: Some((self.gauge.clone(), self.probe.id.clone())), read_state })
     }
 
     fn keep(&self, signals: &[Signal]) {

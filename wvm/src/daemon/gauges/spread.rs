@@ -1,4 +1,4 @@
-//! Gets every gauge, listing of a schema and decree to every host: pushed when it is applied, and pulled by hosts that missed that.
+//! Gets every gauge, listing of a schema and directive to every host: pushed when it is applied, and pulled by hosts that missed that.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -34,12 +34,12 @@ impl Node {
                 Err(why) => error!("a gauge in the journal cannot be used, and is left there: {why}"),
             }
         }
-        self.heed_decrees();
+        self.apply_directives();
         Ok(())
     }
 
     pub(super) fn list_schemas(&self) {
-        self.schemas.shelves.list(self.gauges.schemas().into_iter().map(|it| it.listing).collect());
+        self.schemas.bundles.list(self.gauges.schemas().into_iter().map(|it| it.listing).collect());
     }
 
     pub(super) fn list_switches(&self) {
@@ -89,7 +89,7 @@ impl Node {
     async fn install(&self, new: Arc<Deployed>) -> Result<Option<Time>, NotTaken> {
         let _one_at_a_time = self.gauges.installing.lock().await;
         let (name, issued, now) = (new.deployment.name.clone(), new.deployment.issued, clock::now());
-        new.check_standing(self).map_err(Refusal::from)?;
+        new.check_not_revoked(self).map_err(Refusal::from)?;
         if issued > now + limits::CLOCK_SKEW {
             return Err(Reason::Clock
                 .because(format!("the clock of {} said {issued} and that of {} says {now}", new.signer, self.name))
@@ -99,7 +99,7 @@ impl Node {
             (
                 it.gauge.is_some(),
                 it.deployment.schema.is_some(),
-                it.deployment.decree.is_some(),
+                it.deployment.directive.is_some(),
                 it.deployment.switch.as_ref().map(|it| it.until.is_some()),
             )
         };
@@ -129,7 +129,7 @@ impl Node {
             (Some(_), _) => ("gauge", limits::GAUGES),
             (_, Some(_)) => ("switch", limits::SWITCHES),
             _ if new.deployment.schema.is_some() => ("schema", limits::SCHEMAS),
-            _ if new.deployment.decree.is_some() => ("decree", limits::DECREES),
+            _ if new.deployment.directive.is_some() => ("decree", limits::DIRECTIVES),
             _ => ("removal", usize::MAX),
         };
         if others >= limit {
@@ -154,9 +154,9 @@ impl Node {
         info!(name = %about.unwrap_or(&name), by = %new.signer.name, "took a {what}");
         self.gauges.deployed.write().retain(|name, _| !spent.contains(name));
         self.gauges.deployed.write().insert(name.clone(), new.clone());
-        if let Some(decree) = &new.deployment.decree {
-            warn!(by = %new.signer.name, "decreed: {}", printable(&serde_json::json!(decree).to_string()));
-            return Ok(Box::pin(self.enforce(decree)).await.map(|()| None)?);
+        if let Some(directive) = &new.deployment.directive {
+            warn!(by = %new.signer.name, "decreed: {}", printable(&serde_json::json!(directive).to_string()));
+            return Ok(Box::pin(self.enforce(directive)).await.map(|()| None)?);
         }
         if name.as_str().starts_with("wvm.schema.") {
             self.list_schemas();

@@ -7,7 +7,7 @@ use rusqlite::Connection;
 use tracing::error;
 use wvm_fleet::{Author, Binding, Meaning, clock};
 use wvm_types::{Path, Span};
-use wvm_worklet::{Run, custody::Moved, mail};
+use wvm_worklet::{Run, custody::Moved, topics};
 
 use crate::{
     daemon::Node,
@@ -28,7 +28,7 @@ fn successor(db: &Connection, Binding { name, author, meaning, .. }: Binding) ->
     else {
         return Ok(((name, author), None));
     };
-    let moved = journal::mail::first(db, &mail::resident(id), &mail::moved(moves))?;
+    let moved = journal::topics::first(db, &topics::resident(id), &topics::moved(moves))?;
     Ok(match moved.map(|(_, json)| serde_json::from_slice(&json)).transpose()? {
         Some(Moved { host, moves }) => {
             ((name, Author::Resident { id, moves, operator }), Some(Meaning::Export { host, attributes }))
@@ -42,12 +42,18 @@ impl Node {
     pub fn see_to_export(&self, run: &Run, moves: u32) {
         let (Some(id), Some((name, _))) = (run.resident(), run.export()) else { return };
         let author = Author::Resident { id, moves, operator: run.signer.certificate.clone() };
-        if self.names.book.read().get(&author.key(&self.name, name)).is_none_or(|it| it.binding.author != author) {
+        if self
+            .names
+            .bindings_by_key
+            .read()
+            .get(&author.key(&self.name, name))
+            .is_none_or(|it| it.binding.author != author)
+        {
             self.names.review_exports();
         }
     }
 
-    pub async fn tend_exports(self: Arc<Self>) {
+    pub async fn renew_exports(self: Arc<Self>) {
         loop {
             let result = self.review().await.inspect_err(|why| error!("{why:#}"));
             drop(

@@ -6,7 +6,7 @@ use wvm_fleet::{Author, Bound, Entry, Meaning, Member, Sort, Tree, clock};
 use wvm_gauges::Gauge;
 use wvm_types::{Attributes, Capability, Identity, Name, Path, RunId};
 
-use super::Standing;
+use super::Effective;
 use crate::daemon::Node;
 
 type Applied = (Arc<Gauge>, Arc<Identity>);
@@ -43,10 +43,10 @@ fn add_host(tree: &mut Tree, member: &Member, gauges: &[Applied]) {
 
 impl Node {
     pub fn refresh_names(&self) {
-        let mut standing = self.names.standing.lock();
+        let mut effective = self.names.effective.lock();
         let (mut tree, gauges, now) = (Tree::default(), self.gauges.all(), clock::now());
         self.members.all().iter().for_each(|member| add_host(&mut tree, member, &gauges));
-        let mut bindings: Vec<Arc<Bound>> = self.names.book.read().values().cloned().collect();
+        let mut bindings: Vec<Arc<Bound>> = self.names.bindings_by_key.read().values().cloned().collect();
         bindings.retain(|it| it.binding.until.is_none_or(|until| now < until) && self.heeds(it, &gauges));
         bindings.sort_by_key(|it| it.binding.at);
         let (mut aliases, mut residents, mut exports) = (HashMap::new(), HashMap::<RunId, _>::new(), Vec::new());
@@ -86,7 +86,7 @@ impl Node {
             }
         }
         let lapses = bindings.iter().filter_map(|it| it.binding.until).min();
-        if std::mem::replace(&mut *standing, Standing { aliases, lapses }).lapses != lapses {
+        if std::mem::replace(&mut *effective, Effective { aliases, lapses }).lapses != lapses {
             self.names.leased.notify_one();
         }
         if *self.names.tree() != tree {

@@ -1,6 +1,6 @@
 //! The name tree. Every host has all the bindings and grows the whole tree for itself, so a lookup asks nobody.
 
-mod book;
+mod bindings;
 mod exports;
 mod growth;
 
@@ -15,28 +15,28 @@ use tokio::sync::{Notify, watch};
 use tracing::error;
 use wvm_fleet::{Bound, Found, Sort, Tree, clock};
 use wvm_types::{Level, Path, Query, Time};
-use wvm_worklet::mail;
+use wvm_worklet::topics;
 
 use super::Node;
 
-pub use book::{BINDINGS_PATH, NAMES_SYNC_PATH};
+pub use bindings::{BINDINGS_PATH, NAMES_SYNC_PATH};
 pub use growth::attributes;
 
 #[derive(Default)]
 pub struct Names {
     /// By their keys, whether this host's grants allow them or not.
-    book: RwLock<BTreeMap<String, Arc<Bound>>>,
+    bindings_by_key: RwLock<BTreeMap<String, Arc<Bound>>>,
     installing: tokio::sync::Mutex<()>,
     tree: watch::Sender<Arc<Tree>>,
     /// Held while the tree is grown.
-    standing: Mutex<Standing>,
+    effective: Mutex<Effective>,
     exports: Notify,
     /// Told when that first lease is another.
     leased: Notify,
 }
 
 #[derive(Default)]
-struct Standing {
+struct Effective {
     /// The binding that counts for each alias.
     aliases: HashMap<Path, Arc<Bound>>,
     /// When the first lease ends.
@@ -74,11 +74,11 @@ impl Names {
 
 impl Node {
     /// Grows the tree again as members come and go and leases end, and tells whoever follows a name.
-    pub(super) async fn tend_names(self: Arc<Self>) {
+    pub(super) async fn rebuild_names_on_change(self: Arc<Self>) {
         let (mut members, mut tree, mut drained) = (self.members.changes(), self.names.changes(), Vec::new());
         tree.mark_changed();
         loop {
-            let lapses = self.names.standing.lock().lapses;
+            let lapses = self.names.effective.lock().lapses;
             let is_stale = tokio::select! {
                 _ = tree.changed() => false,
                 _ = members.changed() => true,
@@ -95,13 +95,13 @@ impl Node {
                 .members
                 .all()
                 .into_iter()
-                .filter(|it| it.wishes.draining)
+                .filter(|it| it.flags.draining)
                 .map(|it| it.identity.name.clone())
                 .collect();
             if std::mem::replace(&mut drained, now) != drained || !is_stale {
-                let told = [self.gauges.follow_names().await, self.stir(mail::NAMES).await];
-                let stirred = if self.is_draining() { self.stir(mail::DRAIN).await } else { Ok(()) };
-                told.into_iter().chain([stirred]).filter_map(Result::err).for_each(|why| error!("{why:#}"));
+                let told = [self.gauges.follow_names().await, self.touch(topics::NAMES).await];
+                let touched = if self.is_draining() { self.touch(topics::DRAIN).await } else { Ok(()) };
+                told.into_iter().chain([touched]).filter_map(Result::err).for_each(|why| error!("{why:#}"));
             }
         }
     }

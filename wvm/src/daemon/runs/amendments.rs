@@ -9,7 +9,7 @@ use wvm_fleet::clock;
 use wvm_types::{Name, Outcome, Signed, limits, to_json};
 use wvm_worklet::{
     Amendment, Editor, HostAmendment, Reason, Run,
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
 use super::{NotTaken, PageQuery, held::REMEMBER, search::Found};
@@ -28,15 +28,16 @@ impl Node {
     /// Keeps an amendment, for the run if it is here and in case it comes.
     pub async fn note_amendment(&self, signed: &Signed) -> Result<(), NotTaken> {
         let Amendment { run, at, .. } = self.verifier.proposal(signed)?.amendment;
-        let key = format!("{}{:020}/{}", mail::AMENDMENTS, at.as_millis(), signed.digest());
-        let letter = Letter { topic: mail::run(run), key, body: to_json(signed), keep_until: clock::now() + REMEMBER };
-        let earlier = self.journal.look(|db| journal::mail::read(db, &letter.topic, mail::AMENDMENTS))?;
-        if earlier.len() >= limits::AMENDMENTS && earlier.iter().all(|(key, _)| *key != letter.key) {
+        let key = format!("{}{:020}/{}", topics::AMENDMENTS, at.as_millis(), signed.digest());
+        let topic_record =
+            TopicRecord { topic: topics::run(run), key, body: to_json(signed), keep_until: clock::now() + REMEMBER };
+        let earlier = self.journal.look(|db| journal::topics::read(db, &topic_record.topic, topics::AMENDMENTS))?;
+        if earlier.len() >= limits::AMENDMENTS && earlier.iter().all(|(key, _)| *key != topic_record.key) {
             return Err(Reason::TooLarge
                 .because(format!("a run is sent at most {} amendments", limits::AMENDMENTS))
                 .into());
         }
-        Ok(self.post(letter).await.map(drop)?)
+        Ok(self.post(topic_record).await.map(drop)?)
     }
 
     /// Spreads an amendment and waits for the run to record it. With `only`, the run must be of that worklet.
@@ -65,7 +66,7 @@ impl Node {
     }
 
     /// Signs edits for a worklet that runs here, or else for this host's application.
-    pub fn vouch(&self, Edits { run, edits }: Edits, worklet: Option<Name>) -> Signed {
+    pub fn sign_amendment(&self, Edits { run, edits }: Edits, worklet: Option<Name>) -> Signed {
         let amendment = Amendment { run, edits, at: clock::now() };
         self.settings().credentials.signer.sign(&HostAmendment { amendment, worklet })
     }

@@ -11,10 +11,10 @@ use wvm_types::{Digest, Name, RunId, to_json};
 use wvm_worklet::{
     Reason, Run,
     custody::Input,
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
-use super::{Held, NotTaken, held::REMEMBER};
+use super::{HeldRun, NotTaken, held::REMEMBER};
 use crate::daemon::{Node, peers::QUESTION};
 
 pub const JOINS_PATH: &str = "/peer/v1/joins";
@@ -26,7 +26,7 @@ pub struct Recall {
     wave: Digest,
 }
 
-impl Held {
+impl HeldRun {
     /// The copies and the fact that they were made share one commit, so a crash neither loses nor repeats them.
     pub(super) async fn fork(&self, runs: Vec<Run>) {
         self.node.certified_world().await;
@@ -40,7 +40,7 @@ impl Held {
                 .journal
                 .write(move |db: &Connection| commits.iter().map(|it| it.apply(db)).collect::<Result<Vec<bool>>>())
         };
-        for (copy, claimed) in copies.into_iter().zip(self.insist(write).await) {
+        for (copy, claimed) in copies.into_iter().zip(self.retry_forever(write).await) {
             copy.start_with(if claimed { Input::Wake } else { Input::Claimed(false) });
         }
     }
@@ -48,7 +48,7 @@ impl Held {
     /// The trail says already that these visits are lost, so a host that misses this only does needless work.
     pub(super) async fn recall(&self, mut hosts: Vec<Name>) {
         let (node, recall) = (self.node.clone(), Recall { run: self.run().id, wave: self.run().fork_point() });
-        self.insist(|| node.recall(recall, &node.name)).await;
+        self.retry_forever(|| node.recall(recall, &node.name)).await;
         hosts.retain(|host| *host != node.name);
         tokio::spawn(async move {
             join_all(hosts.iter().map(|host| node.ask(host, RECALLS_PATH, Some(to_json(&recall).into()), QUESTION)))
@@ -59,20 +59,23 @@ impl Held {
 
 impl Node {
     pub async fn recall(&self, Recall { run, wave }: Recall, sender: &Name) -> Result<()> {
-        let (topic, key) = (mail::run(run), mail::recall(wave, sender));
-        self.post(Letter { topic, key, body: Vec::new(), keep_until: clock::now() + REMEMBER }).await.map(drop)
+        let (topic, key) = (topics::run(run), topics::recall(wave, sender));
+        self.post(TopicRecord { topic, key, body: Vec::new(), keep_until: clock::now() + REMEMBER }).await.map(drop)
     }
 
     /// Keeps the entry at the end of a clone's envelope, for the run that waits for it here.
     pub async fn take_back(&self, clone: &Run) -> Result<(), NotTaken> {
-        let homecoming = clone.homecoming().filter(|(host, _)| **host == self.name && clone.verdict().is_none());
-        let (_, letter) =
-            homecoming.ok_or_else(|| Reason::Unauthorized.because("this is not a clone that left this host"))?;
-        Ok(self.welcome(letter).await?)
+        let result_for_parent =
+            clone.result_for_parent().filter(|(host, _)| **host == self.name && clone.verdict().is_none());
+        let (_, topic_record) =
+            result_for_parent.ok_or_else(|| Reason::Unauthorized.because("this is not a clone that left this host"))?;
+        Ok(self.post_result(topic_record).await?)
     }
 
-    /// Posts the [homecoming](Run::homecoming) of a clone or a child.
-    pub(super) async fn welcome(&self, letter: Letter) -> Result<()> {
-        self.post(Letter { keep_until: letter.keep_until.max(clock::now()) + REMEMBER, ..letter }).await.map(drop)
+    /// Posts the [homecoming](Run::result_for_parent) of a clone or a child.
+    pub(super) async fn post_result(&self, topic_record: TopicRecord) -> Result<()> {
+        self.post(TopicRecord { keep_until: topic_record.keep_until.max(clock::now()) + REMEMBER, ..topic_record })
+            .await
+            .map(drop)
     }
 }

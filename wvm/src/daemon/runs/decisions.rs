@@ -6,7 +6,7 @@ use tracing::info;
 use wvm_types::{Signed, to_json};
 use wvm_worklet::{
     Decision, Reason, Refusal, Run,
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
 use super::NotTaken;
@@ -29,8 +29,9 @@ impl Node {
             let relayed = self.ask(custodian, DECISIONS_PATH, Some(to_json(&signed).into()), QUESTION).await;
             return relayed.map(drop).map_err(|why| NotTaken::Busy(format!("{custodian} has the run: {why}")));
         }
-        let (topic, key) = (mail::run(id), format!("{}{}", mail::decisions(decision.point), signer.name));
-        let earlier = self.post(Letter { topic, key, body: to_json(&signed), keep_until: run.last_moment() }).await?;
+        let (topic, key) = (topics::run(id), format!("{}{}", topics::decisions(decision.point), signer.name));
+        let earlier =
+            self.post(TopicRecord { topic, key, body: to_json(&signed), keep_until: run.last_moment() }).await?;
         let earlier = earlier.and_then(|json| self.verifier.decision(run, &serde_json::from_slice(&json).ok()?).ok());
         if earlier.is_some_and(|(earlier, _)| (earlier.approve, earlier.input) != (decision.approve, decision.input)) {
             return Err(Reason::Replayed

@@ -10,7 +10,7 @@ use wvm_jacket::ENDED;
 use wvm_types::{Event, Name, Span, Time, to_json};
 use wvm_worklet::{
     Run, Site as _, Situation,
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
 use crate::{
@@ -29,7 +29,7 @@ pub struct Asked(Mutex<HashMap<Name, Time>>);
 impl Node {
     /// Asks about each worklet whose end one of these topics waits for.
     pub(super) async fn await_endings(self: &Arc<Self>, topics: &[String]) -> Result<()> {
-        let names = topics.iter().filter_map(|it| it.strip_prefix(mail::EVENT)?.strip_prefix(ENDED)?.parse().ok());
+        let names = topics.iter().filter_map(|it| it.strip_prefix(topics::EVENT)?.strip_prefix(ENDED)?.parse().ok());
         for worklet in names.collect::<Vec<Name>>() {
             let now = clock::now();
             self.asked.0.lock().retain(|_, asked| now < *asked + ASK_AGAIN);
@@ -43,18 +43,19 @@ impl Node {
     }
 
     pub async fn await_endings_again(self: &Arc<Self>) -> Result<()> {
-        self.await_endings(&self.journal.look(|db| parked::topics(db, &mail::event(ENDED), "", usize::MAX))?).await
+        self.await_endings(&self.journal.look(|db| parked::topics(db, &topics::event(ENDED), "", usize::MAX))?).await
     }
 
     pub async fn note_awaited(&self, worklet: &Name, by: &Name) -> Result<()> {
         let keep_until = clock::now() + ASKING_LASTS;
-        let letter = Letter { topic: mail::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
-        self.journal.write(move |db| journal::mail::replace(db, &letter)).await
+        let topic_record =
+            TopicRecord { topic: topics::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
+        self.journal.write(move |db| journal::topics::replace(db, &topic_record)).await
     }
 
     /// Raises the event of a run's end if this host has asked for that, and says whether it did.
     pub(super) async fn announce_ending(&self, run: &Run, situation: &Situation) -> Result<bool> {
-        let asking = || self.world().letters(&mail::awaited(&run.plan.name), self.name.as_str());
+        let asking = || self.world().topic_records(&topics::awaited(&run.plan.name), self.name.as_str());
         if run.verdict().is_none() || run.is_dry() || asking().iter().all(|(host, _)| host != self.name.as_str()) {
             return Ok(false);
         }

@@ -11,17 +11,18 @@ use wvm_types::{RunId, Span, Time, limits};
 use wvm_worklet::{
     Run, Situation, Stage,
     custody::{Custody, Phase, Work},
-    mail::Chore,
+    topics::RecordChange,
 };
 
-use super::board::{Room, Seat};
+use super::active::{Room, RunHandle};
 use crate::{
     daemon::Node,
     journal::{
         audit,
         custody::{self, Profile, Stay},
-        mail, once,
-        runs::News,
+        once,
+        runs::RunUpdate,
+        topics,
     },
 };
 
@@ -29,10 +30,10 @@ use crate::{
 pub(super) const REMEMBER: Span = Span::days(30);
 const RETRY_COMMIT: Duration = Duration::from_secs(1);
 
-pub struct Held {
+pub struct HeldRun {
     pub(super) node: Arc<Node>,
     pub(super) custody: Custody,
-    pub(super) seat: Seat,
+    pub(super) handle: RunHandle,
     /// Whether it was read from a journal that has been put back, and so may have gone on since.
     pub(super) is_restored: bool,
     pub(super) audit: Mutex<audit::Notes>,
@@ -48,7 +49,7 @@ pub struct Commit {
     claim: Option<String>,
     /// One that an edit has put off, so that it may come again.
     given_back: Option<String>,
-    pub(super) chores: Vec<Chore>,
+    pub(super) record_changes: Vec<RecordChange>,
     pub(super) keep_until: Time,
     audit: audit::Notes,
 }
@@ -62,14 +63,14 @@ impl Commit {
         {
             return Ok(false);
         }
-        self.chores.iter().try_for_each(|chore| mail::perform(db, chore))?;
+        self.record_changes.iter().try_for_each(|change| topics::perform(db, change))?;
         audit::save(db, &self.stay.key, &self.audit)?;
         custody::hold(db, &self.stay).map(|()| true)
     }
 }
 
-impl Held {
-    /// Makes room for a run. It is not this host's until [`Held::first_commit`] has been applied.
+impl HeldRun {
+    /// Makes room for a run. It is not this host's until [`HeldRun::first_commit`] has been applied.
     pub fn take(node: &Arc<Node>, run: Run) -> Result<Self, String> {
         Self::take_regardless(node, run).if_room()
     }
@@ -83,9 +84,9 @@ impl Held {
             _ => (90, "a run without a `priority`"),
         };
         let most = node.settings().limits.runs;
-        let limit = match self.room.is_none() || node.board.is_past(percent, most) {
+        let limit = match self.room.is_none() || node.active.is_past(percent, most) {
             true => format!("{most} runs or {}", limits::size(limits::BYTES_HELD)),
-            false if node.lot.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
+            false if node.parked.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
             false => return Ok(self),
         };
         Err(format!("{} is too near its limit of {limit} to take {whom}", node.name))
@@ -98,7 +99,7 @@ impl Held {
     }
 
     /// Makes room for a resident that has come from elsewhere.
-    pub(super) fn take_in(node: &Arc<Node>, run: Run, work: Work) -> Result<Self, String> {
+    pub(super) fn receive_resident(node: &Arc<Node>, run: Run, work: Work) -> Result<Self, String> {
         let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
         Self::new(node, Custody::recover(run, Phase::Working(Box::new(work)), None, &node.world()), leg).if_room()
     }
@@ -106,8 +107,17 @@ impl Held {
     pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32) -> Self {
         let run = custody.run();
         let pins = run.charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
-        let (seat, room) = (node.board.seat(run.id), node.board.room(run.envelope().size()));
-        Self { node: node.clone(), seat, custody, leg, _pins: pins, room, is_restored: false, audit: Mutex::default() }
+        let (handle, room) = (node.active.handle(run.id), node.active.room(run.envelope().size()));
+        Self {
+            node: node.clone(),
+            handle,
+            custody,
+            leg,
+            _pins: pins,
+            room,
+            is_restored: false,
+            audit: Mutex::default(),
+        }
     }
 
     pub fn run(&self) -> &Run {
@@ -118,33 +128,33 @@ impl Held {
         self.to_commit(self.custody.claim())
     }
 
-    pub(super) fn news(&self) -> News {
-        News::of(self.run(), self.custody.situation())
+    pub(super) fn update(&self) -> RunUpdate {
+        RunUpdate::of(self.run(), self.custody.situation())
     }
 
     /// The news of its run as it was when this copy parted from it.
-    pub(super) fn parting(&self) -> News {
+    pub(super) fn update_at_fork(&self) -> RunUpdate {
         let custodian = self.run().witness().clone();
-        News::of(self.run(), &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None })
+        RunUpdate::of(self.run(), &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None })
     }
 
-    pub(super) fn show(&self, news: News) {
+    pub(super) fn show(&self, update: RunUpdate) {
         if self.run().is_whole() {
-            self.seat.show(news);
+            self.handle.show(update);
         }
     }
 
     pub(super) fn stay(&self) -> Stay {
         let run = self.run();
         Stay {
-            key: run.stay_key(self.leg),
+            key: run.custody_key(self.leg),
             leg: self.leg,
             branch: run.branch().cloned(),
             resident: run.resident(),
             profile: Profile::of(run),
             step: run.due_step().map(str::to_owned),
             phase: self.custody.phase().clone(),
-            news: self.news(),
+            update: self.update(),
         }
     }
 
@@ -154,7 +164,7 @@ impl Held {
             stay: self.stay(),
             claim,
             given_back,
-            chores: self.custody.chores().to_vec(),
+            record_changes: self.custody.record_changes().to_vec(),
             keep_until,
             audit: self.audit.lock().clone(),
         }
@@ -162,21 +172,21 @@ impl Held {
 
     pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {
         let commit = self.to_commit(claim);
-        let news = commit.stay.news.clone();
+        let update = commit.stay.update.clone();
         let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
         if applied {
             std::mem::take(&mut *self.audit.lock());
-            self.show(news);
+            self.show(update);
         }
-        if let Some(id) = self.run().resident().filter(|_| !self.custody.chores().is_empty()) {
-            self.node.ring(&wvm_worklet::mail::resident(id));
+        if let Some(id) = self.run().resident().filter(|_| !self.custody.record_changes().is_empty()) {
+            self.node.ring(&wvm_worklet::topics::resident(id));
         }
         Ok(applied)
     }
 
     /// The run can do nothing until this is on disk, so it waits for a full disk to be freed.
     pub(super) async fn commit(&self, claim: Option<String>) -> bool {
-        self.insist(|| self.try_commit(claim.clone())).await
+        self.retry_forever(|| self.try_commit(claim.clone())).await
     }
 
     pub(super) async fn release(self) {
@@ -186,27 +196,27 @@ impl Held {
             let (stay, notes) = (stay.clone(), notes.clone());
             move |db: &Connection| audit::save(db, &stay.key, &notes).and_then(|()| custody::release(db, &stay))
         };
-        if stay.news.heading.is_final() && self.run().origin == self.node.name {
-            self.insist(|| self.node.journal.write(change())).await;
+        if stay.update.summary.is_final() && self.run().origin == self.node.name {
+            self.retry_forever(|| self.node.journal.write(change())).await;
             self.node.note_ending(self.run());
-            return self.show(stay.news.clone());
+            return self.show(stay.update.clone());
         }
         if self.run().resident().is_some() {
-            self.insist(|| self.node.journal.write(change())).await;
+            self.retry_forever(|| self.node.journal.write(change())).await;
             return self.run().export().iter().for_each(|_| self.node.names.review_exports());
         }
-        self.show(stay.news.clone());
+        self.show(stay.update.clone());
         self.node.verifier.remember(self.custody.into_run());
         // If this is lost in a crash, the run is sent again and acknowledged again.
-        insist(id, || self.node.journal.write_unhurried(change())).await;
+        retry_forever(id, || self.node.journal.write_unhurried(change())).await;
     }
 
-    pub(super) async fn insist<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
-        insist(self.run().id, write).await
+    pub(super) async fn retry_forever<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
+        retry_forever(self.run().id, write).await
     }
 }
 
-async fn insist<T, F: Future<Output = Result<T>>>(run: RunId, write: impl Fn() -> F) -> T {
+async fn retry_forever<T, F: Future<Output = Result<T>>>(run: RunId, write: impl Fn() -> F) -> T {
     loop {
         match write().await {
             Ok(value) => return value,

@@ -10,7 +10,7 @@ use wvm_registry::Error as ModuleError;
 use wvm_types::{Digest, Name, RunId, Signed, Span, Time, text::printable, to_json};
 use wvm_worklet::{Reason, Refusal, Run, wire::Parcel};
 
-use super::held::{Commit, Held};
+use super::held::{Commit, HeldRun};
 use crate::{
     daemon::Node,
     journal::{once, runs},
@@ -44,7 +44,7 @@ impl Node {
     /// Launches an operator's charter, unless it has been launched.
     pub async fn launch(self: Arc<Self>, charter: Signed) -> Result<RunId, NotTaken> {
         let run = self.verifier.launch(charter, None, &self.world())?;
-        let held = Held::take(&self, run).map_err(NotTaken::Busy)?;
+        let held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;
         self.require(held.run().charter.modules.values().copied().collect()).await?;
         let (id, commit) = (held.run().id, held.first_commit());
         let launch = move |db: &Connection| {
@@ -99,16 +99,16 @@ impl Node {
         answer.map_or(Ok(()), |refusal| Err(refuse(refusal)))
     }
 
-    async fn admit(self: &Arc<Self>, parcel: Parcel, sender: &Name) -> Result<Held, NotTaken> {
+    async fn admit(self: &Arc<Self>, parcel: Parcel, sender: &Name) -> Result<HeldRun, NotTaken> {
         let run = self.verifier.admit(parcel, sender, &self.world())?;
         self.gauges.check_template(&run)?;
         self.check_epoch(&run).await?;
-        let held = Held::take(self, run).map_err(NotTaken::Busy)?;
+        let held = HeldRun::take(self, run).map_err(NotTaken::Busy)?;
         self.fetch_for(held).await
     }
 
     /// Once this host acknowledges, it may be the only one left that has the modules.
-    pub(super) async fn fetch_for(self: &Arc<Self>, held: Held) -> Result<Held, NotTaken> {
+    pub(super) async fn fetch_for(self: &Arc<Self>, held: HeldRun) -> Result<HeldRun, NotTaken> {
         let hops: Vec<Name> = held.run().hops().take(HOPS_ASKED).chain([&held.run().origin]).cloned().collect();
         for digest in held.run().charter.modules.values().filter(|digest| !self.is_ready(digest)) {
             self.module_bytes(*digest, &hops).await.map_err(|error| match error {
@@ -119,16 +119,16 @@ impl Node {
         Ok(held)
     }
 
-    async fn accept(&self, held: Held, key: String) -> Result<Answer> {
+    async fn accept(&self, held: HeldRun, key: String) -> Result<Answer> {
         let (commit, launch) = (held.first_commit(), template_launch(held.run()));
         // If the host that a clone left is lost, this is where the run can still be found.
-        let fork = held.run().branch().map(|_| held.parting());
+        let fork = held.run().branch().map(|_| held.update_at_fork());
         let decide = move |db: &Connection| match once::answer(db, &key)? {
             Some(earlier) => Ok((serde_json::from_slice(&earlier)?, false)),
             None => {
                 let answer = settle(db, &key, judge(db, &commit, launch.as_ref())?, commit.keep_until)?;
                 let taken = answer.is_none();
-                fork.iter().filter(|_| taken).try_for_each(|news| runs::record(db, news).map(drop))?;
+                fork.iter().filter(|_| taken).try_for_each(|update| runs::record(db, update).map(drop))?;
                 Ok((answer, taken))
             }
         };

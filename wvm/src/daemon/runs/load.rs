@@ -16,7 +16,7 @@ impl Node {
     /// The load average lags, so the junctions that are running count too. It is for each processor.
     pub fn load(&self) -> f64 {
         let facts = self.settings().adapters.host_variable();
-        let busy = facts["load1"].as_f64().unwrap_or_default() + self.turnstile.inside() as f64;
+        let busy = facts["load1"].as_f64().unwrap_or_default() + self.junction_slots.inside() as f64;
         (100.0 * busy / facts["cpus"].as_f64().unwrap_or_default().max(1.0)).round() / 100.0
     }
 

@@ -10,7 +10,7 @@ use wvm_jacket::Lock;
 use wvm_types::{Name, RunId, Time};
 use wvm_worklet::custody::Slots;
 
-use super::line::Line;
+use super::priority::PriorityQueue;
 use crate::{
     daemon::Node,
     journal::leases::{self, Lease},
@@ -25,7 +25,7 @@ pub struct Locks(Mutex<HashMap<Key, Arc<State>>>);
 #[derive(Default)]
 struct State {
     holders: Mutex<Slots>,
-    line: Line,
+    queue: PriorityQueue,
 }
 
 /// A step's lock, until this is dropped.
@@ -52,14 +52,14 @@ impl Locks {
         if state.holders.lock().0.contains_key(&run) {
             return;
         }
-        state.line.wait(rank, || state.holders.lock().take(lock, run, lease, clock::now())).await;
+        state.queue.wait(rank, || state.holders.lock().take(lock, run, lease, clock::now())).await;
     }
 
     fn release(&self, key: &Key, run: RunId) {
         let mut all = self.0.lock();
         let Some(state) = all.get(key) else { return };
         state.holders.lock().0.remove(&run);
-        state.line.nudge();
+        state.queue.nudge();
         if Arc::strong_count(state) == 1 && state.holders.lock().0.is_empty() {
             all.remove(key);
         }

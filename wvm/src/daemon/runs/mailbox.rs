@@ -12,7 +12,7 @@ use wvm_jacket::MESSAGE;
 use wvm_types::{Attributes, Capability, Event, Identity, Path, RunId, Span, limits, to_json};
 use wvm_worklet::{
     custody::{Reply, Wait, receipt},
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
 use crate::{
@@ -50,10 +50,10 @@ pub enum Taken {
 
 /// How a message that has been taken stands.
 fn standing(db: &Connection, resident: RunId, receipt: &str) -> Result<Option<Taken>> {
-    let read = |key: &str| journal::mail::first(db, &mail::resident(resident), key);
+    let read = |key: &str| journal::topics::first(db, &topics::resident(resident), key);
     Ok(match read(receipt)? {
         Some((_, reply)) if !reply.is_empty() => Some(Taken::Replied(serde_json::from_slice(&reply)?)),
-        _ if read(mail::END)?.is_some() => Some(Taken::Absent),
+        _ if read(topics::END)?.is_some() => Some(Taken::Absent),
         receipt => receipt.map(|_| Taken::Queued),
     })
 }
@@ -64,14 +64,14 @@ fn queue(
     (id, name): (RunId, &Path),
     (receipt, event): (&str, &Event),
 ) -> Result<Result<(Path, Attributes), Taken>> {
-    let topic = mail::resident(id);
+    let topic = topics::resident(id);
     let (profile, keep_until) = match (standing(db, id, receipt)?, custody::resident(db, id)?) {
         (Some(taken), _) => return Ok(Err(taken)),
         (None, None) => return Ok(Err(Taken::Absent)),
         (None, Some((_, profile, last_moment))) => (profile, last_moment),
     };
     let (export, body) = (profile.export.map(|(name, attributes, _)| (name, attributes)), to_json(event));
-    let (count, bytes, last) = journal::mail::measure(db, &topic, mail::MESSAGES)?;
+    let (count, bytes, last) = journal::topics::measure(db, &topic, topics::MESSAGES)?;
     Ok(Err(match export {
         _ if name.to_string() != format!("/residents/{id}") && export.as_ref().is_none_or(|(its, _)| its != name) => {
             Taken::Refused(format!("it is not {name}"))
@@ -79,7 +79,7 @@ fn queue(
         _ if !profile.takes_messages => {
             Taken::Refused("it takes no messages: give its jacket `wake = { message = true }`".into())
         }
-        _ if journal::mail::first(db, &topic, mail::LEAVING)?.is_some() => Taken::Busy("it is moving".into()),
+        _ if journal::topics::first(db, &topic, topics::LEAVING)?.is_some() => Taken::Busy("it is moving".into()),
         _ if count >= limits::MAILBOX || bytes + body.len() > limits::MAILBOX_BYTES => Taken::Busy(format!(
             "it has its limit of {} messages or {} waiting",
             limits::MAILBOX,
@@ -90,9 +90,9 @@ fn queue(
                 .and_then(|key| key.split('/').nth(1)?.parse::<u64>().ok())
                 .map_or(0, |last| last.saturating_add(1));
             for (key, body) in
-                [(format!("{}{number:020}/{receipt}", mail::MESSAGES), body), (receipt.to_owned(), Vec::new())]
+                [(format!("{}{number:020}/{receipt}", topics::MESSAGES), body), (receipt.to_owned(), Vec::new())]
             {
-                journal::mail::replace(db, &Letter { topic: topic.clone(), key, body, keep_until })?;
+                journal::topics::replace(db, &TopicRecord { topic: topic.clone(), key, body, keep_until })?;
             }
             return Ok(Ok(export.unwrap_or((name.clone(), Attributes::new()))));
         }
@@ -102,7 +102,7 @@ fn queue(
 impl Node {
     pub async fn take_message(self: Arc<Self>, sender: Arc<Identity>, offer: Offer) -> Result<Taken> {
         let Offer { resident, name, id, source, data, chain, hold } = offer;
-        let (receipt, topic) = (receipt(&sender.name, &id), mail::resident(resident));
+        let (receipt, topic) = (receipt(&sender.name, &id), topics::resident(resident));
         let mut event = Event::new(MESSAGE, source, id, clock::now(), self.name.clone(), data).in_chain(chain);
         event.attributes.extend([
             ("to".into(), json!(name)),
@@ -127,9 +127,9 @@ impl Node {
         }
         let wait = Wait { until: clock::now() + hold.min(LONGEST_HOLD), topics: vec![topic], watches: Vec::new() };
         loop {
-            let heard = self.bell.rings();
+            let generation = self.notifier.generation();
             match self.journal.look(|db| standing(db, resident, &receipt))? {
-                Some(Taken::Queued) if clock::now() < wait.until => self.listen(&wait, heard).await,
+                Some(Taken::Queued) if clock::now() < wait.until => self.listen(&wait, generation).await,
                 // Without a receipt it has moved on, with the message.
                 taken => return Ok(taken.unwrap_or(Taken::Queued)),
             }

@@ -11,10 +11,10 @@ use wvm_fleet::clock;
 use wvm_types::{RunId, Signed, Span, to_json};
 use wvm_worklet::{
     Reason, Refusal, Resolution, Run,
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
-use super::{Held, NotTaken, frame};
+use super::{HeldRun, NotTaken, frame};
 use crate::{
     daemon::Node,
     journal::{self, runs},
@@ -28,9 +28,12 @@ const REMEMBER: Span = Span::days(90);
 
 /// Records that a run has reached this epoch, and says whether that is news.
 fn fence(db: &Connection, run: RunId, epoch: i64) -> Result<bool> {
-    let (topic, key) = (mail::run(run), format!("{}{epoch}", mail::EPOCHS));
-    Ok(journal::mail::post(db, &Letter { topic, key, body: to_json(&epoch), keep_until: clock::now() + REMEMBER })?
-        .is_none())
+    let (topic, key) = (topics::run(run), format!("{}{epoch}", topics::EPOCHS));
+    Ok(journal::topics::post(
+        db,
+        &TopicRecord { topic, key, body: to_json(&epoch), keep_until: clock::now() + REMEMBER },
+    )?
+    .is_none())
 }
 
 impl Node {
@@ -38,9 +41,9 @@ impl Node {
     pub async fn cancel(&self, signed: Signed) -> Result<RunId, NotTaken> {
         let ((Cancellation { run }, signer), now) = (self.trust.open(&signed).map_err(Refusal::from)?, clock::now());
         signer.valid_at(now).map_err(Refusal::from)?;
-        self.post(Letter {
-            topic: mail::run(run),
-            key: mail::CANCEL.into(),
+        self.post(TopicRecord {
+            topic: topics::run(run),
+            key: topics::CANCEL.into(),
             body: to_json(&signed),
             keep_until: now + REMEMBER,
         })
@@ -57,7 +60,7 @@ impl Node {
     /// That of the run, or of one that it descends from.
     pub(super) fn cancellation(&self, run: &Run) -> Result<Option<Signed>> {
         for (topic, key) in run.cancellations() {
-            if let Some((_, json)) = self.journal.look(|db| journal::mail::read(db, &topic, &key))?.pop() {
+            if let Some((_, json)) = self.journal.look(|db| journal::topics::read(db, &topic, &key))?.pop() {
                 return Ok(serde_json::from_slice(&json)?);
             }
         }
@@ -72,45 +75,45 @@ impl Node {
             .await?
             .ok_or_else(|| Reason::Unauthorized.because(format!("no host that answers knows of a run {id}")))?;
         let held =
-            Held::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
-        let (epoch, commit, news) = (held.run().epoch(), held.first_commit(), held.news());
+            HeldRun::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
+        let (epoch, commit, update) = (held.run().epoch(), held.first_commit(), held.update());
         if self.epoch(id)? > epoch
             || !self.journal.write(move |db| Ok(fence(db, id, epoch)? && commit.apply(db)?)).await?
         {
             return Err(Reason::Replayed.because("the run has been resolved meanwhile: look at it again").into());
         }
         warn!(run = %id, by = %signer.name, "took the run over");
-        self.board.seat(id).reach(epoch);
-        self.ring(&mail::run(id));
+        self.active.handle(id).reach(epoch);
+        self.ring(&topics::run(id));
         self.dismiss_strays(held.run()).await?;
         held.start();
-        Ok(Ordered { run: id, unreachable: self.tell_all(EPOCHS_PATH, frame(&news)).await })
+        Ok(Ordered { run: id, unreachable: self.tell_all(EPOCHS_PATH, frame(&update)).await })
     }
 
     /// Keeps news of a run's new epoch, which the signatures in it prove.
-    pub async fn hear_epoch(&self, framed: &Bytes) -> Result<(), NotTaken> {
-        let (run, situation) = self.open_news(framed)?;
+    pub async fn receive_epoch(&self, framed: &Bytes) -> Result<(), NotTaken> {
+        let (run, situation) = self.open_update(framed)?;
         if run.epoch() == 0 {
             return Err(Reason::Unauthorized.because("the run has not been resolved").into());
         }
-        let news = runs::News::of(&run, &situation);
+        let update = runs::RunUpdate::of(&run, &situation);
         self.supersede(run.id, run.epoch()).await?;
         self.dismiss_strays(&run).await?;
-        self.board.seat(run.id).show(news.clone());
-        Ok(self.journal.write(move |db| runs::record(db, &news).map(drop)).await?)
+        self.active.handle(run.id).show(update.clone());
+        Ok(self.journal.write(move |db| runs::record(db, &update).map(drop)).await?)
     }
 
     /// Ends whatever this host holds of a run's earlier epochs, and refuses them from now on.
     pub(super) async fn supersede(&self, run: RunId, epoch: i64) -> Result<()> {
         self.journal.write(move |db| fence(db, run, epoch)).await?;
-        self.board.seat(run).reach(epoch);
-        self.ring(&mail::run(run));
+        self.active.handle(run).reach(epoch);
+        self.ring(&topics::run(run));
         Ok(())
     }
 
     /// The latest epoch of a run that this host knows of.
     pub(super) fn epoch(&self, run: RunId) -> Result<i64> {
-        let known = self.journal.look(|db| journal::mail::read(db, &mail::run(run), mail::EPOCHS))?;
+        let known = self.journal.look(|db| journal::topics::read(db, &topics::run(run), topics::EPOCHS))?;
         known.iter().try_fold(0, |latest: i64, (_, json)| Ok(latest.max(serde_json::from_slice(json)?)))
     }
 

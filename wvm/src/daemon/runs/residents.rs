@@ -11,7 +11,7 @@ use wvm_types::{RunId, Signed, limits, text::join, to_json};
 use wvm_worklet::{
     Reason, Refusal, Run,
     custody::{Order, Verb},
-    mail::{self, Letter},
+    topics::{self, TopicRecord},
 };
 
 use super::{NotTaken, moves::has_gone};
@@ -47,17 +47,17 @@ impl Node {
     fn describe(&self, stored: custody::Resident) -> Resident {
         let custody::Resident { id, run, worklet, step, waiting_for, phase, profile, .. } = stored;
         let ((rounds, last), (paused, _)) = (phase.rounds(), Order::standing(id, &self.world()));
-        let (abode, work) = (phase.abode().cloned().unwrap_or_default(), phase.work());
-        let waiting = self.journal.look(|db| journal::mail::measure(db, &mail::resident(id), mail::MESSAGES));
+        let (placement, work) = (phase.placement().cloned().unwrap_or_default(), phase.work());
+        let waiting = self.journal.look(|db| journal::topics::measure(db, &topics::resident(id), topics::MESSAGES));
         Resident {
             host: self.name.clone(),
             last: last.cloned(),
             name: profile.export.map(|(name, ..)| name),
             may_move: profile.may_move,
             follow: profile.follow,
-            moves: abode.moves,
-            heeded: abode.heeded,
-            error: abode.error,
+            moves: placement.moves,
+            heeded: placement.heeded,
+            error: placement.error,
             messages: waiting.map_or(0, |(count, ..)| count),
             tuple_bytes: work.map_or(0, |work| work.tuple_bytes),
             id,
@@ -79,7 +79,9 @@ impl Node {
                 let (db, mut here) = (db.unchecked_transaction()?, Vec::new());
                 // One that has gone is released in a moment, so a few more make up for those.
                 for it in custody::residents(&db, run, from, count + GOING)? {
-                    if here.len() < count && !has_gone(&db, it.id, it.phase.abode().map_or(0, |abode| abode.moves))? {
+                    if here.len() < count
+                        && !has_gone(&db, it.id, it.phase.placement().map_or(0, |placement| placement.moves))?
+                    {
                         here.push(it);
                     }
                 }
@@ -118,7 +120,7 @@ impl Node {
                 .is_some_and(|it| it.epoch() < run.epoch())
             {
                 let order = Order { resident: stray.id, verb: Verb::Cancel, at: clock::now() };
-                self.post(order.letter(&self.name, stray.last_moment)).await?;
+                self.post(order.topic_record(&self.name, stray.last_moment)).await?;
             }
         }
         Ok(())
@@ -130,7 +132,7 @@ impl Node {
         signer.valid_at(clock::now()).map_err(Refusal::from)?;
         let first = self.journal.look(|db| custody::residents(db, None, Some(order.resident), 1))?.pop();
         let Some(stored) = first.filter(|stored| stored.id == order.resident) else { return Ok(None) };
-        let Letter { key, body, .. } = order.letter(&signer.name, stored.last_moment);
+        let TopicRecord { key, body, .. } = order.topic_record(&signer.name, stored.last_moment);
         if !self.write_to(order.resident, None, vec![(key, body)]).await? {
             return Ok(None);
         }

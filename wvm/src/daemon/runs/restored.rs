@@ -6,13 +6,13 @@ use tracing::{info, warn};
 use wvm_fleet::clock;
 use wvm_worklet::Situation;
 
-use super::Held;
-use crate::journal::{backup, runs::News};
+use super::HeldRun;
+use crate::journal::{backup, runs::RunUpdate};
 
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
 const LOOK_SELDOM: Duration = Duration::from_secs(60);
 
-impl Held {
+impl HeldRun {
     /// Whether it is to go on from here. A resolution ends the task of any but a resident, which the new epoch comes back to.
     pub(super) async fn await_word(&self) -> bool {
         let (node, run, mut pause) = (&self.node, self.run(), LOOK_AGAIN);
@@ -22,21 +22,21 @@ impl Held {
         warn!(run = %run.id, "it was restored from a backup, and waits for `wvm resolve`");
         let waiting_for =
             Some("`wvm resolve`, since it was restored from a backup and may have gone on after that".into());
-        self.show(News::of(run, &Situation { in_doubt: true, waiting_for, ..self.custody.situation().clone() }));
+        self.show(RunUpdate::of(run, &Situation { in_doubt: true, waiting_for, ..self.custody.situation().clone() }));
         while clock::now() < run.last_moment() {
             let later = node.known_elsewhere(run).await.map(|found| found.run);
             if later.is_some_and(|it| it.verdict().is_some() || run.is_whole() && it.trail.len() > run.trail.len()) {
                 info!(run = %run.id, "dropped the restored copy, since the run has gone on");
                 return false;
             }
-            if tokio::time::timeout(pause, self.seat.outgrown(run.epoch())).await.is_ok() {
+            if tokio::time::timeout(pause, self.handle.outgrown(run.epoch())).await.is_ok() {
                 break;
             }
             pause = LOOK_SELDOM.min(2 * pause);
         }
         // Past its last moment it can only report that it has expired.
         let stay = self.stay().key;
-        self.insist(|| {
+        self.retry_forever(|| {
             let stay = stay.clone();
             node.journal.write(move |db| backup::clear(db, &stay))
         })

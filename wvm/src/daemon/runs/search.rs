@@ -12,7 +12,7 @@ use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
 use crate::{
     daemon::{Node, peers::QUESTION},
-    journal::runs::{self, Heading, News},
+    journal::runs::{self, RunSummary, RunUpdate},
     protocol::{Cursor, Runs},
 };
 
@@ -39,8 +39,8 @@ impl Found {
         self.run.parent().is_some() && self.run.verdict() == Some(Status::Succeeded)
     }
 
-    pub fn news(&self) -> News {
-        News::of(&self.run, &self.situation)
+    pub fn update(&self) -> RunUpdate {
+        RunUpdate::of(&self.run, &self.situation)
     }
 
     pub fn report(&self, with_receipt: bool) -> Report {
@@ -86,20 +86,21 @@ impl Node {
 
     /// The same, although an operator may have ended its epoch.
     fn latest(&self, id: RunId) -> Result<Option<Found>> {
-        let shown = self.board.seat(id).latest();
+        let shown = self.active.handle(id).latest();
         let open = |(situation, envelope): (Situation, Envelope)| {
             anyhow::Ok(Found { run: self.verifier.open_envelope(envelope)?, situation })
         };
-        let is_final = shown.as_ref().is_some_and(|news| news.heading.is_final());
-        let shown = shown.map(|news| open((news.situation.clone(), news.envelope.whole().clone()))).transpose()?;
+        let is_final = shown.as_ref().is_some_and(|update| update.summary.is_final());
+        let shown =
+            shown.map(|update| open((update.situation.clone(), update.envelope.whole().clone()))).transpose()?;
         if is_final {
             return Ok(shown);
         }
-        Ok(later(self.journal.look(|db| runs::news(db, id))?.map(open).transpose()?, shown))
+        Ok(later(self.journal.look(|db| runs::update(db, id))?.map(open).transpose()?, shown))
     }
 
     fn read_found(&self, id: RunId, framed: Result<bytes::Bytes, String>) -> Option<Found> {
-        let (run, situation) = self.open_news(&framed.ok()?).ok()?;
+        let (run, situation) = self.open_update(&framed.ok()?).ok()?;
         (run.id == id).then_some(Found { run, situation })
     }
 
@@ -152,8 +153,8 @@ impl Node {
 
     /// A run once it has ended or its trail is longer than `after`, or else as it stands at `until`.
     pub async fn watch(&self, id: RunId, after: Option<usize>, until: Instant) -> Result<Option<Found>> {
-        let seat = self.board.seat(id);
-        let mut news = seat.news.subscribe();
+        let handle = self.active.handle(id);
+        let mut update = handle.update.subscribe();
         let is_awaited =
             |it: &Found| it.run.verdict().is_some() || after.is_some_and(|after| it.run.visits().count() > after);
         let mut found = self.known(id)?;
@@ -161,8 +162,8 @@ impl Node {
             // News comes to the origin by itself, so there a quick run needs no search.
             if found.as_ref().is_some_and(|found| found.run.origin == self.name && !is_awaited(found)) {
                 let look_at = until.min(Instant::now() + LOOK_AGAIN);
-                while !found.as_ref().is_some_and(is_awaited) && timeout_at(look_at, news.changed()).await.is_ok() {
-                    if after.is_some() || seat.latest().is_some_and(|news| news.heading.is_final()) {
+                while !found.as_ref().is_some_and(is_awaited) && timeout_at(look_at, update.changed()).await.is_ok() {
+                    if after.is_some() || handle.latest().is_some_and(|update| update.summary.is_final()) {
                         found = self.known(id)?;
                     }
                 }
@@ -173,7 +174,7 @@ impl Node {
             match &found {
                 Some(it) if is_awaited(it) || Instant::now() >= until => return Ok(found),
                 Some(it) if it.run.origin != self.name => {
-                    drop(timeout_at(until.min(Instant::now() + LOOK_AGAIN), news.changed()).await)
+                    drop(timeout_at(until.min(Instant::now() + LOOK_AGAIN), update.changed()).await)
                 }
                 Some(_) => {}
                 None => return Ok(None),
@@ -182,7 +183,7 @@ impl Node {
     }
 
     /// This host's part of a page, and one more to show whether there is another.
-    pub async fn headings(&self, query: &PageQuery) -> Result<Vec<Heading>> {
+    pub async fn summaries(&self, query: &PageQuery) -> Result<Vec<RunSummary>> {
         let (name, before, count) =
             (query.name.clone(), query.before.map(|Cursor(time, id)| (time, id)), query.count() + 1);
         let only_held = query.unfinished;
@@ -192,12 +193,12 @@ impl Node {
     /// A page of the whole fleet's runs, each from the host that knows the most of it.
     pub async fn page<T>(&self, query: &PageQuery, show: impl Fn(&Found) -> Option<T>) -> Result<Runs<T>> {
         let query_text = query.text();
-        let (others, mut unreachable) = self.gather::<Vec<Heading>>(&format!("{RUNS_PATH}?{query_text}")).await;
-        let mut best = BTreeMap::<RunId, (Heading, Name)>::new();
-        for (host, headings) in [(self.name.clone(), self.headings(query).await?)].into_iter().chain(others) {
-            for heading in headings {
-                if best.get(&heading.id).is_none_or(|(known, _)| heading.rank > known.rank) {
-                    best.insert(heading.id, (heading, host.clone()));
+        let (others, mut unreachable) = self.gather::<Vec<RunSummary>>(&format!("{RUNS_PATH}?{query_text}")).await;
+        let mut best = BTreeMap::<RunId, (RunSummary, Name)>::new();
+        for (host, summaries) in [(self.name.clone(), self.summaries(query).await?)].into_iter().chain(others) {
+            for summary in summaries {
+                if best.get(&summary.id).is_none_or(|(known, _)| summary.rank > known.rank) {
+                    best.insert(summary.id, (summary, host.clone()));
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! One attempt of a step: its turn in the host's queue, its adapters, and the sentry that may halt it.
+//! One attempt of a step: its turn in the host's queue, its adapters, and the watchdog that may halt it.
 
 use serde_json::Value;
 use tokio_util::task::task_tracker::TaskTrackerToken;
@@ -6,12 +6,12 @@ use tracing::info;
 use wvm_adapters::Prepared;
 use wvm_types::{Capability, Fault, Name, Outcome, text::printable};
 use wvm_worklet::{
-    custody::{Attempt, Failure, Job, Sentry},
-    mail,
+    custody::{Attempt, Failure, Job, Watchdog},
+    topics,
     tuples::Load,
 };
 
-use super::Held;
+use super::HeldRun;
 use crate::{
     attempt::{Surroundings, attempt},
     daemon::calls::CallSource,
@@ -22,20 +22,20 @@ use crate::{
 /// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
 pub(super) type Changing = Option<TaskTrackerToken>;
 
-impl Held {
+impl HeldRun {
     pub(super) async fn work(
         &mut self,
-        (job, sentry): &(Job, Sentry),
-        mut heard: u64,
+        (job, watchdog): &(Job, Watchdog),
+        mut generation: u64,
         changing: &mut Changing,
     ) -> Attempt {
         let node = self.node.clone();
         let hops: Vec<Name> = self.run().hops().take(8).chain([&self.run().origin]).cloned().collect();
         let halt = async {
             loop {
-                node.listen(&sentry.wait, heard).await;
-                heard = node.bell.rings();
-                if let Some(failure) = sentry.check(&node.world()) {
+                node.listen(&watchdog.wait, generation).await;
+                generation = node.notifier.generation();
+                if let Some(failure) = watchdog.check(&node.world()) {
                     return failure;
                 }
             }
@@ -43,7 +43,7 @@ impl Held {
         let mut admission = None;
         let module = async {
             let module = node.module(job.module, &hops).await;
-            admission = Some(node.turnstile.enter(sentry.rank, || node.settings().limits.junctions).await);
+            admission = Some(node.junction_slots.enter(watchdog.rank, || node.settings().limits.junctions).await);
             module
         };
         let mut step = Step { held: self, changing };
@@ -65,7 +65,7 @@ impl Held {
 }
 
 struct Step<'a> {
-    held: &'a mut Held,
+    held: &'a mut HeldRun,
     changing: &'a mut Changing,
 }
 
@@ -90,8 +90,8 @@ impl Surroundings for Step<'_> {
     async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
         let node = self.held.node.clone();
         // A junction that was running when the freeze came waits here, for as long as its timeout lets it.
-        while let (heard, Some(_)) = (node.bell.rings(), node.freeze()) {
-            node.rung(mail::MAINTENANCE, heard).await;
+        while let (generation, Some(_)) = (node.notifier.generation(), node.freeze()) {
+            node.notified(topics::MAINTENANCE, generation).await;
         }
         node.trust.revocations.check(&self.held.run().signer).map_err(|why| Fault::Denied(why.to_string()))?;
         if self.changing.is_none() {
@@ -115,8 +115,8 @@ impl Surroundings for Step<'_> {
     fn pages(&self) -> Load {
         let node = self.held.node.clone();
         Box::new(move |id, key| {
-            let letter = node.journal.look(|db| journal::mail::first(db, &mail::resident(id), key));
-            letter.map(|it| it.map(|(_, body)| body)).map_err(|why| format!("{why:#}"))
+            let topic_record = node.journal.look(|db| journal::topics::first(db, &topics::resident(id), key));
+            topic_record.map(|it| it.map(|(_, body)| body)).map_err(|why| format!("{why:#}"))
         })
     }
 

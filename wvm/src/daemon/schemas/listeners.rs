@@ -13,7 +13,7 @@ use tracing::{debug, warn};
 use wvm_gauges::Packager;
 use wvm_types::{limits, text::clip};
 
-use super::{Standing, Unread, framing::Framing};
+use super::{ReadState, Unread, framing::Framing};
 use crate::{
     config::{Endpoint, Listening},
     daemon::{
@@ -143,7 +143,7 @@ impl Node {
             Ok(is_match) => is_match.then(|| event.into()),
             Err(why) => {
                 event.data = json!({"line": clip(line, limits::EXCERPT_BYTES)});
-                Some(Unread { standing: Standing::Malformed(why), ..event.into() })
+                Some(Unread { read_state: ReadState::Malformed(why), ..event.into() })
             }
         }
     }

@@ -1,11 +1,11 @@
 //! Events that name a schema: they wait their turn, are validated and processed, and go to the rules or to the dead letters.
 
+mod bundles;
 mod drops;
 mod framing;
 mod listeners;
 mod reader;
 mod replay;
-mod shelf;
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ use anyhow::{Context as _, Result};
 use tokio::sync::{Mutex, Semaphore};
 use wvm_types::{Event, Name, limits, to_json};
 
-use self::{drops::DropCounts, reader::Reader, shelf::Shelves};
+use self::{bundles::BundleCache, drops::DropCounts, reader::Reader};
 pub use self::{listeners::Listener, reader::Verdicts};
 use super::{Node, gauges::Engine};
 use crate::protocol::DeadLetter;
 
 pub struct Schemas {
-    pub shelves: Shelves,
+    pub bundles: BundleCache,
     pub dropped_datagrams: DropCounts,
     /// It is fair, so events are read in the order that they came.
     turn: Mutex<()>,
@@ -29,7 +29,7 @@ pub struct Schemas {
 impl Default for Schemas {
     fn default() -> Self {
         Self {
-            shelves: Shelves::default(),
+            bundles: BundleCache::default(),
             dropped_datagrams: DropCounts::default(),
             turn: Mutex::new(()),
             room: Arc::new(Semaphore::new(limits::UNREAD_BYTES)),
@@ -41,10 +41,10 @@ pub struct Unread {
     pub event: Event,
     /// The gauge and the probe that gave it.
     pub probe: Option<(Name, Name)>,
-    pub standing: Standing,
+    pub read_state: ReadState,
 }
 
-pub enum Standing {
+pub enum ReadState {
     New,
     Replayed,
     /// A packager could make nothing of it.
@@ -53,13 +53,13 @@ pub enum Standing {
 
 impl From<Event> for Unread {
     fn from(event: Event) -> Self {
-        Self { event, probe: None, standing: Standing::New }
+        Self { event, probe: None, read_state: ReadState::New }
     }
 }
 
 impl From<DeadLetter> for Unread {
     fn from(DeadLetter { event, probe, .. }: DeadLetter) -> Self {
-        Self { event, probe, standing: Standing::Replayed }
+        Self { event, probe, read_state: ReadState::Replayed }
     }
 }
 

@@ -19,7 +19,7 @@ use wvm_types::{
     to_json,
 };
 
-use super::{Standing, Unread};
+use super::{ReadState, Unread};
 use crate::{
     daemon::{
         Node,
@@ -56,13 +56,13 @@ pub(super) struct Reader {
 impl Reader {
     pub fn new(node: Arc<Node>) -> Self {
         let (tables, settled, passed, dead, notices) = Default::default();
-        Self { catalogue: node.schemas.shelves.catalogue(), node, tables, settled, passed, dead, notices, dropped: 0 }
+        Self { catalogue: node.schemas.bundles.catalogue(), node, tables, settled, passed, dead, notices, dropped: 0 }
     }
 
     pub async fn read(&mut self, one: Unread) -> Result<()> {
         let identity = events::identity(&one.event);
-        let result = match &one.standing {
-            Standing::Malformed(why) => Err(Reason::Malformed.at("", why)),
+        let result = match &one.read_state {
+            ReadState::Malformed(why) => Err(Reason::Malformed.at("", why)),
             _ if !names_a_schema(&one.event) => {
                 self.passed.push(one);
                 return Ok(());
@@ -97,8 +97,8 @@ impl Reader {
         Ok(understood)
     }
 
-    fn bury(&mut self, Unread { event, probe, standing }: Unread, rejection: Rejection) {
-        if !matches!(standing, Standing::Replayed) {
+    fn bury(&mut self, Unread { event, probe, read_state }: Unread, rejection: Rejection) {
+        if !matches!(read_state, ReadState::Replayed) {
             let [id, source, kind] = [&event.id, &event.source, &event.kind].map(|it| clip(it, 1024));
             // Not the error, which may quote an event that not everyone may read.
             let data =
@@ -112,7 +112,7 @@ impl Reader {
         warn!("cannot get the schema for {}: {}", printable(&wanted), printable(&why));
         let data = json!({"wanted": wanted, "error": why});
         self.notices.push(self.node.new_event("wvm.schema.unknown", SOURCE.into(), data));
-        self.node.schemas.shelves.note_failure(wanted, why);
+        self.node.schemas.bundles.note_failure(wanted, why);
     }
 
     pub fn settle<T>(
@@ -138,7 +138,7 @@ impl Shelf for Reader {
     }
 
     fn compiled(&self, listing: &Listing) -> Option<Arc<Bundle>> {
-        self.node.schemas.shelves.compiled(&listing.digest)
+        self.node.schemas.bundles.compiled(&listing.digest)
     }
 }
 
@@ -149,11 +149,11 @@ impl Host for Reader {
 
     async fn look_up(&mut self, claim: &Claim) -> bool {
         let (node, wanted) = (self.node.clone(), clip(&claim.to_string(), 1024));
-        if node.schemas.shelves.failure(&wanted).is_some() {
+        if node.schemas.bundles.failure(&wanted).is_some() {
             return false;
         }
         Box::pin(node.pull_listings()).await;
-        let earlier = std::mem::replace(&mut self.catalogue, node.schemas.shelves.catalogue());
+        let earlier = std::mem::replace(&mut self.catalogue, node.schemas.bundles.catalogue());
         let has_news = !Arc::ptr_eq(&earlier, &self.catalogue);
         if !has_news {
             self.note_failure(wanted, "no host that was asked has a bundle for it".into());
@@ -162,7 +162,7 @@ impl Host for Reader {
     }
 
     async fn fetch(&mut self, listing: &Arc<Listing>) -> Result<(), String> {
-        if let Some(why) = self.node.schemas.shelves.failure(&listing.to_string()) {
+        if let Some(why) = self.node.schemas.bundles.failure(&listing.to_string()) {
             return Err(why);
         }
         let compiled = Box::pin(self.node.compile_bundle(listing.clone())).await;

@@ -47,7 +47,7 @@ impl Node {
     pub async fn replay(self: Arc<Self>, operator: Arc<Identity>, kind: Option<String>) -> Result<Replayed> {
         let positions = self.journal.scan(move |db| dead_letters::positions(db, kind.as_deref())).await?;
         let mut replayed = Replayed { host: self.name.clone(), taken: 0, dropped: 0, still_dead: 0 };
-        self.schemas.shelves.forget_failures();
+        self.schemas.bundles.forget_failures();
         for some in positions.chunks(AT_ONCE) {
             let mut letters = self.letters_for((&operator, "publish"), some).await?;
             replayed.still_dead += letters.extract_if(.., |it| it.rejection.reason == Reason::Malformed).count();

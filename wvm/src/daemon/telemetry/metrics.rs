@@ -108,8 +108,8 @@ impl Node {
         set(&Family("last_reload_successful", &[], "Whether the last SIGHUP was taken."), &[], flag(is_reloaded));
         let until = settings.credentials.signer.identity.not_after;
         set(&Family("certificate_expiry_time_seconds", &[], "When its certificate ends."), &[], seconds(until));
-        let (held, in_doubt) = self.board.census(&self.name);
-        for (state, count) in [("active", held - in_doubt), ("in-doubt", in_doubt), ("parked", self.lot.count())] {
+        let (held, in_doubt) = self.active.census(&self.name);
+        for (state, count) in [("active", held - in_doubt), ("in-doubt", in_doubt), ("parked", self.parked.count())] {
             set(&Family("runs_held", &["state"], "Runs in this host's custody."), &[state], count as f64);
         }
         let members = self.members.all();

@@ -39,7 +39,7 @@ pub struct Comparison {
 impl Names {
     fn versions(&self) -> Versions {
         let now = clock::now();
-        self.book
+        self.bindings_by_key
             .read()
             .iter()
             .filter(|(_, it)| !it.binding.is_spent(now))
@@ -53,28 +53,32 @@ impl Names {
         if Digest::of(&to_json(&mine)) == theirs.summary {
             return Some(Vec::new());
         }
-        let (theirs, book) = (theirs.versions?, self.book.read());
+        let (theirs, bindings_by_key) = (theirs.versions?, self.bindings_by_key.read());
         let later = mine.iter().filter(|(key, at)| theirs.get(*key).is_none_or(|known| known < at));
-        Some(later.filter_map(|(key, _)| Some(book.get(key)?.signed.clone())).take(AT_ONCE).collect())
+        Some(later.filter_map(|(key, _)| Some(bindings_by_key.get(key)?.signed.clone())).take(AT_ONCE).collect())
     }
 
     /// This signer's, which are next to each other.
     pub(super) fn signed_by(&self, signer: &Name) -> Vec<Arc<Bound>> {
-        self.book.read().range(format!("{signer} ")..format!("{signer}!")).map(|(_, it)| it.clone()).collect()
+        self.bindings_by_key
+            .read()
+            .range(format!("{signer} ")..format!("{signer}!"))
+            .map(|(_, it)| it.clone())
+            .collect()
     }
 
     /// Refuses a new name to a gauge of this host, which has `pending` others on their way, if there is no room.
     pub fn check_room(&self, me: &Name, pending: usize, name: &Path) -> Result<(), String> {
-        let count = self.book.read().len() + pending;
+        let count = self.bindings_by_key.read().len() + pending;
         let is_full = count >= limits::BINDINGS
             || count >= limits::BINDINGS_SIGNED && self.signed_by(me).len() + pending >= limits::BINDINGS_SIGNED;
-        if is_full && !self.standing.lock().aliases.contains_key(name) { Err(no_room()) } else { Ok(()) }
+        if is_full && !self.effective.lock().aliases.contains_key(name) { Err(no_room()) } else { Ok(()) }
     }
 
     fn keep(&self, bindings: &[Arc<Bound>]) {
-        let mut book = self.book.write();
+        let mut bindings_by_key = self.bindings_by_key.write();
         for bound in bindings {
-            let known = book.entry(bound.key()).or_insert(bound.clone());
+            let known = bindings_by_key.entry(bound.key()).or_insert(bound.clone());
             *known = if known.binding.at < bound.binding.at { bound.clone() } else { known.clone() };
         }
     }
@@ -106,7 +110,12 @@ impl Node {
     ) -> Arc<Bound> {
         let (signer, mut binding) =
             (&self.settings().credentials.signer, Binding { name, at: clock::now(), until: None, author, meaning });
-        let own = self.names.book.read().get(&binding.author.key(&self.name, &binding.name)).map(|it| it.binding.at);
+        let own = self
+            .names
+            .bindings_by_key
+            .read()
+            .get(&binding.author.key(&self.name, &binding.name))
+            .map(|it| it.binding.at);
         binding.at = own.max(after).map_or(binding.at, |after| binding.at.max(after + Span::millis(1)));
         binding.until = lasts.map(|lasts| binding.at + lasts);
         Arc::new(Bound { signed: signer.sign(&HostBinding(binding.clone())), binding, signer: signer.identity.clone() })
@@ -114,15 +123,15 @@ impl Node {
 
     /// Nothing if the name stands so already, with half its lease to go.
     pub fn sign_alias(&self, gauge: Name, Alias { name, to, lasts }: Alias) -> Option<Arc<Bound>> {
-        let (standing, meaning) = (self.names.standing.lock().aliases.get(&name).cloned(), Some(Meaning::Alias(to)));
+        let (effective, meaning) = (self.names.effective.lock().aliases.get(&name).cloned(), Some(Meaning::Alias(to)));
         let is_fresh = |until: Option<Time>| {
             until.zip(lasts).map_or(until.is_none() && lasts.is_none(), |(until, lasts)| {
                 2 * until.since(clock::now()).as_millis() > lasts.as_millis()
             })
         };
-        let is_so = standing.as_ref().is_some_and(|it| it.binding.meaning == meaning && is_fresh(it.binding.until));
+        let is_so = effective.as_ref().is_some_and(|it| it.binding.meaning == meaning && is_fresh(it.binding.until));
         (!is_so).then(|| {
-            self.sign_binding((name, Author::Gauge(gauge)), meaning, (lasts, standing.map(|it| it.binding.at)))
+            self.sign_binding((name, Author::Gauge(gauge)), meaning, (lasts, effective.map(|it| it.binding.at)))
         })
     }
 
@@ -161,12 +170,12 @@ impl Node {
             return Err(Reason::Unauthorized.because(why).into());
         }
         for Bound { binding, .. } in bindings.iter().map(|it| &**it) {
-            let why = match self.names.standing.lock().aliases.get(&binding.name).map(|it| &it.binding) {
+            let why = match self.names.effective.lock().aliases.get(&binding.name).map(|it| &it.binding) {
                 Some(later) if later.at > binding.at => Reason::Clock.because(format!(
                     "{} was bound at {}, later than this by the operator's clock",
                     binding.name, later.at
                 )),
-                standing if binding.meaning.is_some() || standing.is_some_and(|it| it.meaning.is_some()) => continue,
+                effective if binding.meaning.is_some() || effective.is_some_and(|it| it.meaning.is_some()) => continue,
                 _ => Reason::Malformed.because(format!(
                     "{} is no alias. An export goes with its resident, or from its host's file",
                     binding.name
@@ -211,9 +220,9 @@ impl Node {
 
     async fn adopt(&self, mut bindings: Vec<Arc<Bound>>) -> Result<(), NotTaken> {
         let (_one_at_a_time, now) = (self.names.installing.lock().await, clock::now());
-        let known = |it: &Bound| self.names.book.read().get(&it.key()).map(|known| known.binding.at);
+        let known = |it: &Bound| self.names.bindings_by_key.read().get(&it.key()).map(|known| known.binding.at);
         bindings.retain(|it| !it.binding.is_spent(now) && known(it).is_none_or(|known| known < it.binding.at));
-        let (mut total, mut signed, mut is_full) = (self.names.book.read().len(), BTreeMap::new(), false);
+        let (mut total, mut signed, mut is_full) = (self.names.bindings_by_key.read().len(), BTreeMap::new(), false);
         bindings.retain(|it| {
             let count =
                 signed.entry(it.signer.name.clone()).or_insert_with(|| self.names.signed_by(&it.signer.name).len());
@@ -235,8 +244,13 @@ impl Node {
 
     async fn forget_spent_names(&self) -> Result<()> {
         let (_one_at_a_time, now) = (self.names.installing.lock().await, clock::now());
-        let spent: Vec<String> =
-            self.names.book.write().extract_if(.., |_, it| it.binding.is_spent(now)).map(|(key, _)| key).collect();
+        let spent: Vec<String> = self
+            .names
+            .bindings_by_key
+            .write()
+            .extract_if(.., |_, it| it.binding.is_spent(now))
+            .map(|(key, _)| key)
+            .collect();
         if spent.is_empty() {
             Ok(())
         } else {

@@ -4,7 +4,7 @@ use serde_json::Value;
 use wvm_jacket::Expression;
 use wvm_types::{Outcome, Time};
 
-use crate::{Entry, Errand, Run, Verifier, approval::Tally, route::Stop};
+use crate::{ControlStep, Entry, Run, Verifier, approval::Tally, route::Stop};
 
 /// Whether any host can evaluate it again from the trail. The state of the past is not kept, and nor is the time.
 fn is_checkable(condition: &Expression) -> bool {
@@ -39,30 +39,30 @@ impl Run {
 }
 
 impl Verifier {
-    /// Refuses the entry of an errand that the run's witness sees to, if it claims more than the charter allows.
-    pub(crate) fn check_errand(&self, run: &Run, stop: &Stop, entry: &Entry) -> Result<(), String> {
+    /// Refuses the entry of a control step that the run's witness sees to, if it claims more than the charter allows.
+    pub(crate) fn check_control_step(&self, run: &Run, stop: &Stop, entry: &Entry) -> Result<(), String> {
         let (step, record) = (&run.plan.steps[stop.step], &entry.record);
         let is_excused = record.outcome == Outcome::Skipped && run.route.withheld;
-        let holds = match stop.errand {
+        let holds = match stop.control {
             _ if record.halt.is_some() => true,
-            Some(Errand::Guard) if run.check_passes(stop.step).is_err() => false,
+            Some(ControlStep::Guard) if run.check_passes(stop.step).is_err() => false,
             _ if record.outcome.is_failure() || is_excused => true,
-            Some(Errand::Guard) => match step.guard.as_ref().filter(|guard| !is_checkable(guard) && !guard.reads(&["host"])) {
+            Some(ControlStep::Guard) => match step.guard.as_ref().filter(|guard| !is_checkable(guard) && !guard.reads(&["host"])) {
                 Some(_) => true,
                 None => run.may_enter(stop.step, run.launched) == Ok(record.outcome == Outcome::Ok),
             },
             _ if record.outcome != Outcome::Ok => false,
-            Some(Errand::Branch) if step.next.choices.iter().all(|(condition, _)| is_checkable(condition)) => {
+            Some(ControlStep::Branch) if step.next.choices.iter().all(|(condition, _)| is_checkable(condition)) => {
                 run.choose_branch(stop.step, run.launched).is_ok_and(|place| record.output == place)
             }
-            Some(Errand::Branch) => step.next.places().any(|place| record.output == place),
-            Some(Errand::Join) => !run.route.falls_short(&run.plan),
-            Some(Errand::Approval) if !run.is_dry() => step.approval.as_ref().is_some_and(|approval| {
+            Some(ControlStep::Branch) => step.next.places().any(|place| record.output == place),
+            Some(ControlStep::Join) => !run.route.falls_short(&run.plan),
+            Some(ControlStep::Approval) if !run.is_dry() => step.approval.as_ref().is_some_and(|approval| {
                 matches!(self.tally(run, approval, &entry.signatures), Tally::Approved(_, output) if output == record.output)
             }),
             _ => true,
         };
-        let what = if stop.errand == Some(Errand::Approval) {
+        let what = if stop.control == Some(ControlStep::Approval) {
             "without the approval that it needs"
         } else {
             "against its conditions"

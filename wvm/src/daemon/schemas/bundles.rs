@@ -23,7 +23,7 @@ const FETCH: Duration = Duration::from_secs(10);
 /// The hosts that fetch a bundle before they need it, so that it outlives the one that it was added on.
 const KEEPERS: usize = 2;
 
-pub struct Shelves {
+pub struct BundleCache {
     catalogue: RwLock<Arc<Catalogue>>,
     compiled: Mutex<LruCache<Digest, Arc<Bundle>>>,
     /// By what was wanted: when, and why it failed.
@@ -31,7 +31,7 @@ pub struct Shelves {
     asked: Mutex<Time>,
 }
 
-impl Default for Shelves {
+impl Default for BundleCache {
     fn default() -> Self {
         let compiled = LruCache::sparse(const { NonZeroUsize::new(limits::BUNDLES_COMPILED).expect("not zero") });
         let (catalogue, asked) = Default::default();
@@ -39,7 +39,7 @@ impl Default for Shelves {
     }
 }
 
-impl Shelves {
+impl BundleCache {
     pub fn catalogue(&self) -> Arc<Catalogue> {
         self.catalogue.read().clone()
     }
@@ -72,13 +72,13 @@ impl Node {
     /// Asks a few hosts for the listings that this one has missed.
     pub(super) async fn pull_listings(self: &Arc<Self>) {
         let now = clock::now();
-        if now < *self.schemas.shelves.asked.lock() + ASK_AGAIN {
+        if now < *self.schemas.bundles.asked.lock() + ASK_AGAIN {
             return;
         }
         let others = self.live_others();
         let some: Vec<&Name> = others.sample(&mut rand::rng(), ASKED).collect();
         let _ = tokio::time::timeout(LOOKUP, join_all(some.into_iter().map(|host| self.pull_gauges(host)))).await;
-        *self.schemas.shelves.asked.lock() = clock::now();
+        *self.schemas.bundles.asked.lock() = clock::now();
     }
 
     /// The hosts that are to have a bundle whether they need it or not.
@@ -105,7 +105,7 @@ impl Node {
             .await
             .map_err(|why| why.to_string())??;
         info!(schema = %bundle.listing, "compiled a bundle");
-        self.schemas.shelves.compiled.lock().put(bundle.listing.digest, Arc::new(bundle));
+        self.schemas.bundles.compiled.lock().put(bundle.listing.digest, Arc::new(bundle));
         Ok(())
     }
 }

@@ -21,9 +21,9 @@ use wvm_worklet::{
     custody::{Custody, Wait},
 };
 
-use super::Held;
+use super::HeldRun;
 use crate::{
-    daemon::{Node, post::WATCH_EVERY},
+    daemon::{Node, notifier::WATCH_EVERY},
     journal::{
         backup,
         custody::{self, Stored},
@@ -31,7 +31,7 @@ use crate::{
     },
 };
 
-/// Parked runs wait on these topics, which nothing stirs, so that their modules are known.
+/// Parked runs wait on these topics, which nothing touches, so that their modules are known.
 const MODULE: &str = "module/";
 const WAKE_AT_ONCE: u32 = 64;
 const WATCHES_AT_ONCE: usize = 64;
@@ -40,14 +40,14 @@ const ROOM_WAIT: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
-pub struct Lot {
+pub struct ParkedRuns {
     count: AtomicUsize,
     pins: Mutex<HashMap<Digest, Pin>>,
     changed: Notify,
     watched: Notify,
 }
 
-impl Lot {
+impl ParkedRuns {
     pub fn nudge(&self) {
         self.changed.notify_one();
     }
@@ -61,28 +61,28 @@ impl Lot {
     }
 }
 
-impl Held {
-    /// `seen` is the position of the mail from before the wait was decided on.
+impl HeldRun {
+    /// `seen` is the position of the topic records from before the wait was decided on.
     pub(super) async fn park(self, wait: Wait, seen: i64) {
         let (node, modules) = (&self.node, self.run().charter.modules.values());
         let topics = wait.topics.iter().cloned().chain(wait.watches.iter().map(Watch::topic));
         let topics: Vec<String> = topics.chain(modules.clone().map(|digest| format!("{MODULE}{digest}"))).collect();
         let parking = Arc::new((self.stay(), topics));
-        node.lot.count.fetch_add(1, Ordering::Relaxed);
-        self.insist(|| {
+        node.parked.count.fetch_add(1, Ordering::Relaxed);
+        self.retry_forever(|| {
             let parking = parking.clone();
             node.journal.write_unhurried(move |db| {
                 let (stay, topics) = &*parking;
                 custody::hold(db, stay)?;
-                stay.whole().into_iter().try_for_each(|news| runs::record(db, news).map(drop))?;
+                stay.whole().into_iter().try_for_each(|update| runs::record(db, update).map(drop))?;
                 parked::park(db, &stay.key, (wait.until, topics), seen)
             })
         })
         .await;
-        node.lot.pins.lock().extend(modules.map(|digest| (*digest, node.registry.pin(*digest))));
-        node.lot.nudge();
+        node.parked.pins.lock().extend(modules.map(|digest| (*digest, node.registry.pin(*digest))));
+        node.parked.nudge();
         if !wait.watches.is_empty() {
-            node.lot.watched.notify_one();
+            node.parked.watched.notify_one();
         }
     }
 }
@@ -91,7 +91,7 @@ impl Node {
     /// Resumes every run that was in a task's hands when the daemon stopped.
     pub fn recover(self: &Arc<Self>) -> Result<()> {
         self.restore_leases()?;
-        self.lot.count.store(self.journal.look(parked::count)?, Ordering::Relaxed);
+        self.parked.count.store(self.journal.look(parked::count)?, Ordering::Relaxed);
         self.pin_parked()?;
         for held in self.journal.look(custody::active)?.iter().filter_map(|stay| self.reopen(stay)) {
             held.start();
@@ -99,13 +99,13 @@ impl Node {
         Ok(())
     }
 
-    fn reopen(self: &Arc<Self>, stay: &str) -> Option<Held> {
+    fn reopen(self: &Arc<Self>, stay: &str) -> Option<HeldRun> {
         let open = || {
             let Stored { leg, branch, resident, waiting_for, phase, envelope } =
                 self.journal.look(|db| custody::load(db, stay))?;
             let run = branch.into_iter().fold(self.verifier.open_envelope(envelope)?, Run::into_clone);
             let run = resident.into_iter().fold(run, Run::into_resident);
-            let mut held = Held::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg);
+            let mut held = HeldRun::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg);
             held.is_restored = self.journal.look(|db| backup::is_restored(db, stay))?;
             anyhow::Ok(held)
         };
@@ -115,7 +115,7 @@ impl Node {
     }
 
     fn pin_parked(&self) -> Result<()> {
-        let mut pins = self.lot.pins.lock();
+        let mut pins = self.parked.pins.lock();
         let topics = self.journal.look(|db| parked::topics(db, MODULE, "", usize::MAX))?;
         let digests = topics.iter().filter_map(|topic| topic[MODULE.len()..].parse().ok());
         *pins = digests.map(|digest| (digest, self.registry.pin(digest))).collect();
@@ -123,7 +123,7 @@ impl Node {
     }
 
     /// Wakes parked runs as they fall due.
-    pub async fn tend_lot(self: Arc<Self>) {
+    pub async fn wake_parked_runs(self: Arc<Self>) {
         loop {
             if let Err(why) = self.wake_some().await {
                 error!("{why:#}");
@@ -136,26 +136,26 @@ impl Node {
         let (next, now) = (self.journal.look(parked::next_wake)?, clock::now());
         if next.is_none_or(|next| next > now) {
             tokio::select! {
-                () = self.lot.changed.notified() => {}
+                () = self.parked.changed.notified() => {}
                 () = clock::sleep_until(next.unwrap_or_default()), if next.is_some() => {}
             }
             return Ok(());
         }
-        let _ = tokio::time::timeout(ROOM_WAIT, self.board.has_room_for(WAKE_AT_ONCE)).await;
+        let _ = tokio::time::timeout(ROOM_WAIT, self.active.has_room_for(WAKE_AT_ONCE)).await;
         for stay in self.journal.write(move |db| parked::take_due(db, now, WAKE_AT_ONCE)).await? {
-            self.lot.count.fetch_sub(1, Ordering::Relaxed);
-            self.reopen(&stay).into_iter().for_each(Held::start);
+            self.parked.count.fetch_sub(1, Ordering::Relaxed);
+            self.reopen(&stay).into_iter().for_each(HeldRun::start);
             tokio::task::yield_now().await;
         }
         self.pin_parked()
     }
 
     /// Looks at the conditions that parked runs wait on, a few at a time, and each once however many share it.
-    pub async fn tend_watches(self: Arc<Self>) {
+    pub async fn poll_watches(self: Arc<Self>) {
         let mut after = String::new();
         loop {
             match self.look_at_watches(&after).await {
-                Ok(topics) if topics.is_empty() && after.is_empty() => self.lot.watched.notified().await,
+                Ok(topics) if topics.is_empty() && after.is_empty() => self.parked.watched.notified().await,
                 Ok(topics) => after = topics.into_iter().nth(WATCHES_AT_ONCE - 1).unwrap_or_default(),
                 Err(why) => error!("{why:#}"),
             }
@@ -170,7 +170,7 @@ impl Node {
         let over: Vec<String> = topics.iter().filter(is_over).cloned().collect();
         if !over.is_empty() {
             self.journal.write(move |db| over.iter().try_for_each(|topic| parked::wake(db, topic))).await?;
-            self.lot.nudge();
+            self.parked.nudge();
         }
         Ok(topics)
     }

@@ -9,10 +9,10 @@ use wvm_types::{Digest, Name, RunId, Selector, Signed, Span, Time, limits, text:
 
 use super::{Custody, Holding, Input, Next, Wait, Work, travel::retry_at};
 use crate::{
-    Record, Site, Summons,
-    mail::{self, Chore, Letter},
+    PlacementOrder, Record, Site,
     route::Stop,
-    wire::Luggage,
+    topics::{self, RecordChange, TopicRecord},
+    wire::Snapshot,
 };
 
 /// How long a host that cannot be reached is tried, and how long after that a resident tries again unbidden.
@@ -31,18 +31,18 @@ pub enum Arrival {
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Abode {
+pub struct Placement {
     pub moves: u32,
     /// When it came here, unless it was left here.
     pub since: Option<Time>,
     pub untold: Option<Arrival>,
     /// The other hosts that it has been on.
     pub earlier: Vec<Name>,
-    /// When the latest summons that it has seen to was signed, and why its latest move or restoration failed.
+    /// When the latest placement order that it has seen to was signed, and why its latest move or restoration failed.
     pub heeded: Option<Time>,
     pub error: Option<String>,
     pub(crate) leaving: Option<Leaving>,
-    /// The summons that made it, if it is a copy, and the last two that have sent it somewhere.
+    /// The placement order that made it, if it is a copy, and the last two that have sent it somewhere.
     pub(crate) birth: Option<Signed>,
     pub(crate) warrants: Vec<Signed>,
     /// Where its junction has asked to go.
@@ -59,8 +59,9 @@ pub(crate) struct Leaving {
     /// It tells this try from others.
     pub since: Time,
     maybe_sent: bool,
-    /// When the summons for it was signed.
-    summoned: Option<Time>,
+    /// When the placement order for it was signed.
+    #[serde(rename = "summoned")]
+    ordered_at: Option<Time>,
 }
 
 /// Where a resident has gone, and how many moves it has made with that.
@@ -81,56 +82,59 @@ impl Work {
     pub(crate) fn settle(&mut self, arrival: Arrival, from: &Name, now: Time) {
         // A round that was under way when it was saved is begun again.
         self.marks.clear();
-        let abode = &mut self.abode;
-        abode.shunned.clear();
-        abode.heeded = abode.leaving.take().and_then(|it| it.summoned).or(abode.heeded);
-        (abode.since, abode.untold, abode.error, abode.rests, self.round.position) =
+        let placement = &mut self.placement;
+        placement.shunned.clear();
+        placement.heeded = placement.leaving.take().and_then(|it| it.ordered_at).or(placement.heeded);
+        (placement.since, placement.untold, placement.error, placement.rests, self.round.position) =
             (Some(now), Some(arrival), None, None, 0);
-        if arrival == Arrival::Moved && !abode.earlier.contains(from) && abode.earlier.len() < limits::LIST_ITEMS {
-            abode.earlier.push(from.clone());
+        if arrival == Arrival::Moved
+            && !placement.earlier.contains(from)
+            && placement.earlier.len() < limits::LIST_ITEMS
+        {
+            placement.earlier.push(from.clone());
         }
     }
 
     /// What tells one try at a move from every other.
     pub fn passage(&self) -> Option<String> {
-        self.abode.leaving.as_ref().map(|it| format!("{}/{}", self.abode.moves, it.since.as_millis()))
+        self.placement.leaving.as_ref().map(|it| format!("{}/{}", self.placement.moves, it.since.as_millis()))
     }
 }
 
 impl Custody {
-    /// Sees to a summons, to its junction's wish, to `follow` and to a drain, if this is a moment between rounds.
+    /// Sees to a placement order, to its junction's wish, to `follow` and to a drain, if this is a moment between rounds.
     pub(super) fn relocate(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Option<Next> {
         let (id, now) = (self.run.resident().filter(|_| work.round.attempts.began.is_none())?, site.now());
         if self.dismissed(site).is_some() {
             return None;
         }
-        let mut summoned = None;
-        let goal = match site.first_letter(&mail::resident(id), mail::SUMMONS) {
+        let mut ordered_at = None;
+        let goal = match site.first_topic_record(&topics::resident(id), topics::PLACEMENT_ORDER) {
             Some((_, json)) => {
-                self.discard(id, mail::SUMMONS);
+                self.discard(id, topics::PLACEMENT_ORDER);
                 let signed: Signed = serde_json::from_slice(&json).ok()?;
-                let (summons, _) = site.verifier().trust.open::<Summons>(&signed).ok()?;
-                summoned = Some(summons.at);
-                match summons.host {
+                let (placement_order, _) = site.verifier().trust.open::<PlacementOrder>(&signed).ok()?;
+                ordered_at = Some(placement_order.at);
+                match placement_order.host {
                     Some(host) => {
                         if site.verifier().warrant(&self.run, &signed).is_ok() {
                             // The one that names this host vouches for the sender.
                             let me = Some(&site.signer().identity.name);
-                            work.abode.warrants.retain(|it| {
+                            work.placement.warrants.retain(|it| {
                                 site.verifier().warrant(&self.run, it).is_ok_and(|it| it.host.as_ref() == me)
                             });
-                            work.abode.warrants.truncate(1);
-                            work.abode.warrants.push(signed);
+                            work.placement.warrants.truncate(1);
+                            work.placement.warrants.push(signed);
                         }
                         Ok(Some(host))
                     }
                     None => self.restore(id, &signed, work, site).map(|()| None),
                 }
             }
-            None if work.abode.wish.is_some() => Ok(work.abode.wish.take()),
+            None if work.placement.wish.is_some() => Ok(work.placement.wish.take()),
             None => {
-                work.abode.shunned.retain(|_| work.abode.rests.is_some_and(|until| now < until));
-                Ok(Some(self.better_host(id, stop, &work.abode.shunned, site)?))
+                work.placement.shunned.retain(|_| work.placement.rests.is_some_and(|until| now < until));
+                Ok(Some(self.better_host(id, stop, &work.placement.shunned, site)?))
             }
         };
         let tried = goal.clone().ok().flatten();
@@ -142,14 +146,14 @@ impl Custody {
         self.dirty = true;
         match goal {
             Ok(Some(to)) => {
-                self.put(id, mail::LEAVING, Vec::new());
+                self.put(id, topics::LEAVING, Vec::new());
                 (self.holding, self.situation.waiting_for) = (Holding::No, Some(format!("{to} to take it")));
-                work.abode.leaving =
-                    Some(Leaving { maybe_sent: site.is_linked(&to), to: to.clone(), since: now, summoned });
+                work.placement.leaving =
+                    Some(Leaving { maybe_sent: site.is_linked(&to), to: to.clone(), since: now, ordered_at });
                 return Some(Next::Connect(to));
             }
-            Ok(None) => (work.abode.heeded, work.abode.error) = (summoned.or(work.abode.heeded), None),
-            Err(why) => work.abode.stay((summoned, tried), why, now + REST),
+            Ok(None) => (work.placement.heeded, work.placement.error) = (ordered_at.or(work.placement.heeded), None),
+            Err(why) => work.placement.stay((ordered_at, tried), why, now + REST),
         }
         Some(Next::Sleep(now))
     }
@@ -159,7 +163,7 @@ impl Custody {
         let (step, me) = (&self.run.plan.steps[stop.step], &site.signer().identity.name);
         let range = step.range()?;
         let member = |host: &Name| site.members(&Selector::Host(host.clone())).pop();
-        let is_welcome = site.first_letter(mail::DRAIN, mail::DRAIN).is_none();
+        let is_welcome = site.first_topic_record(topics::DRAIN, topics::DRAIN).is_none();
         let hosts = match step.jacket.follow.as_ref().map(|name| site.locate(name).unwrap_or_default()) {
             Some(hosts) if is_welcome && hosts.contains(me) => return None,
             Some(hosts) => hosts,
@@ -181,10 +185,10 @@ impl Custody {
             .members(&Selector::Host(to.clone()))
             .pop()
             .ok_or_else(|| format!("the fleet has no host called {to}"))?;
-        site.verifier().check_abode(&self.run, &work.abode, &member.identity).map_err(|why| why.message)?;
+        site.verifier().check_placement(&self.run, &work.placement, &member.identity).map_err(|why| why.message)?;
         match self.asleep_for(stop, site) {
             Some(step) => Err(format!("it stays where its run will wake it, once step `{step}` has finished")),
-            None if work.abode.moves >= limits::MOVES => {
+            None if work.placement.moves >= limits::MOVES => {
                 Err(format!("it has made its limit of {} moves", limits::MOVES))
             }
             None => Ok(to),
@@ -192,19 +196,23 @@ impl Custody {
     }
 
     fn restore(&mut self, id: RunId, signed: &Signed, work: &mut Work, site: &dyn Site) -> Result<(), String> {
-        let (_, bytes) = site.first_letter(&mail::resident(id), mail::CHECKPOINT).ok_or("the checkpoint is missing")?;
-        self.discard(id, mail::CHECKPOINT);
-        let summons = site.verifier().warrant(&self.run, signed).map_err(|why| why.message)?;
+        let (_, bytes) =
+            site.first_topic_record(&topics::resident(id), topics::CHECKPOINT).ok_or("the checkpoint is missing")?;
+        self.discard(id, topics::CHECKPOINT);
+        let placement_order = site.verifier().warrant(&self.run, signed).map_err(|why| why.message)?;
         let saved =
-            Luggage::decode(&bytes).and_then(|it| site.verifier().open_luggage(it)).map_err(|why| why.message)?;
-        if summons.checkpoint != Some(Digest::of(&bytes)) || saved.run.resident() != Some(id) {
+            Snapshot::decode(&bytes).and_then(|it| site.verifier().open_snapshot(it)).map_err(|why| why.message)?;
+        if placement_order.checkpoint != Some(Digest::of(&bytes)) || saved.run.resident() != Some(id) {
             return Err("the checkpoint is that of another resident".into());
         }
-        mail::SAVED.iter().for_each(|prefix| self.discard(id, prefix));
-        self.chores.extend(saved.letters.into_iter().filter(Letter::is_saved).map(Chore::Put));
-        let (has_stayed, position) = (saved.work.abode.moves == work.abode.moves, work.round.position);
-        *work =
-            Work { abode: Abode { untold: Some(Arrival::Restored), ..std::mem::take(&mut work.abode) }, ..saved.work };
+        topics::SAVED.iter().for_each(|prefix| self.discard(id, prefix));
+        self.record_changes
+            .extend(saved.topic_records.into_iter().filter(TopicRecord::is_saved).map(RecordChange::Put));
+        let (has_stayed, position) = (saved.work.placement.moves == work.placement.moves, work.round.position);
+        *work = Work {
+            placement: Placement { untold: Some(Arrival::Restored), ..std::mem::take(&mut work.placement) },
+            ..saved.work
+        };
         work.marks.clear();
         work.round.position = if has_stayed { work.round.position } else { position };
         Ok(())
@@ -214,24 +222,34 @@ impl Custody {
     pub(super) fn ready_to_move(&self, stop: &Stop, work: &Work, mut wait: Wait, now: Time) -> Wait {
         let step = &self.run.plan.steps[stop.step];
         if self.run.resident().is_some() && step.range().is_some() {
-            wait.topics.push(if step.jacket.follow.is_some() { mail::NAMES } else { mail::DRAIN }.into());
+            wait.topics.push(if step.jacket.follow.is_some() { topics::NAMES } else { topics::DRAIN }.into());
             wait.until =
-                work.abode.rests.filter(|until| now < *until).map_or(wait.until, |until| until.min(wait.until));
+                work.placement.rests.filter(|until| now < *until).map_or(wait.until, |until| until.min(wait.until));
         }
         wait
     }
 
-    pub(super) fn emigrate(&mut self, mut leaving: Leaving, work: &mut Work, input: Input, site: &dyn Site) -> Next {
+    pub(super) fn send_resident(
+        &mut self,
+        mut leaving: Leaving,
+        work: &mut Work,
+        input: Input,
+        site: &dyn Site,
+    ) -> Next {
         let (Some(id), to, now) = (self.run.resident(), leaving.to.clone(), site.now()) else { return Next::Release };
         let (why, rest) = match input {
             Input::Acknowledged => {
-                mail::BELONGINGS.iter().for_each(|prefix| self.discard(id, prefix));
-                self.put(id, &mail::moved(work.abode.moves), to_json(&Moved { host: to, moves: work.abode.moves + 1 }));
+                topics::MOVING_PREFIXES.iter().for_each(|prefix| self.discard(id, prefix));
+                self.put(
+                    id,
+                    &topics::moved(work.placement.moves),
+                    to_json(&Moved { host: to, moves: work.placement.moves + 1 }),
+                );
                 return Next::Sleep(now);
             }
             Input::Connected => {
                 self.dirty |= !std::mem::replace(&mut leaving.maybe_sent, true);
-                work.abode.leaving = Some(leaving);
+                work.placement.leaving = Some(leaving);
                 return Next::Send(to);
             }
             Input::Refused(refusal) => (format!("{to} refused it: {refusal}"), REST),
@@ -243,25 +261,26 @@ impl Custody {
                 self.dirty |= std::mem::replace(&mut leaving.maybe_sent, self.in_doubt) != self.in_doubt;
                 let (again, to_do) =
                     (retry_at(leaving.since, now), if self.in_doubt { "say whether it has it" } else { "take it" });
-                (self.situation.waiting_for, work.abode.leaving) = (Some(format!("{to} to {to_do}")), Some(leaving));
+                (self.situation.waiting_for, work.placement.leaving) =
+                    (Some(format!("{to} to {to_do}")), Some(leaving));
                 return Next::Sleep(again);
             }
             _ if now >= self.run.last_moment() => return Next::Release,
             _ => return Next::Connect(to),
         };
-        self.discard(id, mail::LEAVING);
+        self.discard(id, topics::LEAVING);
         self.in_doubt = false;
-        work.abode.stay((leaving.summoned, Some(to)), why, now + rest);
+        work.placement.stay((leaving.ordered_at, Some(to)), why, now + rest);
         Next::Sleep(now)
     }
 }
 
-impl Abode {
-    fn stay(&mut self, (summoned, tried): (Option<Time>, Option<Name>), why: String, until: Time) {
+impl Placement {
+    fn stay(&mut self, (ordered_at, tried): (Option<Time>, Option<Name>), why: String, until: Time) {
         self.shunned.extend(tried.filter(|host| !self.shunned.contains(host)));
         self.shunned.drain(..self.shunned.len().saturating_sub(limits::LIST_ITEMS));
         (self.leaving, self.heeded, self.error, self.rests) =
-            (None, summoned.or(self.heeded), Some(clip(&why, limits::ERROR_BYTES)), Some(until));
+            (None, ordered_at.or(self.heeded), Some(clip(&why, limits::ERROR_BYTES)), Some(until));
     }
 
     pub(super) fn is_in_doubt(&self) -> bool {

@@ -8,17 +8,17 @@ use serde::{Deserialize, Serialize};
 use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Trust, TrustError};
 
 #[derive(Serialize, Deserialize)]
-struct Card {
+struct MemberRecord {
     address: String,
     generation: i64,
     #[serde(flatten)]
-    wishes: Wishes,
+    flags: MemberFlags,
 }
 
 /// What a host asks of the others.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Wishes {
+pub struct MemberFlags {
     /// The worklets that it wants to see.
     #[serde(skip_serializing_if = "<[Name]>::is_empty")]
     pub interest: Arc<[Name]>,
@@ -33,7 +33,7 @@ pub struct Wishes {
     pub enrols: bool,
 }
 
-impl Document for Card {
+impl Document for MemberRecord {
     const PURPOSE: &str = "member's card";
     const SIGNED_BY: Kind = Kind::Host;
 }
@@ -43,13 +43,13 @@ pub struct Member {
     pub identity: Arc<Identity>,
     pub address: String,
     pub alive: bool,
-    pub wishes: Wishes,
-    pub card: Signed,
+    pub flags: MemberFlags,
+    pub record: Signed,
     pub(crate) generation: Generation,
 }
 
-/// Of two cards of one host, the greater is the later. The certificate's date counts first, so that
-/// no card signed with a lost key can outrank a host that has been enrolled again.
+/// Of two member records of one host, the greater is the later. The certificate's date counts first, so that
+/// no member record signed with a lost key can outrank a host that has been enrolled again.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub(crate) struct Generation {
     pub certified: i64,
@@ -57,24 +57,24 @@ pub(crate) struct Generation {
 }
 
 impl Member {
-    /// A new card, later than the one of generation `after` unless that has a later certificate.
-    pub(crate) fn sign(signer: &Signer, address: String, wishes: Wishes, after: Generation) -> Self {
+    /// A new member record, later than the one of generation `after` unless that has a later certificate.
+    pub(crate) fn sign(signer: &Signer, address: String, flags: MemberFlags, after: Generation) -> Self {
         let certified = signer.identity.not_before.as_millis();
         let least = if after.certified == certified { after.count.saturating_add(1) } else { 0 };
         let generation = Generation { certified, count: crate::clock::now().as_millis().max(least) };
-        let card =
-            signer.sign(&Card { address: address.clone(), generation: generation.count, wishes: wishes.clone() });
-        Self { identity: signer.identity.clone(), address, alive: true, wishes, card, generation }
+        let record =
+            signer.sign(&MemberRecord { address: address.clone(), generation: generation.count, flags: flags.clone() });
+        Self { identity: signer.identity.clone(), address, alive: true, flags, record, generation }
     }
 
-    pub fn open(card: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
-        let (Card { address, generation, wishes }, identity) = trust.open(&card)?;
+    pub fn open(record: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
+        let (MemberRecord { address, generation, flags }, identity) = trust.open(&record)?;
         let generation = Generation { certified: identity.not_before.as_millis(), count: generation };
-        Ok(Self { identity, address, alive, wishes, card, generation })
+        Ok(Self { identity, address, alive, flags, record, generation })
     }
 
     pub(crate) fn id(&self) -> Id {
-        Id { name: self.identity.name.clone(), generation: self.generation, card: self.card.clone() }
+        Id { name: self.identity.name.clone(), generation: self.generation, record: self.record.clone() }
     }
 }
 
@@ -83,7 +83,7 @@ impl Member {
 pub(crate) struct Id {
     pub name: Name,
     generation: Generation,
-    pub card: Signed,
+    pub record: Signed,
 }
 
 impl foca::Identity for Id {
@@ -107,12 +107,12 @@ impl foca::Identity for Id {
 #[error("{0}")]
 pub(crate) struct BadGossip(String);
 
-/// Reads gossip, and refuses any packet with a card that does not verify.
+/// Reads gossip, and refuses any packet with a member record that does not verify.
 pub(crate) struct CheckedCodec(pub Arc<Trust>);
 
 impl CheckedCodec {
     fn check(&self, id: &Id) -> Result<(), BadGossip> {
-        let member = Member::open(id.card.clone(), true, &self.0).map_err(bad)?;
+        let member = Member::open(id.record.clone(), true, &self.0).map_err(bad)?;
         if member.id() == *id {
             Ok(())
         } else {

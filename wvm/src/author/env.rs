@@ -12,8 +12,8 @@ use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Effect, Event, Fault, Identity, Name, Outcome, Query, Selector, Signer, Span, Time};
 use wvm_worklet::{
     Candidate, Site, Verifier, Which, World,
-    custody::{Attempt, Failure, Job, Sentry},
-    mail::{self, Chore, Letter},
+    custody::{Attempt, Failure, Job, Watchdog},
+    topics::{self, RecordChange, TopicRecord},
     tuples::Load,
 };
 
@@ -26,7 +26,7 @@ use crate::{
     config::Limits,
 };
 
-pub struct Stage<'a> {
+pub struct TestEnv<'a> {
     pub script: &'a Script,
     pub here: Name,
     pub now: Time,
@@ -34,7 +34,7 @@ pub struct Stage<'a> {
     authority: Authority,
     verifier: Verifier,
     hosts: BTreeMap<Name, Signer>,
-    letters: BTreeMap<(Name, String), BTreeMap<String, Vec<u8>>>,
+    topic_records: BTreeMap<(Name, String), BTreeMap<String, Vec<u8>>>,
     /// In the order of their times. Those of the script are here before their time.
     events: Vec<Event>,
     emitted: Vec<Value>,
@@ -45,18 +45,18 @@ pub struct Stage<'a> {
 
 /// What ends an attempt that sleeps.
 struct UnderWay {
-    sentry: Sentry,
+    watchdog: Watchdog,
     began: Time,
     timeout: Span,
     halt: oneshot::Sender<Failure>,
 }
 
-impl<'a> Stage<'a> {
+impl<'a> TestEnv<'a> {
     pub fn new(script: &'a Script) -> Result<Self> {
         let start = script.start.unwrap_or_else(clock::now);
         let up = script.hosts.keys().find(|host| !script.down.contains(host));
         let authority = Authority::new(start)?;
-        let mut stage = Self {
+        let mut env = Self {
             script,
             here: script.origin.as_ref().or(up).context("every host is down")?.clone(),
             now: start,
@@ -64,7 +64,7 @@ impl<'a> Stage<'a> {
             verifier: Verifier::new(authority.trust().clone()),
             authority,
             hosts: BTreeMap::new(),
-            letters: BTreeMap::new(),
+            topic_records: BTreeMap::new(),
             events: Vec::new(),
             emitted: Vec::new(),
             uses: vec![0; script.answer.len()],
@@ -72,12 +72,12 @@ impl<'a> Stage<'a> {
             under_way: None,
         };
         for (name, labels) in &script.hosts {
-            stage.hosts.insert(name.clone(), stage.enrol(&Enrolment::host(name.clone(), labels.clone()))?);
+            env.hosts.insert(name.clone(), env.enrol(&Enrolment::host(name.clone(), labels.clone()))?);
             for cue in script.event.iter().filter(|cue| cue.host.as_ref().is_none_or(|host| host == name)) {
-                stage.raise(&cue.kind, cue.data.clone(), name.clone(), start + cue.after);
+                env.raise(&cue.kind, cue.data.clone(), name.clone(), start + cue.after);
             }
         }
-        Ok(stage)
+        Ok(env)
     }
 
     pub fn enrol(&self, who: &Enrolment) -> Result<Signer> {
@@ -88,20 +88,22 @@ impl<'a> Stage<'a> {
         self.hosts.contains_key(host) && !self.script.down.contains(host)
     }
 
-    /// Says whether the letter is new.
-    pub fn post(&mut self, host: &Name, Letter { topic, key, body, .. }: Letter) -> bool {
-        let letters = self.letters.entry((host.clone(), topic)).or_default();
-        !letters.contains_key(&key) && letters.insert(key, body).is_none()
+    /// Says whether the topic record is new.
+    pub fn post(&mut self, host: &Name, TopicRecord { topic, key, body, .. }: TopicRecord) -> bool {
+        let topic_records = self.topic_records.entry((host.clone(), topic)).or_default();
+        !topic_records.contains_key(&key) && topic_records.insert(key, body).is_none()
     }
 
-    pub fn perform(&mut self, chore: Chore) {
-        match chore {
-            Chore::Put(Letter { topic, key, body, .. }) => {
-                drop(self.letters.entry((self.here.clone(), topic)).or_default().insert(key, body))
+    pub fn perform(&mut self, change: RecordChange) {
+        match change {
+            RecordChange::Put(TopicRecord { topic, key, body, .. }) => {
+                drop(self.topic_records.entry((self.here.clone(), topic)).or_default().insert(key, body))
             }
-            Chore::Remove(topic, prefix) => {
-                self.letters.entry((self.here.clone(), topic)).or_default().retain(|key, _| !key.starts_with(&prefix))
-            }
+            RecordChange::Remove(topic, prefix) => self
+                .topic_records
+                .entry((self.here.clone(), topic))
+                .or_default()
+                .retain(|key, _| !key.starts_with(&prefix)),
         }
     }
 
@@ -115,9 +117,9 @@ impl<'a> Stage<'a> {
         self.events.iter().map(|event| event.time).find(|time| *time > self.now)
     }
 
-    pub async fn run(&mut self, (job, sentry): (Job, Sentry), worklet: &Worklet, sandbox: &Sandbox) -> Attempt {
+    pub async fn run(&mut self, (job, watchdog): (Job, Watchdog), worklet: &Worklet, sandbox: &Sandbox) -> Attempt {
         let (halt, halted) = oneshot::channel();
-        self.under_way = Some(UnderWay { sentry, began: self.now, timeout: job.timeout, halt });
+        self.under_way = Some(UnderWay { watchdog, began: self.now, timeout: job.timeout, halt });
         let halt = halted.map(|why| why.unwrap_or_else(|why| Failure::new(Outcome::Failed, why)));
         let bytes = async { worklet.uploads.get(&job.module).cloned().ok_or("the module is missing".into()) };
         let memory = Limits::default().junction_memory.as_u64() as usize;
@@ -135,7 +137,7 @@ impl<'a> Stage<'a> {
     }
 }
 
-impl World for Stage<'_> {
+impl World for TestEnv<'_> {
     fn now(&self) -> Time {
         self.now
     }
@@ -177,7 +179,7 @@ impl World for Stage<'_> {
     }
 }
 
-impl Site for Stage<'_> {
+impl Site for TestEnv<'_> {
     fn verifier(&self) -> &Verifier {
         &self.verifier
     }
@@ -190,9 +192,12 @@ impl Site for Stage<'_> {
         false
     }
 
-    fn letters(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
-        let letters = self.letters.get(&(self.here.clone(), topic.to_owned())).into_iter().flatten();
-        letters.filter(|(key, _)| key.starts_with(prefix)).map(|(key, body)| (key.clone(), body.clone())).collect()
+    fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        let topic_records = self.topic_records.get(&(self.here.clone(), topic.to_owned())).into_iter().flatten();
+        topic_records
+            .filter(|(key, _)| key.starts_with(prefix))
+            .map(|(key, body)| (key.clone(), body.clone()))
+            .collect()
     }
 
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {
@@ -215,7 +220,7 @@ impl Site for Stage<'_> {
     }
 }
 
-impl Surroundings for Stage<'_> {
+impl Surroundings for TestEnv<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let found = self.script.answer.iter().zip(&mut self.uses).find(|(answer, uses)| {
             catalogue::allows(answer.call.as_pattern(), call)
@@ -249,9 +254,12 @@ impl Surroundings for Stage<'_> {
     }
 
     fn pages(&self) -> Load {
-        let (here, letters) = (self.here.clone(), self.letters.clone());
+        let (here, topic_records) = (self.here.clone(), self.topic_records.clone());
         Box::new(move |id, key| {
-            Ok(letters.get(&(here.clone(), mail::resident(id))).and_then(|letters| letters.get(key)).cloned())
+            Ok(topic_records
+                .get(&(here.clone(), topics::resident(id)))
+                .and_then(|topic_records| topic_records.get(key))
+                .cloned())
         })
     }
 
@@ -267,8 +275,8 @@ impl Surroundings for Stage<'_> {
             (self.now + Span::millis(duration.as_millis().try_into().unwrap_or(u32::MAX)), it.began + it.timeout);
         while self.now < end {
             self.now =
-                self.next_event().into_iter().chain([limit, it.sentry.wait.until]).fold(end, Time::min).max(self.now);
-            if let Some(why) = it.sentry.check(self).or_else(|| (self.now >= limit).then(|| overran(it.timeout))) {
+                self.next_event().into_iter().chain([limit, it.watchdog.wait.until]).fold(end, Time::min).max(self.now);
+            if let Some(why) = it.watchdog.check(self).or_else(|| (self.now >= limit).then(|| overran(it.timeout))) {
                 drop(it.halt.send(why));
                 return std::future::pending().await;
             }

@@ -11,9 +11,9 @@ type Place = (Time, u64);
 
 /// The waiters, and how many there have been.
 #[derive(Default)]
-pub struct Line(Mutex<(BTreeMap<Place, Arc<Notify>>, u64)>);
+pub struct PriorityQueue(Mutex<(BTreeMap<Place, Arc<Notify>>, u64)>);
 
-struct Ticket<'a>(&'a Line, Place);
+struct Ticket<'a>(&'a PriorityQueue, Place);
 
 impl Drop for Ticket<'_> {
     fn drop(&mut self) {
@@ -22,7 +22,7 @@ impl Drop for Ticket<'_> {
     }
 }
 
-impl Line {
+impl PriorityQueue {
     /// Waits until this is first in line and `take` succeeds. A failure may say when to try again without a nudge.
     pub async fn wait<T>(&self, rank: Time, mut take: impl FnMut() -> Result<T, Option<Time>>) -> T {
         let nudged = Arc::<Notify>::default();
@@ -54,27 +54,27 @@ impl Line {
 
 /// Bounds the steps that run at once.
 #[derive(Default)]
-pub struct Turnstile {
-    line: Line,
+pub struct PrioritySemaphore {
+    queue: PriorityQueue,
     inside: Mutex<usize>,
 }
 
-pub struct Admission<'a>(&'a Turnstile);
+pub struct Admission<'a>(&'a PrioritySemaphore);
 
 impl Drop for Admission<'_> {
     fn drop(&mut self) {
         *self.0.inside.lock() -= 1;
-        self.0.line.nudge();
+        self.0.queue.nudge();
     }
 }
 
-impl Turnstile {
+impl PrioritySemaphore {
     pub(super) async fn enter(&self, rank: Time, most: impl Fn() -> usize) -> Admission<'_> {
         let enter = || match &mut *self.inside.lock() {
             inside if *inside < most() => Ok((Admission(self), *inside += 1).0),
             _ => Err(None),
         };
-        self.line.wait(rank, enter).await
+        self.queue.wait(rank, enter).await
     }
 
     pub(super) fn inside(&self) -> usize {
@@ -83,6 +83,6 @@ impl Turnstile {
 
     /// For when the bound has changed.
     pub fn nudge(&self) {
-        self.line.nudge();
+        self.queue.nudge();
     }
 }

@@ -1,25 +1,25 @@
 //! Freezes and revocations. They spread as gauges do, and this is what each host then does about them.
 
 use anyhow::Result;
-use wvm_gauges::Decree;
+use wvm_gauges::Directive;
 use wvm_types::{Kind, Name};
-use wvm_worklet::mail::MAINTENANCE;
+use wvm_worklet::topics::MAINTENANCE;
 
 use crate::{
     daemon::Node,
     journal::{gauges, parked},
-    protocol::Decreed,
+    protocol::IssuedDirective,
 };
 
 impl Node {
     /// Those that stand, the earliest first.
-    pub fn decrees(&self) -> Vec<Decreed> {
+    pub fn directives(&self) -> Vec<IssuedDirective> {
         let deployed = self.gauges.deployed.read();
         let all = deployed.values().filter_map(|it| {
-            let decree = it.deployment.decree.clone().filter(|it| !matches!(it, Decree::Thaw { .. }))?;
-            Some(Decreed { decree, by: it.signer.name.clone(), at: it.deployment.issued })
+            let directive = it.deployment.directive.clone().filter(|it| !matches!(it, Directive::Thaw { .. }))?;
+            Some(IssuedDirective { directive, by: it.signer.name.clone(), at: it.deployment.issued })
         });
-        let mut all: Vec<Decreed> = all.collect();
+        let mut all: Vec<IssuedDirective> = all.collect();
         all.sort_by_key(|it| it.at);
         all
     }
@@ -30,12 +30,12 @@ impl Node {
     }
 
     /// Brings all that follows from the stored words up to date. Gives those that no longer count.
-    pub(super) fn heed_decrees(&self) -> Vec<Name> {
+    pub(super) fn apply_directives(&self) -> Vec<Name> {
         let mut freeze = None;
-        for Decreed { decree, by, at } in self.decrees() {
-            match decree {
-                Decree::Revoke { kind, name } => self.trust.revocations.add(kind, name, at),
-                Decree::Freeze { host, reason } if host.as_ref().is_none_or(|host| *host == self.name) => {
+        for IssuedDirective { directive, by, at } in self.directives() {
+            match directive {
+                Directive::Revoke { kind, name } => self.trust.revocations.add(kind, name, at),
+                Directive::Freeze { host, reason } if host.as_ref().is_none_or(|host| *host == self.name) => {
                     let (whose, why) =
                         (host.map_or("the fleet".into(), |it| it.to_string()), reason.map(|it| format!(": {it}")));
                     freeze = Some(format!("{by}'s freeze of {whose}{}", why.unwrap_or_default()));
@@ -50,7 +50,7 @@ impl Node {
             .gauges
             .deployed
             .write()
-            .extract_if(.., |_, it| it.check_standing(self).is_err())
+            .extract_if(.., |_, it| it.check_not_revoked(self).is_err())
             .map(|it| it.0)
             .collect();
         self.list_switches();
@@ -58,9 +58,9 @@ impl Node {
         void
     }
 
-    pub(super) async fn enforce(&self, decree: &Decree) -> Result<()> {
-        let void = self.heed_decrees();
-        let Decree::Revoke { kind, .. } = decree else { return self.stir(MAINTENANCE).await };
+    pub(super) async fn enforce(&self, directive: &Directive) -> Result<()> {
+        let void = self.apply_directives();
+        let Directive::Revoke { kind, .. } = directive else { return self.touch(MAINTENANCE).await };
         self.revoked.send_replace(());
         let is_operator = *kind == Kind::Operator;
         let forget = move |db: &rusqlite::Connection| {

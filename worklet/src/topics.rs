@@ -1,9 +1,9 @@
-//! Letters: what a host keeps for the runs that are on it or may come. A new one wakes whoever waits on its topic.
+//! Topic records: what a host keeps for the runs that are on it or may come. A new one wakes whoever waits on its topic.
 //!
 //! | Topic | Keys |
 //! | --- | --- |
 //! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH`, `revoked/ID/EPOCH` |
-//! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `summons`, `checkpoint`, `leaving`, `moved/MOVES` |
+//! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `placement_order`, `checkpoint`, `leaving`, `moved/MOVES` |
 //! | [`awaited`] | Each host that is to be told when a run of that worklet ends |
 
 use wvm_types::{Digest, Name, RunId, Time};
@@ -11,9 +11,9 @@ use wvm_types::{Digest, Name, RunId, Time};
 pub const CANCEL: &str = "cancel";
 pub const AMENDMENTS: &str = "amendment/";
 pub const EPOCHS: &str = "epoch/";
-/// Stirred when a host's file is read again.
+/// Touched when a host's file is read again.
 pub const MAINTENANCE: &str = "maintenance";
-/// Stirred when the name tree changes, and when the host is to be drained.
+/// Touched when the name tree changes, and when the host is to be drained.
 pub const NAMES: &str = "names";
 pub const DRAIN: &str = "drain";
 pub const ORDERS: &str = "order/";
@@ -24,38 +24,38 @@ pub const MESSAGES: &str = "message/";
 pub const RECEIPTS: &str = "receipt/";
 pub const TUPLES: &str = "tuples/";
 /// An operator's order to move or to be restored, and what to be restored from.
-pub const SUMMONS: &str = "summons";
+pub const PLACEMENT_ORDER: &str = "summons";
 pub const CHECKPOINT: &str = "checkpoint";
 /// From when a resident sets out until it stays or comes back. Meanwhile it takes nothing, which would be left behind.
 pub const LEAVING: &str = "leaving";
 pub const MOVED: &str = "moved/";
 /// The starts of the keys that go where a resident goes, and into its checkpoints.
-pub const BELONGINGS: [&str; 6] = [DISMISSED, MESSAGES, ORDERS, RECEIPTS, TUPLES, WOKEN];
+pub const MOVING_PREFIXES: [&str; 6] = [DISMISSED, MESSAGES, ORDERS, RECEIPTS, TUPLES, WOKEN];
 /// Those of them that a restoration puts back. What its run has told it stands.
 pub const SAVED: [&str; 4] = [MESSAGES, ORDERS, RECEIPTS, TUPLES];
 /// The start of the topics that [`event`] makes.
 pub const EVENT: &str = "event/";
 
-/// The first letter of a topic and key stands.
+/// The first topic record of a topic and key stands.
 #[derive(Clone, Debug)]
-pub struct Letter {
+pub struct TopicRecord {
     pub topic: String,
     pub key: String,
     pub body: Vec<u8>,
     pub keep_until: Time,
 }
 
-impl Letter {
+impl TopicRecord {
     pub(crate) fn is_saved(&self) -> bool {
         SAVED.iter().any(|start| self.key.starts_with(start))
     }
 }
 
-/// A change to the mail that shares a commit with a custody.
+/// A change to the topic records that shares a commit with a custody.
 #[derive(Clone, Debug)]
-pub enum Chore {
+pub enum RecordChange {
     /// In the place of any with its topic and key.
-    Put(Letter),
+    Put(TopicRecord),
     /// Those of a topic whose keys start so.
     Remove(String, String),
 }
@@ -73,7 +73,7 @@ pub fn resident(id: RunId) -> String {
     format!("resident/{id}")
 }
 
-/// Stirred by each event of this type.
+/// Touched by each event of this type.
 pub fn event(kind: &str) -> String {
     format!("{EVENT}{kind}")
 }

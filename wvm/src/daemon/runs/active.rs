@@ -7,11 +7,11 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
 use wvm_types::{Name, RunId, limits};
 
-use crate::journal::runs::News;
+use crate::journal::runs::RunUpdate;
 
 const SHARE: usize = limits::BYTES_HELD / limits::RUNS_HELD;
 
-pub struct Board {
+pub struct ActiveRuns {
     entries: Mutex<HashMap<RunId, Arc<Entry>>>,
     room: Arc<Semaphore>,
     /// Each run in memory has a clone of it.
@@ -26,27 +26,27 @@ pub struct Room {
 
 #[derive(Default)]
 pub struct Entry {
-    pub news: watch::Sender<Option<Arc<News>>>,
+    pub update: watch::Sender<Option<Arc<RunUpdate>>>,
 
     epoch: watch::Sender<i64>,
 }
 
 /// Keeps a run on the board.
-pub struct Seat {
-    board: Arc<Board>,
+pub struct RunHandle {
+    active: Arc<ActiveRuns>,
     id: RunId,
     entry: Arc<Entry>,
 }
 
-impl Default for Board {
+impl Default for ActiveRuns {
     fn default() -> Self {
         Self { entries: Mutex::default(), room: Arc::new(Semaphore::new(limits::BYTES_HELD)), tally: Arc::default() }
     }
 }
 
-impl Board {
-    pub fn seat(self: &Arc<Self>, id: RunId) -> Seat {
-        Seat { board: self.clone(), id, entry: self.entries.lock().entry(id).or_default().clone() }
+impl ActiveRuns {
+    pub fn handle(self: &Arc<Self>, id: RunId) -> RunHandle {
+        RunHandle { active: self.clone(), id, entry: self.entries.lock().entry(id).or_default().clone() }
     }
 
     /// Room for one more run in custody. Each counts as at least its share, which bounds their number too.
@@ -64,7 +64,7 @@ impl Board {
     /// How many runs are in this host's hands, and how many of those are in doubt.
     pub fn census(&self, me: &Name) -> (usize, usize) {
         let all: Vec<_> = self.entries.lock().values().filter_map(|entry| entry.latest()).collect();
-        let held = all.iter().filter(|it| !it.heading.is_final() && it.situation.custodian == *me);
+        let held = all.iter().filter(|it| !it.summary.is_final() && it.situation.custodian == *me);
         (held.clone().count(), held.filter(|it| it.situation.in_doubt).count())
     }
 
@@ -74,8 +74,8 @@ impl Board {
 }
 
 impl Entry {
-    pub fn latest(&self) -> Option<Arc<News>> {
-        self.news.borrow().clone()
+    pub fn latest(&self) -> Option<Arc<RunUpdate>> {
+        self.update.borrow().clone()
     }
 
     pub fn reach(&self, epoch: i64) {
@@ -88,23 +88,23 @@ impl Entry {
     }
 
     /// Shows news, unless later news is shown.
-    pub fn show(&self, news: News) {
-        self.news.send_if_modified(|shown| {
+    pub fn show(&self, update: RunUpdate) {
+        self.update.send_if_modified(|shown| {
             let is_news = shown.as_ref().is_none_or(|shown| {
-                news.heading.rank > shown.heading.rank
-                    || news.heading.rank == shown.heading.rank
-                        && !shown.heading.is_final()
-                        && news.situation != shown.situation
+                update.summary.rank > shown.summary.rank
+                    || update.summary.rank == shown.summary.rank
+                        && !shown.summary.is_final()
+                        && update.situation != shown.situation
             });
             if is_news {
-                *shown = Some(Arc::new(news));
+                *shown = Some(Arc::new(update));
             }
             is_news
         });
     }
 }
 
-impl std::ops::Deref for Seat {
+impl std::ops::Deref for RunHandle {
     type Target = Entry;
 
     fn deref(&self) -> &Entry {
@@ -112,9 +112,9 @@ impl std::ops::Deref for Seat {
     }
 }
 
-impl Drop for Seat {
+impl Drop for RunHandle {
     fn drop(&mut self) {
-        let mut entries = self.board.entries.lock();
+        let mut entries = self.active.entries.lock();
         // Let go under the lock, so that of two seats dropped together one sees that it is the last.
         drop(std::mem::take(&mut self.entry));
         if entries.get(&self.id).is_some_and(|entry| Arc::strong_count(entry) == 1) {
