@@ -8,7 +8,7 @@ use std::{
 
 use lru::LruCache;
 use serde::{Serialize, de::DeserializeOwned};
-use wvm_types::{Time, limits, to_json};
+use wvm_types::{ClockStep, Time, limits, to_json};
 
 /// A row to write, or without JSON to remove.
 pub(crate) type Change = (String, Option<Vec<u8>>);
@@ -21,6 +21,9 @@ pub(crate) trait Rows {
     /// Those since the last call.
     fn changes(&mut self, into: &mut Vec<Change>);
 
+    /// Moves all its times with a step of the wall clock.
+    fn follow_clock(&mut self, step: ClockStep);
+
     /// Drops all that it holds.
     fn clear(&mut self);
 
@@ -32,6 +35,9 @@ pub(crate) trait Rows {
 pub(crate) trait Keyed: Default + Serialize + DeserializeOwned {
     /// Whether it can be forgotten.
     fn is_blank(&self) -> bool;
+
+    /// Moves all its times with a step of the wall clock, since each of them measures a length.
+    fn follow_clock(&mut self, step: ClockStep);
 
     fn due(&self) -> Option<Time> {
         None
@@ -170,6 +176,13 @@ impl<T: Keyed> Rows for Store<T> {
         self.make_room();
     }
 
+    fn follow_clock(&mut self, step: ClockStep) {
+        // The least recently used first, so that the order stays.
+        for key in self.keys().iter().rev() {
+            self.update(key, |value| value.follow_clock(step));
+        }
+    }
+
     fn clear(&mut self) {
         self.dropped += self.slots.len() as u64;
         self.keys().into_iter().for_each(|key| self.remove(key));
@@ -236,6 +249,16 @@ impl Rows for Queue {
     fn changes(&mut self, into: &mut Vec<Change>) {
         let places = self.removed.drain(..).chain(std::mem::take(&mut self.added));
         into.extend(places.map(|it| (format!("{QUEUE_LETTER}[{},{}]", it.0, it.1), self.items.get(&it).cloned())));
+    }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        let items: Vec<_> = std::iter::from_fn(|| Some((self.first()?, self.pop()?))).collect();
+        for (time, json) in items {
+            // The items of a queue that has no times are all at zero, and stay there.
+            let place = (if time == Time::default() { 0 } else { (time + step).as_millis() }, self.count);
+            self.added.insert(place);
+            self.insert(place, json);
+        }
     }
 
     fn clear(&mut self) {

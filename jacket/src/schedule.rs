@@ -82,6 +82,11 @@ impl Schedule {
         }
     }
 
+    /// Whether the slot after this many rounds is a date, and not a length of time from an earlier moment.
+    pub fn is_a_date(&self, rounds_ended: u32) -> bool {
+        matches!(self.pace, Some(Pace::Cron(_))) || self.at.is_some() && rounds_ended == 0
+    }
+
     /// Whether the clock has a say in it.
     pub fn is_timed(&self) -> bool {
         self.at.is_some() || self.pace.is_some() || self.delay > Span::ZERO || self.jitter > Span::ZERO

@@ -39,7 +39,7 @@ pub use several::Several;
 pub use short::Short;
 pub use signed::{Blob, Document, Signed, Signer, Trust, TrustError};
 pub use source::{Diagnostics, Problems, Source};
-pub use time::{Rate, Span, Time};
+pub use time::{ClockStep, Rate, Span, Time};
 
 /// A JSON object.
 pub type Object = serde_json::Map<String, serde_json::Value>;

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::Span;
+use crate::{Rate, Span};
 
 pub const KIB: usize = 1024;
 pub const MIB: usize = 1024 * KIB;
@@ -101,6 +101,10 @@ pub const COMPILERS: usize = 3;
 pub const COMPILER_BYTES: usize = 1024 * MIB;
 /// The room that a journal keeps for when the disk is full.
 pub const RESERVE_BYTES: usize = 8 * MIB;
+/// How many runs of one worklet rules may bring to a host whose disk is full.
+pub const RULE_RUNS_ON_A_FULL_DISK: Rate = Rate { count: 10, per: Span::minutes(1) };
+/// The same for a worklet without a `priority`, once only the part of the reserve that is kept for cleaning is left.
+pub const RULE_RUNS_ON_THE_LAST_RESERVE: Rate = Rate { count: 1, per: Span::minutes(60) };
 pub const CONNECTIONS: usize = 4096;
 /// The connections to other hosts that are kept open.
 pub const LINKS: usize = 1024;

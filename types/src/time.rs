@@ -79,6 +79,55 @@ impl fmt::Display for Time {
 
 crate::serde_as_text!(Time, "an RFC 3339 time");
 
+/// How far a wall clock has been set, in milliseconds. It is negative if the clock was set back.
+///
+/// A time that was reckoned from a length, such as "in 5 minutes", is moved by each step. A date is not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ClockStep(i64);
+
+impl ClockStep {
+    pub const NONE: Self = Self(0);
+
+    pub const fn from_millis(millis: i64) -> Self {
+        Self(millis)
+    }
+
+    pub const fn as_millis(self) -> i64 {
+        self.0
+    }
+
+    /// Moves each of these times with the clock.
+    pub fn shift<'a>(self, times: impl IntoIterator<Item = &'a mut Time>) {
+        for time in times {
+            *time = *time + self;
+        }
+    }
+}
+
+impl Sub for ClockStep {
+    type Output = Self;
+
+    fn sub(self, earlier: Self) -> Self {
+        Self(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl Add<ClockStep> for Time {
+    type Output = Self;
+
+    fn add(self, step: ClockStep) -> Self {
+        Self(self.0.saturating_add(step.0))
+    }
+}
+
+impl Sub<ClockStep> for Time {
+    type Output = Self;
+
+    fn sub(self, step: ClockStep) -> Self {
+        Self(self.0.saturating_sub(step.0))
+    }
+}
+
 /// A length of time, to the millisecond: `30s`, `5 min`, `1h30m`, `2 days`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Span(i64);

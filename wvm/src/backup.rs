@@ -3,12 +3,12 @@
 use std::{fs, path::Path};
 
 use anyhow::{Context as _, Result, ensure};
-use wvm_fleet::{Credentials, files::private_dir};
+use wvm_fleet::{Credentials, clock, files::private_dir};
+use wvm_store::backup;
 
 use crate::{
     config::{HostFile, identity_dir},
     daemon::{JOURNAL_FILE, LOCK_FILE, MODULES_DIR},
-    journal::backup,
     pidfile,
 };
 
@@ -59,5 +59,6 @@ pub fn restore(file: &HostFile, from: &Path) -> Result<usize> {
         file.state_dir.display()
     );
     file.authority.iter().filter(|key| !key.exists()).try_for_each(|key| copy_key(&from.join(AUTHORITY_FILE), key))?;
-    copy(from, &file.state_dir, backup::doubt)
+    let journal = file.state_dir.join(JOURNAL_FILE);
+    copy(from, &file.state_dir, |draft| backup::prepare_restore(draft, &journal, clock::now()))
 }

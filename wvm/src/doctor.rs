@@ -174,6 +174,19 @@ impl Findings {
                 "open that port to every host, or correct `advertise`",
             );
         }
+        for loss in &it.journal_losses {
+            let (of_run, fix) = match loss.run {
+                Some(run) => {
+                    (format!(" of run {run}"), "look at it with `wvm status`, and `wvm resolve` it if it is in doubt")
+                }
+                None => (String::new(), "look for runs in doubt with `wvm runs --unfinished`"),
+            };
+            let problem = format!("its journal lost data{of_run}, noticed at {}: {}", loss.at, loss.reason);
+            self.add(&it.host, problem, &format!("{fix}, and check the host's disk. This clears after a week"));
+        }
+        if let more @ 1.. = (it.journal_loss_count as usize).saturating_sub(it.journal_losses.len()) {
+            self.add(&it.host, format!("its journal has {more} more losses"), "read its log");
+        }
         for dropped in it.dropped_datagrams.iter().filter(|dropped| is_recent(dropped.noticed)) {
             self.add(
                 &it.host,
@@ -185,7 +198,7 @@ impl Findings {
             self.add(
                 &it.host,
                 format!("the disk of its state folder has {} free", bytesize::ByteSize(bytes)),
-                "make room",
+                "make room. Once it is full, rules bring only a few runs here",
             );
         }
         it.version

@@ -17,7 +17,6 @@ mod daemon;
 mod doctor;
 mod enrol;
 mod files;
-mod journal;
 mod operate;
 mod pidfile;
 mod profile;

@@ -10,7 +10,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Identity, Name, RunId, Time, text::hint};
+use wvm_types::{ClockStep, Identity, Name, RunId, Time, text::hint};
 
 use self::node::{Kind, Node, Owner, Wiring};
 use crate::{Gauge, Host, Nature, Signal, Source, operators::Moment};
@@ -190,6 +190,13 @@ impl Graph {
         })?;
         node.counts.taken += 1;
         node.judge(&self.me, host).map_or(Ok(None), |mut judge| judge.call(signal))
+    }
+
+    /// Keeps windows, cooldowns and budgets as long as they were, after the wall clock has been set.
+    pub fn follow_clock(&mut self, step: ClockStep) {
+        for node in &mut self.nodes {
+            node.kind.each_store(&mut |store| store.follow_clock(step));
+        }
     }
 
     /// When [`Graph::wake`] has something to do.

@@ -5,7 +5,7 @@ use std::{collections::VecDeque, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_jacket::Expression;
-use wvm_types::{Span, Time, limits};
+use wvm_types::{ClockStep, Span, Time, limits};
 
 use super::{Moment, Operator};
 use crate::{
@@ -23,6 +23,10 @@ struct Recent {
 impl Keyed for Recent {
     fn is_blank(&self) -> bool {
         self.lapses.is_empty()
+    }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(&mut self.lapses);
     }
 
     fn due(&self) -> Option<Time> {

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use wvm_types::{Time, limits};
+use wvm_types::{ClockStep, Time, limits};
 
 use super::{Moment, Operator};
 use crate::{
@@ -17,6 +17,8 @@ impl Keyed for State {
     fn is_blank(&self) -> bool {
         self.0.is_none()
     }
+
+    fn follow_clock(&mut self, _: ClockStep) {}
 }
 
 pub(crate) struct Custom {

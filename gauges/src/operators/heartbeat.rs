@@ -5,7 +5,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_jacket::Expression;
-use wvm_types::{Name, Span, Time};
+use wvm_types::{ClockStep, Name, Span, Time};
 
 use super::{Moment, Operator};
 use crate::{
@@ -30,6 +30,11 @@ struct Pulse {
 impl Keyed for Pulse {
     fn is_blank(&self) -> bool {
         !self.is_watched
+    }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(&mut self.missing_since);
+        step.shift(&mut self.due);
     }
 
     fn due(&self) -> Option<Time> {

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_jacket::Expression;
-use wvm_types::limits;
+use wvm_types::{ClockStep, limits};
 
 use super::{Moment, Operator};
 use crate::{
@@ -19,6 +19,8 @@ impl Keyed for Level {
     fn is_blank(&self) -> bool {
         self.0.is_empty()
     }
+
+    fn follow_clock(&mut self, _: ClockStep) {}
 }
 
 fn current(keys: &Store<Level>, field: &str, at: &mut Moment<'_>) {

@@ -7,7 +7,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_jacket::Expression;
-use wvm_types::{Span, Time};
+use wvm_types::{ClockStep, Span, Time};
 
 use super::{CATCH_UP, Moment, Operator};
 use crate::{
@@ -45,6 +45,10 @@ struct Partials(BTreeMap<usize, Partial>);
 impl Keyed for Partials {
     fn is_blank(&self) -> bool {
         self.0.is_empty()
+    }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(self.0.values_mut().map(|partial| &mut partial.deadline));
     }
 
     fn due(&self) -> Option<Time> {

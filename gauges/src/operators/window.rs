@@ -8,7 +8,7 @@ use std::{
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use wvm_jacket::Expression;
-use wvm_types::{Problems, Span, Time, limits};
+use wvm_types::{ClockStep, Problems, Span, Time, limits};
 
 use super::{
     Moment, Operator,
@@ -93,6 +93,10 @@ impl Keyed for Open {
         self.due.is_none()
     }
 
+    fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(&mut self.due);
+    }
+
     fn due(&self) -> Option<Time> {
         self.due
     }
@@ -115,6 +119,10 @@ struct Closed(VecDeque<Pane>);
 impl Keyed for Closed {
     fn is_blank(&self) -> bool {
         self.0.is_empty()
+    }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(self.0.iter_mut().map(|pane| &mut pane.end));
     }
 }
 

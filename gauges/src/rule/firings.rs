@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Rate, Time};
+use wvm_types::{ClockStep, Rate, Time};
 
 const BUCKETS: i64 = 60;
 
@@ -23,6 +23,10 @@ impl Firings {
 
     pub fn latest(&self) -> Option<Time> {
         self.0.back().map(|(time, _)| *time)
+    }
+
+    pub fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(self.0.iter_mut().map(|(time, _)| time));
     }
 
     pub fn add(&mut self, rate: Rate, now: Time) {

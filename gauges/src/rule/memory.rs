@@ -8,7 +8,7 @@ use std::{
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use wvm_types::{Name, Rate, RunId, Span, Time, is_default, limits};
+use wvm_types::{ClockStep, Name, Rate, RunId, Span, Time, is_default, limits};
 
 use super::{Rule, firings::Firings};
 use crate::{
@@ -51,6 +51,11 @@ impl Keyed for Whole {
     fn is_blank(&self) -> bool {
         self.dispatched == 0
     }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        self.firings.follow_clock(step);
+        step.shift(self.focus.values_mut());
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -89,6 +94,16 @@ pub(crate) struct Episode {
 impl Keyed for Key {
     fn is_blank(&self) -> bool {
         self.episodes.is_empty() && self.queue.is_empty() && self.firings.latest().is_none()
+    }
+
+    fn follow_clock(&mut self, step: ClockStep) {
+        self.firings.follow_clock(step);
+        step.shift([&mut self.look_at]);
+        for episode in self.episodes.values_mut() {
+            step.shift([&mut episode.since]);
+            step.shift(&mut episode.seen);
+            step.shift(episode.held.as_mut().map(|(due, _)| due));
+        }
     }
 
     fn due(&self) -> Option<Time> {

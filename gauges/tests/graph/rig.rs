@@ -172,7 +172,7 @@ impl Rig {
         self.rebuild();
     }
 
-    fn settle(&mut self) {
+    pub fn settle(&mut self) {
         loop {
             if !self.outside.crossings.is_empty() {
                 let (to, crossing) = self.outside.crossings.remove(0);

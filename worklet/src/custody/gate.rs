@@ -237,9 +237,14 @@ impl Custody {
 
     /// A wait until `time`, or until something ends the visit.
     pub(super) fn wait_at(&self, stop: &Stop, work: &Work, time: Time, site: &dyn Site) -> Wait {
-        let limit = self.run.plan.steps[stop.step].jacket.too_slow.filter(|_| stop.is_action());
-        let wait = self.wait(limit.map_or(time, |limit| time.min(work.since + limit)).min(self.run.deadline()));
+        let until = self.too_slow_at(stop, work).map_or(time, |limit| time.min(limit));
+        let wait = self.wait(until.min(self.run.deadline()));
         self.exit(stop, work, site).into_iter().fold(wait, Wait::or_until)
+    }
+
+    pub(super) fn too_slow_at(&self, stop: &Stop, work: &Work) -> Option<Time> {
+        let limit = self.run.plan.steps[stop.step].jacket.too_slow.filter(|_| stop.is_action())?;
+        Some(work.since + limit)
     }
 
     pub(super) fn too_slow(&self, stop: &Stop, work: &Work, now: Time) -> Option<Ending> {
@@ -278,7 +283,10 @@ impl Custody {
         let id = &self.run.plan.steps[stop.step].id;
         let earlier = self.run.trail.iter().rev().take(if self.run.route.pass(stop) > 1 { usize::MAX } else { 0 });
         let mut earlier = earlier.filter(|it| it.step == *id && it.control.is_none() && it.host == stop.host);
-        work.placement.since.or(earlier.next().map(|record| record.ended)).unwrap_or(self.run.launched.min(work.since))
+        work.placement
+            .since
+            .or(earlier.next().map(|record| record.ended.min(work.since)))
+            .unwrap_or(self.run.launched.min(work.since))
     }
 }
 

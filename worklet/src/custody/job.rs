@@ -3,7 +3,7 @@
 use serde::Serialize;
 use serde_json::{Value, json};
 use wvm_jacket::{Expression, Scope};
-use wvm_types::{Capability, Digest, Identity, Name, Outcome, RunId, Span, Time};
+use wvm_types::{Capability, ClockStep, Digest, Identity, Name, Outcome, RunId, Span, Time};
 
 use super::{Custody, Wait, Work};
 use crate::{
@@ -139,9 +139,18 @@ pub struct Watchdog {
     /// The topics and keys of the topic records that halt it.
     topic_records: Vec<(String, String)>,
     exit: Option<Watch>,
+    /// The run's deadline, which is a date, and the end of the step's `too_slow`, which is a length.
+    deadline: Time,
+    too_slow: Option<Time>,
 }
 
 impl Watchdog {
+    /// See [`Custody::follow_clock`].
+    pub fn follow_clock(&mut self, step: ClockStep) {
+        step.shift(&mut self.too_slow);
+        self.wait.until = self.too_slow.map_or(self.deadline, |too_slow| too_slow.min(self.deadline));
+    }
+
     pub fn check(&self, site: &dyn Site) -> Option<Failure> {
         let halted = |outcome: Outcome| Failure::new(outcome, "the junction was halted");
         if site.now() >= self.wait.until {
@@ -168,6 +177,8 @@ impl Custody {
             wait: self.wait_at(stop, work, self.run.deadline(), site),
             rank: self.run.plan.steps[stop.step].jacket.rank(site.now()),
             exit: self.exit(stop, work, site),
+            deadline: self.run.deadline(),
+            too_slow: self.too_slow_at(stop, work),
             topic_records,
         }
     }

@@ -5,6 +5,7 @@
 
 mod amend;
 mod children;
+mod clock;
 mod decide;
 mod ending;
 mod gate;

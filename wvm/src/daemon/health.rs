@@ -1,14 +1,19 @@
 //! How this host is, for `wvm doctor` and for `/readyz`.
 
+use anyhow::Result;
 use futures_util::future::join_all;
 use rand::seq::IndexedRandom as _;
 use wvm_fleet::clock;
+use wvm_types::Span;
 
 use super::Node;
-use crate::protocol::Health;
+use crate::protocol::{Health, JournalLoss};
 
 /// How many other hosts each one tries to reach.
 const TRIED: usize = 16;
+/// How long a loss of the journal stays a finding, and how many are listed one by one.
+const LOSS_SHOWN: Span = Span::days(7);
+const LOSSES_LISTED: usize = 20;
 
 impl Node {
     /// Why it cannot take work, if it cannot.
@@ -16,13 +21,32 @@ impl Node {
         let me = self.settings().credentials.signer.identity.clone();
         let standing = me.valid_at(clock::now()).and(self.trust.revocations.check(&me));
         let stopping = self.stopping.is_cancelled().then(|| "it is stopping".into());
-        stopping
+        (self.tasks.failure())
+            .or(stopping)
             .or(standing.err().map(|why| why.to_string()))
-            .or(self.journal.fault().map(|why| format!("its journal cannot be written: {why}")))
+            .or(self.store.fault().map(|why| format!("its journal cannot be written: {why}")))
+    }
+
+    /// How many losses the journal has had lately.
+    pub fn count_journal_losses(&self) -> Result<u32> {
+        self.store.read(|journal| journal.count_losses(clock::now() - LOSS_SHOWN))
+    }
+
+    /// Verifies the runs in custody, of which a parked one may not be read for days, and gives the latest losses.
+    async fn journal_losses(&self) -> Result<(u32, Vec<JournalLoss>)> {
+        self.store.scan(|journal| journal.check_custodies()).await?;
+        // If this fails, `unready` says so.
+        drop(self.commit(Vec::new()).await);
+        let losses = self.store.read(|journal| journal.losses(clock::now() - LOSS_SHOWN, LOSSES_LISTED))?;
+        let losses = losses.into_iter().map(|loss| JournalLoss { at: loss.at, run: loss.run, reason: loss.reason });
+        Ok((self.count_journal_losses()?, losses.collect()))
     }
 
     pub async fn health(&self) -> Health {
         let (settings, now) = (self.settings(), clock::now());
+        let losses = self.journal_losses().await;
+        let unready = self.unready().or(losses.as_ref().err().map(|why| format!("{why:#}")));
+        let (journal_loss_count, journal_losses) = losses.unwrap_or_default();
         let tried: Vec<_> = self.live_others().sample(&mut rand::rng(), TRIED).cloned().collect();
         let reach = async |host: &wvm_types::Name| Some((host.clone(), self.live_link(host).await.err()?.to_string()));
         let cannot_reach = join_all(tried.iter().map(reach)).await.into_iter().flatten().collect();
@@ -31,13 +55,15 @@ impl Node {
             host: self.name.clone(),
             version: env!("CARGO_PKG_VERSION").into(),
             now,
-            unready: self.unready(),
+            unready,
             enrols: settings.authority.is_some(),
             refused_reload: self.refused_reload.read().clone(),
             idle_grants: settings.idle_grants.clone(),
             free_bytes: disk.map(|it| it.f_bavail * it.f_frsize),
             cannot_reach,
             dropped_datagrams: self.schemas.dropped_datagrams.read(),
+            journal_loss_count,
+            journal_losses,
         }
     }
 }

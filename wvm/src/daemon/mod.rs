@@ -2,6 +2,7 @@
 
 mod api;
 mod calls;
+mod commits;
 mod gauges;
 mod health;
 mod listener;
@@ -16,12 +17,14 @@ mod schemas;
 mod settings;
 mod stock;
 mod stores;
+mod supervisor;
 mod telemetry;
 mod upkeep;
+mod view;
 
 use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use parking_lot::RwLock;
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
@@ -32,16 +35,21 @@ use tracing::{error, info, warn};
 use wvm_fleet::{Links, Member, MemberFlags, Membership, Swim, clock, files::private_dir};
 use wvm_registry::Registry;
 use wvm_sandbox::Sandbox;
-use wvm_worklet::{Verifier, topics::MAINTENANCE};
+use wvm_store::{MemberRow, Store};
+use wvm_worklet::{
+    Verifier,
+    topics::{DRAIN, MAINTENANCE},
+};
 
 use self::{
-    gauges::Gauges,
+    gauges::{Gauges, Inbox},
+    notifier::Notifier,
+    runs::ParkedRuns,
     settings::{COMMANDS_DIR, Fixed, Settings},
 };
 use crate::{
     builtin::{STD, STD_DIGEST},
     config::HostFile,
-    journal::{Journal, members},
     pidfile,
 };
 
@@ -86,6 +94,7 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
                     Some(why) => error!("the reload was refused, and the earlier settings stay:\n{why}"),
                 }
             }
+            failure = node.tasks.failed() => bail!("{failure}, so the daemon stops. Its next start resumes all that was committed"),
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             () = &mut orphaned => {
@@ -98,12 +107,17 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
     info!("stopping");
     node.changing.close();
     tokio::select! {
-        () = node.changing.wait() => return Ok(()),
+        () = node.changing.wait() => {}
         () = tokio::time::sleep(STOP_GRACE) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    warn!("{} changes are cut short, and will show as interrupted", node.changing.len());
+    if !node.changing.is_empty() {
+        warn!("{} changes are cut short, and will show as interrupted", node.changing.len());
+    }
+    if let Err(why) = node.store.close().await {
+        warn!("keep {JOURNAL_FILE}-wal together with {JOURNAL_FILE}, since it could not be folded in: {why:#}");
+    }
     Ok(())
 }
 
@@ -125,28 +139,39 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     let ingest_listener = futures_util::future::OptionFuture::from(ingest.map(bind)).await.transpose()?;
     let telemetry_listener = futures_util::future::OptionFuture::from(telemetry.map(bind)).await.transpose()?;
     let listeners = futures_util::future::try_join_all(listeners.iter().copied().map(schemas::Listener::bind)).await?;
-    let journal = Journal::open(&state_dir.join(JOURNAL_FILE))?;
+    let (gauges, inbox) = Gauges::new();
+    let notifier = Arc::<Notifier>::default();
+    let parked = Arc::<ParkedRuns>::default();
+    let store = Store::open(&state_dir.join(JOURNAL_FILE), clock::now(), {
+        let (notifier, parked, outbox) = (notifier.clone(), parked.clone(), gauges.outbox.clone());
+        move |changes| {
+            notifier.on_commit(changes);
+            parked.on_commit(changes);
+            outbox.count(&changes.outbox);
+        }
+    })?;
+    let initial_clock_steps = store.read(|journal| journal.clock_steps())?;
+    clock::resume(initial_clock_steps);
+    let is_draining = store.read(|journal| journal.first_record(DRAIN, DRAIN))?.is_some();
     let registry = Registry::open(&state_dir.join(MODULES_DIR)).context("cannot open the cache of modules")?;
     // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
     if !registry.has(&STD_DIGEST) {
         registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
     }
     let (links, table) = (Arc::new(Links::new(&credentials)?), Arc::new(Membership::new(trust.revocations.clone())));
-    for (record, alive) in journal.look(members::load)? {
-        Member::open(record, alive, &trust).into_iter().for_each(|member| table.update(member));
+    for MemberRow { record, alive, .. } in store.read(|journal| journal.members())? {
+        if let Ok(member) = Member::open(record, alive, &trust) {
+            table.update(member);
+        }
     }
     info!(host = %name, %listen, "serving as {address}");
     let swim = Swim::start(
         (credentials.signer, trust.clone()),
-        (
-            address.clone(),
-            settings.peers.clone(),
-            MemberFlags { draining: runs::is_draining(&journal), ..settings.flags.clone() },
-        ),
+        (address.clone(), settings.peers.clone(), MemberFlags { draining: is_draining, ..settings.flags.clone() }),
         table.clone(),
         links.clone(),
     );
-    let ((gauges, inbox), (spans, unsent)) = (Gauges::new(), tokio::sync::mpsc::channel(telemetry::SPANS_WAITING));
+    let (spans, unsent) = tokio::sync::mpsc::channel(telemetry::SPANS_WAITING);
     let node = Arc::new(Node {
         verifier: Verifier::new(trust.clone()),
         sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?,
@@ -156,10 +181,11 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         active: Arc::default(),
         locks: Default::default(),
         junction_slots: Default::default(),
-        notifier: Default::default(),
-        parked: Default::default(),
+        tasks: Default::default(),
+        full_disk: Default::default(),
         asked: Default::default(),
-        started: clock::now(),
+        started: clock::steady(),
+        is_draining: is_draining.into(),
         prefetch_hints: Default::default(),
         names: Default::default(),
         schemas: Default::default(),
@@ -171,7 +197,10 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         changing: Default::default(),
         name,
         trust,
-        journal,
+        store,
+        notifier,
+        parked,
+        initial_clock_steps,
         registry,
         links,
         swim,
@@ -188,27 +217,43 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     // Only now, when all that is needed has been pinned.
     set_budgets(&node);
     node.touch(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
-    tokio::spawn(node.clone().wake_parked_runs());
-    tokio::spawn(node.clone().rebuild_names_on_change());
-    tokio::spawn(node.clone().renew_exports());
-    tokio::spawn(node.clone().reconcile_mirrors());
-    tokio::spawn(node.clone().poll_watches());
-    tokio::spawn(inbox.serve(node.clone()));
-    tokio::spawn(node.clone().keep_gauges_current());
-    tokio::spawn(upkeep::store_members(node.clone()));
-    tokio::spawn(upkeep::keep_asking(node.clone()));
-    tokio::spawn(upkeep::forget_the_old(node.clone()));
-    tokio::spawn(upkeep::close_abandoned_logs(node.clone()));
-    tokio::spawn(listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())));
-    listeners.into_iter().for_each(|listener| drop(tokio::spawn(listener.serve(node.clone()))));
-    tokio::spawn(node.clone().keep_certified());
-    tokio::spawn(node.clone().export_spans(unsent));
-    for (listener, router) in
-        [(ingest_listener, api::ingest_router(node.clone())), (telemetry_listener, telemetry::router(node.clone()))]
-    {
-        listener.into_iter().for_each(|listener| drop(tokio::spawn(listener::serve_plain(listener, router.clone()))));
+    start_services(&node, inbox);
+    let tasks = &node.tasks;
+    tasks.spawn_service(
+        "the fleet's listener",
+        listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())),
+    );
+    for listener in listeners {
+        tasks.spawn_service("a listener", listener.serve(node.clone()));
     }
+    if let Some(listener) = ingest_listener {
+        tasks.spawn_service("the ingest listener", serve_plain(listener, api::ingest_router(node.clone())));
+    }
+    if let Some(listener) = telemetry_listener {
+        tasks.spawn_service("the metrics' listener", serve_plain(listener, telemetry::router(node.clone())));
+    }
+    tasks.spawn_service("exporting spans", node.clone().export_spans(unsent));
     Ok(node)
+}
+
+fn start_services(node: &Arc<Node>, inbox: Inbox) {
+    let tasks = &node.tasks;
+    let swim = node.swim.clone();
+    tasks.spawn_service("membership", async move { swim.closed().await });
+    tasks.spawn_service("waking parked runs", node.clone().wake_parked_runs());
+    tasks.spawn_service("the conditions of parked runs", node.clone().poll_watches());
+    tasks.spawn_service("the name tree", node.clone().rebuild_names_on_change());
+    tasks.spawn_service("renewing exports", node.clone().renew_exports());
+    tasks.spawn_service("the mirrors of stores", node.clone().reconcile_mirrors());
+    tasks.spawn_service("the graph", inbox.serve(node.clone()));
+    tasks.spawn_service("comparing gauges", node.clone().keep_gauges_current());
+    tasks.spawn_service("renewing the certificate", node.clone().keep_certified());
+    tasks.spawn_service("storing the members", upkeep::store_members(node.clone()));
+    tasks.spawn_service("following the clock", upkeep::follow_clock(node.clone()));
+    tasks.spawn_service("setting damage aside", upkeep::set_damage_aside(node.clone()));
+    tasks.spawn_service("asking for the ends of worklets", upkeep::keep_asking(node.clone()));
+    tasks.spawn_service("forgetting what is old", upkeep::forget_the_old(node.clone()));
+    tasks.spawn_service("closing old logs", upkeep::close_abandoned_logs(node.clone()));
 }
 
 fn set_budgets(node: &Node) {

@@ -123,7 +123,7 @@ impl Node {
 
     /// Tells the hosts that a run will probably visit to fetch and compile its modules meanwhile.
     pub fn hint_prefetch(self: &Arc<Self>, run: &Run) {
-        let now = clock::now();
+        let now = clock::steady();
         for host in run.hosts_ahead(&self.world(), HOSTS_AHEAD) {
             let modules = run.charter.modules.values();
             if modules.filter(|module| self.prefetch_hints.is_news(&host, **module, now)).count() == 0 {
@@ -131,7 +131,7 @@ impl Node {
             }
             let (node, charter) = (self.clone(), to_json(&run.envelope().charter));
             let modules: Vec<Digest> = run.charter.modules.values().copied().collect();
-            tokio::spawn(async move {
+            self.tasks.spawn("a hint to fetch modules", async move {
                 if host == node.name {
                     node.prefetch(&modules, &[]).await;
                 } else if let Err(why) = node.ask(&host, PREFETCH_PATH, Some(charter.into()), QUESTION).await {

@@ -91,13 +91,18 @@ impl Node {
         let unreachable: Vec<Name> =
             answers.into_iter().filter(|(_, answer)| answer.is_err()).map(|(host, _)| host).collect();
         let mut untold = unreachable.clone();
-        tokio::spawn(tokio::time::timeout(KEEP_TELLING, async move {
-            while !untold.is_empty() {
-                tokio::time::sleep(TELL_AGAIN).await;
-                let again = async |host| self.ask(&host, path, Some(body.clone()), QUESTION).await.err().map(|_| host);
-                untold = stream::iter(untold).map(again).buffer_unordered(AT_ONCE).filter_map(ready).collect().await;
-            }
-        }));
+        self.clone().tasks.spawn(
+            "telling hosts again",
+            tokio::time::timeout(KEEP_TELLING, async move {
+                while !untold.is_empty() {
+                    tokio::time::sleep(TELL_AGAIN).await;
+                    let again =
+                        async |host| self.ask(&host, path, Some(body.clone()), QUESTION).await.err().map(|_| host);
+                    untold =
+                        stream::iter(untold).map(again).buffer_unordered(AT_ONCE).filter_map(ready).collect().await;
+                }
+            }),
+        );
         unreachable
     }
 

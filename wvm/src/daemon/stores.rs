@@ -4,96 +4,77 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, ensure};
 use futures_util::future::join_all;
-use rusqlite::Connection;
-use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
 use wvm_adapters::daemon::Transaction;
 use wvm_fleet::clock;
-use wvm_jacket::TUPLE;
+use wvm_store::{DELETIONS_KEPT, MirrorProgress, TupleChange, TupleStore, TupleWrite, Write};
 use wvm_types::{Effect, Identity, Name, Span, limits, to_json};
 use wvm_worklet::topics;
 
 use super::{Node, peers::TRANSFER};
-use crate::journal::{
-    self,
-    tuples::{Change, REMEMBER, Store},
-};
+use crate::protocol::peer::{MirroredChange, Swap};
 
 pub const MIRRORS_PATH: &str = "/peer/v1/mirrors";
 const RECONCILE_EVERY: Duration = Duration::from_millis(500);
 /// How old the note of the last reconciliation may be when nothing has changed.
 const NOTE_EVERY: Span = Span::minutes(60);
 
-/// A mirror's own changes, and how far it has taken its owner's.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Swap {
-    store: Name,
-    taken: i64,
-    changes: Vec<Change>,
+fn to_wire(changes: Vec<TupleChange>) -> Vec<MirroredChange> {
+    let convert =
+        |TupleChange { key, position, stamp, writer, tuple }| MirroredChange { key, position, stamp, writer, tuple };
+    changes.into_iter().map(convert).collect()
+}
+
+fn merge(changes: Vec<MirroredChange>) -> TupleWrite {
+    let convert =
+        |MirroredChange { key, position, stamp, writer, tuple }| TupleChange { key, position, stamp, writer, tuple };
+    TupleWrite::Merge(changes.into_iter().map(convert).collect())
 }
 
 impl Node {
-    fn on_store<T, F: FnOnce(&mut Store<'_>) -> Result<T>>(
-        &self,
-        name: &Name,
-        work: F,
-    ) -> impl FnOnce(&Connection) -> Result<T> + use<T, F> {
+    fn tuple_store(&self, name: &Name) -> TupleStore {
         let is_mirrored =
             self.settings().adapters.stores().get(name).is_some_and(|it| it.owner.is_some() || it.mirrors.is_some());
-        let (name, me) = (name.clone(), self.name.clone());
-        move |db| work(&mut Store { db, name: &name, me: &me, now: clock::now(), is_mirrored })
+        TupleStore { name: name.clone(), host: self.name.clone(), is_mirrored }
     }
 
-    /// Commits a change to a store, and wakes whoever waits for its tuples.
-    async fn change_store<T: Send + 'static>(
-        &self,
-        name: &Name,
-        work: impl FnOnce(&mut Store<'_>) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let topic = topics::event(&format!("{TUPLE}{name}"));
-        let (touched, work) = (topic.clone(), self.on_store(name, work));
-        let changed = self
-            .journal
-            .write(move |db| journal::topics::touch(db, &touched, clock::now()).and_then(|()| work(db)))
-            .await;
-        changed.inspect(|_| self.ring(&topic))
+    async fn write_tuples(&self, name: &Name, writes: Vec<TupleWrite>) -> Result<()> {
+        let store = self.tuple_store(name);
+        self.commit(writes.into_iter().map(|write| Write::Tuples(store.clone(), write)).collect()).await.map(drop)
     }
 
-    pub(super) async fn use_store(&self, name: &Name, effect: Effect, transaction: Transaction) -> Result<()> {
-        let perform = move |store: &mut Store<'_>| transaction(store, clock::now()).map_err(anyhow::Error::msg);
+    async fn changes_after(&self, store: &Name, position: i64) -> Result<Vec<MirroredChange>> {
+        let store = store.clone();
+        self.store.scan(move |journal| journal.tuple_changes(&store, position)).await.map(to_wire)
+    }
+
+    pub(super) async fn use_store(&self, name: &Name, effect: Effect, request: Transaction) -> Result<()> {
+        let store = self.tuple_store(name);
         match effect {
-            Effect::Read => self.journal.scan(self.on_store(name, perform)).await,
-            Effect::Change => self.change_store(name, perform).await,
+            Effect::Read => self.store.scan(move |journal| journal.read_tuples(&store, clock::now(), request)).await,
+            Effect::Change => self.write_tuples(name, vec![TupleWrite::Request(request)]).await,
         }
     }
 
-    /// The owner's side. Gives its changes that the mirror has yet to take.
-    pub async fn swap(
-        &self,
-        mirror: &Identity,
-        Swap { store, taken, changes }: Swap,
-    ) -> Result<Result<Vec<Change>, String>> {
-        if !self
-            .settings()
-            .adapters
-            .stores()
-            .get(&store)
-            .and_then(|it| it.mirrors.as_ref())
-            .is_some_and(|it| it.matches(mirror))
-        {
+    /// The owner's side of a swap. It gives the changes that the mirror has yet to take, or why it refuses.
+    pub async fn swap(&self, mirror: &Identity, swap: Swap) -> Result<Result<Vec<MirroredChange>, String>> {
+        let Swap { store, taken, changes } = swap;
+        let settings = self.settings();
+        let mirrors = settings.adapters.stores().get(&store).and_then(|it| it.mirrors.as_ref());
+        if !mirrors.is_some_and(|mirrors| mirrors.matches(mirror)) {
             return Ok(Err(format!(
                 "{} is not among the `mirrors` of [adapters.store.{store}] on {}",
                 mirror.name, self.name
             )));
         }
         let latest = (clock::now() + limits::CLOCK_SKEW).as_millis();
-        let is_sound = |it: &Change| {
-            it.writer == mirror.name
-                && it.key.len() <= limits::KEY_BYTES
-                && it.tuple.iter().all(|it| limits::check_json("", &it.value, limits::TUPLE_BYTES).is_ok())
+        let is_sound = |change: &MirroredChange| {
+            change.writer == mirror.name
+                && change.stamp <= latest
+                && change.key.len() <= limits::KEY_BYTES
+                && change.tuple.iter().all(|it| limits::check_json("", &it.value, limits::TUPLE_BYTES).is_ok())
         };
-        if !changes.iter().all(|it| is_sound(it) && it.stamp <= latest) {
+        if !changes.iter().all(is_sound) {
             return Ok(Err(format!(
                 "a change is malformed, or the clock of {} is over {} ahead",
                 mirror.name,
@@ -101,36 +82,33 @@ impl Node {
             )));
         }
         if !changes.is_empty() {
-            self.change_store(&store, |store| store.merge(changes)).await?;
+            self.write_tuples(&store, vec![merge(changes)]).await?;
         }
-        self.journal.scan(self.on_store(&store, move |store| store.changes(taken))).await.map(Ok)
+        self.changes_after(&store, taken).await.map(Ok)
     }
 
-    /// Says whether there may be more to swap.
+    /// The mirror's side of a swap. It says whether there may be more to swap.
     async fn reconcile(&self, store: &Name, owner: &Name) -> Result<bool> {
         ensure!(*owner != self.name, "it is its own `owner`");
-        let ((taken, given, reconciled), now) =
-            (self.journal.look(self.on_store(store, |store| store.progress(owner)))?, clock::now());
-        if reconciled.is_some_and(|time| now > time + REMEMBER) {
+        let now = clock::now();
+        let (before, reconciled) = self.store.read(|journal| journal.mirror_progress(store, owner))?;
+        if reconciled.is_some_and(|time| now > time + DELETIONS_KEPT) {
             self.ask(owner, "/v1/ping", None, TRANSFER).await.map_err(anyhow::Error::msg)?;
-            let owner = owner.clone();
-            return self.change_store(store, move |store| store.start_afresh(&owner, given)).await.map(|()| true);
+            let start_afresh = TupleWrite::StartAfresh { owner: owner.clone(), given: before.given };
+            return self.write_tuples(store, vec![start_afresh]).await.map(|()| true);
         }
-        let mut changes = self.journal.scan(self.on_store(store, move |store| store.changes(given))).await?;
-        let reached = changes.last().map_or(given, |it| it.position);
-        changes.retain(|it| it.writer == self.name);
-        let swap = to_json(&Swap { store: store.clone(), taken, changes });
+        let mut changes = self.changes_after(store, before.given).await?;
+        let given = changes.last().map_or(before.given, |change| change.position);
+        changes.retain(|change| change.writer == self.name);
+        let swap = to_json(&Swap { store: store.clone(), taken: before.taken, changes });
         let answer = self.ask(owner, MIRRORS_PATH, Some(swap.into()), TRANSFER).await.map_err(anyhow::Error::msg)?;
-        let theirs: Vec<Change> = serde_json::from_slice(&answer).context("its answer cannot be read")?;
-        let progress = (theirs.last().map_or(taken, |it| it.position), reached);
-        if progress != (taken, given) || reconciled.is_none_or(|time| now > time + NOTE_EVERY) {
-            let owner = owner.clone();
-            self.change_store(store, move |store| {
-                store.merge(theirs).and_then(|()| store.set_progress(&owner, progress))
-            })
-            .await?;
+        let theirs: Vec<MirroredChange> = serde_json::from_slice(&answer).context("its answer cannot be read")?;
+        let progress = MirrorProgress { taken: theirs.last().map_or(before.taken, |change| change.position), given };
+        if progress != before || reconciled.is_none_or(|time| now > time + NOTE_EVERY) {
+            let note = TupleWrite::SetProgress { owner: owner.clone(), progress };
+            self.write_tuples(store, vec![merge(theirs), note]).await?;
         }
-        Ok(progress != (taken, given))
+        Ok(progress != before)
     }
 
     pub(super) async fn reconcile_mirrors(self: Arc<Self>) {
@@ -140,7 +118,7 @@ impl Node {
             let mirrors: Vec<_> =
                 settings.adapters.stores().iter().filter_map(|(store, it)| Some((store, it.owner.as_ref()?))).collect();
             if mirrors.is_empty() {
-                self.notified(topics::MAINTENANCE, generation).await;
+                self.notifier.changed(topics::MAINTENANCE, generation).await;
                 continue;
             }
             let results = join_all(mirrors.iter().map(|(store, owner)| self.reconcile(store, owner))).await;

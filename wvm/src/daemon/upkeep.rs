@@ -1,13 +1,15 @@
-//! Slow chores: storing the members, asking again for the ends of worklets, and forgetting what is old.
+//! The daemon's slow, repeated work: storing the members, following the clock, and forgetting what is old.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::Result;
-use tracing::error;
+use tracing::{error, warn};
 use wvm_fleet::clock;
+use wvm_store::{MemberRow, Write};
 
-use super::Node;
-use crate::journal::{audit, members, once, runs, topics, tuples};
+use super::{
+    Node,
+    commits::{PAUSE_AFTER_FAULT, retry_forever},
+};
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 const ASK_EVERY: Duration = Duration::from_secs(300);
@@ -16,19 +18,45 @@ const FORGET_EVERY: Duration = Duration::from_secs(60);
 const FORGET_AT_ONCE: u32 = 500;
 
 pub async fn store_members(node: Arc<Node>) {
-    let (mut changes, mut stored) = (node.members.changes(), HashMap::new());
+    let mut changes = node.members.changes();
+    let mut stored = HashMap::new();
     loop {
-        let mut changed = node.members.all();
-        changed.retain(|it| {
-            let state = (it.record.signature.clone(), it.alive);
-            stored.insert(it.identity.name.clone(), state.clone()) != Some(state)
-        });
-        if let Err(why) = node.journal.write_unhurried(move |db| members::save(db, &changed)).await {
+        let mut changed = Vec::new();
+        for member in node.members.all() {
+            let name = member.identity.name.clone();
+            let state = (member.record.signature.clone(), member.alive);
+            if stored.insert(name.clone(), state.clone()) != Some(state) {
+                changed.push(MemberRow { name, record: member.record, alive: member.alive });
+            }
+        }
+        if let Err(why) = node.commit_unhurried(vec![Write::SaveMembers(changed)]).await {
             error!("{why:#}");
             stored.clear();
         }
         tokio::time::sleep(SAVE_PAUSE).await;
         let _ = changes.changed().await;
+    }
+}
+
+/// After a step of the wall clock, wakes every run, so that each moves the times that it reckoned from lengths.
+pub async fn follow_clock(node: Arc<Node>) {
+    let mut steps = clock::steps();
+    let mut known = node.initial_clock_steps;
+    while let Ok(total) = steps.wait_for(|total| *total != known).await.map(|total| *total) {
+        let seconds = (total - known).as_millis() as f64 / 1000.0;
+        warn!("the clock was set by {seconds:+.1}s. Lengths of time go on as they were, and dates follow the clock");
+        retry_forever(|| node.commit(vec![Write::SetClockSteps(total), Write::WakeAll])).await;
+        node.names.review_exports();
+        known = total;
+    }
+}
+
+/// Has rows set aside as soon as a read finds them damaged, even if nothing else is being committed.
+pub async fn set_damage_aside(node: Arc<Node>) {
+    loop {
+        node.store.met_damage().await;
+        retry_forever(|| node.commit(Vec::new())).await;
+        tokio::time::sleep(PAUSE_AFTER_FAULT).await;
     }
 }
 
@@ -41,26 +69,20 @@ pub async fn keep_asking(node: Arc<Node>) {
 
 pub async fn forget_the_old(node: Arc<Node>) {
     loop {
-        match forget_some(&node).await {
-            Ok(1..) => continue,
-            Ok(0) => {}
+        let now = clock::now();
+        let limits = node.settings().limits;
+        let forget = Write::Forget {
+            runs_before: now - limits.history,
+            audit_before: now - limits.audit,
+            count: FORGET_AT_ONCE,
+        };
+        match node.commit(vec![forget]).await {
+            Ok(changes) if changes.forgotten > 0 => continue,
+            Ok(_) => {}
             Err(why) => error!("{why:#}"),
         }
         tokio::time::sleep(FORGET_EVERY).await;
     }
-}
-
-async fn forget_some(node: &Node) -> Result<usize> {
-    let (now, limits) = (clock::now(), node.settings().limits);
-    node.journal
-        .write(move |db| {
-            Ok(runs::forget(db, now - limits.history, now, FORGET_AT_ONCE)?
-                + audit::forget(db, now - limits.audit, FORGET_AT_ONCE)?
-                + once::forget(db, now, FORGET_AT_ONCE)?
-                + topics::forget(db, now, FORGET_AT_ONCE)?
-                + tuples::forget(db, now, FORGET_AT_ONCE)?)
-        })
-        .await
 }
 
 pub async fn close_abandoned_logs(node: Arc<Node>) {

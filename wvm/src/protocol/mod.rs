@@ -1,5 +1,7 @@
 //! The JSON of the API, apart from a run's report. `docs/api.md` lists the routes.
 
+pub mod peer;
+
 mod gauges;
 mod operation;
 mod residents;

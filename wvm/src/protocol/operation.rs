@@ -6,7 +6,6 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use wvm_gauges::Directive;
 use wvm_types::{Blob, Capability, Name, Outcome, RunId, Time};
-use wvm_worklet::Run;
 
 #[derive(Serialize, Deserialize, JsonSchema)]
 #[schemars(rename = "Decrees")]
@@ -43,6 +42,20 @@ pub struct Health {
     /// One for each UDP listener.
     #[serde(default)]
     pub dropped_datagrams: Vec<DroppedDatagrams>,
+    /// How many times its journal has lost something in the past week, and the latest of those.
+    #[serde(default)]
+    pub journal_loss_count: u32,
+    #[serde(default)]
+    pub journal_losses: Vec<JournalLoss>,
+}
+
+/// A record that was damaged and set aside, or commits that have gone.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct JournalLoss {
+    /// When it was noticed.
+    pub at: Time,
+    pub run: Option<RunId>,
+    pub reason: String,
 }
 
 /// The datagrams that the kernel dropped because a listener was behind.
@@ -76,23 +89,6 @@ pub struct Change {
     pub rule: Option<String>,
     /// That of the attempt, once it has ended.
     pub outcome: Option<Outcome>,
-}
-
-impl Change {
-    pub fn of(run: &Run, host: &Name, capability: &Capability) -> Self {
-        Self {
-            at: wvm_fleet::clock::now(),
-            host: host.clone(),
-            capability: capability.clone(),
-            run: run.id,
-            worklet: run.plan.name.clone(),
-            step: run.due_step().unwrap_or_default().into(),
-            undo: run.is_undoing(),
-            signer: run.signer.name.clone(),
-            rule: run.bounds().map(|it| format!("{}/{}", it.gauge, it.rule)),
-            outcome: None,
-        }
-    }
 }
 
 #[derive(Serialize, Deserialize, JsonSchema)]

@@ -80,9 +80,12 @@ pub async fn list(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) 
 }
 
 pub async fn subscribe(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Delivery>> {
-    whole(node.0.subscribe(caller.identity, read_json(body, "the subscription", limits::DECISION_BYTES).await?))
-        .await
-        .map(Json)
+    whole(
+        &node,
+        node.0.clone().subscribe(caller.identity, read_json(body, "the subscription", limits::DECISION_BYTES).await?),
+    )
+    .await
+    .map(Json)
 }
 
 #[derive(Deserialize, JsonSchema)]

@@ -5,12 +5,12 @@ use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use tracing::info;
 use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
+use wvm_store::{Conflict, Write};
 use wvm_types::{Digest, Signed, Span, Time, limits};
 
 use super::{Caller, Error, Result, Shared, read, read_json};
 use crate::{
     daemon::{Node, settings::Settings},
-    journal::once,
     protocol::{Hosts, Invite, Invited, Join, Joined, Renewed},
 };
 
@@ -66,9 +66,9 @@ pub async fn join(
     // Keyed by the invitation's own key, since one certificate can have more than one encoding.
     let (used, keep_until) =
         (format!("invitation/{}", Digest::of(identity.key.as_bytes())), identity.not_after + LONGEST_INVITATION);
-    let earlier = node.journal.write(move |db| once::settle(db, &used, &public_key, keep_until)).await?;
+    let claimed = node.try_commit(vec![Write::Claim { key: used, answer: public_key.to_vec(), keep_until }]).await?;
     // The same key may ask again, in case the answer was lost.
-    if earlier.is_some_and(|earlier| earlier != key.as_bytes()) {
+    if matches!(claimed, Err(Conflict::Claimed { answer, .. }) if answer != key.as_bytes()) {
         return Err(Error::new(StatusCode::FORBIDDEN, "this token has been used: run `wvm invite` for another"));
     }
     info!(%address, "enrolled {certified}");

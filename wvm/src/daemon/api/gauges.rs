@@ -16,12 +16,15 @@ pub const SAMPLES_PATH: &str = "/peer/v1/samples";
 const SAMPLE_TIME: Duration = Duration::from_secs(25);
 
 pub async fn apply(node: Shared, body: Body) -> Result<Json<Applied>> {
-    whole(node.0.apply(read_json(body, "the gauge", limits::DEPLOYMENT_BYTES).await?)).await.map(Json)
+    whole(&node, node.0.clone().apply(read_json(body, "the gauge", limits::DEPLOYMENT_BYTES).await?)).await.map(Json)
 }
 
 pub async fn learn(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
     whole(
-        node.0.learn_gauge(read_json(body, "the gauge", limits::DEPLOYMENT_BYTES).await?, caller.identity.name.clone()),
+        &node,
+        node.0
+            .clone()
+            .learn_gauge(read_json(body, "the gauge", limits::DEPLOYMENT_BYTES).await?, caller.identity.name.clone()),
     )
     .await
 }

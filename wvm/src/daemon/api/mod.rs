@@ -176,7 +176,8 @@ fn query<T: DeserializeOwned>(uri: &http::Uri) -> Result<T> {
 
 /// Work that commits and then acts must not stop half way because its caller has gone.
 async fn whole<T: Send + 'static, E: Into<Error> + Send + 'static>(
+    node: &Node,
     work: impl Future<Output = Result<T, E>> + Send + 'static,
 ) -> Result<T> {
-    tokio::spawn(work).await.map_err(anyhow::Error::from)?.map_err(E::into)
+    node.tasks.spawn("a request", work).await.map_err(anyhow::Error::from)?.map_err(E::into)
 }

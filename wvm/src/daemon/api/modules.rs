@@ -48,7 +48,7 @@ pub async fn prefetch(node: Shared, Extension(caller): Extension<Caller>, body: 
     signer.valid_at(clock::now()).map_err(Refusal::from)?;
     let modules: Vec<Digest> = charter.modules.into_values().collect();
     // Answered at the end, so that the limit on requests bounds this work too.
-    super::whole(async move {
+    super::whole(&node.0.clone(), async move {
         node.prefetch(&modules, std::slice::from_ref(&caller.identity.name)).await;
         anyhow::Ok(())
     })

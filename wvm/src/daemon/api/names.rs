@@ -7,10 +7,7 @@ use serde::Deserialize;
 use wvm_types::{Digest, Query, Signed, Span, limits, to_json};
 
 use super::{Caller, Error, Result, Shared, query, read_json, whole};
-use crate::{
-    journal::tuples::Change,
-    protocol::{Listed, Spread},
-};
+use crate::protocol::{Listed, Spread, peer::MirroredChange};
 
 const LONGEST_WAIT: Span = Span::minutes(5);
 
@@ -42,21 +39,21 @@ pub async fn list(node: Shared, uri: Uri) -> Result<Json<Listed>> {
 }
 
 pub async fn bind(node: Shared, body: Body) -> Result<Json<Spread>> {
-    whole(node.0.bind(read_json(body, "the bindings", limits::PAGE_BYTES).await?)).await.map(Json)
+    whole(&node, node.0.clone().bind(read_json(body, "the bindings", limits::PAGE_BYTES).await?)).await.map(Json)
 }
 
 pub async fn learn(node: Shared, body: Body) -> Result<Json<Option<String>>> {
     let signed = read_json(body, "the bindings", limits::PAGE_BYTES).await?;
-    whole(async move { node.learn_names(signed).await }).await.map(Json)
+    whole(&node.0.clone(), async move { node.learn_names(signed).await }).await.map(Json)
 }
 
 pub async fn sync(node: Shared, body: Body) -> Result<Json<Option<Vec<Signed>>>> {
     Ok(Json(node.names.compare(read_json(body, "the list of bindings", limits::PAGE_BYTES).await?)))
 }
 
-pub async fn swap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Change>>> {
+pub async fn swap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<MirroredChange>>> {
     let swap = read_json(body, "the changes", limits::MIB).await?;
-    whole(async move { node.swap(&caller.identity, swap).await })
+    whole(&node.0.clone(), async move { node.swap(&caller.identity, swap).await })
         .await?
         .map(Json)
         .map_err(|why| Error::new(StatusCode::FORBIDDEN, why))

@@ -6,12 +6,12 @@ use axum::{Json, body::Body};
 use http::Uri;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use wvm_store::AuditEntry;
 use wvm_types::{Name, Time, limits, to_json};
 
 use super::{Result, Shared, check_host, query, read_json};
 use crate::{
     daemon::{Node, peers::QUESTION},
-    journal::audit,
     protocol::{Audit, ByHost, Change, Directives, Health},
 };
 
@@ -53,7 +53,20 @@ impl AuditQuery {
     async fn here(&self, node: &Node) -> Result<Vec<Change>> {
         let (before, is_wanted) = (self.before, self.host.as_ref().is_none_or(|host| *host == node.name));
         let count = if is_wanted { self.count() } else { 0 };
-        Ok(node.journal.scan(move |db| audit::latest(db, before, count)).await?)
+        let entries = node.store.scan(move |journal| journal.audit(before, count)).await?;
+        let change = |AuditEntry { at, host, capability, run, worklet, step, undo, signer, rule, outcome }| Change {
+            at,
+            host,
+            capability,
+            run,
+            worklet,
+            step,
+            undo,
+            signer,
+            rule,
+            outcome,
+        };
+        Ok(entries.into_iter().map(change).collect())
     }
 }
 

@@ -21,12 +21,12 @@ pub async fn list_here(node: Shared, uri: Uri) -> Result<Json<Vec<Resident>>> {
 }
 
 pub async fn order(node: Shared, body: Body) -> Result<Json<Resident>> {
-    whole(node.0.order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
+    whole(&node, node.0.clone().order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
 }
 
 pub async fn order_here(node: Shared, body: Body) -> Result<Json<Option<Resident>>> {
     let signed = read_json(body, "the order", limits::DECISION_BYTES).await?;
-    whole(async move { node.order_here(&signed).await }).await.map(Json)
+    whole(&node.0.clone(), async move { node.order_here(&signed).await }).await.map(Json)
 }
 
 pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Vec<u8>> {
@@ -39,7 +39,7 @@ pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Value>> {
     let mut line = read(body, "the summons", limits::SNAPSHOT_BYTES + limits::MIB).await?;
     let checkpoint = line.split_off(line.iter().position(|byte| *byte == b'\n').map_or(line.len(), |end| end + 1));
     let signed = serde_json::from_slice(&line).map_err(Error::bad)?;
-    Ok(Json(json!({"resident": whole(node.0.order_placement(signed, checkpoint)).await?})))
+    Ok(Json(json!({"resident": whole(&node, node.0.clone().order_placement(signed, checkpoint)).await?})))
 }
 
 pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
@@ -47,13 +47,13 @@ pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Bo
         StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
         _ => error,
     })?;
-    whole(node.0.arrive(snapshot, caller.identity)).await
+    whole(&node, node.0.clone().receive_resident(snapshot, caller.identity)).await
 }
 
 pub async fn drain(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Drain>> {
     let Drain { draining } = read_json(body, "the request", limits::KIB).await?;
     tracing::info!(by = %caller.identity.name, "{}", if draining { "draining this host" } else { "this host is back in service" });
-    whole(async move { node.drain(draining).await }).await.map(|()| Json(Drain { draining }))
+    whole(&node.0.clone(), async move { node.drain(draining).await }).await.map(|()| Json(Drain { draining }))
 }
 
 pub async fn send(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Sent>> {
@@ -64,5 +64,5 @@ pub async fn send(node: Shared, Extension(caller): Extension<Caller>, body: Body
 
 pub async fn take_message(node: Shared, body: Body) -> Result<Json<Taken>> {
     let (sender, offer) = read_for(&node, body).await?;
-    whole(node.0.take_message(sender, offer)).await.map(Json)
+    whole(&node, node.0.clone().take_message(sender, offer)).await.map(Json)
 }

@@ -15,8 +15,7 @@ use crate::{
         Node,
         runs::{PageQuery, frame},
     },
-    journal::runs::RunSummary,
-    protocol::{Amended, Ordered, Runs},
+    protocol::{Amended, Ordered, Runs, peer::ListedRun},
 };
 
 const LONGEST_WAIT: Span = Span::minutes(5);
@@ -44,7 +43,7 @@ fn unknown(id: RunId) -> Error {
 
 pub async fn launch(node: Shared, uri: Uri, body: Body) -> Result<Json<Report>> {
     let watch: Watch = query(&uri)?;
-    let id = whole(node.0.clone().launch(read_json(body, "the charter", limits::CHARTER_BYTES).await?)).await?;
+    let id = whole(&node, node.0.clone().launch(read_json(body, "the charter", limits::CHARTER_BYTES).await?)).await?;
     if watch.wait.is_none()
         && let Some(found) = node.known(id)?
     {
@@ -63,12 +62,12 @@ pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
 
 pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Ordered>> {
     let signed: Signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
-    whole(node.0.cancel_everywhere(signed)).await.map(Json)
+    whole(&node, node.0.clone().cancel_everywhere(signed)).await.map(Json)
 }
 
 pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
     let signed = read_json(body, "the cancellation", 16 * limits::KIB).await?;
-    whole(async move { node.cancel(signed).await.map(drop) }).await
+    whole(&node.0.clone(), async move { node.cancel(signed).await.map(drop) }).await
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -83,27 +82,29 @@ pub async fn amend(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> 
 
 pub async fn spread(node: Shared, uri: &Uri, amendment: Signed) -> Result<Json<Amended>> {
     let wait = query::<Patience>(uri)?.wait.map(|wait| wait.min(LONGEST_WAIT).duration());
-    whole(node.0.amend(amendment, None, wait)).await.map(Json)
+    whole(&node, node.0.clone().amend(amendment, None, wait)).await.map(Json)
 }
 
 pub async fn note_amendment(node: Shared, body: Body) -> Result<()> {
     let signed = read_json(body, "the amendment", limits::DECISION_BYTES).await?;
-    whole(async move { node.note_amendment(&signed).await }).await
+    whole(&node.0.clone(), async move { node.note_amendment(&signed).await }).await
 }
 
 pub async fn resolve(node: Shared, body: Body) -> Result<Json<Ordered>> {
-    whole(node.0.resolve(read_json(body, "the resolution", limits::DECISION_BYTES).await?)).await.map(Json)
+    whole(&node, node.0.clone().resolve(read_json(body, "the resolution", limits::DECISION_BYTES).await?))
+        .await
+        .map(Json)
 }
 
 pub async fn receive_epoch(node: Shared, body: Body) -> Result<()> {
     let update = read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?;
-    whole(async move { node.receive_epoch(&update).await }).await
+    whole(&node.0.clone(), async move { node.receive_epoch(&update).await }).await
 }
 
 pub async fn decide(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<()>> {
     let (signed, relay) =
         (read_json(body, "the decision", limits::DECISION_BYTES).await?, caller.identity.is(Kind::Operator));
-    whole(node.0.decide(signed, relay)).await.map(Json)
+    whole(&node, node.0.clone().decide(signed, relay)).await.map(Json)
 }
 
 pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
@@ -113,22 +114,22 @@ pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: B
         }
         _ => error,
     })?;
-    whole(async move { node.0.receive(&envelope, &caller.identity.name).await }).await
+    whole(&node.0.clone(), async move { node.0.receive(&envelope, &caller.identity.name).await }).await
 }
 
 pub async fn receive_update(node: Shared, body: Body) -> Result<Json<Option<Signed>>> {
     let (run, situation) = node.open_update(&read(body, "the news", limits::ENVELOPE_BYTES + limits::MIB).await?)?;
-    whole(async move { node.receive_update(&run, &situation).await }).await.map(Json)
+    whole(&node.0.clone(), async move { node.receive_update(&run, &situation).await }).await.map(Json)
 }
 
 pub async fn take_back(node: Shared, body: Body) -> Result<()> {
     let clone = node.verifier.open(&read(body, "the clone", limits::ENVELOPE_BYTES).await?)?;
-    whole(async move { node.take_back(&clone).await }).await
+    whole(&node.0.clone(), async move { node.take_back(&clone).await }).await
 }
 
 pub async fn recall(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
     let recall = read_json(body, "the recall", limits::KIB).await?;
-    whole(async move { node.recall(recall, &caller.identity.name).await }).await
+    whole(&node.0.clone(), async move { node.recall(recall, &caller.identity.name).await }).await
 }
 
 pub async fn note_awaited(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
@@ -140,6 +141,6 @@ pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
     Ok(frame(&node.known(id)?.ok_or_else(|| unknown(id))?.update()))
 }
 
-pub async fn summaries(node: Shared, uri: Uri) -> Result<Json<Vec<RunSummary>>> {
+pub async fn summaries(node: Shared, uri: Uri) -> Result<Json<Vec<ListedRun>>> {
     Ok(Json(node.summaries(&query::<PageQuery>(&uri)?).await?))
 }

@@ -47,7 +47,7 @@ pub async fn dead_letters(node: Shared, Extension(caller): Extension<Caller>, ur
 
 async fn replay_if_wanted(node: &Arc<Node>, operator: Arc<Identity>, wanted: &EventQuery) -> Result<Option<Replayed>> {
     match wanted.is_for(node) {
-        true => whole(node.clone().replay(operator, wanted.kind.clone())).await.map(Some),
+        true => whole(node, node.clone().replay(operator, wanted.kind.clone())).await.map(Some),
         false => Ok(None),
     }
 }

@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use serde_json::value::RawValue;
-use tracing::{error, warn};
+use tracing::warn;
+use wvm_fleet::clock;
 use wvm_gauges::{Crossing, Target};
 use wvm_types::{Identity, Name, Span, limits};
 
 use super::engine::Engine;
-use crate::journal::outbox;
 
 /// How long a sender's events wait for a gauge that has yet to come here, and how soon they may do so again.
 const STALL: [Span; 2] = [Span::minutes(1), Span::minutes(60)];
@@ -27,8 +27,7 @@ impl Engine {
             if self.host.shipment.withdrawn.iter().any(|(it, ..)| *it == host) {
                 continue;
             }
-            let rows = self.host.node.journal.look(|db| outbox::oldest(db, &host, usize::MAX));
-            for (position, json) in rows.inspect_err(|why| error!("{why:#}")).unwrap_or_default() {
+            for (position, json) in self.host.read(|journal| journal.oldest_in_outbox(&host, usize::MAX)) {
                 let (mut rest, mut is_reduced) =
                     (serde_json::from_str::<Vec<Crossing>>(&json).unwrap_or_default(), false);
                 for crossing in &mut rest {
@@ -48,9 +47,13 @@ impl Engine {
 
     /// Gives how far the sender's outbox has been taken.
     pub(super) fn unpack(&mut self, sender: &Identity, rows: Vec<(i64, Box<RawValue>)>) -> Result<i64> {
-        let (node, from, now) = (self.host.node.clone(), &sender.name, self.host.now);
-        let mut mark =
-            self.host.marks.get(from).copied().map_or_else(|| node.journal.look(|db| outbox::mark(db, from)), Ok)?;
+        let (node, from, now) = (self.host.node.clone(), &sender.name, clock::steady());
+        let mut mark = self
+            .host
+            .marks
+            .get(from)
+            .copied()
+            .map_or_else(|| node.store.read(|journal| journal.inbox_position(from)), Ok)?;
         for (position, json) in rows {
             if position <= mark {
                 continue;

@@ -3,16 +3,21 @@
 //! An alert stays with that host while it is up, even when it starts again. Its "resolved" may have a later start than
 //! the episode that it ends, and must reach the host that has that episode.
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+    time::Duration,
+};
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use futures_util::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use wvm_fleet::clock;
 use wvm_gauges::{Gauge, Source, ingest::ALERT};
+use wvm_store::Write;
 use wvm_types::{Digest, Event, Name, Span, to_json};
 
-use crate::{daemon::Node, journal::once};
+use crate::daemon::Node;
 
 pub const CLAIMS_PATH: &str = "/peer/v1/alert-claims";
 /// Where hosts of release 0.1 claim episodes, each by itself.
@@ -96,11 +101,8 @@ impl Node {
         };
         let claims = Claims { gauge: gauge.name.clone(), claims: alerts.iter().map(claim).collect() };
         let episodes: Vec<Digest> = claims.claims.iter().map(|claim| claim.episode).collect();
-        let known = self
-            .journal
-            .look(|db| episodes.iter().map(|it| once::answer(db, &row(it))).collect::<Result<Option<Vec<_>>>>())?;
-        if let Some(known) = known {
-            return known.iter().map(|owner| Ok(serde_json::from_slice(owner)?)).collect();
+        if let Some(owners) = self.owners_of(&episodes)? {
+            return Ok(owners);
         }
         if *arbiter == self.name {
             return self.arbitrate(claims, self.name.clone()).await;
@@ -124,33 +126,41 @@ impl Node {
         let hosts = gauge.iter().flat_map(|gauge| self.members.matching(&gauge.on)).filter(|host| host.alive);
         let able: HashSet<Name> = hosts.map(|host| host.identity.name.clone()).collect();
         let keep_until = clock::now() + REMEMBER;
-        let write = self.journal.write(move |db| {
-            let settle = |Claim { alert, episode }: Claim| {
-                let latest =
-                    once::answer(db, &latest_row(&alert))?.map(|it| serde_json::from_slice(&it)).transpose()?;
-                let heir = latest.filter(|host| able.contains(host)).unwrap_or(claimant.clone());
-                if let Some(owner) = once::settle(db, &row(&episode), &to_json(&heir), keep_until)? {
-                    return Ok(serde_json::from_slice(&owner)?);
-                }
-                once::remove(db, &latest_row(&alert))?;
-                once::settle(db, &latest_row(&alert), &to_json(&heir), keep_until)?;
-                Ok(heir)
-            };
-            claims.into_iter().map(settle).collect()
-        });
-        write.await
+        let _one_at_a_time = self.gauges.arbitrating.lock().await;
+        let mut heirs = HashMap::new();
+        let mut writes = Vec::new();
+        for Claim { alert, episode } in &claims {
+            if !heirs.contains_key(alert) {
+                let latest = self.owner_at(&latest_row(alert))?;
+                heirs.insert(*alert, latest.filter(|host| able.contains(host)).unwrap_or(claimant.clone()));
+            }
+            let claim = |key| Write::Claim { key, answer: to_json(&heirs[alert]), keep_until };
+            let latest = latest_row(alert);
+            writes.push(Write::Optional(vec![claim(row(episode)), Write::Unclaim(latest.clone()), claim(latest)]));
+        }
+        self.commit(writes).await?;
+        let episodes: Vec<Digest> = claims.iter().map(|claim| claim.episode).collect();
+        self.owners_of(&episodes)?.context("a claim was not kept")
     }
 
     /// Gives each episode's owner, which is the one named unless it has one already.
     pub async fn settle_claims(&self, claims: Vec<(Digest, Name)>) -> Result<Vec<Name>> {
         let keep_until = clock::now() + REMEMBER;
-        let write = self.journal.write(move |db| {
-            let settle = |(episode, owner): (Digest, Name)| {
-                once::settle(db, &row(&episode), &to_json(&owner), keep_until)?
-                    .map_or(Ok(owner), |first| Ok(serde_json::from_slice(&first)?))
-            };
-            claims.into_iter().map(settle).collect()
-        });
-        write.await
+        let claim = |(episode, owner): &(Digest, Name)| {
+            Write::Optional(vec![Write::Claim { key: row(episode), answer: to_json(owner), keep_until }])
+        };
+        self.commit(claims.iter().map(claim).collect()).await?;
+        let episodes: Vec<Digest> = claims.iter().map(|(episode, _)| *episode).collect();
+        self.owners_of(&episodes)?.context("a claim was not kept")
+    }
+
+    /// The owner of each episode, if they all have one.
+    fn owners_of(&self, episodes: &[Digest]) -> Result<Option<Vec<Name>>> {
+        episodes.iter().map(|episode| self.owner_at(&row(episode))).collect()
+    }
+
+    fn owner_at(&self, key: &str) -> Result<Option<Name>> {
+        let owner = self.store.read(|journal| journal.claimed(key))?;
+        Ok(owner.map(|json| serde_json::from_slice(&json)).transpose()?)
     }
 }

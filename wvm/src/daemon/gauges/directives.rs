@@ -2,14 +2,11 @@
 
 use anyhow::Result;
 use wvm_gauges::Directive;
-use wvm_types::{Kind, Name};
+use wvm_store::Write;
+use wvm_types::Name;
 use wvm_worklet::topics::MAINTENANCE;
 
-use crate::{
-    daemon::Node,
-    journal::{gauges, parked},
-    protocol::IssuedDirective,
-};
+use crate::{daemon::Node, protocol::IssuedDirective};
 
 impl Node {
     /// Those that stand, the earliest first.
@@ -60,16 +57,12 @@ impl Node {
 
     pub(super) async fn enforce(&self, directive: &Directive) -> Result<()> {
         let void = self.apply_directives();
-        let Directive::Revoke { kind, .. } = directive else { return self.touch(MAINTENANCE).await };
+        let Directive::Revoke { .. } = directive else { return self.touch(MAINTENANCE).await };
         self.revoked.send_replace(());
-        let is_operator = *kind == Kind::Operator;
-        let forget = move |db: &rusqlite::Connection| {
-            void.iter().try_for_each(|name| gauges::remove(db, name))?;
-            // Parked runs are not kept by their signers, so each must look for itself.
-            if is_operator { parked::wake_all(db) } else { Ok(()) }
-        };
-        self.journal.write(forget).await?;
-        self.ring_all();
+        let mut writes: Vec<Write> = void.into_iter().map(Write::RemoveGauge).collect();
+        // Runs are not kept by who signed or launched them, so each must look for itself.
+        writes.push(Write::WakeAll);
+        self.commit(writes).await?;
         self.gauges.reconcile().await
     }
 }

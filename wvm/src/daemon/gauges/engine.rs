@@ -7,14 +7,16 @@ use tokio::sync::mpsc;
 use tracing::{error, warn};
 use wvm_fleet::clock;
 use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
-use wvm_types::{Event, Name, Span, Time};
+use wvm_types::{ClockStep, Event, Name, Time};
 
 use super::{Deployed, pending::Pending, probe::RunningProbe};
-use crate::{daemon::Node, operate::operate};
+use crate::{
+    daemon::{Node, commits::PAUSE_AFTER_FAULT},
+    operate::operate,
+};
 
 /// How many waiting pieces of work share one commit.
 const BATCHES: usize = 64;
-const PAUSE_AFTER_FAULT: Span = Span::seconds(1);
 
 /// It is told how the commit went.
 pub type Reply = Box<dyn FnOnce(Result<(), String>) + Send>;
@@ -33,47 +35,81 @@ pub struct Engine {
     found: Vec<Vec<(Name, Name)>>,
     /// The hosts that were stranded when the outbox was last looked through.
     pub given_up: Vec<Name>,
-    /// Since when each sender's events have waited for a gauge.
+    /// Since when each sender's events have waited for a gauge, by [`clock::steady`].
     pub stalls: BTreeMap<Name, Time>,
+    /// The sum of the clock's steps that the graph's times allow for, in memory and as they were last committed.
+    clock_steps: ClockStep,
+    committed_clock_steps: ClockStep,
 }
 
 impl Inbox {
     pub async fn serve(mut self, node: Arc<Node>) {
-        let (graph, host, mut members) =
-            (Graph::new(node.name.clone()), Pending::new(node.clone()), node.members.changes());
-        let (running, taps, placed, found, given_up, stalls) = Default::default();
-        let mut engine = Engine { graph, host, running, taps, placed, found, given_up, stalls };
-        let (mut works, mut not_before) = (Vec::new(), Time::default());
+        let mut members = node.members.changes();
+        let mut clock_steps = clock::steps();
+        let mut engine = Engine::new(&node);
+        let mut works = Vec::new();
         engine.reconcile();
         loop {
             let due = engine.graph.due().into_iter().chain(engine.taps.values().map(|(_, lapses)| *lapses)).min();
-
             tokio::select! {
                 _ = self.0.recv_many(&mut works, BATCHES) => {}
-                () = clock::sleep_until(due.unwrap_or_default().max(not_before)), if due.is_some() => {}
+                () = clock::sleep_until(due.unwrap_or_default()), if due.is_some() => {}
                 _ = members.changed() => engine.follow_hubs(),
+                _ = clock_steps.changed() => {}
             }
             let mut replies = Vec::new();
             for work in works.drain(..) {
-                engine.host.now = clock::now();
+                engine.read_clock();
                 replies.push(work(&mut engine));
                 tokio::task::consume_budget().await;
             }
             let outcome = engine.commit().await.map_err(|why| format!("{why:#}"));
-            if let Err(why) = &outcome {
-                error!("{why}");
-                engine.graph.reset();
-                engine.rebuild();
-                not_before = clock::now() + PAUSE_AFTER_FAULT;
+            for reply in replies {
+                reply(outcome.clone());
             }
-            replies.into_iter().for_each(|reply| reply(outcome.clone()));
+            if let Err(why) = outcome {
+                error!("{why}");
+                // Senders try again at once, and each failure costs reading the whole graph back.
+                tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+                engine.graph.reset();
+                engine.clock_steps = engine.committed_clock_steps;
+                engine.rebuild_as_stored();
+            }
             engine.switch_probes();
-            engine.graph.tasks().into_iter().for_each(|task| drop(tokio::spawn(node.clone().run_operator(task))));
+            for task in engine.graph.tasks() {
+                node.tasks.spawn("a custom operator", node.clone().run_operator(task));
+            }
         }
     }
 }
 
 impl Engine {
+    fn new(node: &Arc<Node>) -> Self {
+        Self {
+            graph: Graph::new(node.name.clone()),
+            host: Pending::new(node.clone()),
+            running: BTreeMap::new(),
+            taps: BTreeMap::new(),
+            placed: Vec::new(),
+            found: Vec::new(),
+            given_up: Vec::new(),
+            stalls: BTreeMap::new(),
+            clock_steps: node.initial_clock_steps,
+            committed_clock_steps: node.initial_clock_steps,
+        }
+    }
+
+    /// Sets the time of the next piece of work, and first moves the graph's times if the clock has been set.
+    fn read_clock(&mut self) {
+        self.host.clock = clock::read();
+        let step = self.host.clock.steps - self.clock_steps;
+        if step != ClockStep::NONE {
+            self.graph.follow_clock(step);
+            step.shift(self.taps.values_mut().map(|(_, lapses)| lapses));
+            self.clock_steps = self.host.clock.steps;
+        }
+    }
+
     /// Stores an event from outside any gauge and has the graph see it, but for the gauges that leave it to other hosts.
     pub fn take(&mut self, event: Event, elsewhere: &[Name]) -> Result<Option<Signal>> {
         let (is_new, signal) = (self.host.store(&event)?, Signal::arisen(event));
@@ -84,12 +120,13 @@ impl Engine {
     }
 
     async fn commit(&mut self) -> Result<()> {
-        let (now, taps) = (clock::now(), self.taps.len());
+        self.read_clock();
+        let now = self.host.now();
+        let taps = self.taps.len();
         self.taps.retain(|_, (_, lapses)| now < *lapses);
         if self.taps.len() < taps {
             self.rebuild();
         }
-        self.host.now = now;
         self.graph.wake(&mut self.host);
         let mut outcome = Ok(());
         while let Some(event) = self.host.raised.pop_front() {
@@ -100,15 +137,23 @@ impl Engine {
         let fresh = Pending::new(self.host.node.clone());
         let pending = std::mem::replace(&mut self.host, fresh);
         outcome?;
-        pending.commit().await
+        pending.commit().await?;
+        self.committed_clock_steps = self.clock_steps;
+        Ok(())
     }
 
     pub fn rebuild(&mut self) {
+        self.read_clock();
+        self.rebuild_as_stored();
+    }
+
+    /// Rebuilds the graph without following the clock first, so that the next reading also moves the rows read back here.
+    fn rebuild_as_stored(&mut self) {
         // A node that goes may have changes that were promised a commit.
         self.host.rows.extend(self.graph.changes());
         let (known, taps): (_, Vec<Tap>) =
             (self.graph.problems.clone(), self.taps.values().map(|(tap, _)| tap.clone()).collect());
-        self.host.now = clock::now();
+        self.host.clock = clock::read();
         self.found = self.find_all();
         self.graph.rebuild(&self.placed, &taps, &mut self.host);
         self.graph.problems.iter().filter(|it| !known.contains(it)).for_each(|(_, why)| warn!("{why}"));

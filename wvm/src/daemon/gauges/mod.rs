@@ -48,16 +48,28 @@ pub struct Gauges {
     freeze: RwLock<Option<String>>,
     installing: tokio::sync::Mutex<()>,
     engine: mpsc::Sender<Work>,
-    pub outbox: Outbox,
+    pub outbox: Arc<Outbox>,
+    /// Held while the owners of alerts are chosen, since a choice rests on the one before it.
+    arbitrating: tokio::sync::Mutex<()>,
     broker: OnceLock<Arc<Broker>>,
     pub subscribers: Subscribers,
 }
 
 impl Gauges {
     pub fn new() -> (Self, Inbox) {
-        let ((engine, inbox), (deployed, switches, freeze, installing, outbox, broker, subscribers)) =
-            (mpsc::channel(QUEUE), Default::default());
-        (Self { deployed, switches, freeze, installing, engine, outbox, broker, subscribers }, Inbox(inbox))
+        let (engine, inbox) = mpsc::channel(QUEUE);
+        let gauges = Self {
+            deployed: Default::default(),
+            switches: Default::default(),
+            freeze: Default::default(),
+            installing: Default::default(),
+            arbitrating: Default::default(),
+            outbox: Default::default(),
+            broker: Default::default(),
+            subscribers: Default::default(),
+            engine,
+        };
+        (gauges, Inbox(inbox))
     }
 
     fn get(&self, name: &Name) -> Option<Arc<Deployed>> {

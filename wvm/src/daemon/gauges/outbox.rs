@@ -5,17 +5,16 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::Result;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::warn;
 use wvm_fleet::clock;
 use wvm_gauges::Crossing;
-use wvm_types::{Document, Identity, Kind, Name, Time, limits, to_json};
+use wvm_store::{Movement, OutboxChange, Write};
+use wvm_types::{Document, Identity, Kind, Name, limits, to_json};
 
 use crate::{
     daemon::{Node, peers::TRANSFER},
-    journal::outbox::{self, Amount},
     protocol::LinkStatus,
 };
 
@@ -40,25 +39,45 @@ impl Document for Parcel {
     const SIGNED_BY: Kind = Kind::Host;
 }
 
+/// What waits in the journal for each other host, and how sending it goes.
 #[derive(Default)]
-pub struct Outbox(Mutex<BTreeMap<Name, (LinkStatus, bool)>>);
+pub struct Outbox(Mutex<BTreeMap<Name, Link>>);
+
+#[derive(Default)]
+struct Link {
+    status: LinkStatus,
+    /// Whether a task is sending its events.
+    is_sending: bool,
+}
 
 impl Outbox {
     pub fn sizes(&self) -> BTreeMap<Name, u64> {
-        self.0.lock().iter().map(|(host, (link, _))| (host.clone(), link.bytes)).collect()
+        self.0.lock().iter().map(|(host, link)| (host.clone(), link.status.bytes)).collect()
     }
 
     pub fn status(&self) -> BTreeMap<Name, LinkStatus> {
-        self.0.lock().iter().map(|(host, (link, _))| (host.clone(), link.clone())).collect()
+        self.0.lock().iter().map(|(host, link)| (host.clone(), link.status.clone())).collect()
     }
-}
 
-pub enum Movement {
-    Added,
-    Sent,
-    Dropped,
-    /// To another host, since this one is down.
-    Readdressed,
+    /// Counts what a commit did to the outbox.
+    pub fn count(&self, changes: &[OutboxChange]) {
+        for change in changes {
+            let mut links = self.0.lock();
+            let status = &mut links.entry(change.host.clone()).or_default().status;
+            status.waiting = change.apply(status.waiting, change.events);
+            status.bytes = change.apply(status.bytes, change.bytes);
+            match change.movement {
+                Movement::Sent => status.sent += change.events,
+                Movement::Dropped => {
+                    if status.dropped == 0 {
+                        warn!(to = %change.host, "the outbox is full, and drops events");
+                    }
+                    status.dropped += change.events;
+                }
+                Movement::Added | Movement::Readdressed => {}
+            }
+        }
+    }
 }
 
 /// What one commit does to the outbox.
@@ -71,77 +90,51 @@ pub struct Shipment {
 }
 
 impl Shipment {
-    pub fn is_empty(&self) -> bool {
-        self.rows.is_empty() && self.withdrawn.is_empty()
-    }
-
     pub fn add(&mut self, to: &Name, crossing: &Crossing) {
-        let (json, bytes) =
-            (String::from_utf8_lossy(&to_json(crossing)).into_owned(), self.bytes.entry(to.clone()).or_default());
+        let json = String::from_utf8_lossy(&to_json(crossing)).into_owned();
+        let bytes = self.bytes.entry(to.clone()).or_default();
         let rows = self.rows.entry(to.clone()).or_default();
-        match rows.last_mut().filter(|_| *bytes + json.len() <= ROW_BYTES) {
-            Some(row) => (*bytes += json.len(), row.push(json)),
-            None => (*bytes = json.len(), rows.push(vec![json])),
-        };
+        if let Some(row) = rows.last_mut().filter(|_| *bytes + json.len() <= ROW_BYTES) {
+            *bytes += json.len();
+            row.push(json);
+        } else {
+            *bytes = json.len();
+            rows.push(vec![json]);
+        }
     }
 
-    /// Past the limit, the host with the most waiting loses its oldest.
-    pub fn store(
-        self,
-        db: &Connection,
-        mut sizes: BTreeMap<Name, u64>,
-        now: Time,
-    ) -> Result<Vec<(Name, Movement, Amount)>> {
-        let mut movements = Vec::new();
-        for (host, position, rest) in self.withdrawn {
-            let amount = outbox::reduce(db, position, (rest.len() as u64, &serde_json::to_string(&rest)?))?;
-            sizes.entry(host.clone()).and_modify(|size| *size = size.saturating_sub(amount.1));
-            movements.push((host, Movement::Readdressed, amount));
+    pub fn into_writes(self, outbox: &Outbox) -> Vec<Write> {
+        let mut writes = Vec::new();
+        for (_, position, rest) in self.withdrawn {
+            let json = String::from_utf8_lossy(&to_json(&rest)).into_owned();
+            writes.push(Write::ReduceOutbox { position, count: rest.len() as u64, json });
         }
-        for (host, row) in self.rows.iter().flat_map(|(host, rows)| rows.iter().map(move |row| (host, row))) {
-            let (count, json) = (row.len() as u64, format!("[{}]", row.join(",")));
-            outbox::add(db, (host, count, &json), now)?;
-            *sizes.entry(host.clone()).or_default() += json.len() as u64;
-            movements.push((host.clone(), Movement::Added, (count, json.len() as u64)));
+        for (host, rows) in self.rows {
+            for row in rows {
+                let json = format!("[{}]", row.join(","));
+                writes.push(Write::AddToOutbox { host: host.clone(), count: row.len() as u64, json });
+            }
         }
-        while sizes.values().sum::<u64>() > limits::OUTBOX_BYTES as u64
-            && let Some((host, size)) = sizes.iter_mut().max_by_key(|(_, size)| **size)
-        {
-            let first = outbox::oldest(db, host, 0)?.first().map(|(position, _)| *position);
-            let amount = outbox::remove(db, host, first.unwrap_or_default())?;
-            *size = first.map_or(0, |_| size.saturating_sub(amount.1));
-            movements.push((host.clone(), Movement::Dropped, amount));
+        if !writes.is_empty() {
+            writes.push(Write::TrimOutbox(outbox.sizes()));
         }
-        Ok(movements)
+        writes
     }
 }
 
 impl Node {
     pub fn restore_outbox(self: &Arc<Self>) -> Result<()> {
-        let backlogs = self.journal.look(outbox::backlogs)?;
-        self.note_movements(backlogs.into_iter().map(|(host, amount)| (host, Movement::Added, amount)).collect());
+        self.gauges.outbox.count(&self.store.read(|journal| journal.outbox_backlogs())?);
+        self.start_senders();
         Ok(())
     }
 
-    /// Counts what a commit did, and sees that each host with events waiting has a task that sends them.
-    pub(super) fn note_movements(self: &Arc<Self>, movements: Vec<(Name, Movement, Amount)>) {
-        let mut links = self.gauges.outbox.0.lock();
-        for (host, movement, (count, bytes)) in movements {
-            let (link, is_sending) = links.entry(host.clone()).or_default();
-            // Two tasks note their commits, in either order, so these may be below zero for a moment.
-            let sign = if let Movement::Added = movement { 1 } else { -1 };
-            link.waiting = link.waiting.wrapping_add_signed(sign * count as i64);
-            link.bytes = link.bytes.wrapping_add_signed(sign * bytes as i64);
-            match movement {
-                Movement::Added if !std::mem::replace(is_sending, true) => {
-                    drop(tokio::spawn(self.clone().keep_sending(host)))
-                }
-                Movement::Sent => link.sent += count,
-                Movement::Dropped if link.dropped == 0 => {
-                    (link.dropped, ()) = (count, warn!(to = %host, "the outbox is full, and drops events"))
-                }
-                Movement::Dropped => link.dropped += count,
-                Movement::Added | Movement::Readdressed => {}
+    /// Sees that each host with events waiting has a task that sends them.
+    pub(super) fn start_senders(self: &Arc<Self>) {
+        for (host, link) in self.gauges.outbox.0.lock().iter_mut() {
+            if link.status.waiting > 0 && !link.is_sending {
+                link.is_sending = true;
+                self.tasks.spawn("sending events", self.clone().keep_sending(host.clone()));
             }
         }
     }
@@ -151,11 +144,13 @@ impl Node {
         loop {
             let error = self.send_parcel(&host).await.err().map(|why| format!("{why:#}"));
             let has_failed = error.is_some();
-            if let Some((link, is_sending)) = self.gauges.outbox.0.lock().get_mut(&host) {
-                link.stuck_since = has_failed.then(|| link.stuck_since.unwrap_or_else(clock::now));
-                link.error = error;
-                *is_sending = link.waiting != 0;
+            if let Some(Link { status, is_sending }) = self.gauges.outbox.0.lock().get_mut(&host) {
+                status.stuck_since = has_failed.then(|| status.stuck_since.unwrap_or_else(clock::now));
+                status.error = error;
+                *is_sending = status.waiting != 0;
                 if !*is_sending {
+                    // Nothing is stuck once nothing waits, even if the events left by another way.
+                    status.stuck_since = None;
                     return;
                 }
             }
@@ -167,7 +162,7 @@ impl Node {
     }
 
     async fn send_parcel(self: &Arc<Self>, host: &Name) -> Result<()> {
-        let rows = self.journal.look(|db| outbox::oldest(db, host, PARCEL_BYTES))?;
+        let rows = self.store.read(|journal| journal.oldest_in_outbox(host, PARCEL_BYTES))?;
         let (first, last) = rows
             .first()
             .zip(rows.last())
@@ -180,10 +175,7 @@ impl Node {
         let signed = to_json(&self.settings().credentials.signer.sign(&Parcel { to: host.clone(), rows, taken: None }));
         let taken = self.deliver_parcel(host, signed.into(), first).await?;
         anyhow::ensure!(taken >= first, "it has yet to hear of a gauge that these events are for");
-        let to = host.clone();
-        let amount = self.journal.write(move |db| outbox::remove(db, &to, taken.min(last))).await?;
-        self.note_movements(vec![(host.clone(), Movement::Sent, amount)]);
-        Ok(())
+        self.commit(vec![Write::RemoveFromOutbox { host: host.clone(), position: taken.min(last) }]).await.map(drop)
     }
 
     /// Sends a parcel through the broker if both hosts have one, and directly if not or if that fails. The receiver takes
@@ -194,8 +186,8 @@ impl Node {
         if let Some(broker) = broker {
             let delivered = broker.deliver(host, parcel.clone(), first).await;
             broker_error = delivered.as_ref().err().cloned();
-            if let Some((link, _)) = self.gauges.outbox.0.lock().get_mut(host) {
-                link.broker_error.clone_from(&broker_error);
+            if let Some(link) = self.gauges.outbox.0.lock().get_mut(host) {
+                link.status.broker_error.clone_from(&broker_error);
             }
             if let Ok(taken) = delivered {
                 return Ok(taken);

@@ -2,114 +2,143 @@
 
 use std::{
     collections::{BTreeMap, HashSet, VecDeque},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use serde_json::Value;
-use tracing::{error, info, warn};
-use wvm_fleet::{Sort, clock};
+use tracing::{info, warn};
+use wvm_fleet::{
+    Sort,
+    clock::{self, Reading},
+};
 use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
+use wvm_store::{Batch, DeadLetterRow, Reader, StateRow, Write, event_identity};
 use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
-use wvm_worklet::{Cause, Site as _, topics};
+use wvm_worklet::{Cause, Site as _};
 
 use super::outbox::Shipment;
 use crate::{
-    daemon::{Node, runs::HeldRun},
-    journal::{bindings, dead_letters, events, gauges, outbox, runs, topics::touch},
-    protocol::{DeadLetter, new_id},
+    daemon::{Node, names::save_binding, runs::HeldRun, view::View},
+    protocol::new_id,
 };
 
 pub struct Pending {
     pub node: Arc<Node>,
     /// One time stands for a whole piece of work, so a launch bears the very time that its budget counts.
-    pub now: Time,
+    pub clock: Reading,
     /// The events that rules have raised, and have yet to see.
     pub raised: VecDeque<Event>,
     pub rows: Vec<Row>,
     /// How far each host's outbox has been taken.
     pub marks: BTreeMap<Name, i64>,
     pub shipment: Shipment,
-    pub dead: Vec<DeadLetter>,
+    pub dead: Vec<DeadLetterRow>,
     /// The events that are dead letters no more, if they were.
     pub revived: Vec<String>,
     events: Vec<Event>,
     identities: HashSet<String>,
-    runs: Vec<HeldRun>,
+    dispatches: Vec<Dispatch>,
+    /// What rules have announced, by gauge. It is logged once it is committed.
+    announcements: Vec<(Name, String)>,
+    /// Why a read of the journal failed. The graph then went on without its answer, so nothing is committed.
+    read_error: OnceLock<String>,
     /// The latest for each gauge and name.
     aliases: BTreeMap<(Name, Path), Alias>,
 }
 
+/// A run that a rule has launched, with what the log is to say of it once it exists.
+struct Dispatch {
+    held: HeldRun,
+    gauge: Name,
+    rule: Name,
+    key: String,
+}
+
 impl Pending {
     pub fn new(node: Arc<Node>) -> Self {
-        let (raised, rows, marks, shipment, dead, revived, events, identities, runs, aliases) = Default::default();
         Self {
             node,
-            now: clock::now(),
-            raised,
-            rows,
-            marks,
-            shipment,
-            dead,
-            revived,
-            events,
-            identities,
-            runs,
-            aliases,
+            clock: clock::read(),
+            raised: VecDeque::new(),
+            rows: Vec::new(),
+            marks: BTreeMap::new(),
+            shipment: Shipment::default(),
+            dead: Vec::new(),
+            revived: Vec::new(),
+            events: Vec::new(),
+            identities: HashSet::new(),
+            dispatches: Vec::new(),
+            announcements: Vec::new(),
+            read_error: OnceLock::new(),
+            aliases: BTreeMap::new(),
         }
+    }
+
+    /// Reads the journal for a caller that cannot fail. If the read does, so does the next commit.
+    pub fn read<T: Default>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
+        self.node.store.read(read).unwrap_or_else(|why| {
+            self.read_error.get_or_init(|| format!("{why:#}"));
+            T::default()
+        })
+    }
+
+    fn world(&self) -> View<'_> {
+        View::new(&self.node, self.clock)
     }
 
     /// Keeps an event, and says whether it is new.
     pub fn store(&mut self, event: &Event) -> Result<bool> {
-        let identity = events::identity(event);
-        let is_new = !self.node.journal.look(|db| events::has(db, &identity))? && self.identities.insert(identity);
+        let identity = event_identity(event);
+        let is_new = !self.node.store.read(|journal| journal.has_event(&identity))? && self.identities.insert(identity);
         self.events.extend(is_new.then(|| event.clone()));
         Ok(is_new)
     }
 
     /// The operator who answers for what a gauge does now.
     fn signer_of(&self, gauge: &Name) -> Result<Arc<Identity>, String> {
-        let deployed = self.node.gauges.get(gauge).filter(|it| self.now <= it.expires());
+        let deployed = self.node.gauges.get(gauge).filter(|it| self.clock.now <= it.expires());
         Ok(deployed.ok_or("the gauge's signature has run out: apply it again")?.signer.clone())
     }
 
     pub async fn commit(self) -> Result<()> {
-        let Self { node, events, rows, marks, shipment, dead, revived, runs, aliases, .. } = self;
+        let Self { node, events, rows, marks, shipment, dead, revived, dispatches, announcements, aliases, .. } = self;
+        if let Some(why) = self.read_error.get() {
+            bail!("{why}");
+        }
         let bindings: Vec<_> =
             aliases.into_iter().filter_map(|((gauge, _), alias)| node.sign_alias(gauge, alias)).collect();
-        let stored = bindings.clone();
-        if events.is_empty()
-            && rows.is_empty()
-            && marks.is_empty()
-            && shipment.is_empty()
-            && dead.is_empty()
-            && revived.is_empty()
-            && runs.is_empty()
-            && bindings.is_empty()
-        {
+        let (event_count, dead_count) = (events.len(), dead.len());
+        let rows: Vec<_> =
+            rows.into_iter().map(|Row { gauge, part, row, json }| StateRow { gauge, part, row, json }).collect();
+
+        let mut writes = Vec::new();
+        writes.extend((!events.is_empty()).then_some(Write::AddEvents(events)));
+        writes.extend((!rows.is_empty()).then_some(Write::SaveGaugeState(rows)));
+        writes.extend((!dead.is_empty()).then_some(Write::SaveDeadLetters(dead)));
+        writes.extend((!revived.is_empty()).then_some(Write::RemoveDeadLetters(revived)));
+        writes.extend(bindings.iter().map(|bound| save_binding(bound)));
+        writes.extend(marks.into_iter().map(|(host, position)| Write::SetInboxPosition { host, position }));
+        writes.extend(dispatches.iter().map(|dispatch| Write::Optional(dispatch.held.first_writes())));
+        writes.extend(shipment.into_writes(&node.gauges.outbox));
+        if writes.is_empty() {
             return Ok(());
         }
-        let commits: Vec<_> = runs.iter().map(HeldRun::first_commit).collect();
-        let topics: HashSet<String> = events.iter().map(|event| topics::event(&event.kind)).collect();
-        node.metrics.count_events(events.len(), dead.len());
-        let (touched, now, backlogs) = (topics.clone(), clock::now(), node.gauges.outbox.sizes());
-        let write = node.journal.write(move |db| {
-            events::add(db, &events, now)?;
-            touched.iter().try_for_each(|topic| touch(db, topic, now))?;
-            gauges::save_state(db, &rows)?;
-            dead_letters::save(db, &dead)?;
-            dead_letters::remove(db, &revived)?;
-            stored.iter().try_for_each(|bound| bindings::save(db, bound))?;
-            marks.iter().try_for_each(|(host, position)| outbox::set_mark(db, host, *position))?;
-            Ok((
-                commits.iter().map(|commit| commit.apply(db)).collect::<Result<Vec<bool>>>()?,
-                shipment.store(db, backlogs, now)?,
-            ))
-        });
-        let (taken, movements) = write.await?;
-        topics.iter().for_each(|topic| node.ring(topic));
-        runs.into_iter().zip(taken).filter(|(_, taken)| *taken).for_each(|(run, _)| run.start());
-        node.note_movements(movements);
+        let batch = Batch::new(clock::now(), writes);
+        // A launch has been let in already, and may be the one that cleans a full disk.
+        let changes = node.store.commit(if dispatches.is_empty() { batch.sparing_reserve() } else { batch }).await?;
+
+        node.metrics.count_events(event_count, dead_count);
+        for (gauge, announcement) in announcements {
+            warn!(%gauge, "{announcement}");
+        }
+        for (Dispatch { held, gauge, rule, key }, is_new) in dispatches.into_iter().zip(changes.optional) {
+            if is_new {
+                info!(%gauge, %rule, run = %held.run().id, "dispatched {} for {key}", held.run().plan.name);
+                held.start();
+            }
+        }
+        node.start_senders();
         node.publish(bindings);
         Ok(())
     }
@@ -117,44 +146,39 @@ impl Pending {
 
 impl Host for Pending {
     fn now(&self) -> Time {
-        self.now
+        self.clock.now
     }
 
     fn recall(&self, gauge: &Name, part: &str) -> Vec<(String, Vec<u8>)> {
-        let rows = self.node.journal.look(|db| gauges::load_state(db, gauge, part));
-        rows.inspect_err(|why| error!(%gauge, part, "its state cannot be read: {why:#}")).unwrap_or_default()
+        self.read(|journal| journal.gauge_state(gauge, part))
     }
 
     fn is_in_flight(&self, run: RunId) -> bool {
-        self.runs.iter().any(|held| held.run().id == run)
-            || self.node.journal.look(|db| runs::is_in_flight(db, run, self.now)).unwrap_or(true)
+        self.dispatches.iter().any(|dispatch| dispatch.held.run().id == run)
+            || self.read(|journal| journal.is_in_flight(run, self.clock.now))
     }
 
     fn is_silenced(&self, gauge: &Name, rule: &Name, key: &str) -> bool {
         self.node.gauges.switches.read().iter().any(|it| {
-            it.until.is_some_and(|until| self.now < until)
+            it.until.is_some_and(|until| self.clock.now < until)
                 && it.is_for((gauge, rule), &self.node.name)
                 && it.key.as_ref().is_none_or(|it| it == key)
         })
     }
 
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {
-        self.node.world_at(self.now).may_read(reader, kind)
+        self.world().may_read(reader, kind)
     }
 
     fn launch(&mut self, gauge: &Name, launch: &Launch, cause: Cause) -> Result<RunId, String> {
         let template =
             self.node.gauges.get(gauge).and_then(|it| it.deployment.templates.get(&launch.template()).cloned());
         let key = printable(&cause.key);
-        let run = self.node.verifier.launch(
-            template.ok_or("the gauge lacks the template")?,
-            Some(cause),
-            &self.node.world_at(self.now),
-        );
+        let run =
+            self.node.verifier.launch(template.ok_or("the gauge lacks the template")?, Some(cause), &self.world());
         let held = HeldRun::take(&self.node, run.map_err(|refusal| refusal.message)?)?;
         let run = held.run().id;
-        info!(%gauge, rule = %launch.rule, %run, "dispatched {} for {key}", held.run().plan.name);
-        self.runs.push(held);
+        self.dispatches.push(Dispatch { held, gauge: gauge.clone(), rule: launch.rule.clone(), key });
         Ok(run)
     }
 
@@ -162,7 +186,8 @@ impl Host for Pending {
         let event = Event { id: new_id(), ..event };
         event.check()?;
         if event.kind.starts_with("wvm.") {
-            warn!(%gauge, "{}: {}", event.kind, printable(&event.data.to_string()));
+            let announcement = format!("{}: {}", event.kind, printable(&event.data.to_string()));
+            self.announcements.push((gauge.clone(), announcement));
         } else {
             let signer = self.signer_of(gauge)?;
             self.node.settings().adapters.guard(&signer, "publish", &event.kind).map_err(|why| why.to_string())?;
@@ -180,7 +205,7 @@ impl Host for Pending {
 
     fn bind(&mut self, gauge: &Name, alias: Alias) -> Result<(), String> {
         let signer = self.signer_of(gauge)?;
-        self.node.world_at(self.now).permits(&signer, &Capability::on_name(("names", "bind"), &alias.name))?;
+        self.world().permits(&signer, &Capability::on_name(("names", "bind"), &alias.name))?;
         self.node.names.check_room(&self.node.name, self.aliases.len(), &alias.name)?;
         self.aliases.insert((gauge.clone(), alias.name.clone()), alias);
         Ok(())

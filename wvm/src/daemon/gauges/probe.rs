@@ -35,12 +35,12 @@ pub struct RunningProbe {
 impl RunningProbe {
     pub fn start_all(node: &Arc<Node>, deployed: &Arc<Deployed>) -> Vec<Self> {
         let (warming, modules) = (node.clone(), deployed.modules.clone());
-        tokio::spawn(async move { warming.prefetch(&modules, &[]).await });
+        node.tasks.spawn("fetching a gauge's modules", async move { warming.prefetch(&modules, &[]).await });
         let start = |(gauge, index): (&Arc<Gauge>, usize)| {
             let (readings, (on_until, switch), (asks, asked)) =
                 (Arc::<Mutex<Readings>>::default(), watch::channel(Time::default()), mpsc::channel(ASKS));
             let (node, deployed, gauge, shared) = (node.clone(), deployed.clone(), gauge.clone(), readings.clone());
-            let task = tokio::spawn(async move {
+            let task = node.clone().tasks.spawn("a probe", async move {
                 let (probe, gauge) = (&gauge.probes[index], &gauge.name);
                 Sampler::new(&node, &deployed, gauge, probe, &shared).run(switch, asked).await;
             });

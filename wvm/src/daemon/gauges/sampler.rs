@@ -30,7 +30,6 @@ use crate::{
         calls::CallSource,
         schemas::{ReadState, Unread},
     },
-    journal::gauges,
     protocol::Lost,
 };
 
@@ -129,7 +128,7 @@ impl<'a> Sampler<'a> {
         // The last sample of a probe that this one replaces may be on its way to the journal.
         self.node.gauges.act(|_| ()).await?;
         let mut stored = Stored { state: json!({}), lost: Lost::default() };
-        for (row, json) in self.node.journal.look(|db| gauges::load_state(db, self.gauge, &self.probe.part))? {
+        for (row, json) in self.node.store.read(|journal| journal.gauge_state(self.gauge, &self.probe.part))? {
             match row.as_str() {
                 LOST_ROW => stored.lost = serde_json::from_slice(&json)?,
                 _ => stored.state = serde_json::from_slice(&json)?,

@@ -6,13 +6,13 @@ use anyhow::Result;
 use rand::seq::IndexedRandom as _;
 use tracing::{debug, error, info, warn};
 use wvm_fleet::clock;
+use wvm_store::Write;
 use wvm_types::{Digest, Name, Signed, Time, limits, text::printable, to_json};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{Deployed, TABLE};
 use crate::{
     daemon::{Node, peers::TRANSFER, runs::NotTaken},
-    journal::gauges,
     protocol::Applied,
 };
 
@@ -28,7 +28,7 @@ pub type Versions = BTreeMap<Name, (Time, Digest)>;
 impl Node {
     /// Reads the stored gauges back.
     pub fn restore_gauges(&self) -> Result<()> {
-        for signed in self.journal.look(gauges::load)? {
+        for signed in self.store.read(|journal| journal.gauges())? {
             match Deployed::open(self, signed) {
                 Ok(it) => drop(self.gauges.deployed.write().insert(it.deployment.name.clone(), Arc::new(it))),
                 Err(why) => error!("a gauge in the journal cannot be used, and is left there: {why}"),
@@ -137,18 +137,11 @@ impl Node {
                 .because(format!("the fleet has no room for another {what}: its limit is {limit}"))
                 .into());
         }
-        let (saved, gone) = (new.clone(), spent.clone());
-        let save = move |db: &rusqlite::Connection| {
-            gone.iter().try_for_each(|name| gauges::remove(db, name))?;
-            let table = || Vec::from_iter(saved.deployment.schema.as_ref().map(|_| TABLE.into()));
-            gauges::save(
-                db,
-                &saved.deployment.name,
-                &saved.signed,
-                &saved.gauge.as_ref().map_or_else(table, |it| it.parts()),
-            )
-        };
-        self.journal.write(save).await?;
+        let table = || Vec::from_iter(new.deployment.schema.as_ref().map(|_| TABLE.into()));
+        let parts = new.gauge.as_ref().map_or_else(table, |gauge| gauge.parts());
+        let mut writes: Vec<Write> = spent.iter().cloned().map(Write::RemoveGauge).collect();
+        writes.push(Write::SaveGauge { name: name.clone(), signed: new.signed.clone(), parts });
+        self.commit(writes).await?;
         let about =
             new.deployment.switch.as_ref().map(|it| &it.gauge).or(new.deployment.schema.as_ref().map(|it| &it.name));
         info!(name = %about.unwrap_or(&name), by = %new.signer.name, "took a {what}");

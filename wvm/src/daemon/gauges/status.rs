@@ -10,7 +10,6 @@ use wvm_types::{Event, Identity, Name};
 use super::{Deployed, engine::Engine};
 use crate::{
     daemon::Node,
-    journal::events,
     protocol::{GaugeOnHost, GaugeStatus, HostGraph, PartLoss, Sample, Sampled},
 };
 
@@ -97,7 +96,9 @@ impl Node {
             |engine: &mut Engine| engine.running.values().flat_map(|(_, it)| it).flat_map(|it| it.samples()).collect();
         let mut found: Vec<Event> = self.gauges.act(samples).await?;
         found.retain(|event| kind.as_ref().is_none_or(|kind| *kind == event.kind));
-        found.extend(self.journal.scan(move |db| events::latest(db, kind.as_deref(), count)).await?.into_iter().rev());
+        found.extend(
+            self.store.scan(move |journal| journal.latest_events(kind.as_deref(), count)).await?.into_iter().rev(),
+        );
         let settings = self.settings();
         found.retain(|event| settings.adapters.guard(reader, "subscribe", &event.kind).is_ok());
         Ok(found)

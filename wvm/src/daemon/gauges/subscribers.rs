@@ -139,8 +139,10 @@ impl Node {
         let current = [here].into_iter().chain(others).flat_map(|it| it.current);
         let events: Vec<_> = current.filter_map(|event| Deserialize::deserialize(&*event).ok()).collect();
         if follows {
-            tokio::spawn(
-                self.keep_tapping(reader, Tapping { wish: Subscribe { current: false, ..tapping.wish }, ..tapping }),
+            self.tasks.spawn(
+                "a subscription",
+                self.clone()
+                    .keep_tapping(reader, Tapping { wish: Subscribe { current: false, ..tapping.wish }, ..tapping }),
             );
         }
         Ok(Delivery { id: follows.then_some(id), events, dropped: 0, problems: Vec::new(), unreachable })

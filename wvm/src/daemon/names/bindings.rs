@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use tracing::{error, warn};
 use wvm_fleet::{Author, Binding, Bound, HostBinding, Meaning, clock};
 use wvm_gauges::Alias;
+use wvm_store::Write;
 use wvm_types::{Capability, Digest, Name, Path, Signed, Span, Time, limits, to_json};
 use wvm_worklet::Reason;
 
@@ -17,7 +18,6 @@ use crate::{
         peers::{QUESTION, TRANSFER},
         runs::NotTaken,
     },
-    journal::bindings,
     protocol::Spread,
 };
 
@@ -84,6 +84,10 @@ impl Names {
     }
 }
 
+pub fn save_binding(bound: &Bound) -> Write {
+    Write::SaveBinding { key: bound.key(), signed: bound.signed.clone() }
+}
+
 fn no_room() -> String {
     format!("the fleet takes {} bindings, and {} from one signer", limits::BINDINGS, limits::BINDINGS_SIGNED)
 }
@@ -95,8 +99,15 @@ impl Node {
                 .inspect_err(|why| error!("a binding in the journal cannot be used: {why}"))
                 .ok()
         };
-        self.names
-            .keep(&self.journal.look(bindings::load)?.into_iter().filter_map(open).map(Arc::new).collect::<Vec<_>>());
+        self.names.keep(
+            &self
+                .store
+                .read(|journal| journal.bindings())?
+                .into_iter()
+                .filter_map(open)
+                .map(Arc::new)
+                .collect::<Vec<_>>(),
+        );
         self.refresh_names();
         Ok(())
     }
@@ -141,7 +152,7 @@ impl Node {
             self.names.keep(&bindings);
             self.refresh_names();
             let node = self.clone();
-            tokio::spawn(async move { node.push(&bindings).await });
+            self.tasks.spawn("spreading bindings", async move { node.push(&bindings).await });
         }
     }
 
@@ -234,8 +245,7 @@ impl Node {
         });
         if !bindings.is_empty() {
             bindings.sort_by_key(|it| it.binding.at);
-            let stored = bindings.clone();
-            self.journal.write(move |db| stored.iter().try_for_each(|bound| bindings::save(db, bound))).await?;
+            self.commit(bindings.iter().map(|bound| save_binding(bound)).collect()).await?;
             self.names.keep(&bindings);
             self.refresh_names();
         }
@@ -254,7 +264,7 @@ impl Node {
         if spent.is_empty() {
             Ok(())
         } else {
-            self.journal.write(move |db| spent.iter().try_for_each(|key| bindings::remove(db, key))).await
+            self.commit(spent.into_iter().map(Write::RemoveBinding).collect()).await.map(drop)
         }
     }
 

@@ -3,32 +3,29 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use rusqlite::Connection;
 use tracing::error;
 use wvm_fleet::{Author, Binding, Meaning, clock};
+use wvm_store::Reader;
 use wvm_types::{Path, Span};
 use wvm_worklet::{Run, custody::Moved, topics};
 
-use crate::{
-    daemon::Node,
-    journal::{self, bindings, custody},
-};
+use super::save_binding;
+use crate::daemon::{Node, commits::PAUSE_AFTER_FAULT};
 
 const REVIEW_EVERY: Duration = Duration::from_secs(600);
-const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
 /// A lease with less than this left is renewed.
 const RENEW_WITHIN: Span = Span::minutes(30);
 
 type Wanted = ((Path, Author), Option<Meaning>);
 
 /// What becomes of the export of one that is no longer here. If it has moved, its name leads on at once.
-fn successor(db: &Connection, Binding { name, author, meaning, .. }: Binding) -> Result<Wanted> {
+fn successor(journal: Reader<'_>, Binding { name, author, meaning, .. }: Binding) -> Result<Wanted> {
     let (Author::Resident { id, moves, operator }, Some(Meaning::Export { attributes, .. })) =
         (author.clone(), meaning)
     else {
         return Ok(((name, author), None));
     };
-    let moved = journal::topics::first(db, &topics::resident(id), &topics::moved(moves))?;
+    let moved = journal.first_record(&topics::resident(id), &topics::moved(moves))?;
     Ok(match moved.map(|(_, json)| serde_json::from_slice(&json)).transpose()? {
         Some(Moved { host, moves }) => {
             ((name, Author::Resident { id, moves, operator }), Some(Meaning::Export { host, attributes }))
@@ -71,7 +68,7 @@ impl Node {
         let services = self.settings().exports.clone().into_iter().filter(|_| !self.is_draining());
         let mut wanted: Vec<Wanted> =
             services.map(|(name, attributes)| ((name, Author::Host), export(attributes))).collect();
-        for (id, moves, profile) in self.journal.scan(custody::exporters).await? {
+        for (id, moves, profile) in self.store.scan(|journal| journal.exporters()).await? {
             wanted.extend(profile.export.map(|(name, attributes, operator)| {
                 ((name, Author::Resident { id, moves, operator }), export(attributes))
             }));
@@ -84,8 +81,8 @@ impl Node {
                 .is_none_or(|it| (&it.author, &it.meaning) != (author, meaning) || it.until < Some(now + RENEW_WITHIN))
         });
         wanted.extend(
-            self.journal
-                .scan(move |db| own.into_values().map(|gone| successor(db, gone)).collect::<Result<Vec<_>>>())
+            self.store
+                .scan(move |journal| own.into_values().map(|gone| successor(journal, gone)).collect::<Result<Vec<_>>>())
                 .await?,
         );
         let mut signed: Vec<_> = wanted
@@ -102,8 +99,7 @@ impl Node {
             );
         }
         if !signed.is_empty() {
-            let stored = signed.clone();
-            self.journal.write(move |db| stored.iter().try_for_each(|bound| bindings::save(db, bound))).await?;
+            self.commit(signed.iter().map(|bound| save_binding(bound)).collect()).await?;
             self.publish(signed);
         }
         Ok(())

@@ -19,7 +19,7 @@ use wvm_worklet::topics;
 
 use super::Node;
 
-pub use bindings::{BINDINGS_PATH, NAMES_SYNC_PATH};
+pub use bindings::{BINDINGS_PATH, NAMES_SYNC_PATH, save_binding};
 pub use growth::attributes;
 
 #[derive(Default)]
@@ -31,7 +31,7 @@ pub struct Names {
     /// Held while the tree is grown.
     effective: Mutex<Effective>,
     exports: Notify,
-    /// Told when that first lease is another.
+    /// Notified when the earliest end of a lease changes, so that the rebuilding task resets its timer.
     leased: Notify,
 }
 

@@ -1,13 +1,12 @@
-//! The runs that are in custody here or being watched, with the latest news of each.
+//! The runs that are in custody here or being watched, with the latest update of each.
 
 use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
 
+use wvm_store::RunUpdate;
 use wvm_types::{Name, RunId, limits};
-
-use crate::journal::runs::RunUpdate;
 
 const SHARE: usize = limits::BYTES_HELD / limits::RUNS_HELD;
 
@@ -31,7 +30,7 @@ pub struct Entry {
     epoch: watch::Sender<i64>,
 }
 
-/// Keeps a run on the board.
+/// Keeps a run among the active ones.
 pub struct RunHandle {
     active: Arc<ActiveRuns>,
     id: RunId,
@@ -87,7 +86,7 @@ impl Entry {
         let _ = self.epoch.subscribe().wait_for(|known| *known > epoch).await;
     }
 
-    /// Shows news, unless later news is shown.
+    /// Shows an update to whoever watches the run, unless a later one is shown.
     pub fn show(&self, update: RunUpdate) {
         self.update.send_if_modified(|shown| {
             let is_news = shown.as_ref().is_none_or(|shown| {
@@ -115,7 +114,7 @@ impl std::ops::Deref for RunHandle {
 impl Drop for RunHandle {
     fn drop(&mut self) {
         let mut entries = self.active.entries.lock();
-        // Let go under the lock, so that of two seats dropped together one sees that it is the last.
+        // Let go under the lock, so that of two handles dropped together one sees that it is the last.
         drop(std::mem::take(&mut self.entry));
         if entries.get(&self.id).is_some_and(|entry| Arc::strong_count(entry) == 1) {
             entries.remove(&self.id);

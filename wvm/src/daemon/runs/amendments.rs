@@ -15,7 +15,6 @@ use wvm_worklet::{
 use super::{NotTaken, PageQuery, held::REMEMBER, search::Found};
 use crate::{
     daemon::Node,
-    journal,
     protocol::{Amended, Fate, Runs},
 };
 
@@ -31,7 +30,7 @@ impl Node {
         let key = format!("{}{:020}/{}", topics::AMENDMENTS, at.as_millis(), signed.digest());
         let topic_record =
             TopicRecord { topic: topics::run(run), key, body: to_json(signed), keep_until: clock::now() + REMEMBER };
-        let earlier = self.journal.look(|db| journal::topics::read(db, &topic_record.topic, topics::AMENDMENTS))?;
+        let earlier = self.store.read(|journal| journal.records(&topic_record.topic, topics::AMENDMENTS))?;
         if earlier.len() >= limits::AMENDMENTS && earlier.iter().all(|(key, _)| *key != topic_record.key) {
             return Err(Reason::TooLarge
                 .because(format!("a run is sent at most {} amendments", limits::AMENDMENTS))

@@ -1,12 +1,10 @@
 //! Sends a run's clones out, keeps the entries that they bring back, and calls back those that are not needed.
 
-use std::sync::Arc;
-
 use anyhow::Result;
 use futures_util::future::join_all;
-use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use wvm_fleet::clock;
+use wvm_store::Write;
 use wvm_types::{Digest, Name, RunId, to_json};
 use wvm_worklet::{
     Reason, Run,
@@ -31,16 +29,14 @@ impl HeldRun {
     pub(super) async fn fork(&self, runs: Vec<Run>) {
         self.node.certified_world().await;
         // The run has been acknowledged, so what it leaves here cannot be refused.
-        let copies: Vec<Self> = runs.into_iter().map(|run| Self::take_regardless(&self.node, run)).collect();
-        let commits: Arc<Vec<_>> =
-            Arc::new(copies.iter().map(Self::first_commit).chain([self.to_commit(None)]).collect());
-        let write = || {
-            let commits = commits.clone();
-            self.node
-                .journal
-                .write(move |db: &Connection| commits.iter().map(|it| it.apply(db)).collect::<Result<Vec<bool>>>())
+        let take_all = || runs.iter().map(|run| Self::take_regardless(&self.node, run.clone())).collect();
+        let copies: Vec<Self> = self.retry_forever(|| std::future::ready(take_all())).await;
+        let writes = || {
+            let of_copies = copies.iter().map(|copy| Write::Optional(copy.first_writes()));
+            of_copies.chain(self.writes(self.row(), None)).collect()
         };
-        for (copy, claimed) in copies.into_iter().zip(self.retry_forever(write).await) {
+        let claims = self.retry_forever(|| self.node.commit(writes())).await.optional;
+        for (copy, claimed) in copies.into_iter().zip(claims) {
             copy.start_with(if claimed { Input::Wake } else { Input::Claimed(false) });
         }
     }
@@ -50,7 +46,7 @@ impl HeldRun {
         let (node, recall) = (self.node.clone(), Recall { run: self.run().id, wave: self.run().fork_point() });
         self.retry_forever(|| node.recall(recall, &node.name)).await;
         hosts.retain(|host| *host != node.name);
-        tokio::spawn(async move {
+        self.node.tasks.spawn("recalling clones", async move {
             join_all(hosts.iter().map(|host| node.ask(host, RECALLS_PATH, Some(to_json(&recall).into()), QUESTION)))
                 .await
         });

@@ -3,21 +3,40 @@
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
-use tracing::{info, warn};
+use tracing::{error, info, warn};
+use wvm_fleet::Link;
+use wvm_store::{Lease, Write};
 use wvm_types::{Outcome, Time, text::printable};
 use wvm_worklet::{
     Reason, World as _,
     custody::{Input, LockRequest, Next, Phase, Turn, Wait},
 };
 
-use super::{HeldRun, locks::Guard};
-use crate::journal::{
-    leases::{self, Lease},
-    topics,
-};
+use super::{HeldRun, locks::Guard, step::Changing};
 
 /// How long a run waits in memory before it is parked.
 const LINGER: Duration = Duration::from_secs(2);
+
+/// Why the task of a run ends.
+enum Exit {
+    Release,
+    /// `seen` is the position of the topic records from before the wait was decided on.
+    Park {
+        wait: Wait,
+        seen: i64,
+    },
+    /// A decision rested on a read that failed, so the run is to be resumed from its last commit.
+    ReadFailed(anyhow::Error),
+}
+
+/// What the task keeps from one turn to the next.
+#[derive(Default)]
+struct Resources {
+    /// The connection that [`Next::Connect`] made, for [`Next::Send`].
+    link: Option<Link>,
+    lock: Option<Guard>,
+    changing: Changing,
+}
 
 impl HeldRun {
     /// Moves the run on, now that it is committed.
@@ -26,48 +45,64 @@ impl HeldRun {
     }
 
     pub(super) fn start_with(mut self, input: Input) {
-        self.handle.reach(self.node.epoch(self.run().id).unwrap_or_default());
+        let node = self.node.clone();
         let is_whole = self.run().is_whole();
         if is_whole {
             self.show(self.update());
-            self.node.hint_prefetch(self.run());
+            node.hint_prefetch(self.run());
         }
-        self.node.see_to_export(self.run(), self.custody.phase().placement().map_or(0, |placement| placement.moves));
-        tokio::spawn(async move {
-            let (node, id, origin) = (self.node.clone(), self.run().id, self.run().origin.clone());
-            let (handle, epoch, is_resident) =
-                (node.active.handle(id), self.run().epoch(), self.run().resident().is_some());
-            let mut changing = None;
-            let parking = tokio::select! {
+        node.see_to_export(self.run(), self.custody.phase().placement().map_or(0, |placement| placement.moves));
+        self.node.clone().tasks.spawn("a run", async move {
+            let id = self.run().id;
+            let origin = self.run().origin.clone();
+            let epoch = self.run().epoch();
+            let is_resident = self.run().resident().is_some();
+            let handle = node.active.handle(id);
+            handle.reach(self.retry_forever(|| std::future::ready(node.epoch(id))).await);
+            let mut resources = Resources::default();
+            let exit = tokio::select! {
                 biased;
                 // The new epoch goes back to a resident as the old one would have.
                 () = handle.outgrown(epoch), if !is_resident => {
                     warn!(run = %id, "dropped this copy of the run, since an operator has resolved it");
-                    None
+                    Exit::Release
                 }
-                parking = self.drive(input, &mut changing) => parking,
+                exit = self.drive(input, &mut resources) => exit,
                 never = node.send_progress(&origin, id), if is_whole && origin != node.name => match never {},
             };
-            match parking {
-                Some((wait, seen)) => Box::pin(self.park(wait, seen)).await,
-                None => self.release().await,
+            resources.lock = None;
+            match exit {
+                Exit::Release => self.release().await,
+                Exit::Park { wait, seen } => Box::pin(self.park(wait, seen)).await,
+                Exit::ReadFailed(why) => {
+                    error!(run = %id, "it will be resumed from its last commit: {why:#}");
+                    node.resume_later(self.custody_key(), Some(handle));
+                }
             }
         });
     }
 
-    /// Ends when the run is to be released, or else parked with this wait and this position of the topic records.
-    async fn drive(&mut self, mut input: Input, changing: &mut super::step::Changing) -> Option<(Wait, i64)> {
-        if self.is_restored && !Box::pin(self.await_word()).await {
-            return None;
+    async fn drive(&mut self, mut input: Input, resources: &mut Resources) -> Exit {
+        if self.is_restored && !Box::pin(self.await_resolution()).await {
+            return Exit::Release;
         }
-        let (node, mut link, mut lock) = (self.node.clone(), None, None);
-        let (mut logged, mut park_at) = (self.run().trail.len(), None);
+        let node = self.node.clone();
+        let mut logged = self.run().trail.len();
+        let mut park_at = None;
         loop {
             let is_idle = park_at.is_some_and(|time| Instant::now() >= time);
-            let seen = is_idle.then(|| node.journal.look(topics::position).unwrap_or_default());
-            let (generation, world) = (node.notifier.generation(), node.certified_world().await);
+            let seen = match is_idle.then(|| node.store.read(|journal| journal.record_position())).transpose() {
+                Ok(seen) => seen,
+                Err(why) => return Exit::ReadFailed(why),
+            };
+            let generation = node.notifier.generation();
+            let world = node.certified_world().await;
             let was_joining = matches!(self.custody.phase(), Phase::Joining { .. });
+            self.follow_clock(&world);
             let Turn { commit, next } = self.custody.handle(input, &world);
+            if let Err(why) = world.check_reads() {
+                return Exit::ReadFailed(why);
+            }
             if let Next::Wait(wait) = &next {
                 self.retry_forever(|| Box::pin(node.await_endings(&wait.topics))).await;
             }
@@ -76,47 +111,66 @@ impl HeldRun {
             }
             self.log_from(&mut logged, was_joining);
             if !matches!(next, Next::Claim(_) | Next::Post(_) | Next::Release) {
-                *changing = None;
+                resources.changing = None;
             }
             if !self.custody.holds_lock() {
-                lock = None;
+                resources.lock = None;
             }
-            park_at =
-                matches!(next, Next::Wait(_) if lock.is_none()).then(|| park_at.unwrap_or(Instant::now() + LINGER));
+            let may_park = matches!(next, Next::Wait(_)) && resources.lock.is_none();
+            park_at = may_park.then(|| park_at.unwrap_or(Instant::now() + LINGER));
             input = match next {
+                Next::Release => return Exit::Release,
                 Next::Wait(wait) => {
                     match (park_at, seen) {
                         (Some(_), Some(seen)) if wait.until.since(world.now()).duration() > LINGER => {
-                            return Some((wait, seen));
+                            return Exit::Park { wait, seen };
                         }
-                        (Some(time), None) => drop(timeout_at(time, node.listen(&wait, generation)).await),
-                        _ => node.listen(&wait, generation).await,
+                        (Some(time), None) => drop(timeout_at(time, node.notifier.wait(&wait, generation)).await),
+                        _ => node.notifier.wait(&wait, generation).await,
                     }
                     tokio::task::consume_budget().await;
                     Input::Wake
                 }
-                Next::Sleep(until) if until <= world.now() => (Input::Wake, tokio::task::consume_budget().await).0,
-                Next::Sleep(until) => self.sleep(until, generation).await,
-                Next::Lock(request) => Input::Locked(self.lock(request, generation, &mut lock).await),
-                Next::Fork(runs) => (Input::Wake, Box::pin(self.fork(runs)).await).0,
-                Next::Survey(hosts) => Input::Surveyed(Box::pin(node.survey(hosts)).await),
-                Next::Post(topic_record) => {
-                    (Input::Wake, self.retry_forever(|| node.post(topic_record.clone())).await).0
+                Next::Sleep(until) if until <= world.now() => {
+                    tokio::task::consume_budget().await;
+                    Input::Wake
                 }
-                Next::Recall(hosts) => (Input::Wake, Box::pin(self.recall(hosts)).await).0,
+                Next::Sleep(until) => self.sleep(until, generation).await,
+                Next::Lock(request) => Input::Locked(self.lock(request, generation, &mut resources.lock).await),
+                Next::Fork(runs) => {
+                    Box::pin(self.fork(runs)).await;
+                    Input::Wake
+                }
+                Next::Survey(hosts) => Input::Surveyed(Box::pin(node.survey(hosts)).await),
+                Next::Post(record) => {
+                    self.retry_forever(|| node.post(record.clone())).await;
+                    Input::Wake
+                }
+                Next::Recall(hosts) => {
+                    Box::pin(self.recall(hosts)).await;
+                    Input::Wake
+                }
                 Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),
-                Next::Run(job) => Input::Ended(Box::pin(self.work(&job, generation, changing)).await),
+                Next::Run(mut job) => {
+                    Input::Ended(Box::pin(self.work(&mut job, generation, &mut resources.changing)).await)
+                }
                 Next::Connect(host) => match node.live_link(&host).await {
-                    Ok(made) => (Input::Connected, link = Some(made)).0,
+                    Ok(link) => {
+                        resources.link = Some(link);
+                        Input::Connected
+                    }
                     Err(error) => Input::NotSent(error.to_string()),
                 },
-                Next::Send(_) if self.run().resident().is_some() => Box::pin(self.send_resident(link.take())).await,
-                Next::Send(host) => self.deliver(&host, link.take()).await,
+                Next::Send(host) => match resources.link.take() {
+                    Some(link) if self.run().resident().is_some() => Box::pin(self.send_resident(link)).await,
+                    Some(link) => self.deliver(&host, link).await,
+                    None => Input::NotSent("there is no connection".into()),
+                },
                 Next::Report(host) => Box::pin(self.report(&host)).await,
-                Next::Release => return None,
             };
-            if matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded && self.run().resident().is_none())
-            {
+            let is_superseded = matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded);
+            if is_superseded && self.run().resident().is_none() {
+                // The later epoch ends this task.
                 self.retry_forever(|| node.supersede(self.run().id, self.run().epoch() + 1)).await;
                 return std::future::pending().await;
             }
@@ -124,28 +178,31 @@ impl HeldRun {
     }
 
     async fn sleep(&self, until: Time, generation: u64) -> Input {
-        let (mut members, wait) = (self.node.members.changes(), self.custody.wait(until));
+        let mut members = self.node.members.changes();
+        let wait = self.custody.wait(until);
         tokio::select! {
-            () = self.node.listen(&wait, generation) => {}
+            () = self.node.notifier.wait(&wait, generation) => {}
             // The host that it waits for may be back.
             _ = members.changed() => {}
         }
         Input::Wake
     }
 
+    /// Says whether the lock was taken before the request's wait was over.
     async fn lock(&self, request: LockRequest, generation: u64, guard: &mut Option<Guard>) -> bool {
-        let (node, run, LockRequest { lock, lease, rank, wait }) = (&self.node, self.run(), request);
+        let LockRequest { lock, lease, rank, wait } = request;
+        let node = &self.node;
         // A run, its clones and its residents can be at work on one host together, and each needs a slot of a step's lock.
-        let run = if lease.is_some() { run.id } else { crate::protocol::new_run_id() };
+        let run = if lease.is_some() { self.run().id } else { crate::protocol::new_run_id() };
         tokio::select! {
             biased;
             () = node.locks.acquire(&lock, (run, rank), lease) => {}
-            () = node.listen(&wait, generation) => return false,
+            () = node.notifier.wait(&wait, generation) => return false,
         }
-        match lease.map(|lapses| Lease { run, lock: lock.clone(), lapses }) {
-            Some(lease) => {
-                let save = |lease: Lease| node.journal.write(move |db| leases::save(db, &lease));
-                self.retry_forever(|| save(lease.clone())).await;
+        match lease {
+            Some(lapses) => {
+                let lease = Lease { run, lock, lapses };
+                self.retry_forever(|| node.commit(vec![Write::SaveLease(lease.clone())])).await;
             }
             None => *guard = Some(Guard { node: node.clone(), name: lock.name, run }),
         }

@@ -7,16 +7,14 @@ use parking_lot::Mutex;
 use serde_json::json;
 use wvm_fleet::clock;
 use wvm_jacket::ENDED;
+use wvm_store::Write;
 use wvm_types::{Event, Name, Span, Time, to_json};
 use wvm_worklet::{
-    Run, Site as _, Situation,
-    topics::{self, TopicRecord},
+    Run, Situation,
+    topics::{self, RecordChange, TopicRecord},
 };
 
-use crate::{
-    daemon::Node,
-    journal::{self, parked},
-};
+use crate::daemon::Node;
 
 pub const AWAITED_PATH: &str = "/peer/v1/awaited";
 const ASKING_LASTS: Span = Span::minutes(60);
@@ -31,7 +29,7 @@ impl Node {
     pub(super) async fn await_endings(self: &Arc<Self>, topics: &[String]) -> Result<()> {
         let names = topics.iter().filter_map(|it| it.strip_prefix(topics::EVENT)?.strip_prefix(ENDED)?.parse().ok());
         for worklet in names.collect::<Vec<Name>>() {
-            let now = clock::now();
+            let now = clock::steady();
             self.asked.0.lock().retain(|_, asked| now < *asked + ASK_AGAIN);
             if !self.asked.0.lock().contains_key(&worklet) {
                 self.note_awaited(&worklet, &self.name).await?;
@@ -43,20 +41,25 @@ impl Node {
     }
 
     pub async fn await_endings_again(self: &Arc<Self>) -> Result<()> {
-        self.await_endings(&self.journal.look(|db| parked::topics(db, &topics::event(ENDED), "", usize::MAX))?).await
+        let awaited = self.store.read(|journal| journal.awaited_topics(&topics::event(ENDED), "", usize::MAX))?;
+        self.await_endings(&awaited).await
     }
 
     pub async fn note_awaited(&self, worklet: &Name, by: &Name) -> Result<()> {
         let keep_until = clock::now() + ASKING_LASTS;
         let topic_record =
             TopicRecord { topic: topics::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
-        self.journal.write(move |db| journal::topics::replace(db, &topic_record)).await
+        self.commit(vec![Write::ChangeRecords(RecordChange::Put(topic_record))]).await.map(drop)
     }
 
     /// Raises the event of a run's end if this host has asked for that, and says whether it did.
     pub(super) async fn announce_ending(&self, run: &Run, situation: &Situation) -> Result<bool> {
-        let asking = || self.world().topic_records(&topics::awaited(&run.plan.name), self.name.as_str());
-        if run.verdict().is_none() || run.is_dry() || asking().iter().all(|(host, _)| host != self.name.as_str()) {
+        if run.verdict().is_none() || run.is_dry() {
+            return Ok(false);
+        }
+        let asking =
+            self.store.read(|journal| journal.records(&topics::awaited(&run.plan.name), self.name.as_str()))?;
+        if asking.iter().all(|(host, _)| host != self.name.as_str()) {
             return Ok(false);
         }
         let report = run.report(situation);

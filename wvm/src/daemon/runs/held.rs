@@ -1,78 +1,89 @@
-//! A run in this host's custody, and its commits.
+//! A run in this host's custody: making room for it, and its commits.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use anyhow::Result;
+use futures_util::TryFutureExt as _;
 use parking_lot::Mutex;
-use rusqlite::Connection;
-use tracing::error;
+use wvm_fleet::clock;
 use wvm_registry::Pin;
-use wvm_types::{RunId, Span, Time, limits};
+use wvm_store::{AuditNotes, CustodyRow, ResidentProfile, RunUpdate, Write};
+use wvm_types::{ClockStep, Span, Time, limits};
 use wvm_worklet::{
     Run, Situation, Stage,
     custody::{Custody, Phase, Work},
-    topics::RecordChange,
 };
 
 use super::active::{Room, RunHandle};
-use crate::{
-    daemon::Node,
-    journal::{
-        audit,
-        custody::{self, Profile, Stay},
-        once,
-        runs::RunUpdate,
-        topics,
-    },
-};
+use crate::daemon::{Node, commits::retry_forever, view::View};
 
 /// How long after a run's last moment its deliveries and visits are still recognised.
 pub(super) const REMEMBER: Span = Span::days(30);
-const RETRY_COMMIT: Duration = Duration::from_secs(1);
 
 pub struct HeldRun {
     pub(super) node: Arc<Node>,
     pub(super) custody: Custody,
     pub(super) handle: RunHandle,
-    /// Whether it was read from a journal that has been put back, and so may have gone on since.
+    /// Whether it was read from a journal that has gone backwards, and so may have gone on since.
     pub(super) is_restored: bool,
-    pub(super) audit: Mutex<audit::Notes>,
+    /// What its next commit adds to the audit log.
+    pub(super) audit: Mutex<AuditNotes>,
+    /// The sum of the clock's steps that the times in `custody` allow for.
+    pub(super) clock_steps: ClockStep,
+    /// The length of its trail when it arrived, which tells this custody from an earlier one of the same run.
     leg: u32,
     _pins: Vec<Pin>,
+    /// There is none if the host's memory was used up.
     room: Option<Room>,
 }
 
-/// One commit of a run in custody.
-pub struct Commit {
-    stay: Stay,
-    /// The visit that this begins, which must be new to this host.
-    claim: Option<String>,
-    /// One that an edit has put off, so that it may come again.
-    given_back: Option<String>,
-    pub(super) record_changes: Vec<RecordChange>,
-    pub(super) keep_until: Time,
-    audit: audit::Notes,
-}
-
-impl Commit {
-    /// Does nothing, and gives false, if the visit has been made before.
-    pub fn apply(&self, db: &Connection) -> Result<bool> {
-        self.given_back.iter().try_for_each(|visit| once::remove(db, &format!("visit/{visit}")))?;
-        if let Some(visit) = &self.claim
-            && once::settle(db, &format!("visit/{visit}"), b"", self.keep_until)?.is_some()
-        {
-            return Ok(false);
-        }
-        self.record_changes.iter().try_for_each(|change| topics::perform(db, change))?;
-        audit::save(db, &self.stay.key, &self.audit)?;
-        custody::hold(db, &self.stay).map(|()| true)
-    }
+fn leg_of(run: &Run) -> u32 {
+    run.trail.len().try_into().unwrap_or(u32::MAX)
 }
 
 impl HeldRun {
-    /// Makes room for a run. It is not this host's until [`HeldRun::first_commit`] has been applied.
+    /// Makes room for a run, or says why there is none. It is not this host's until [`HeldRun::first_writes`] are committed.
     pub fn take(node: &Arc<Node>, run: Run) -> Result<Self, String> {
-        Self::take_regardless(node, run).if_room()
+        let held = Self::take_regardless(node, run).map_err(|why| why.to_string())?.if_room()?;
+        let run = held.run();
+        if run.bounds().is_some() && !run.is_undoing() && run.epoch() == 0 {
+            let admitted =
+                node.full_disk.admit(node.store.room(), &run.plan.name, run.plan.is_urgent(), clock::steady());
+            admitted.map_err(|why| format!("{}: {why}", node.name))?;
+        }
+        Ok(held)
+    }
+
+    /// Takes a run even past the limits.
+    pub(super) fn take_regardless(node: &Arc<Node>, run: Run) -> Result<Self> {
+        let leg = leg_of(&run);
+        let world = node.world();
+        let custody = Custody::take(run, &world);
+        world.check_reads()?;
+        Ok(Self::new(node, custody, leg, world.clock_steps()))
+    }
+
+    /// Makes room for a resident that has come from elsewhere, or says why there is none.
+    pub(super) fn take_resident(node: &Arc<Node>, run: Run, work: Work) -> Result<Self, String> {
+        let leg = leg_of(&run);
+        let world = node.world();
+        let custody = Custody::recover(run, Phase::Working(Box::new(work)), None, &world);
+        Self::new(node, custody, leg, world.clock_steps()).if_room()
+    }
+
+    pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32, clock_steps: ClockStep) -> Self {
+        let run = custody.run();
+        Self {
+            node: node.clone(),
+            handle: node.active.handle(run.id),
+            room: node.active.room(run.envelope().size()),
+            _pins: run.charter.modules.values().map(|digest| node.registry.pin(*digest)).collect(),
+            custody,
+            leg,
+            clock_steps,
+            is_restored: false,
+            audit: Mutex::default(),
+        }
     }
 
     fn if_room(self) -> Result<Self, String> {
@@ -92,47 +103,30 @@ impl HeldRun {
         Err(format!("{} is too near its limit of {limit} to take {whom}", node.name))
     }
 
-    /// The same, even past the limits.
-    pub(super) fn take_regardless(node: &Arc<Node>, run: Run) -> Self {
-        let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
-        Self::new(node, Custody::take(run, &node.world()), leg)
-    }
-
-    /// Makes room for a resident that has come from elsewhere.
-    pub(super) fn receive_resident(node: &Arc<Node>, run: Run, work: Work) -> Result<Self, String> {
-        let leg = run.trail.len().try_into().unwrap_or(u32::MAX);
-        Self::new(node, Custody::recover(run, Phase::Working(Box::new(work)), None, &node.world()), leg).if_room()
-    }
-
-    pub(super) fn new(node: &Arc<Node>, custody: Custody, leg: u32) -> Self {
-        let run = custody.run();
-        let pins = run.charter.modules.values().map(|digest| node.registry.pin(*digest)).collect();
-        let (handle, room) = (node.active.handle(run.id), node.active.room(run.envelope().size()));
-        Self {
-            node: node.clone(),
-            handle,
-            custody,
-            leg,
-            _pins: pins,
-            room,
-            is_restored: false,
-            audit: Mutex::default(),
-        }
-    }
-
     pub fn run(&self) -> &Run {
         self.custody.run()
     }
 
-    pub fn first_commit(&self) -> Commit {
-        self.to_commit(self.custody.claim())
+    pub(super) fn custody_key(&self) -> String {
+        self.run().custody_key(self.leg)
+    }
+
+    /// Until when the keys of its deliveries and visits are kept.
+    pub(super) fn keep_until(&self) -> Time {
+        self.run().last_moment() + REMEMBER
+    }
+
+    /// Moves the custody's times by the steps that the clock has taken since they were reckoned.
+    pub(super) fn follow_clock(&mut self, world: &View<'_>) {
+        self.custody.follow_clock(world.clock_steps() - self.clock_steps);
+        self.clock_steps = world.clock_steps();
     }
 
     pub(super) fn update(&self) -> RunUpdate {
         RunUpdate::of(self.run(), self.custody.situation())
     }
 
-    /// The news of its run as it was when this copy parted from it.
+    /// The update of the whole run as it was when this clone or resident parted from it.
     pub(super) fn update_at_fork(&self) -> RunUpdate {
         let custodian = self.run().witness().clone();
         RunUpdate::of(self.run(), &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None })
@@ -144,84 +138,78 @@ impl HeldRun {
         }
     }
 
-    pub(super) fn stay(&self) -> Stay {
+    pub(super) fn row(&self) -> Arc<CustodyRow> {
         let run = self.run();
-        Stay {
-            key: run.custody_key(self.leg),
+        Arc::new(CustodyRow {
+            key: self.custody_key(),
             leg: self.leg,
             branch: run.branch().cloned(),
             resident: run.resident(),
-            profile: Profile::of(run),
+            profile: ResidentProfile::of(run),
             step: run.due_step().map(str::to_owned),
             phase: self.custody.phase().clone(),
+            clock_steps: self.clock_steps,
             update: self.update(),
-        }
+        })
     }
 
-    pub(super) fn to_commit(&self, claim: Option<String>) -> Commit {
-        let (given_back, keep_until) = (self.custody.given_back().cloned(), self.run().last_moment() + REMEMBER);
-        Commit {
-            stay: self.stay(),
-            claim,
-            given_back,
-            record_changes: self.custody.record_changes().to_vec(),
-            keep_until,
-            audit: self.audit.lock().clone(),
-        }
+    /// The writes that make the run this host's. They conflict if this host has had that visit before.
+    pub fn first_writes(&self) -> Vec<Write> {
+        self.writes(self.row(), self.custody.claim())
     }
 
-    pub(super) async fn try_commit(&self, claim: Option<String>) -> Result<bool> {
-        let commit = self.to_commit(claim);
-        let update = commit.stay.update.clone();
-        let applied = self.node.journal.write(move |db| commit.apply(db)).await?;
-        if applied {
+    /// The writes of one commit. `visit` is the key of a visit that begins with it, which must be new to this host.
+    pub(super) fn writes(&self, row: Arc<CustodyRow>, visit: Option<String>) -> Vec<Write> {
+        let key = |visit: &str| format!("visit/{visit}");
+        // An edit of the route has put this visit off, so the run must be allowed to come back for it.
+        let mut writes = Vec::from_iter(self.custody.given_back().map(|visit| Write::Unclaim(key(visit))));
+        if let Some(visit) = visit {
+            writes.push(Write::Claim { key: key(&visit), answer: Vec::new(), keep_until: self.keep_until() });
+        }
+        writes.extend(self.custody.record_changes().iter().cloned().map(Write::ChangeRecords));
+        writes.push(Write::Audit { custody: row.key.clone(), notes: self.audit.lock().clone() });
+        writes.push(Write::SaveCustody(row));
+        writes
+    }
+
+    /// Commits the custody, however long the disk takes. It gives false, and commits nothing, if `visit` is not new.
+    pub(super) async fn commit(&self, visit: Option<String>) -> bool {
+        let row = self.row();
+        let committed = self.retry_forever(|| self.node.try_commit(self.writes(row.clone(), visit.clone()))).await;
+        if committed.is_ok() {
             std::mem::take(&mut *self.audit.lock());
-            self.show(update);
+            self.show(row.update.clone());
+        } else if let Some(put_off) = self.custody.given_back() {
+            self.retry_forever(|| self.node.commit(vec![Write::Unclaim(format!("visit/{put_off}"))])).await;
         }
-        if let Some(id) = self.run().resident().filter(|_| !self.custody.record_changes().is_empty()) {
-            self.node.ring(&wvm_worklet::topics::resident(id));
-        }
-        Ok(applied)
-    }
-
-    /// The run can do nothing until this is on disk, so it waits for a full disk to be freed.
-    pub(super) async fn commit(&self, claim: Option<String>) -> bool {
-        self.retry_forever(|| self.try_commit(claim.clone())).await
+        committed.is_ok()
     }
 
     pub(super) async fn release(self) {
-        let (stay, id) = (Arc::new(self.stay()), self.run().id);
-        let notes = Arc::new(std::mem::take(&mut *self.audit.lock()));
-        let change = || {
-            let (stay, notes) = (stay.clone(), notes.clone());
-            move |db: &Connection| audit::save(db, &stay.key, &notes).and_then(|()| custody::release(db, &stay))
+        let row = self.row();
+        let notes = std::mem::take(&mut *self.audit.lock());
+        let writes = || {
+            vec![Write::Audit { custody: row.key.clone(), notes: notes.clone() }, Write::ReleaseCustody(row.clone())]
         };
-        if stay.update.summary.is_final() && self.run().origin == self.node.name {
-            self.retry_forever(|| self.node.journal.write(change())).await;
+        if row.update.summary.is_final() && self.run().origin == self.node.name {
+            self.retry_forever(|| self.node.commit(writes())).await;
             self.node.note_ending(self.run());
-            return self.show(stay.update.clone());
+            self.show(row.update.clone());
+        } else if self.run().resident().is_some() {
+            self.retry_forever(|| self.node.commit(writes())).await;
+            if self.run().export().is_some() {
+                self.node.names.review_exports();
+            }
+        } else {
+            self.show(row.update.clone());
+            self.node.verifier.remember(self.custody.into_run());
+            // If this commit is lost in a crash, the run is sent again and acknowledged again.
+            retry_forever(|| self.node.commit_unhurried(writes())).await;
         }
-        if self.run().resident().is_some() {
-            self.retry_forever(|| self.node.journal.write(change())).await;
-            return self.run().export().iter().for_each(|_| self.node.names.review_exports());
-        }
-        self.show(stay.update.clone());
-        self.node.verifier.remember(self.custody.into_run());
-        // If this is lost in a crash, the run is sent again and acknowledged again.
-        retry_forever(id, || self.node.journal.write_unhurried(change())).await;
     }
 
-    pub(super) async fn retry_forever<T, F: Future<Output = Result<T>>>(&self, write: impl Fn() -> F) -> T {
-        retry_forever(self.run().id, write).await
-    }
-}
-
-async fn retry_forever<T, F: Future<Output = Result<T>>>(run: RunId, write: impl Fn() -> F) -> T {
-    loop {
-        match write().await {
-            Ok(value) => return value,
-            Err(why) => error!(%run, "{why:#}"),
-        }
-        tokio::time::sleep(RETRY_COMMIT).await;
+    /// The same as [`retry_forever`], with the run's id in each line of the log.
+    pub(super) async fn retry_forever<T, F: Future<Output = Result<T>>>(&self, attempt: impl Fn() -> F) -> T {
+        retry_forever(|| attempt().map_err(|why| why.context(format!("run {}", self.run().id)))).await
     }
 }

@@ -7,14 +7,12 @@ use parking_lot::Mutex;
 
 use wvm_fleet::clock;
 use wvm_jacket::Lock;
+use wvm_store::{Lease, Write};
 use wvm_types::{Name, RunId, Time};
 use wvm_worklet::custody::Slots;
 
 use super::priority::PriorityQueue;
-use crate::{
-    daemon::Node,
-    journal::leases::{self, Lease},
-};
+use crate::daemon::Node;
 
 /// Whether it is kept for the fleet, and its name. The two kinds never meet.
 type Key = (bool, Name);
@@ -68,7 +66,7 @@ impl Locks {
 
 impl Node {
     pub(super) fn restore_leases(&self) -> Result<()> {
-        for Lease { run, lock, lapses } in self.journal.look(|db| leases::load(db, clock::now()))? {
+        for Lease { run, lock, lapses } in self.store.read(|journal| journal.leases(clock::now()))? {
             self.locks.state((true, lock.name)).holders.lock().0.insert(run, (lock.slots, Some(lapses)));
         }
         Ok(())
@@ -76,7 +74,7 @@ impl Node {
 
     /// Frees the slot of a run that has ended, if this host keeps its lock.
     pub(super) async fn end_lease(&self, name: &Name, run: RunId) -> Result<()> {
-        self.journal.write(move |db| leases::remove(db, run, clock::now())).await?;
+        self.commit(vec![Write::RemoveLease(run)]).await?;
         self.locks.release(&(true, name.clone()), run);
         Ok(())
     }

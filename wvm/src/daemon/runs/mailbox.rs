@@ -3,22 +3,20 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use tokio::time::{Instant, timeout_at};
 use wvm_fleet::clock;
 use wvm_gauges::Signal;
 use wvm_jacket::MESSAGE;
+use wvm_store::{Condition, Conflict, Reader, ResidentSummary, Write};
 use wvm_types::{Attributes, Capability, Event, Identity, Path, RunId, Span, limits, to_json};
 use wvm_worklet::{
-    custody::{Reply, Wait, receipt},
-    topics::{self, TopicRecord},
+    custody::{Reply, receipt},
+    topics,
 };
 
-use crate::{
-    daemon::{Node, names},
-    journal::{self, custody},
-};
+use crate::daemon::{Node, names};
 
 pub const MESSAGES_PATH: &str = "/peer/v1/messages";
 pub const LONGEST_HOLD: Span = Span::seconds(10);
@@ -48,9 +46,9 @@ pub enum Taken {
     Refused(String),
 }
 
-/// How a message that has been taken stands.
-fn standing(db: &Connection, resident: RunId, receipt: &str) -> Result<Option<Taken>> {
-    let read = |key: &str| journal::topics::first(db, &topics::resident(resident), key);
+/// What has become of a message, if it has been taken or its resident has ended.
+fn progress(journal: Reader<'_>, resident: RunId, receipt: &str) -> Result<Option<Taken>> {
+    let read = |key: &str| journal.first_record(&topics::resident(resident), key);
     Ok(match read(receipt)? {
         Some((_, reply)) if !reply.is_empty() => Some(Taken::Replied(serde_json::from_slice(&reply)?)),
         _ if read(topics::END)?.is_some() => Some(Taken::Absent),
@@ -58,48 +56,60 @@ fn standing(db: &Connection, resident: RunId, receipt: &str) -> Result<Option<Ta
     })
 }
 
-/// Gives the name and the attributes that observers are to see, if the message is new.
-fn queue(
-    db: &Connection,
-    (id, name): (RunId, &Path),
-    (receipt, event): (&str, &Event),
-) -> Result<Result<(Path, Attributes), Taken>> {
-    let topic = topics::resident(id);
-    let (profile, keep_until) = match (standing(db, id, receipt)?, custody::resident(db, id)?) {
-        (Some(taken), _) => return Ok(Err(taken)),
-        (None, None) => return Ok(Err(Taken::Absent)),
-        (None, Some((_, profile, last_moment))) => (profile, last_moment),
-    };
-    let (export, body) = (profile.export.map(|(name, attributes, _)| (name, attributes)), to_json(event));
-    let (count, bytes, last) = journal::topics::measure(db, &topic, topics::MESSAGES)?;
-    Ok(Err(match export {
-        _ if name.to_string() != format!("/residents/{id}") && export.as_ref().is_none_or(|(its, _)| its != name) => {
-            Taken::Refused(format!("it is not {name}"))
-        }
-        _ if !profile.takes_messages => {
-            Taken::Refused("it takes no messages: give its jacket `wake = { message = true }`".into())
-        }
-        _ if journal::topics::first(db, &topic, topics::LEAVING)?.is_some() => Taken::Busy("it is moving".into()),
-        _ if count >= limits::MAILBOX || bytes + body.len() > limits::MAILBOX_BYTES => Taken::Busy(format!(
-            "it has its limit of {} messages or {} waiting",
-            limits::MAILBOX,
-            limits::size(limits::MAILBOX_BYTES)
-        )),
-        export => {
-            let number = last
-                .and_then(|key| key.split('/').nth(1)?.parse::<u64>().ok())
-                .map_or(0, |last| last.saturating_add(1));
-            for (key, body) in
-                [(format!("{}{number:020}/{receipt}", topics::MESSAGES), body), (receipt.to_owned(), Vec::new())]
-            {
-                journal::topics::replace(db, &TopicRecord { topic: topic.clone(), key, body, keep_until })?;
-            }
-            return Ok(Ok(export.unwrap_or((name.clone(), Attributes::new()))));
-        }
-    }))
+enum Queued {
+    /// The message is new. These are the resident's name and attributes, as observers of the message see them.
+    Now(Path, Attributes),
+    Not(Taken),
 }
 
 impl Node {
+    async fn queue_message(&self, id: RunId, name: Path, receipt: &str, event: &Event) -> Result<Queued> {
+        let progress = || self.store.read(|journal| progress(journal, id, receipt));
+        if let Some(taken) = progress()? {
+            return Ok(Queued::Not(taken));
+        }
+        let Some(ResidentSummary { profile, last_moment, .. }) = self.store.read(|journal| journal.resident(id))?
+        else {
+            return Ok(Queued::Not(Taken::Absent));
+        };
+        let export = profile.export.map(|(name, attributes, _)| (name, attributes));
+        if name.to_string() != format!("/residents/{id}") && export.as_ref().is_none_or(|(its, _)| *its != name) {
+            return Ok(Queued::Not(Taken::Refused(format!("it is not {name}"))));
+        }
+        if !profile.takes_messages {
+            let why = "it takes no messages: give its jacket `wake = { message = true }`";
+            return Ok(Queued::Not(Taken::Refused(why.into())));
+        }
+        let absent =
+            |key: &str| Write::Require(Condition::NoRecord { topic: topics::resident(id), prefix: key.into() });
+        let writes = vec![
+            absent(receipt),
+            absent(topics::END),
+            Write::Require(Condition::ResidentIsHere(id)),
+            absent(topics::LEAVING),
+            Write::QueueMessage {
+                resident: id,
+                receipt: receipt.into(),
+                body: to_json(event),
+                keep_until: last_moment,
+            },
+        ];
+        Ok(Queued::Not(match self.try_commit(writes).await? {
+            Ok(_) => {
+                let (name, attributes) = export.unwrap_or((name, Attributes::new()));
+                return Ok(Queued::Now(name, attributes));
+            }
+            Err(Conflict::Record { key, .. }) if key == topics::LEAVING => Taken::Busy("it is moving".into()),
+            Err(Conflict::MailboxFull) => Taken::Busy(format!(
+                "it has its limit of {} messages or {} waiting",
+                limits::MAILBOX,
+                limits::size(limits::MAILBOX_BYTES)
+            )),
+            // Another copy of the message came first, or the resident has gone meanwhile.
+            Err(_) => progress()?.unwrap_or(Taken::Absent),
+        }))
+    }
+
     pub async fn take_message(self: Arc<Self>, sender: Arc<Identity>, offer: Offer) -> Result<Taken> {
         let Offer { resident, name, id, source, data, chain, hold } = offer;
         let (receipt, topic) = (receipt(&sender.name, &id), topics::resident(resident));
@@ -113,24 +123,24 @@ impl Node {
         if let Err(why) = allowed.map_err(|why| why.to_string()).and_then(|()| event.check()) {
             return Ok(Taken::Refused(why));
         }
-        let (key, seen) = (receipt.clone(), event.clone());
-        match self.journal.write(move |db| queue(db, (resident, &name), (&key, &event))).await? {
-            Ok((name, attributes)) => {
-                self.ring(&topic);
-                let mut event = Event { kind: format!("{MESSAGE}{name}"), ..seen };
+        match self.queue_message(resident, name, &receipt, &event).await? {
+            Queued::Now(name, attributes) => {
+                let mut event = Event { kind: format!("{MESSAGE}{name}"), ..event };
                 let attributes = names::attributes(&self.settings().credentials.signer.identity, &attributes);
                 event.attributes.insert("attributes".into(), json!(attributes));
                 self.gauges.observe(Signal::arisen(event)).await?;
             }
-            Err(Taken::Queued) => {}
-            Err(other) => return Ok(other),
+            Queued::Not(Taken::Queued) => {}
+            Queued::Not(other) => return Ok(other),
         }
-        let wait = Wait { until: clock::now() + hold.min(LONGEST_HOLD), topics: vec![topic], watches: Vec::new() };
+        let until = Instant::now() + hold.min(LONGEST_HOLD).duration();
         loop {
             let generation = self.notifier.generation();
-            match self.journal.look(|db| standing(db, resident, &receipt))? {
-                Some(Taken::Queued) if clock::now() < wait.until => self.listen(&wait, generation).await,
-                // Without a receipt it has moved on, with the message.
+            match self.store.read(|journal| progress(journal, resident, &receipt))? {
+                Some(Taken::Queued) if Instant::now() < until => {
+                    let _ = timeout_at(until, self.notifier.changed(&topic, generation)).await;
+                }
+                // Without a receipt the resident has moved on, with the message.
                 taken => return Ok(taken.unwrap_or(Taken::Queued)),
             }
         }

@@ -60,7 +60,7 @@ impl Node {
         message: Message,
     ) -> Result<Sent, String> {
         let Message { to, data, all, resident, id, reply, timeout } = message;
-        let (id, start) = (id.unwrap_or_else(new_id), clock::now());
+        let (id, start) = (id.unwrap_or_else(new_id), clock::steady());
         limits::check_json("the message", &json!([&data]), limits::EVENT_BYTES - 4 * limits::KIB)?;
         if timeout > limits::MESSAGE_WAIT || !(1..=limits::KEY_BYTES).contains(&id.len()) {
             return Err(format!(
@@ -74,7 +74,7 @@ impl Node {
             match self.recipients(&to, (all, &id, resident)) {
                 Err(_)
                     if tokio::time::timeout(
-                        (start + GRACE.min(timeout)).since(clock::now()).duration(),
+                        (start + GRACE.min(timeout)).since(clock::steady()).duration(),
                         changes.changed(),
                     )
                     .await
@@ -116,7 +116,7 @@ impl Node {
         };
         let (mut pause, mut missed, mut host) = (PAUSES[0], None, self.exporter(&offer));
         loop {
-            offer.hold = if wants_reply { deadline.since(clock::now()).min(LONGEST_HOLD) } else { Span::ZERO };
+            offer.hold = if wants_reply { deadline.since(clock::steady()).min(LONGEST_HOLD) } else { Span::ZERO };
             let taken = match &host {
                 Some(host) => self.offer(host, &sender, &offer).await,
                 None => Ok(Taken::Absent),
@@ -143,7 +143,7 @@ impl Node {
                 }
                 Ok(Taken::Absent) => match self.whereabouts(offer.resident).await {
                     Ok(Some(found)) => (is_found, missed) = (host.replace(found.clone()) != Some(found), None),
-                    Ok(None) if clock::now() >= *missed.get_or_insert(clock::now()) + GRACE => {
+                    Ok(None) if clock::steady() >= *missed.get_or_insert(clock::steady()) + GRACE => {
                         return Delivered {
                             status: it.status.min(Progress::Unknown),
                             error: Some("no host has that resident: it has ended, or never was".into()),
@@ -162,7 +162,7 @@ impl Node {
                     (it.status, it.error) = (it.status.max(Progress::Unknown), Some(why))
                 }
             }
-            if clock::now() >= deadline {
+            if clock::steady() >= deadline {
                 return it;
             }
             if !is_found {

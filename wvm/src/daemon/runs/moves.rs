@@ -1,14 +1,14 @@
-//! A resident as a whole: packing it for a move or a checkpoint, and taking one in.
+//! A resident as a whole: its snapshot for a move or a checkpoint, receiving one, and draining this host of them.
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
 use http::Method;
-use rusqlite::Connection;
 use tracing::info;
 use wvm_adapters::{Operation, catalogue};
 use wvm_fleet::{Link, SwimInput, clock};
+use wvm_store::{Condition, Conflict, Reader, StoredCustody, Write};
 use wvm_types::{Capability, Digest, Identity, RunId, Signed, Time, limits, to_json};
 use wvm_worklet::{
     PlacementOrder, Reason, Refusal, VerifiedResident,
@@ -19,35 +19,33 @@ use wvm_worklet::{
 
 use super::{
     HeldRun, NotTaken,
-    intake::{Answer, REMEMBER_REFUSAL, settle},
+    handover::{Incoming, REMEMBER_REFUSAL},
     sending::outcome,
 };
-use crate::{
-    daemon::{Node, peers::TRANSFER},
-    journal::{self, custody, once, runs},
-};
+use crate::daemon::{Node, peers::TRANSFER};
 
 pub const ARRIVALS_PATH: &str = "/peer/v1/arrivals";
 
-/// As it stood at its last commit.
-fn pack(db: &Connection, id: RunId) -> Result<Option<Vec<u8>>> {
-    let db = db.unchecked_transaction()?;
-    let Some((stay, ..)) = custody::resident(&db, id)? else { return Ok(None) };
-    let (custody::Stored { branch, phase, envelope, .. }, topic) = (custody::load(&db, &stay)?, topics::resident(id));
+/// The encoded snapshot of a resident as it stood at its last commit, if it is here.
+fn snapshot(journal: Reader<'_>, id: RunId) -> Result<Option<Vec<u8>>> {
+    let Some(resident) = journal.resident(id)? else { return Ok(None) };
+    let Some(stored) = journal.custody(&resident.custody_key)? else { return Ok(None) };
+    let StoredCustody { branch, phase, envelope, .. } = stored?;
     let work = phase.work().context("the resident has no work")?;
-    if has_gone(&db, id, work.placement.moves)? {
+    if has_gone(journal, id, work.placement.moves)? {
         return Ok(None);
     }
-    let topic_records =
-        topics::MOVING_PREFIXES.iter().map(|prefix| journal::topics::pack(&db, (&topic, prefix), clock::now()));
-    let (mut topic_records, mut bytes) =
-        (Vec::from_iter(topic_records.collect::<Result<Vec<_>>>()?.into_iter().flatten()), 0);
-    for (.., body) in topic_records
-        .iter_mut()
-        .filter(|(key, _, body)| key.starts_with(topics::RECEIPTS) && body.len() > limits::KIB / 4)
-    {
-        bytes += body.len();
-        if bytes > limits::MAILBOX_BYTES {
+    let mut topic_records = Vec::new();
+    for prefix in topics::MOVING_PREFIXES {
+        topic_records.extend(journal.live_records(&topics::resident(id), prefix, clock::now())?);
+    }
+    let mut reply_bytes = 0;
+    for (key, _, body) in &mut topic_records {
+        if !key.starts_with(topics::RECEIPTS) || body.len() <= limits::KIB / 4 {
+            continue;
+        }
+        reply_bytes += body.len();
+        if reply_bytes > limits::MAILBOX_BYTES {
             let error = Some("it was handled, and its reply was too large to be taken along".into());
             *body = to_json(&Reply { output: Default::default(), error, ..serde_json::from_slice(body)? }).into();
         }
@@ -56,17 +54,15 @@ fn pack(db: &Connection, id: RunId) -> Result<Option<Vec<u8>>> {
 }
 
 /// Whether a resident that is still in custody has ended, or been taken by another host.
-pub(super) fn has_gone(db: &Connection, id: RunId, moves: u32) -> Result<bool> {
-    let has = |key: &str| journal::topics::first(db, &topics::resident(id), key).map(|it| it.is_some());
+pub(super) fn has_gone(journal: Reader<'_>, id: RunId, moves: u32) -> Result<bool> {
+    let has = |key: &str| journal.first_record(&topics::resident(id), key).map(|record| record.is_some());
     Ok(has(topics::END)? || has(&topics::moved(moves))?)
 }
 
 impl HeldRun {
-    pub(super) async fn send_resident(&self, link: Option<Link>) -> Input {
-        let Some((link, id)) = link.zip(self.run().resident()) else {
-            return Input::NotSent("there is no connection".into());
-        };
-        match self.node.journal.scan(move |db| pack(db, id)?.context("the resident is not in the journal")).await {
+    pub(super) async fn send_resident(&self, link: Link) -> Input {
+        let read = async { self.node.checkpoint(self.run().resident().context("it is no resident")?).await };
+        match read.await.and_then(|snapshot| snapshot.context("the resident is not in the journal")) {
             Ok(snapshot) => outcome(link.request(Method::POST, ARRIVALS_PATH, snapshot.into(), TRANSFER).await),
             Err(why) => Input::NotSent(format!("{why:#}")),
         }
@@ -75,15 +71,15 @@ impl HeldRun {
 
 impl Node {
     pub async fn checkpoint(&self, id: RunId) -> Result<Option<Vec<u8>>> {
-        self.journal.scan(move |db| pack(db, id)).await
+        self.store.scan(move |journal| snapshot(journal, id)).await
     }
 
-    /// Takes a resident from `sender`. The same try always gets the same answer.
-    pub async fn arrive(self: Arc<Self>, bytes: Bytes, sender: Arc<Identity>) -> Result<(), NotTaken> {
+    /// Takes a resident from `sender`.
+    pub async fn receive_resident(self: Arc<Self>, bytes: Bytes, sender: Arc<Identity>) -> Result<(), NotTaken> {
         let snapshot = Snapshot::decode(&bytes)?;
         let passage = serde_json::from_slice::<Work>(&snapshot.work).ok().and_then(|work| work.passage());
         let key = format!("passage/{}/{}/{}", sender.name, snapshot.id, passage.unwrap_or_default());
-        self.receive_resident(key, || self.verifier.admit_resident(snapshot, &sender, &self.world())).await
+        self.take_resident_over(key, || self.verifier.admit_resident(snapshot, &sender, &self.world())).await
     }
 
     /// Commits a placement order for a resident of this host, or else starts the copy that it makes. Gives that resident.
@@ -100,7 +96,7 @@ impl Node {
         if placement_order.host.is_some() && placement_order.checkpoint.is_some() {
             let key = format!("copy/{}", signed.digest());
             return self
-                .receive_resident(key, || self.verifier.admit_copy(&signed, &checkpoint, &self.world()))
+                .take_resident_over(key, || self.verifier.admit_copy(&signed, &checkpoint, &self.world()))
                 .await
                 .map(|()| signed.digest().into());
         }
@@ -114,63 +110,58 @@ impl Node {
         }
     }
 
-    /// Commits topic records for a resident, once for each `order`, and says whether it is here.
+    /// Commits records for a resident, and says whether it is here. Those of one placement `order` are committed once.
     pub(super) async fn write_to(
         &self,
         id: RunId,
         order: Option<Digest>,
-        topic_records: Vec<(String, Vec<u8>)>,
+        records: Vec<(String, Vec<u8>)>,
     ) -> Result<bool, NotTaken> {
-        let write = self.journal.write(move |db| {
-            let (Some((.., keep_until)), topic) = (custody::resident(db, id)?, topics::resident(id)) else {
-                return Ok(Ok(false));
-            };
-            if journal::topics::first(db, &topic, topics::LEAVING)?.is_some() {
-                return Ok(Err(NotTaken::Busy("the resident is moving: try again".into())));
+        let Some(resident) = self.store.read(|journal| journal.resident(id))? else { return Ok(false) };
+        let topic = topics::resident(id);
+        let absent = |key: &str| Write::Require(Condition::NoRecord { topic: topic.clone(), prefix: key.into() });
+        let mut writes = vec![Write::Require(Condition::ResidentIsHere(id)), absent(topics::LEAVING)];
+        if let Some(order) = order {
+            let keep_until = clock::now() + REMEMBER_REFUSAL;
+            writes.push(Write::Claim { key: format!("summons/{order}"), answer: Vec::new(), keep_until });
+            writes.push(absent(topics::PLACEMENT_ORDER));
+        }
+        for (key, body) in records {
+            let record = TopicRecord { topic: topic.clone(), key, body, keep_until: resident.last_moment };
+            writes.push(Write::ChangeRecords(RecordChange::Put(record)));
+        }
+        match self.try_commit(writes).await? {
+            Ok(_) | Err(Conflict::Claimed { .. }) => Ok(true),
+            Err(Conflict::ResidentIsNotHere) => Ok(false),
+            Err(Conflict::Record { key, .. }) if key == topics::LEAVING => {
+                Err(NotTaken::Busy("the resident is moving: try again".into()))
             }
-            if let Some(key) = order.map(|order| format!("summons/{order}")) {
-                if once::answer(db, &key)?.is_some() {
-                    return Ok(Ok(true));
-                } else if journal::topics::first(db, &topic, topics::PLACEMENT_ORDER)?.is_some() {
-                    return Ok(Err(NotTaken::Busy(
-                        "the resident has yet to carry out an earlier order: try again".into(),
-                    )));
-                }
-                once::settle(db, &key, b"", clock::now() + REMEMBER_REFUSAL)?;
-            }
-            topic_records.into_iter().try_for_each(|(key, body)| {
-                journal::topics::replace(db, &TopicRecord { topic: topic.clone(), key, body, keep_until })
-            })?;
-            Ok(Ok(true))
-        });
-        write.await?.inspect(|_| self.ring(&topics::resident(id)))
+            Err(_) => Err(NotTaken::Busy("the resident has yet to carry out an earlier order: try again".into())),
+        }
     }
 
-    async fn receive_resident(
+    /// Every refusal is kept, since the key of a move does not cover the snapshot's bytes.
+    async fn take_resident_over(
         self: &Arc<Self>,
         key: String,
         verify: impl FnOnce() -> Result<VerifiedResident, Refusal>,
     ) -> Result<(), NotTaken> {
-        let answer: Answer = match self.journal.look(|db| once::answer(db, &key))? {
-            Some(earlier) => serde_json::from_slice(&earlier).map_err(anyhow::Error::from)?,
-            None => match self.prepare_for(verify()).await {
-                Ok((held, topic_records)) => self.commit_arrival(held, topic_records, key).await?,
-                Err(NotTaken::Refused(refusal)) => {
-                    let keep_until = clock::now() + REMEMBER_REFUSAL;
-                    self.journal.write(move |db| settle(db, &key, Some(refusal), keep_until)).await?
-                }
-                Err(other) => return Err(other),
-            },
+        let mut admitted = None;
+        let admit = async {
+            let incoming = self.admit_resident(verify()?).await?;
+            admitted = incoming.held.run().resident().zip(Some(incoming.held.run().plan.name.clone()));
+            Ok(incoming)
         };
-        answer.map_or(Ok(()), |refusal| Err(refusal.into()))
+        self.take_over(key, Box::pin(admit), |_| true).await?;
+        if let Some((id, worklet)) = admitted {
+            info!(resident = %id, %worklet, "took a resident in");
+        }
+        Ok(())
     }
 
-    /// A host that would deny its calls refuses it, so that it stays where it can work.
-    async fn prepare_for(
-        self: &Arc<Self>,
-        verified: Result<VerifiedResident, Refusal>,
-    ) -> Result<(HeldRun, Vec<TopicRecord>), NotTaken> {
-        let VerifiedResident { run, work, topic_records } = verified?;
+    /// A host that would deny a resident's calls refuses it, so that it stays where it can work.
+    async fn admit_resident(self: &Arc<Self>, resident: VerifiedResident) -> Result<Incoming, NotTaken> {
+        let VerifiedResident { run, work, topic_records } = resident;
         let refuse = |why: String| NotTaken::from(Reason::Unauthorized.because(why));
         if self.is_draining() {
             return Err(refuse(format!("{} is being drained", self.name)));
@@ -178,51 +169,26 @@ impl Node {
         let mut needs = run.resident_step().map_or(Ok(Vec::new()), |step| step.needs(&run.params)).map_err(refuse)?;
         needs.retain(|need| catalogue::operation(need).is_none_or(Operation::takes_a_grant));
         needs.extend(run.export().map(|(name, _)| Capability::on_name(("names", "bind"), name)));
-        needs
-            .iter()
-            .try_for_each(|need| self.settings().adapters.permits(&run.signer, need))
-            .map_err(|why| refuse(why.to_string()))?;
-        Ok((self.fetch_for(HeldRun::receive_resident(self, run, work).map_err(NotTaken::Busy)?).await?, topic_records))
-    }
+        for need in &needs {
+            self.settings().adapters.permits(&run.signer, need).map_err(|why| refuse(why.to_string()))?;
+        }
+        let id = run.resident().context("it is no resident")?;
+        let visit = format!("resident/{id}/{}", work.placement.moves);
+        let held = HeldRun::take_resident(self, run, work).map_err(NotTaken::Busy)?;
+        self.fetch_modules(&held).await?;
 
-    async fn commit_arrival(
-        &self,
-        held: HeldRun,
-        topic_records: Vec<TopicRecord>,
-        key: String,
-    ) -> Result<Answer, NotTaken> {
-        let (id, moves) = (
-            held.run().resident().context("it is no resident")?,
-            held.custody.phase().placement().map_or(0, |it| it.moves),
-        );
-        let (mut commit, update_at_fork) =
-            (held.to_commit(Some(format!("resident/{id}/{moves}"))), held.update_at_fork());
         let stale = [topics::LEAVING, topics::PLACEMENT_ORDER, topics::CHECKPOINT]
             .map(|key| RecordChange::Remove(topics::resident(id), key.into()));
-        commit.record_changes = stale.into_iter().chain(topic_records.into_iter().map(RecordChange::Put)).collect();
-        let write = self.journal.write(move |db| match once::answer(db, &key)? {
-            Some(earlier) => Ok(Some((serde_json::from_slice(&earlier)?, false))),
-            // It left here a moment ago, and what it left behind has yet to be cleared away.
-            None if custody::resident(db, id)?.is_some() => Ok(None),
-            None => {
-                let taken = commit.apply(db)?;
-                taken.then(|| runs::record(db, &update_at_fork)).transpose()?;
-                let refusal =
-                    (!taken).then(|| Reason::Replayed.because("this host has had that move of the resident before"));
-                Ok(Some((settle(db, &key, refusal, commit.keep_until)?, taken)))
-            }
-        });
-        let (answer, taken) =
-            write.await?.ok_or_else(|| NotTaken::Busy(format!("{} still holds the resident", self.name)))?;
-        if taken {
-            info!(resident = %id, worklet = %held.run().plan.name, "took a resident in");
-            held.start();
-        }
-        Ok(answer)
+        let record_changes = stale.into_iter().chain(topic_records.into_iter().map(RecordChange::Put));
+        let mut writes = vec![Write::Require(Condition::ResidentIsNotHere(id))];
+        writes.extend(record_changes.map(Write::ChangeRecords));
+        writes.extend(held.writes(held.row(), Some(visit)));
+        writes.push(Write::SaveUpdate(held.update_at_fork()));
+        Ok(Incoming { held, writes })
     }
 
     pub fn is_draining(&self) -> bool {
-        is_draining(&self.journal)
+        self.is_draining.load(Ordering::Relaxed)
     }
 
     /// While a host is drained, its residents leave if they can, and it is passed over wherever there is a choice.
@@ -236,8 +202,8 @@ impl Node {
             }),
             false => RecordChange::Remove(topics::DRAIN.into(), String::new()),
         };
-        self.journal.write(move |db| journal::topics::perform(db, &change)).await?;
-        self.ring(topics::DRAIN);
+        self.commit(vec![Write::ChangeRecords(change)]).await?;
+        self.is_draining.store(is_on, Ordering::Relaxed);
         self.names.review_exports();
         self.announce_member_record().await?;
         self.touch(topics::NAMES).await
@@ -250,10 +216,4 @@ impl Node {
         let renewal = SwimInput::Renew(Box::new(settings.credentials.signer.clone()), settings.peers.clone(), flags);
         self.swim.send(renewal).await.ok().context("membership has stopped")
     }
-}
-
-pub fn is_draining(journal: &journal::Journal) -> bool {
-    journal
-        .look(|db| journal::topics::first(db, topics::DRAIN, topics::DRAIN))
-        .is_ok_and(|topic_record| topic_record.is_some())
 }

@@ -4,10 +4,9 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use bytes::Bytes;
-
-use rusqlite::Connection;
 use tracing::warn;
 use wvm_fleet::clock;
+use wvm_store::{RunUpdate, Write};
 use wvm_types::{RunId, Signed, Span, to_json};
 use wvm_worklet::{
     Reason, Refusal, Resolution, Run,
@@ -17,7 +16,6 @@ use wvm_worklet::{
 use super::{HeldRun, NotTaken, frame};
 use crate::{
     daemon::Node,
-    journal::{self, runs},
     protocol::{Cancellation, Ordered},
 };
 
@@ -26,14 +24,10 @@ pub const EPOCHS_PATH: &str = "/peer/v1/epochs";
 
 const REMEMBER: Span = Span::days(90);
 
-/// Records that a run has reached this epoch, and says whether that is news.
-fn fence(db: &Connection, run: RunId, epoch: i64) -> Result<bool> {
-    let (topic, key) = (topics::run(run), format!("{}{epoch}", topics::EPOCHS));
-    Ok(journal::topics::post(
-        db,
-        &TopicRecord { topic, key, body: to_json(&epoch), keep_until: clock::now() + REMEMBER },
-    )?
-    .is_none())
+/// The record which says that a run has reached an epoch, and so fences off the earlier ones.
+fn fence(run: RunId, epoch: i64) -> TopicRecord {
+    let key = format!("{}{epoch}", topics::EPOCHS);
+    TopicRecord { topic: topics::run(run), key, body: to_json(&epoch), keep_until: clock::now() + REMEMBER }
 }
 
 impl Node {
@@ -60,7 +54,7 @@ impl Node {
     /// That of the run, or of one that it descends from.
     pub(super) fn cancellation(&self, run: &Run) -> Result<Option<Signed>> {
         for (topic, key) in run.cancellations() {
-            if let Some((_, json)) = self.journal.look(|db| journal::topics::read(db, &topic, &key))?.pop() {
+            if let Some((_, json)) = self.store.read(|journal| journal.records(&topic, &key))?.pop() {
                 return Ok(serde_json::from_slice(&json)?);
             }
         }
@@ -76,44 +70,44 @@ impl Node {
             .ok_or_else(|| Reason::Unauthorized.because(format!("no host that answers knows of a run {id}")))?;
         let held =
             HeldRun::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
-        let (epoch, commit, update) = (held.run().epoch(), held.first_commit(), held.update());
-        if self.epoch(id)? > epoch
-            || !self.journal.write(move |db| Ok(fence(db, id, epoch)? && commit.apply(db)?)).await?
-        {
+        let epoch = held.run().epoch();
+        let update = held.update();
+        let mut writes = vec![Write::AddRecord(fence(id, epoch))];
+        writes.extend(held.first_writes());
+        if self.epoch(id)? > epoch || self.try_commit(writes).await?.is_err() {
             return Err(Reason::Replayed.because("the run has been resolved meanwhile: look at it again").into());
         }
         warn!(run = %id, by = %signer.name, "took the run over");
         self.active.handle(id).reach(epoch);
-        self.ring(&topics::run(id));
         self.dismiss_strays(held.run()).await?;
         held.start();
         Ok(Ordered { run: id, unreachable: self.tell_all(EPOCHS_PATH, frame(&update)).await })
     }
 
-    /// Keeps news of a run's new epoch, which the signatures in it prove.
+    /// Keeps an update of a run's new epoch, which the signatures in it prove.
     pub async fn receive_epoch(&self, framed: &Bytes) -> Result<(), NotTaken> {
         let (run, situation) = self.open_update(framed)?;
         if run.epoch() == 0 {
             return Err(Reason::Unauthorized.because("the run has not been resolved").into());
         }
-        let update = runs::RunUpdate::of(&run, &situation);
+        let update = RunUpdate::of(&run, &situation);
         self.supersede(run.id, run.epoch()).await?;
         self.dismiss_strays(&run).await?;
         self.active.handle(run.id).show(update.clone());
-        Ok(self.journal.write(move |db| runs::record(db, &update).map(drop)).await?)
+        self.commit(vec![Write::SaveUpdate(update)]).await?;
+        Ok(())
     }
 
     /// Ends whatever this host holds of a run's earlier epochs, and refuses them from now on.
     pub(super) async fn supersede(&self, run: RunId, epoch: i64) -> Result<()> {
-        self.journal.write(move |db| fence(db, run, epoch)).await?;
+        self.post(fence(run, epoch)).await?;
         self.active.handle(run).reach(epoch);
-        self.ring(&topics::run(run));
         Ok(())
     }
 
     /// The latest epoch of a run that this host knows of.
     pub(super) fn epoch(&self, run: RunId) -> Result<i64> {
-        let known = self.journal.look(|db| journal::topics::read(db, &topics::run(run), topics::EPOCHS))?;
+        let known = self.store.read(|journal| journal.records(&topics::run(run), topics::EPOCHS))?;
         known.iter().try_fold(0, |latest: i64, (_, json)| Ok(latest.max(serde_json::from_slice(json)?)))
     }
 

@@ -1,10 +1,10 @@
-//! Parked runs. One that waits for long leaves memory, and is read from the journal again when its wait is over.
+//! Parked runs. A run that waits for long leaves memory, and is read from the journal again when its wait is over.
 
 use std::{
     collections::HashMap,
     sync::{
         Arc,
-        atomic::{AtomicUsize, Ordering},
+        atomic::{AtomicIsize, Ordering},
     },
     time::Duration,
 };
@@ -15,45 +15,48 @@ use tokio::sync::Notify;
 use tracing::error;
 use wvm_fleet::clock;
 use wvm_registry::Pin;
+use wvm_store::{Changes, StoredCustody, Write};
 use wvm_types::{Digest, limits};
 use wvm_worklet::{
     Run, Watch,
     custody::{Custody, Wait},
+    topics,
 };
 
-use super::HeldRun;
-use crate::{
-    daemon::{Node, notifier::WATCH_EVERY},
-    journal::{
-        backup,
-        custody::{self, Stored},
-        parked, runs,
-    },
+use super::{HeldRun, active::RunHandle};
+use crate::daemon::{
+    Node,
+    commits::{PAUSE_AFTER_FAULT, retry_forever},
+    notifier::WATCH_EVERY,
 };
 
-/// Parked runs wait on these topics, which nothing touches, so that their modules are known.
+/// Parked runs wait on these topics, which nothing touches, so that their modules are known and stay pinned.
 const MODULE: &str = "module/";
 const WAKE_AT_ONCE: u32 = 64;
 const WATCHES_AT_ONCE: usize = 64;
 /// How long a run that is due waits for room. It was acknowledged, so after that it goes on without.
 const ROOM_WAIT: Duration = Duration::from_secs(1);
-const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub struct ParkedRuns {
-    count: AtomicUsize,
+    count: AtomicIsize,
     pins: Mutex<HashMap<Digest, Pin>>,
-    changed: Notify,
-    watched: Notify,
+    /// Notified when a parked run may be due sooner than the waking task believes.
+    due_sooner: Notify,
+    /// Notified when a run is parked on a condition, so that the polling task starts again.
+    watch_added: Notify,
 }
 
 impl ParkedRuns {
-    pub fn nudge(&self) {
-        self.changed.notify_one();
+    pub fn on_commit(&self, changes: &Changes) {
+        self.count.fetch_add(changes.parked, Ordering::Relaxed);
+        if changes.is_due_sooner {
+            self.due_sooner.notify_one();
+        }
     }
 
     pub fn count(&self) -> usize {
-        self.count.load(Ordering::Relaxed)
+        self.count.load(Ordering::Relaxed).try_into().unwrap_or_default()
     }
 
     pub(super) fn is_full(&self) -> bool {
@@ -64,25 +67,26 @@ impl ParkedRuns {
 impl HeldRun {
     /// `seen` is the position of the topic records from before the wait was decided on.
     pub(super) async fn park(self, wait: Wait, seen: i64) {
-        let (node, modules) = (&self.node, self.run().charter.modules.values());
-        let topics = wait.topics.iter().cloned().chain(wait.watches.iter().map(Watch::topic));
-        let topics: Vec<String> = topics.chain(modules.clone().map(|digest| format!("{MODULE}{digest}"))).collect();
-        let parking = Arc::new((self.stay(), topics));
-        node.parked.count.fetch_add(1, Ordering::Relaxed);
-        self.retry_forever(|| {
-            let parking = parking.clone();
-            node.journal.write_unhurried(move |db| {
-                let (stay, topics) = &*parking;
-                custody::hold(db, stay)?;
-                stay.whole().into_iter().try_for_each(|update| runs::record(db, update).map(drop))?;
-                parked::park(db, &stay.key, (wait.until, topics), seen)
-            })
-        })
-        .await;
+        let node = &self.node;
+        let modules = self.run().charter.modules.values();
+        let mut awaited = wait.topics;
+        awaited.extend(wait.watches.iter().map(Watch::topic));
+        awaited.extend(modules.clone().map(|digest| format!("{MODULE}{digest}")));
+        let row = self.row();
+        let writes = || {
+            let mut writes = vec![Write::SaveCustody(row.clone())];
+            writes.extend(row.run_update().cloned().map(Write::SaveUpdate));
+            writes.push(Write::Park { custody: row.key.clone(), until: wait.until, topics: awaited.clone(), seen });
+            writes
+        };
+        self.retry_forever(|| node.commit_unhurried(writes())).await;
         node.parked.pins.lock().extend(modules.map(|digest| (*digest, node.registry.pin(*digest))));
-        node.parked.nudge();
         if !wait.watches.is_empty() {
-            node.parked.watched.notify_one();
+            node.parked.watch_added.notify_one();
+        }
+        // The clock was set while this was on its way, perhaps after every run that was parked by then had been woken.
+        if clock::read().steps != self.clock_steps {
+            self.retry_forever(|| node.commit(vec![Write::Wake(topics::run(self.run().id))])).await;
         }
     }
 }
@@ -91,32 +95,60 @@ impl Node {
     /// Resumes every run that was in a task's hands when the daemon stopped.
     pub fn recover(self: &Arc<Self>) -> Result<()> {
         self.restore_leases()?;
-        self.parked.count.store(self.journal.look(parked::count)?, Ordering::Relaxed);
+        self.parked.count.store(self.store.read(|journal| journal.count_parked())? as isize, Ordering::Relaxed);
         self.pin_parked()?;
-        for held in self.journal.look(custody::active)?.iter().filter_map(|stay| self.reopen(stay)) {
-            held.start();
+        for key in self.store.read(|journal| journal.active_custodies())? {
+            self.resume(key, None);
         }
         Ok(())
     }
 
-    fn reopen(self: &Arc<Self>, stay: &str) -> Option<HeldRun> {
-        let open = || {
-            let Stored { leg, branch, resident, waiting_for, phase, envelope } =
-                self.journal.look(|db| custody::load(db, stay))?;
-            let run = branch.into_iter().fold(self.verifier.open_envelope(envelope)?, Run::into_clone);
-            let run = resident.into_iter().fold(run, Run::into_resident);
-            let mut held = HeldRun::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg);
-            held.is_restored = self.journal.look(|db| backup::is_restored(db, stay))?;
-            anyhow::Ok(held)
-        };
-        open()
-            .inspect_err(|why| error!(%stay, "a run in the journal cannot be resumed, and is left there: {why:#}"))
-            .ok()
+    /// Starts the task of a custody from its last commit. One that cannot be opened is set aside, and reported.
+    fn resume(self: &Arc<Self>, key: String, handle: Option<RunHandle>) {
+        match self.store.read(|journal| journal.custody(&key)) {
+            // It has failed its checksum, and the store sets it aside.
+            Ok(None) => {}
+            Ok(Some(stored)) => match stored.and_then(|stored| self.reopen(stored)) {
+                Ok(held) => held.start(),
+                Err(why) => self.set_aside(key, format!("{why:#}")),
+            },
+            Err(why) => {
+                error!(custody = %key, "a run cannot be resumed yet: {why:#}");
+                self.resume_later(key, handle);
+            }
+        }
+    }
+
+    /// `handle` keeps the run's latest update on show meanwhile.
+    pub(super) fn resume_later(self: &Arc<Self>, key: String, handle: Option<RunHandle>) {
+        let node = self.clone();
+        self.tasks.spawn("resuming a run", async move {
+            tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+            node.resume(key, handle);
+        });
+    }
+
+    fn set_aside(self: &Arc<Self>, key: String, reason: String) {
+        let node = self.clone();
+        self.tasks.spawn("setting a run aside", async move {
+            let write = || Write::SetAsideCustody { key: key.clone(), reason: reason.clone() };
+            retry_forever(|| node.commit(vec![write()])).await;
+        });
+    }
+
+    fn reopen(self: &Arc<Self>, stored: StoredCustody) -> Result<HeldRun> {
+        let StoredCustody { leg, branch, resident, waiting_for, phase, clock_steps, envelope, is_restored } = stored;
+        let run = self.verifier.open_envelope(envelope)?;
+        let run = branch.into_iter().fold(run, Run::into_clone);
+        let run = resident.into_iter().fold(run, Run::into_resident);
+        let mut held = HeldRun::new(self, Custody::recover(run, phase, waiting_for, &self.world()), leg, clock_steps);
+        held.is_restored = is_restored;
+        Ok(held)
     }
 
     fn pin_parked(&self) -> Result<()> {
         let mut pins = self.parked.pins.lock();
-        let topics = self.journal.look(|db| parked::topics(db, MODULE, "", usize::MAX))?;
+        let topics = self.store.read(|journal| journal.awaited_topics(MODULE, "", usize::MAX))?;
         let digests = topics.iter().filter_map(|topic| topic[MODULE.len()..].parse().ok());
         *pins = digests.map(|digest| (digest, self.registry.pin(digest))).collect();
         Ok(())
@@ -125,37 +157,33 @@ impl Node {
     /// Wakes parked runs as they fall due.
     pub async fn wake_parked_runs(self: Arc<Self>) {
         loop {
-            if let Err(why) = self.wake_some().await {
-                error!("{why:#}");
-                tokio::time::sleep(PAUSE_AFTER_FAULT).await;
-            }
+            retry_forever(|| self.wake_some()).await;
         }
     }
 
     async fn wake_some(self: &Arc<Self>) -> Result<()> {
-        let (next, now) = (self.journal.look(parked::next_wake)?, clock::now());
-        if next.is_none_or(|next| next > now) {
+        let next = self.store.read(|journal| journal.next_wake())?;
+        if next.is_none_or(|next| next > clock::now()) {
             tokio::select! {
-                () = self.parked.changed.notified() => {}
+                () = self.parked.due_sooner.notified() => {}
                 () = clock::sleep_until(next.unwrap_or_default()), if next.is_some() => {}
             }
             return Ok(());
         }
         let _ = tokio::time::timeout(ROOM_WAIT, self.active.has_room_for(WAKE_AT_ONCE)).await;
-        for stay in self.journal.write(move |db| parked::take_due(db, now, WAKE_AT_ONCE)).await? {
-            self.parked.count.fetch_sub(1, Ordering::Relaxed);
-            self.reopen(&stay).into_iter().for_each(HeldRun::start);
+        for key in self.commit(vec![Write::Unpark(WAKE_AT_ONCE)]).await?.unparked {
+            self.resume(key, None);
             tokio::task::yield_now().await;
         }
         self.pin_parked()
     }
 
-    /// Looks at the conditions that parked runs wait on, a few at a time, and each once however many share it.
+    /// Looks at the conditions that parked runs wait on, a few at a time, and at each once however many runs share it.
     pub async fn poll_watches(self: Arc<Self>) {
         let mut after = String::new();
         loop {
             match self.look_at_watches(&after).await {
-                Ok(topics) if topics.is_empty() && after.is_empty() => self.parked.watched.notified().await,
+                Ok(topics) if topics.is_empty() && after.is_empty() => self.parked.watch_added.notified().await,
                 Ok(topics) => after = topics.into_iter().nth(WATCHES_AT_ONCE - 1).unwrap_or_default(),
                 Err(why) => error!("{why:#}"),
             }
@@ -164,13 +192,13 @@ impl Node {
     }
 
     async fn look_at_watches(&self, after: &str) -> Result<Vec<String>> {
-        let topics = self.journal.look(|db| parked::topics(db, Watch::TOPIC, after, WATCHES_AT_ONCE))?;
-        let site = self.world();
-        let is_over = |topic: &&String| Watch::of_topic(topic).is_none_or(|watch| watch.holds(&site) != Ok(false));
-        let over: Vec<String> = topics.iter().filter(is_over).cloned().collect();
-        if !over.is_empty() {
-            self.journal.write(move |db| over.iter().try_for_each(|topic| parked::wake(db, topic))).await?;
-            self.parked.nudge();
+        let topics = self.store.read(|journal| journal.awaited_topics(Watch::TOPIC, after, WATCHES_AT_ONCE))?;
+        let world = self.world();
+        let is_over = |topic: &&String| Watch::of_topic(topic).is_none_or(|watch| watch.holds(&world) != Ok(false));
+        let wakes: Vec<Write> = topics.iter().filter(is_over).cloned().map(Write::Wake).collect();
+        world.check_reads()?;
+        if !wakes.is_empty() {
+            self.commit(wakes).await?;
         }
         Ok(topics)
     }

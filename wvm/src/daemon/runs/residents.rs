@@ -7,17 +7,17 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 use tracing::info;
 use wvm_fleet::clock;
+use wvm_store::ResidentRow;
 use wvm_types::{RunId, Signed, limits, text::join, to_json};
 use wvm_worklet::{
     Reason, Refusal, Run,
     custody::{Order, Verb},
-    topics::{self, TopicRecord},
+    topics::TopicRecord,
 };
 
 use super::{NotTaken, moves::has_gone};
 use crate::{
     daemon::{Node, peers::QUESTION},
-    journal::{self, custody},
     protocol::{Resident, Residents},
 };
 
@@ -44,12 +44,14 @@ impl ResidentQuery {
 }
 
 impl Node {
-    fn describe(&self, stored: custody::Resident) -> Resident {
-        let custody::Resident { id, run, worklet, step, waiting_for, phase, profile, .. } = stored;
-        let ((rounds, last), (paused, _)) = (phase.rounds(), Order::standing(id, &self.world()));
+    fn describe(&self, stored: ResidentRow) -> Result<Resident> {
+        let ResidentRow { id, run, worklet, step, waiting_for, phase, profile, .. } = stored;
+        let (rounds, last) = phase.rounds();
+        let world = self.world();
+        let (paused, _) = Order::standing(id, &world);
+        world.check_reads()?;
         let (placement, work) = (phase.placement().cloned().unwrap_or_default(), phase.work());
-        let waiting = self.journal.look(|db| journal::topics::measure(db, &topics::resident(id), topics::MESSAGES));
-        Resident {
+        Ok(Resident {
             host: self.name.clone(),
             last: last.cloned(),
             name: profile.export.map(|(name, ..)| name),
@@ -58,7 +60,7 @@ impl Node {
             moves: placement.moves,
             heeded: placement.heeded,
             error: placement.error,
-            messages: waiting.map_or(0, |(count, ..)| count),
+            messages: self.store.read(|journal| journal.count_messages(id))?,
             tuple_bytes: work.map_or(0, |work| work.tuple_bytes),
             id,
             run,
@@ -67,20 +69,20 @@ impl Node {
             paused,
             waiting_for,
             rounds,
-        }
+        })
     }
 
     /// This host's part of a page, and one more to show whether there is another.
     pub async fn residents_here(&self, query: &ResidentQuery) -> Result<Vec<Resident>> {
         let (run, from, count) = (query.run, query.from, query.count() + 1);
         let stored = self
-            .journal
-            .scan(move |db| {
-                let (db, mut here) = (db.unchecked_transaction()?, Vec::new());
+            .store
+            .scan(move |journal| {
+                let mut here = Vec::new();
                 // One that has gone is released in a moment, so a few more make up for those.
-                for it in custody::residents(&db, run, from, count + GOING)? {
+                for it in journal.residents(run, from, count + GOING)? {
                     if here.len() < count
-                        && !has_gone(&db, it.id, it.phase.placement().map_or(0, |placement| placement.moves))?
+                        && !has_gone(journal, it.id, it.phase.placement().map_or(0, |placement| placement.moves))?
                     {
                         here.push(it);
                     }
@@ -88,7 +90,7 @@ impl Node {
                 Ok(here)
             })
             .await?;
-        let mut residents: Vec<Resident> = stored.into_iter().map(|stored| self.describe(stored)).collect();
+        let mut residents = stored.into_iter().map(|stored| self.describe(stored)).collect::<Result<Vec<_>>>()?;
         for last in residents.iter_mut().filter_map(|resident| resident.last.as_mut()) {
             if to_json(&last.output).len() > limits::PAGE_BYTES / limits::PAGE / 2 {
                 last.output = "(too large to list)".into();
@@ -112,9 +114,9 @@ impl Node {
     /// Ends the residents that an earlier epoch left here, if the run as it was resolved will not come back for them.
     pub(super) async fn dismiss_strays(&self, run: &Run) -> Result<()> {
         let id = run.id;
-        let here = self.journal.scan(move |db| custody::residents(db, Some(id), None, limits::VISITS)).await?;
+        let here = self.store.scan(move |journal| journal.residents(Some(id), None, limits::VISITS)).await?;
         for stray in here.into_iter().filter(|resident| !run.will_collect(resident.id)) {
-            let its = self.journal.look(|db| custody::load(db, &stray.stay)).ok();
+            let its = self.store.read(|journal| journal.custody(&stray.custody_key))?.and_then(Result::ok);
             if its
                 .and_then(|it| self.verifier.open_envelope(it.envelope).ok())
                 .is_some_and(|it| it.epoch() < run.epoch())
@@ -130,14 +132,14 @@ impl Node {
     pub async fn order_here(&self, signed: &Signed) -> Result<Option<Resident>, NotTaken> {
         let (order, signer) = self.trust.open::<Order>(signed).map_err(Refusal::from)?;
         signer.valid_at(clock::now()).map_err(Refusal::from)?;
-        let first = self.journal.look(|db| custody::residents(db, None, Some(order.resident), 1))?.pop();
+        let first = self.store.read(|journal| journal.residents(None, Some(order.resident), 1))?.pop();
         let Some(stored) = first.filter(|stored| stored.id == order.resident) else { return Ok(None) };
         let TopicRecord { key, body, .. } = order.topic_record(&signer.name, stored.last_moment);
         if !self.write_to(order.resident, None, vec![(key, body)]).await? {
             return Ok(None);
         }
         info!(resident = %order.resident, by = %signer.name, "order: {:?}", order.verb);
-        Ok(Some(self.describe(stored)))
+        Ok(Some(self.describe(stored)?))
     }
 
     pub async fn order(self: Arc<Self>, signed: Signed) -> Result<Resident, NotTaken> {

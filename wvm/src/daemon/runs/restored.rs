@@ -1,27 +1,29 @@
-//! A run that a backup has brought back. It may have gone on since, so it is in doubt until the fleet or an operator says.
+//! A run from a backup, or from a journal that has gone backwards. It may have gone on since, so it is in doubt until the fleet or an operator says.
 
 use std::time::Duration;
 
 use tracing::{info, warn};
 use wvm_fleet::clock;
+use wvm_store::{RunUpdate, Write};
 use wvm_worklet::Situation;
 
 use super::HeldRun;
-use crate::journal::{backup, runs::RunUpdate};
 
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
 const LOOK_SELDOM: Duration = Duration::from_secs(60);
 
 impl HeldRun {
     /// Whether it is to go on from here. A resolution ends the task of any but a resident, which the new epoch comes back to.
-    pub(super) async fn await_word(&self) -> bool {
+    pub(super) async fn await_resolution(&self) -> bool {
         let (node, run, mut pause) = (&self.node, self.run(), LOOK_AGAIN);
         if run.verdict().is_some() {
             return true;
         }
-        warn!(run = %run.id, "it was restored from a backup, and waits for `wvm resolve`");
-        let waiting_for =
-            Some("`wvm resolve`, since it was restored from a backup and may have gone on after that".into());
+        warn!(run = %run.id, "it was restored from a backup or an earlier journal, and waits for `wvm resolve`");
+        let waiting_for = Some(
+            "`wvm resolve`, since it was restored from a backup or an earlier journal, and may have gone on after that"
+                .into(),
+        );
         self.show(RunUpdate::of(run, &Situation { in_doubt: true, waiting_for, ..self.custody.situation().clone() }));
         while clock::now() < run.last_moment() {
             let later = node.known_elsewhere(run).await.map(|found| found.run);
@@ -35,12 +37,7 @@ impl HeldRun {
             pause = LOOK_SELDOM.min(2 * pause);
         }
         // Past its last moment it can only report that it has expired.
-        let stay = self.stay().key;
-        self.retry_forever(|| {
-            let stay = stay.clone();
-            node.journal.write(move |db| backup::clear(db, &stay))
-        })
-        .await;
+        self.retry_forever(|| node.commit(vec![Write::ClearRestored(self.custody_key())])).await;
         true
     }
 }

@@ -7,20 +7,21 @@ use futures_util::{StreamExt as _, stream};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
+use tracing::error;
+use wvm_store::{RunSummary, RunUpdate};
 use wvm_types::{Name, RunId, limits};
 use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
 use crate::{
     daemon::{Node, peers::QUESTION},
-    journal::runs::{self, RunSummary, RunUpdate},
-    protocol::{Cursor, Runs},
+    protocol::{Cursor, Runs, peer::ListedRun},
 };
 
 pub const RUNS_PATH: &str = "/peer/v1/runs";
 const DEFAULT_PAGE: usize = 100;
 /// How many hand-overs are followed one by one before every host is asked.
 const FOLLOW: usize = 8;
-/// How often a run that is being watched is looked for, in case no news of it comes here.
+/// How often a run that is being watched is looked for, in case no update of it comes here.
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
 
 /// A verified run, and what its custodian last said.
@@ -96,7 +97,16 @@ impl Node {
         if is_final {
             return Ok(shown);
         }
-        Ok(later(self.journal.look(|db| runs::update(db, id))?.map(open).transpose()?, shown))
+        let mut found = later(self.store.read(|journal| journal.run_update(id))?.map(open).transpose()?, shown);
+        if let Some(Found { situation, run }) = &mut found
+            && situation.custodian == self.name
+            && run.verdict().is_none()
+            && self.store.read(|journal| journal.has_lost_custody(id))?
+        {
+            situation.in_doubt = true;
+            situation.waiting_for = Some(format!("`wvm resolve`, since its record on {} was damaged", self.name));
+        }
+        Ok(found)
     }
 
     fn read_found(&self, id: RunId, framed: Result<bytes::Bytes, String>) -> Option<Found> {
@@ -106,7 +116,7 @@ impl Node {
 
     async fn known_to(&self, host: &Name, id: RunId) -> Option<Found> {
         if *host == self.name {
-            return self.known(id).ok()?;
+            return self.known(id).inspect_err(|why| error!(run = %id, "{why:#}")).ok()?;
         }
         self.read_found(id, self.ask(host, &format!("{RUNS_PATH}/{id}"), None, QUESTION).await)
     }
@@ -159,7 +169,7 @@ impl Node {
             |it: &Found| it.run.verdict().is_some() || after.is_some_and(|after| it.run.visits().count() > after);
         let mut found = self.known(id)?;
         loop {
-            // News comes to the origin by itself, so there a quick run needs no search.
+            // Updates come to the origin by themselves, so there a quick run needs no search.
             if found.as_ref().is_some_and(|found| found.run.origin == self.name && !is_awaited(found)) {
                 let look_at = until.min(Instant::now() + LOOK_AGAIN);
                 while !found.as_ref().is_some_and(is_awaited) && timeout_at(look_at, update.changed()).await.is_ok() {
@@ -183,18 +193,20 @@ impl Node {
     }
 
     /// This host's part of a page, and one more to show whether there is another.
-    pub async fn summaries(&self, query: &PageQuery) -> Result<Vec<RunSummary>> {
+    pub async fn summaries(&self, query: &PageQuery) -> Result<Vec<ListedRun>> {
         let (name, before, count) =
             (query.name.clone(), query.before.map(|Cursor(time, id)| (time, id)), query.count() + 1);
         let only_held = query.unfinished;
-        self.journal.scan(move |db| runs::page(db, (name.as_ref(), only_held), before, count)).await
+        let page = self.store.scan(move |journal| journal.runs(name.as_ref(), only_held, before, count)).await?;
+        let listed = |RunSummary { id, name, launched, rank, over }| ListedRun { id, name, launched, rank, over };
+        Ok(page.into_iter().map(listed).collect())
     }
 
     /// A page of the whole fleet's runs, each from the host that knows the most of it.
     pub async fn page<T>(&self, query: &PageQuery, show: impl Fn(&Found) -> Option<T>) -> Result<Runs<T>> {
         let query_text = query.text();
-        let (others, mut unreachable) = self.gather::<Vec<RunSummary>>(&format!("{RUNS_PATH}?{query_text}")).await;
-        let mut best = BTreeMap::<RunId, (RunSummary, Name)>::new();
+        let (others, mut unreachable) = self.gather::<Vec<ListedRun>>(&format!("{RUNS_PATH}?{query_text}")).await;
+        let mut best = BTreeMap::<RunId, (ListedRun, Name)>::new();
         for (host, summaries) in [(self.name.clone(), self.summaries(query).await?)].into_iter().chain(others) {
             for summary in summaries {
                 if best.get(&summary.id).is_none_or(|(known, _)| summary.rank > known.rank) {
@@ -220,6 +232,8 @@ impl Node {
                     bytes += found.run.envelope().size();
                     runs.extend(show(&found).filter(|_| !query.unfinished || found.run.verdict().is_none()));
                 }
+                // This host has just found its own record of the run damaged, and reports that by itself.
+                None if host == self.name && self.known(cursor.1).is_ok() => {}
                 None if !unreachable.contains(&host) => unreachable.push(host),
                 None => {}
             }

@@ -1,4 +1,4 @@
-//! What hosts send each other about a run: its envelope, and news for its origin.
+//! What hosts send each other about a run: its envelope, and updates for its origin.
 
 use std::{convert::Infallible, time::Duration};
 
@@ -7,6 +7,7 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use tracing::debug;
 use wvm_fleet::{Link, LinkError, Reply};
+use wvm_store::{RunUpdate, Write};
 use wvm_types::{Name, RunId, Signed, to_json};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
 
@@ -16,7 +17,6 @@ use crate::{
         Node,
         peers::{QUESTION, TRANSFER, complaint},
     },
-    journal::runs::{self, RunUpdate},
     protocol::{Problem, URGENT},
 };
 
@@ -27,7 +27,7 @@ pub const UPDATES_PATH: &str = "/peer/v1/news";
 const UPDATE_DELAY: Duration = Duration::from_millis(200);
 const UPDATE_RETRY: Duration = Duration::from_secs(3);
 
-/// News on the wire: the situation as a line of JSON, then the envelope.
+/// An update on the wire: the situation as a line of JSON, then the envelope.
 pub fn frame(update: &RunUpdate) -> Bytes {
     [&to_json(&update.situation), &b"\n"[..], &update.envelope.whole().encode()].concat().into()
 }
@@ -54,8 +54,7 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
 }
 
 impl HeldRun {
-    pub(super) async fn deliver(&self, host: &Name, link: Option<Link>) -> Input {
-        let Some(link) = link else { return Input::NotSent("there is no connection".into()) };
+    pub(super) async fn deliver(&self, host: &Name, link: Link) -> Input {
         let path = if self.run().plan.is_urgent() { &format!("{ENVELOPES_PATH}?{URGENT}") } else { ENVELOPES_PATH };
         let send = async |bytes: Vec<u8>| outcome(link.request(Method::POST, path, bytes.into(), TRANSFER).await);
         if let Some(delta) = self.run().delta_for(host) {
@@ -120,7 +119,7 @@ impl Node {
         Ok(())
     }
 
-    /// Verifies news from another host.
+    /// Verifies an update from another host.
     pub fn open_update(&self, framed: &Bytes) -> Result<(Run, Situation), Refusal> {
         let mut parts = framed.splitn(2, |byte| *byte == b'\n');
         let situation =
@@ -128,7 +127,7 @@ impl Node {
         Ok((self.verifier.open(parts.next().unwrap_or_default())?, situation))
     }
 
-    /// Keeps news of a run that began here, has a lock from here or is awaited here, and gives its cancellation if it has one.
+    /// Keeps an update of a run that began here, has a lock from here or is awaited here, and gives its cancellation if it has one.
     pub async fn receive_update(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>, NotTaken> {
         self.check_epoch(run).await?;
         let is_awaited = self.announce_ending(run, situation).await?;
@@ -140,8 +139,7 @@ impl Node {
             }
         }
         let update = RunUpdate::of(run, situation);
-        let kept = update.clone();
-        if self.journal.write(move |db| runs::record(db, &kept)).await? {
+        if self.commit(vec![Write::SaveUpdate(update.clone())]).await?.has_kept_update {
             self.active.handle(run.id).show(update);
             if situation.custodian != self.name {
                 self.note_ending(run);

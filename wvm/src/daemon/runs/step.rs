@@ -2,8 +2,10 @@
 
 use serde_json::Value;
 use tokio_util::task::task_tracker::TaskTrackerToken;
-use tracing::info;
+use tracing::{error, info};
 use wvm_adapters::Prepared;
+use wvm_fleet::clock;
+use wvm_store::AuditEntry;
 use wvm_types::{Capability, Fault, Name, Outcome, text::printable};
 use wvm_worklet::{
     custody::{Attempt, Failure, Job, Watchdog},
@@ -14,9 +16,7 @@ use wvm_worklet::{
 use super::HeldRun;
 use crate::{
     attempt::{Surroundings, attempt},
-    daemon::calls::CallSource,
-    journal,
-    protocol::Change,
+    daemon::{calls::CallSource, commits::PAUSE_AFTER_FAULT},
 };
 
 /// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
@@ -25,25 +25,36 @@ pub(super) type Changing = Option<TaskTrackerToken>;
 impl HeldRun {
     pub(super) async fn work(
         &mut self,
-        (job, watchdog): &(Job, Watchdog),
+        (job, watchdog): &mut (Job, Watchdog),
         mut generation: u64,
         changing: &mut Changing,
     ) -> Attempt {
         let node = self.node.clone();
         let hops: Vec<Name> = self.run().hops().take(8).chain([&self.run().origin]).cloned().collect();
+        let rank = watchdog.rank;
+        let mut clock_steps = self.clock_steps;
         let halt = async {
             loop {
-                node.listen(&watchdog.wait, generation).await;
-                generation = node.notifier.generation();
-                if let Some(failure) = watchdog.check(&node.world()) {
-                    return failure;
+                node.notifier.wait(&watchdog.wait, generation).await;
+                let looked_at = node.notifier.generation();
+                let world = node.world();
+                watchdog.follow_clock(world.clock_steps() - clock_steps);
+                clock_steps = world.clock_steps();
+                let failure = watchdog.check(&world);
+                match (world.check_reads(), failure) {
+                    (Ok(()), Some(failure)) => return failure,
+                    (Ok(()), None) => generation = looked_at,
+                    (Err(why), _) => {
+                        error!("{why:#}");
+                        tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+                    }
                 }
             }
         };
         let mut admission = None;
         let module = async {
             let module = node.module(job.module, &hops).await;
-            admission = Some(node.junction_slots.enter(watchdog.rank, || node.settings().limits.junctions).await);
+            admission = Some(node.junction_slots.enter(rank, || node.settings().limits.junctions).await);
             module
         };
         let mut step = Step { held: self, changing };
@@ -91,7 +102,7 @@ impl Surroundings for Step<'_> {
         let node = self.held.node.clone();
         // A junction that was running when the freeze came waits here, for as long as its timeout lets it.
         while let (generation, Some(_)) = (node.notifier.generation(), node.freeze()) {
-            node.notified(topics::MAINTENANCE, generation).await;
+            node.notifier.changed(topics::MAINTENANCE, generation).await;
         }
         node.trust.revocations.check(&self.held.run().signer).map_err(|why| Fault::Denied(why.to_string()))?;
         if self.changing.is_none() {
@@ -102,7 +113,19 @@ impl Surroundings for Step<'_> {
             }
             *self.changing = Some(token);
         }
-        let (entry, run) = (Change::of(self.held.run(), &node.name, change), self.held.run());
+        let run = self.held.run();
+        let entry = AuditEntry {
+            at: clock::now(),
+            host: node.name.clone(),
+            capability: change.clone(),
+            run: run.id,
+            worklet: run.plan.name.clone(),
+            step: run.due_step().unwrap_or_default().into(),
+            undo: run.is_undoing(),
+            signer: run.signer.name.clone(),
+            rule: run.bounds().map(|bounds| format!("{}/{}", bounds.gauge, bounds.rule)),
+            outcome: None,
+        };
         info!(run = %run.id, worklet = %run.plan.name, step = entry.step, by = %entry.signer, "changing {}", printable(&change.to_string()));
         node.metrics.count_change(change.adapter());
         self.held.audit.lock().begun.push(entry);
@@ -115,7 +138,7 @@ impl Surroundings for Step<'_> {
     fn pages(&self) -> Load {
         let node = self.held.node.clone();
         Box::new(move |id, key| {
-            let topic_record = node.journal.look(|db| journal::topics::first(db, &topics::resident(id), key));
+            let topic_record = node.store.read(|journal| journal.first_record(&topics::resident(id), key));
             topic_record.map(|it| it.map(|(_, body)| body)).map_err(|why| format!("{why:#}"))
         })
     }

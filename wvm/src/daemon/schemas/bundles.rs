@@ -56,11 +56,11 @@ impl BundleCache {
 
     pub(super) fn failure(&self, wanted: &str) -> Option<String> {
         let mut failures = self.failures.lock();
-        failures.get(wanted).filter(|(then, _)| clock::now() < *then + REMEMBER_FAILURE).map(|(_, why)| why.clone())
+        failures.get(wanted).filter(|(then, _)| clock::steady() < *then + REMEMBER_FAILURE).map(|(_, why)| why.clone())
     }
 
     pub(super) fn note_failure(&self, wanted: String, why: String) {
-        self.failures.lock().put(wanted, (clock::now(), why));
+        self.failures.lock().put(wanted, (clock::steady(), why));
     }
 
     pub(super) fn forget_failures(&self) {
@@ -71,14 +71,14 @@ impl BundleCache {
 impl Node {
     /// Asks a few hosts for the listings that this one has missed.
     pub(super) async fn pull_listings(self: &Arc<Self>) {
-        let now = clock::now();
+        let now = clock::steady();
         if now < *self.schemas.bundles.asked.lock() + ASK_AGAIN {
             return;
         }
         let others = self.live_others();
         let some: Vec<&Name> = others.sample(&mut rand::rng(), ASKED).collect();
         let _ = tokio::time::timeout(LOOKUP, join_all(some.into_iter().map(|host| self.pull_gauges(host)))).await;
-        *self.schemas.bundles.asked.lock() = clock::now();
+        *self.schemas.bundles.asked.lock() = clock::steady();
     }
 
     /// The hosts that are to have a bundle whether they need it or not.

@@ -11,12 +11,12 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use tokio::sync::{Mutex, Semaphore};
+use wvm_store::DeadLetterRow;
 use wvm_types::{Event, Name, limits, to_json};
 
 use self::{bundles::BundleCache, drops::DropCounts, reader::Reader};
 pub use self::{listeners::Listener, reader::Verdicts};
 use super::{Node, gauges::Engine};
-use crate::protocol::DeadLetter;
 
 pub struct Schemas {
     pub bundles: BundleCache,
@@ -57,8 +57,8 @@ impl From<Event> for Unread {
     }
 }
 
-impl From<DeadLetter> for Unread {
-    fn from(DeadLetter { event, probe, .. }: DeadLetter) -> Self {
+impl From<DeadLetterRow> for Unread {
+    fn from(DeadLetterRow { event, probe, .. }: DeadLetterRow) -> Self {
         Self { event, probe, read_state: ReadState::Replayed }
     }
 }
@@ -79,7 +79,7 @@ impl Node {
         })?;
         let node = self.clone();
         // In a task, since the next reader must find the tables as this one left them, even if its caller has gone.
-        let reading = tokio::spawn(async move {
+        let reading = self.tasks.spawn("reading events by their schemas", async move {
             let (_turn, _place) = (node.schemas.turn.lock().await, place);
             let mut reader = Reader::new(node.clone());
             for one in unread {

@@ -2,17 +2,18 @@
 
 use std::{
     collections::{BTreeMap, HashSet},
-    sync::Arc,
+    sync::{Arc, OnceLock},
 };
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use tracing::{error, warn};
+use tracing::warn;
 use wvm_fleet::clock;
 use wvm_gauges::Row;
 use wvm_schemas::{
     Bundle, Call, Catalogue, Claim, Host, Listing, Reason, Rejection, Shelf, Understood, names_a_schema, understand,
 };
+use wvm_store::{DeadLetterRow, event_identity};
 use wvm_types::{
     Event, Name, Object, Time,
     text::{clip, printable},
@@ -25,9 +26,7 @@ use crate::{
         Node,
         gauges::{Engine, TABLE},
     },
-    journal::{events, gauges},
     operate::process,
-    protocol::DeadLetter,
 };
 
 const SOURCE: &str = "/schemas";
@@ -48,19 +47,31 @@ pub(super) struct Reader {
     /// The events that have passed or been dropped, and so are no dead letters any more.
     settled: HashSet<String>,
     passed: Vec<Unread>,
-    dead: Vec<DeadLetter>,
+    dead: Vec<DeadLetterRow>,
     notices: Vec<Event>,
     dropped: usize,
+    /// Why a table could not be read. A processor then went on without it, so nothing is committed.
+    read_error: OnceLock<anyhow::Error>,
 }
 
 impl Reader {
     pub fn new(node: Arc<Node>) -> Self {
         let (tables, settled, passed, dead, notices) = Default::default();
-        Self { catalogue: node.schemas.bundles.catalogue(), node, tables, settled, passed, dead, notices, dropped: 0 }
+        Self {
+            catalogue: node.schemas.bundles.catalogue(),
+            node,
+            tables,
+            settled,
+            passed,
+            dead,
+            notices,
+            dropped: 0,
+            read_error: OnceLock::new(),
+        }
     }
 
     pub async fn read(&mut self, one: Unread) -> Result<()> {
-        let identity = events::identity(&one.event);
+        let identity = event_identity(&one.event);
         let result = match &one.read_state {
             ReadState::Malformed(why) => Err(Reason::Malformed.at("", why)),
             _ if !names_a_schema(&one.event) => {
@@ -68,7 +79,9 @@ impl Reader {
                 return Ok(());
             }
             // A repeat must not count again in a table.
-            _ if self.settled.contains(&identity) || self.node.journal.look(|db| events::has(db, &identity))? => {
+            _ if self.settled.contains(&identity)
+                || self.node.store.read(|journal| journal.has_event(&identity))? =>
+            {
                 self.settled.insert(identity);
                 return Ok(());
             }
@@ -105,7 +118,7 @@ impl Reader {
                 json!({"id": id, "source": source, "type": kind, "reason": rejection.reason, "place": rejection.place});
             self.notices.push(self.node.new_event("wvm.dead-letter", SOURCE.into(), data).in_chain(event.chain()));
         }
-        self.dead.push(DeadLetter { event, rejection, at: clock::now(), probe });
+        self.dead.push(DeadLetterRow { event, rejection, at: clock::now(), probe });
     }
 
     fn note_failure(&mut self, wanted: String, why: String) {
@@ -120,7 +133,10 @@ impl Reader {
         engine: &mut Engine,
         take: impl FnOnce(&mut Engine, Vec<Unread>) -> Result<T>,
     ) -> Result<(T, Verdicts)> {
-        let Self { tables, settled, passed, dead, notices, dropped, .. } = self;
+        let Self { tables, settled, passed, dead, notices, dropped, read_error, .. } = self;
+        if let Some(why) = read_error.into_inner() {
+            return Err(why);
+        }
         let taken = take(engine, passed)?;
         let verdicts = Verdicts { dropped, dead: dead.len(), last: dead.last().map(|it| it.rejection.clone()) };
         let row = |(gauge, table)| Row { gauge, part: TABLE.into(), row: String::new(), json: Some(to_json(&table)) };
@@ -171,8 +187,9 @@ impl Host for Reader {
 
     fn table(&self, key: &Name) -> Option<Object> {
         let stored = || {
-            let rows = self.node.journal.look(|db| gauges::load_state(db, key, TABLE));
-            serde_json::from_slice(&rows.inspect_err(|why| error!("{why:#}")).ok()?.pop()?.1).ok()
+            let rows = self.node.store.read(|journal| journal.gauge_state(key, TABLE));
+            let (_, json) = rows.map_err(|why| self.read_error.set(why)).ok()?.pop()?;
+            serde_json::from_slice(&json).ok()
         };
         self.tables.get(key).cloned().or_else(stored)
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use anyhow::Result;
 use wvm_gauges::{Nature, Signal};
 use wvm_schemas::Reason;
+use wvm_store::DeadLetterRow;
 use wvm_types::{Identity, limits};
 
 use super::Unread;
 use crate::{
     daemon::{Node, gauges::Engine},
-    journal::dead_letters,
     protocol::{DeadLetter, Replayed},
 };
 
@@ -22,21 +22,22 @@ impl Node {
         &self,
         (operator, operation): (&Identity, &str),
         positions: &[i64],
-    ) -> Result<Vec<DeadLetter>> {
+    ) -> Result<Vec<DeadLetterRow>> {
         let (positions, settings) = (positions.to_vec(), self.settings());
-        let mut letters = self.journal.scan(move |db| dead_letters::load(db, &positions)).await?;
+        let mut letters = self.store.scan(move |journal| journal.dead_letters(&positions)).await?;
         letters.retain(|it| settings.adapters.guard(operator, operation, &it.event.kind).is_ok());
         Ok(letters)
     }
 
     /// The latest that `reader` may see, up to `count` and the size of a page.
     pub async fn dead_letters(&self, reader: &Identity, kind: Option<String>, count: usize) -> Result<Vec<DeadLetter>> {
-        let positions = self.journal.scan(move |db| dead_letters::positions(db, kind.as_deref())).await?;
+        let positions = self.store.scan(move |journal| journal.dead_letter_positions(kind.as_deref())).await?;
         let (mut letters, mut bytes) = (Vec::new(), 0);
         for some in positions.rchunks(AT_ONCE) {
             let more = self.letters_for((reader, "subscribe"), some).await?;
             bytes += wvm_types::to_json(&more).len();
-            letters.splice(..0, more);
+            let shown = |DeadLetterRow { event, rejection, at, probe }| DeadLetter { event, rejection, at, probe };
+            letters.splice(..0, more.into_iter().map(shown));
             if letters.len() >= count || bytes >= limits::PAGE_BYTES / 2 {
                 break;
             }
@@ -45,7 +46,7 @@ impl Node {
     }
 
     pub async fn replay(self: Arc<Self>, operator: Arc<Identity>, kind: Option<String>) -> Result<Replayed> {
-        let positions = self.journal.scan(move |db| dead_letters::positions(db, kind.as_deref())).await?;
+        let positions = self.store.scan(move |journal| journal.dead_letter_positions(kind.as_deref())).await?;
         let mut replayed = Replayed { host: self.name.clone(), taken: 0, dropped: 0, still_dead: 0 };
         self.schemas.bundles.forget_failures();
         for some in positions.chunks(AT_ONCE) {

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, fmt::Write as _};
 
 use parking_lot::Mutex;
+use wvm_fleet::clock;
 use wvm_types::{Time, text::join};
 use wvm_worklet::Record;
 
@@ -101,7 +102,11 @@ impl Node {
         let mut set = |family, labels: &[&str], value: f64| add(&mut series, family, labels, value);
         let (flag, seconds) = (|is: bool| f64::from(u8::from(is)), |time: Time| time.as_millis() as f64 / 1000.0);
         set(&Family("build_info", &["version"], "Always 1."), &[env!("CARGO_PKG_VERSION")], 1.0);
-        set(&Family("start_time_seconds", &[], "When the daemon started."), &[], seconds(self.started));
+        set(
+            &Family("start_time_seconds", &[], "When the daemon started."),
+            &[],
+            seconds(self.started + clock::read().steps),
+        );
         set(&Family("ready", &[], "Whether it can take work."), &[], flag(self.unready().is_none()));
         set(&Family("frozen", &[], "Whether changes are frozen here."), &[], flag(self.freeze().is_some()));
         let is_reloaded = self.refused_reload.read().is_none();
@@ -111,6 +116,9 @@ impl Node {
         let (held, in_doubt) = self.active.census(&self.name);
         for (state, count) in [("active", held - in_doubt), ("in-doubt", in_doubt), ("parked", self.parked.count())] {
             set(&Family("runs_held", &["state"], "Runs in this host's custody."), &[state], count as f64);
+        }
+        if let Ok(losses) = self.count_journal_losses() {
+            set(&Family("journal_losses", &[], "Losses of the journal in the past week."), &[], losses.into());
         }
         let members = self.members.all();
         for (state, is_up) in [("up", true), ("down", false)] {

@@ -1,0 +1,40 @@
+-- Version 3 of the journal. The code calls a `stay` a custody key, `mail` topic records, and `news` run updates.
+
+-- `checksums.rs` says what each covers. A row of an earlier version has none.
+ALTER TABLE custody ADD COLUMN checksum INTEGER;
+ALTER TABLE news ADD COLUMN checksum INTEGER;
+ALTER TABLE pages ADD COLUMN checksum INTEGER;
+ALTER TABLE leases ADD COLUMN checksum INTEGER;
+ALTER TABLE mail ADD COLUMN checksum INTEGER;
+ALTER TABLE members ADD COLUMN checksum INTEGER;
+ALTER TABLE gauges ADD COLUMN checksum INTEGER;
+ALTER TABLE gauge_state ADD COLUMN checksum INTEGER;
+ALTER TABLE events ADD COLUMN checksum INTEGER;
+ALTER TABLE outbox ADD COLUMN checksum INTEGER;
+ALTER TABLE bindings ADD COLUMN checksum INTEGER;
+ALTER TABLE tuples ADD COLUMN checksum INTEGER;
+ALTER TABLE dead_letters ADD COLUMN checksum INTEGER;
+ALTER TABLE audit ADD COLUMN checksum INTEGER;
+
+-- The value of `journal.clock_steps` when the times in `phase` were right.
+ALTER TABLE custody ADD COLUMN clock_steps INTEGER NOT NULL DEFAULT 0;
+
+-- The one row about the journal itself. `clock_steps` is the sum of the steps of this host's clock, in milliseconds.
+CREATE TABLE journal (
+    id INTEGER NOT NULL,
+    commits INTEGER NOT NULL,
+    clock_steps INTEGER NOT NULL
+) STRICT;
+INSERT INTO journal VALUES (random(), 0, 0);
+
+-- What the journal has lost. A row that was set aside has its table in `source`, and its columns in `content`, in
+-- hexadecimal with commas between them.
+CREATE TABLE losses (
+    position INTEGER PRIMARY KEY,
+    at INTEGER NOT NULL,
+    source TEXT NOT NULL,
+    run TEXT,
+    reason TEXT NOT NULL,
+    content TEXT
+) STRICT;
+CREATE INDEX losses_by_run ON losses (run) WHERE run IS NOT NULL;

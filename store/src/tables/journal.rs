@@ -1,0 +1,42 @@
+//! The one row about the journal itself: its position, and the steps of this host's clock.
+
+use anyhow::Result;
+use rusqlite::Row;
+use wvm_types::ClockStep;
+
+use crate::{Reader, batch::Transaction, high_water::Position};
+
+fn position(row: &Row<'_>) -> rusqlite::Result<Position> {
+    Ok(Position { journal: row.get(0)?, commits: row.get(1)? })
+}
+
+impl Reader<'_> {
+    pub(crate) fn position(self) -> Result<Position> {
+        Ok(self.db.query_row("SELECT id, commits FROM journal", [], position)?)
+    }
+
+    /// The sum of all the steps that this host's clock has been seen to take.
+    pub fn clock_steps(self) -> Result<ClockStep> {
+        Ok(ClockStep::from_millis(self.db.query_row("SELECT clock_steps FROM journal", [], |row| row.get(0))?))
+    }
+}
+
+impl Transaction<'_> {
+    pub fn advance_position(&self) -> Result<Position> {
+        let mut advance = self.db.prepare_cached("UPDATE journal SET commits = commits + 1 RETURNING id, commits")?;
+        Ok(advance.query_row([], position)?)
+    }
+
+    /// Moves the times of arrival with the clock. A custody moves its own times when it is next woken.
+    pub fn set_clock_steps(&self, total: ClockStep) -> Result<()> {
+        let step = (total - self.reader().clock_steps()?).as_millis();
+        self.execute("UPDATE journal SET clock_steps = ?", [total.as_millis()])?;
+        self.execute("UPDATE launches SET arrived = arrived + ?", [step])?;
+        // Events are found by their arrival, which must not run backwards. Moved forwards, they would pass for later
+        // than the launches of runs, which are signed and stay as they are.
+        if step < 0 {
+            self.execute("UPDATE events SET arrived = arrived + ?", [step])?;
+        }
+        Ok(())
+    }
+}

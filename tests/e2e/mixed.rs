@@ -1,0 +1,54 @@
+//! A fleet in the middle of an upgrade: `old` runs a released daemon, and `new` runs this one.
+//!
+//! `WVM_RELEASED=PATH cargo test --test e2e -- --ignored mixed`, with the path of a released `wvm`.
+
+use serde_json::json;
+
+use crate::harness::*;
+
+#[test]
+#[ignore = "it needs a released build"]
+fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
+    let released = std::env::var("WVM_RELEASED").expect("set WVM_RELEASED to the path of a released wvm");
+    let mut fleet = TestFleet::empty();
+    fleet.add("new", "fleet=test", "");
+    fleet.add("old", "fleet=test", "");
+    fleet.start("new");
+    // The wrapper is given this build's path first, and drops it.
+    fleet.start_under("old", &format!("sh -c 'shift; exec {released} \"$@\"' sh"));
+    assert_eq!(fleet.count("old", "PRAGMA user_version"), Some(2));
+    wait_for("the two to meet", || {
+        ["new", "old"]
+            .iter()
+            .all(|via| fleet.wvm(&["hosts", "--json", "--via", via]).stdout.matches("\"alive\": true").count() == 2)
+    });
+
+    for via in ["new", "old"] {
+        let tour = [undoable("one", "old"), undoable("two", "new"), note("all", "*") + "visit = 'all'\n"].concat();
+        assert_eq!(fleet.run(&tour, &["--via", via])["status"], "succeeded");
+        let failing = tour + "[[step]]\nid = 'fail'\non = 'old'\nrun = 'std#fail'\nwith.message = 'no'";
+        let run = fleet.run(&failing, &["--via", via]);
+        assert_eq!(trail(&run)[5..], ["two@new undone", "one@old undone"]);
+    }
+
+    fleet.launch(&listener("echo", "old", "call = 'host.facts'"));
+    let resident = fleet.await_resident(|_| true);
+    for host in ["new", "old"] {
+        fleet.wvm(&["move", &resident, host]).code(0);
+        assert_eq!(fleet.send("/services/echo", &json!({}))["name"], host);
+    }
+
+    for (via, other) in [("new", "old"), ("old", "new")] {
+        let rule = format!(
+            "id = 'r'\nfrom = 'events'\nwhen = \"event.type == '{via}'\"\nscope = 'fleet'\nemit = 'seen-{via}'"
+        );
+        fleet.write("gauge.toml", &format!("name = '{via}'\non = '*'\nhub = '{via}'\n[[rule]]\n{rule}"));
+        fleet.wvm(&["apply", "gauge.toml", "--via", via]).code(0);
+        fleet.emit(other, via, &json!({}));
+        wait_for("the event to cross to the hub", || fleet.events(&format!("seen-{via}")).len() == 1);
+        fleet.wvm(&["freeze", other, "--via", via]).code(0);
+        fleet.wvm(&["doctor", "--via", other]).code(1).says("freeze");
+        fleet.wvm(&["freeze", other, "--lift", "--via", via]).code(0);
+    }
+    fleet.wvm(&["doctor"]).code(0);
+}

@@ -1,0 +1,8 @@
+//! The decisions of custody, one input at a time, with no daemon, sleep or port.
+
+#![expect(clippy::unwrap_used)]
+
+mod clock;
+mod rig;
+mod travel;
+mod work;

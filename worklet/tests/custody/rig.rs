@@ -1,0 +1,231 @@
+//! Two made-up hosts, `a` and `b`, and one custody whose last commit is kept, so that a test can crash it.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+use wvm_fleet::{Authority, Enrolment, new_key};
+use wvm_types::{Capability, ClockStep, Digest, Effect, Identity, Name, Outcome, Query, Selector, Signer, Span, Time};
+use wvm_worklet::{
+    CallResult, Calls, Candidate, Charter, Mandate, Plan, Run, Site, Verifier, Which, World,
+    custody::{Attempt, Custody, Failure, Input, Next, Phase, Success},
+    topics,
+    wire::Parcel,
+};
+
+/// 2030-03-17 18:00:00 UTC.
+pub const START: Time = Time::from_millis(1_900_000_800_000);
+
+fn name(text: &str) -> Name {
+    text.parse().unwrap()
+}
+
+pub struct Hosts {
+    pub now: Time,
+    started: Time,
+    here: Name,
+    signers: BTreeMap<Name, Signer>,
+    verifier: Verifier,
+    records: Vec<(String, String)>,
+}
+
+impl World for Hosts {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn signer(&self) -> &Signer {
+        &self.signers[&self.here]
+    }
+
+    fn facts(&self) -> Value {
+        json!({})
+    }
+
+    fn members(&self, selector: &Selector) -> Vec<Candidate> {
+        let matching = self.signers.values().filter(|signer| selector.matches(&signer.identity));
+        matching
+            .map(|signer| Candidate { identity: signer.identity.clone(), alive: true, interest: [].into() })
+            .collect()
+    }
+
+    fn locate(&self, _: &Query) -> Result<Vec<Name>, String> {
+        Err("there are no names".into())
+    }
+}
+
+impl Site for Hosts {
+    fn verifier(&self) -> &Verifier {
+        &self.verifier
+    }
+
+    fn started(&self) -> Time {
+        self.started
+    }
+
+    fn is_linked(&self, _: &Name) -> bool {
+        false
+    }
+
+    fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        let found = self.records.iter().filter(|(its, key)| its == topic && key.starts_with(prefix));
+        found.map(|(_, key)| (key.clone(), Vec::new())).collect()
+    }
+
+    fn event(&self, _: &str, _: Time, _: Which) -> Option<(i64, Value)> {
+        None
+    }
+
+    fn may_read(&self, _: &Identity, _: &str) -> Result<(), String> {
+        Ok(())
+    }
+
+    fn opening(&self, _: &[Capability]) -> Option<Time> {
+        Some(self.now)
+    }
+}
+
+pub struct Rig {
+    pub hosts: Hosts,
+    pub custody: Custody,
+    committed: (Run, Phase),
+    /// The call of the latest attempt.
+    running: Option<Capability>,
+}
+
+/// A step on a host that makes the change `exec.run:ID`, with more keys.
+pub fn step(id: &str, on: &str, more: Value) -> Value {
+    let mut step = json!({"id": id, "on": on, "call": format!("exec.run:{id}")});
+    step.as_object_mut().unwrap().extend(more.as_object().cloned().unwrap_or_default());
+    step
+}
+
+impl Rig {
+    /// Launches a worklet of these steps on `a`. It expires after a day.
+    pub fn launch(steps: &[Value]) -> Self {
+        let born = START - Span::days(2);
+        let authority = Authority::new(born).unwrap();
+        let enrol = |who: Enrolment| authority.enrol(&who, new_key(), born).unwrap().signer;
+        let hosts = Hosts {
+            now: START,
+            started: START,
+            here: name("a"),
+            signers: ["a", "b"].map(|host| (name(host), enrol(Enrolment::host(name(host), BTreeMap::new())))).into(),
+            verifier: Verifier::new(authority.trust().clone()),
+            records: Vec::new(),
+        };
+        let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": steps})).unwrap();
+        let plan = Plan::new(manifest).unwrap();
+        let charter = Charter {
+            modules: plan.modules().into_iter().map(|key| (key, Digest::of(b"module"))).collect(),
+            manifest: plan.manifest,
+            params: Default::default(),
+            issued: START,
+            mandate: Mandate::Once { id: Digest::of(b"run").into(), origin: name("a"), dry_run: false },
+        };
+        let signed = enrol(Enrolment::operator(name("operator"), [])).sign(&charter);
+        let custody = Custody::take(hosts.verifier.launch(signed, None, &hosts).unwrap(), &hosts);
+        Self { committed: (custody.run().clone(), custody.phase().clone()), hosts, custody, running: None }
+    }
+
+    fn commit(&mut self) {
+        self.committed = (self.custody.run().clone(), self.custody.phase().clone());
+    }
+
+    /// Gives custody an input, and drives it until it needs something from outside. That is given in words.
+    pub fn give(&mut self, mut input: Input) -> String {
+        loop {
+            let turn = self.custody.handle(input, &self.hosts);
+            if turn.commit {
+                self.commit();
+            }
+            let after = |time: Time| time.since(self.hosts.now);
+            input = match turn.next {
+                Next::Claim(_) => {
+                    self.commit();
+                    Input::Claimed(true)
+                }
+                Next::Sleep(until) if until <= self.hosts.now => Input::Wake,
+                Next::Sleep(until) => return format!("sleep {}", after(until)),
+                Next::Wait(wait) => return format!("wait {}", after(wait.until)),
+                Next::Run(job) => return format!("run {}", self.running.insert(job.0.needs[0].clone())),
+                Next::Connect(host) => return format!("connect {host}"),
+                Next::Send(host) => return format!("send {host}"),
+                Next::Report(host) => return format!("report {host}"),
+                Next::Release => return "release".into(),
+                _ => panic!("no test expects this"),
+            };
+        }
+    }
+
+    pub fn wake(&mut self) -> String {
+        self.give(Input::Wake)
+    }
+
+    pub fn wake_after(&mut self, span: &str) -> String {
+        self.hosts.now = self.hosts.now + span.parse::<Span>().unwrap();
+        self.wake()
+    }
+
+    /// The running attempt begins a change.
+    pub fn mark(&mut self, change: &str) {
+        assert!(self.custody.mark(&change.parse().unwrap()), "a new mark must be committed");
+        self.commit();
+    }
+
+    /// The running attempt ends. If it succeeds, it has made its change.
+    pub fn end(&mut self, outcome: Outcome) -> String {
+        let mut calls = Calls::default();
+        if outcome == Outcome::Ok {
+            calls.record(self.running.take().unwrap(), Some(Effect::Change), CallResult::Ok);
+        }
+        let result = match outcome {
+            Outcome::Ok => Ok(Success { output: Value::Null, state: None }),
+            outcome => Err(Failure::new(outcome, "it went wrong")),
+        };
+        self.give(Input::Ended(Attempt {
+            result,
+            calls,
+            logs: Vec::new(),
+            edits: Vec::new(),
+            tuples: Default::default(),
+            move_to: None,
+            unsettled: false,
+        }))
+    }
+
+    /// The daemon dies, and resumes from the last commit.
+    pub fn crash(&mut self) -> String {
+        let (run, phase) = self.committed.clone();
+        self.hosts.started = self.hosts.now;
+        self.custody = Custody::recover(run, phase, None, &self.hosts);
+        self.wake()
+    }
+
+    /// The run is delivered to a host, whose custody this is from then on.
+    pub fn deliver_to(&mut self, host: &str) -> String {
+        let parcel = Parcel::decode(&self.custody.run().envelope().encode()).unwrap();
+        let sender = std::mem::replace(&mut self.hosts.here, name(host));
+        self.custody = Custody::take(self.hosts.verifier.admit(parcel, &sender, &self.hosts).unwrap(), &self.hosts);
+        self.commit();
+        self.wake()
+    }
+
+    pub fn cancel(&mut self) {
+        self.hosts.records.push((topics::run(self.custody.run().id), topics::CANCEL.into()));
+    }
+
+    pub fn set_clock_by(&mut self, seconds: i64) -> String {
+        let step = ClockStep::from_millis(seconds * 1000);
+        step.shift([&mut self.hosts.now, &mut self.hosts.started]);
+        self.custody.follow_clock(step);
+        self.wake()
+    }
+
+    /// The status of the run, and each entry of its trail as `STEP OUTCOME`.
+    pub fn story(&self) -> String {
+        let report = self.custody.run().report(self.custody.situation());
+        let entries: Vec<String> =
+            self.custody.run().trail.iter().map(|entry| format!("{} {}", entry.step, entry.outcome)).collect();
+        format!("{}: {}", report.status, entries.join(", "))
+    }
+}
