@@ -14,10 +14,10 @@ use wvm::{
     author::{GaugeFiles, Own},
     local::Fleet,
     operator::Operator,
-    protocol::{Applied, ByHost, Gauges, HostGraph},
 };
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
+use wvm_protocol::{ByHost, Gauges, HostGraph, routes};
 use wvm_types::{Digest, Event, Identity, Name, Problems, RunId, Span, Time};
 use wvm_worklet::Cause;
 
@@ -179,7 +179,7 @@ pub async fn log(fleet: &Fleet, operator: &Operator) -> Result<Value> {
     let is_done = |graphs: ByHost<HostGraph>| {
         graphs.hosts[2].nodes.iter().any(|it| it.operator.starts_with("window") && it.taken == LINES)
     };
-    while !is_done(operator.get("/v1/graph").await?) {
+    while !is_done(operator.call(routes::GRAPH).await?) {
         ensure!(start.elapsed() < Duration::from_secs(300), "the lines were not all counted");
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
@@ -212,11 +212,11 @@ pub async fn idle_logs(fleet: &Fleet, operator: &Operator) -> Result<Value> {
 
 async fn apply_and_await_a_sample(file: &Path, operator: &Operator) -> Result<()> {
     let gauge = GaugeFiles::load(file, Own::Skip)?;
-    operator.post::<Applied>("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    operator.call_with(routes::APPLY.json(&gauge.sign(operator.signer())?), &gauge.uploads).await?;
     let has_begun = |listed: Gauges| {
         listed.gauges.iter().flat_map(|it| &it.hosts).flat_map(|it| it.probes.values()).any(|it| it.sampled.is_some())
     };
-    while !has_begun(operator.get("/v1/gauges").await?) {
+    while !has_begun(operator.call(routes::GAUGES).await?) {
         tokio::time::sleep(Duration::from_millis(100)).await;
     }
     Ok(())

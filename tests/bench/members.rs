@@ -9,8 +9,9 @@ use anyhow::{Error, Result, ensure};
 use rusqlite::Connection;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use wvm::{local::Fleet, operator::Operator, protocol::Hosts};
+use wvm::{local::Fleet, operator::Operator};
 use wvm_fleet::{Enrolment, clock, new_key};
+use wvm_protocol::routes;
 use wvm_types::{Document, Kind, Labels};
 
 use crate::rig::{QUIET, WVM, at_rest, memory, restart};
@@ -44,7 +45,7 @@ pub async fn measure(fleet: &mut Fleet) -> Result<Value> {
     let (start, operator) = (Instant::now(), Operator::open(&fleet.home())?);
     restart(fleet, |_| Ok(Command::new(WVM))).await?;
     operator.only_via(&fleet.hosts[1].address).await?;
-    while operator.get::<Hosts>("/v1/hosts").await?.hosts.len() < MEMBERS {
+    while operator.call(routes::HOSTS).await?.hosts.len() < MEMBERS {
         ensure!(start.elapsed() < Duration::from_secs(120), "the second host never learnt of them");
         tokio::time::sleep(Duration::from_millis(100)).await;
     }

@@ -13,6 +13,8 @@ use wvm::{
     local::Fleet,
     operator::{Operator, Trouble},
 };
+use wvm_protocol::{RunQuery, routes};
+use wvm_types::Span;
 use wvm_types::limits;
 use wvm_worklet::{Report, Status};
 
@@ -33,7 +35,7 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
         let mut left = OFFERED * SECONDS;
         loop {
             tokio::select! {
-                _ = pace.tick(), if left > 0 => (calls.push(Box::pin(launch(&operator, &usual, ""))), left -= 1).0,
+                _ = pace.tick(), if left > 0 => (calls.push(Box::pin(launch(&operator, &usual, None))), left -= 1).0,
                 Some(answer) = calls.next() => {
                     let kind = match answer.map_err(anyhow::Error::downcast) {
                         Ok(run) => ("taken", latest = Some(run.id)).0,
@@ -51,11 +53,24 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
         for _ in 1..u64::from(SECONDS) / LOOK_EVERY.as_secs() {
             tokio::time::sleep_until((start + LOOK_EVERY * (looks.len() as u32 + 1)).into()).await;
             let asked = Instant::now();
-            ensure!(launch(&operator, &urgent, "?wait=20s").await?.status == Status::Succeeded, "urgent work failed");
+            ensure!(
+                launch(&operator, &urgent, Some(Span::seconds(20))).await?.status == Status::Succeeded,
+                "urgent work failed"
+            );
             let (urgent_ms, doomed, asked) =
-                (asked.elapsed().as_millis(), launch(&operator, &urgent, "").await?.id, Instant::now());
+                (asked.elapsed().as_millis(), launch(&operator, &urgent, None).await?.id, Instant::now());
             operator.cancel(doomed).await?;
-            ensure!(operator.get::<Report>(&format!("/v1/runs/{doomed}?wait=20s")).await?.status == Status::Cancelled);
+            ensure!(
+                operator
+                    .call(
+                        routes::RUN
+                            .at(doomed)
+                            .query(&RunQuery { wait: Some(Span::seconds(20)), ..RunQuery::default() })
+                    )
+                    .await?
+                    .status
+                    == Status::Cancelled
+            );
             looks.push(json!({"urgent_ms": urgent_ms, "cancel_ms": asked.elapsed().as_millis(), "memory": memory(fleet.hosts[0].pid)?}));
         }
         Ok(looks)
@@ -67,10 +82,10 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
     let drained = ended.elapsed().as_secs();
-    let last: Report =
-        operator.get(&format!("/v1/runs/{}", latest.map(|id| id.to_string()).unwrap_or_default())).await?;
+    let last: Report = operator.report(latest.ok_or_else(|| anyhow::anyhow!("no run was launched"))?).await?;
     ensure!(
-        last.status == Status::Succeeded && launch(&operator, &usual, "?wait=20s").await?.status == Status::Succeeded
+        last.status == Status::Succeeded
+            && launch(&operator, &usual, Some(Span::seconds(20))).await?.status == Status::Succeeded
     );
     ensure!(!fs::read_to_string(fleet.log(&fleet.hosts[0].name))?.contains("panicked"), "the daemon panicked");
     Ok(json!({"seconds": seconds, "launches": answers, "every_10s": looks, "drained_s": drained}))

@@ -7,12 +7,10 @@ use bytes::Bytes;
 use futures_util::future::try_join_all;
 use http::Method;
 use serde_json::{Value, json};
-use wvm::{
-    local::Fleet,
-    operator::{Operator, Uploads},
-    protocol::{Listed, Resident, Sent, Spread},
-};
+use wvm::{local::Fleet, operator::Operator};
 use wvm_fleet::{Author, Binding, Meaning, clock};
+use wvm_protocol::{Listed, NameQuery, Resident, Sent, routes};
+use wvm_types::Span;
 use wvm_types::{Signed, to_json};
 use wvm_worklet::{PlacementOrder, custody::Arrival};
 
@@ -40,14 +38,14 @@ pub async fn moving(fleet: &Fleet) -> Result<Value> {
     let step = "[[step]]\nid = \"s\"\non = \"host-1\"\nwithin = \"*\"\ncall = \"tuples.batch\"\nwith = { put = \"${ event.data }\" }\n\
         jacket = { drop_off = true, export = \"/keeper\", wake = { message = true }, repeat = \"forever\" }";
     let (operators, mut count) = (at_each(fleet).await?, 0);
-    launch(&operators[0], &worklet(fleet, step)?, "").await?;
+    launch(&operators[0], &worklet(fleet, step)?, None).await?;
     let resident = loop {
         let tuple = |n: usize| json!({"key": format!("item/{n}"), "value": format!("{n:0>80}")});
         let message = json!({"to": "/keeper", "data": (count..count + 500).map(tuple).collect::<Value>()});
-        let sent: Sent = operators[0].post("/v1/messages", &message, &Uploads::new()).await?;
+        let sent: Sent = operators[0].call(routes::SEND.json(&serde_json::from_value(message)?)).await?;
         ensure!(sent.residents[0].error.is_none(), "the tuples were not put: {:?}", sent.residents[0].error);
         count += 500;
-        let here: Vec<Resident> = operators[0].get("/v1/residents/here").await?;
+        let here: Vec<Resident> = operators[0].call(routes::RESIDENTS_HERE.query(&Default::default())).await?;
         if let Some(full) = here.into_iter().find(|it| it.tuple_bytes >= TUPLE_BYTES) {
             break full;
         }
@@ -66,10 +64,10 @@ pub async fn moving(fleet: &Fleet) -> Result<Value> {
         };
         let start = Instant::now();
         operators[from]
-            .exchange(Method::POST, "/v1/summonses", to_json(&operators[from].signer().sign(&placement_order)).into())
+            .call(routes::PLACE_RESIDENT.bytes(to_json(&operators[from].signer().sign(&placement_order))))
             .await?;
         while !operators[to]
-            .get::<Vec<Resident>>("/v1/residents/here")
+            .call(routes::RESIDENTS_HERE.query(&Default::default()))
             .await?
             .iter()
             .any(|it| it.tuple_bytes == resident.tuple_bytes)
@@ -102,24 +100,28 @@ fn alias(operator: &Operator, name: &str, host: usize) -> Result<Signed> {
 /// With 10,000 aliases bound: a lookup through the API, and from a rebinding until a subscriber on each host has it.
 pub async fn names(fleet: &Fleet) -> Result<Value> {
     let operators = at_each(fleet).await?;
-    let bind = async |signed: Vec<Signed>| operators[0].post::<Spread>("/v1/names", &signed, &Uploads::new()).await;
+    let bind = async |signed: Vec<Signed>| operators[0].call(routes::BIND.json(&signed)).await;
     let name = |n: usize| format!("/services/group-{}/item-{n}", n % 100);
     for some in (0..NAMES).collect::<Vec<_>>().chunks(500) {
         bind(some.iter().map(|n| alias(&operators[0], &name(*n), n % operators.len())).collect::<Result<_>>()?).await?;
     }
+    let find = |n: usize, after, wait| {
+        let query = name(n).parse().map_err(anyhow::Error::msg)?;
+        anyhow::Ok(routes::NAMES.query(&NameQuery { query, after, wait }))
+    };
     let mut lookups = Vec::new();
     for n in (0..NAMES).step_by(10) {
         let start = Instant::now();
-        let listed: Listed = operators[0].get(&format!("/v1/names?query={}", name(n))).await?;
+        let listed: Listed = operators[0].call(find(n, None, Span::ZERO)?).await?;
         ensure!(listed.names.first().is_some_and(|it| it.entry.host.is_some()), "{} was not found", name(n));
         lookups.push(start.elapsed());
     }
     let mut rebindings = Vec::new();
     for host in (1..=SAMPLES).map(|n| n % operators.len()) {
-        let path = format!("/v1/names?query={}", name(0));
-        let before = try_join_all(operators.iter().map(|it| it.get::<Listed>(&path))).await?;
+        let request = find(0, None, Span::ZERO)?;
+        let before = try_join_all(operators.iter().map(|it| it.call(request.clone()))).await?;
         let subscribe = async |(operator, before): (&Operator, Listed)| {
-            let after: Listed = operator.get(&format!("{path}&after={}&wait=20s", before.version)).await?;
+            let after: Listed = operator.call(find(0, Some(before.version), Span::seconds(20))?).await?;
             (after.names[0].entry.host.as_ref() == Some(&fleet.hosts[host].name))
                 .then(Instant::now)
                 .context("a subscriber missed the rebinding")

@@ -13,9 +13,10 @@ use wvm::{
     author::{Own, Worklet},
     local::{Fleet, Host},
     operator::Operator,
-    protocol::new_run_id,
 };
 use wvm_fleet::Enrolment;
+use wvm_protocol::new_run_id;
+use wvm_types::Span;
 use wvm_types::{Labels, Object};
 use wvm_worklet::Report;
 
@@ -75,8 +76,8 @@ pub fn worklet(fleet: &Fleet, text: &str) -> Result<Worklet> {
     Worklet::load(&file, Own::Skip)
 }
 
-pub async fn launch(operator: &Operator, worklet: &Worklet, query: &str) -> Result<Report> {
-    Ok(operator.launch(worklet, &Object::new(), (new_run_id(), false), query).await?)
+pub async fn launch(operator: &Operator, worklet: &Worklet, wait: Option<Span>) -> Result<Report> {
+    Ok(operator.launch(worklet, &Object::new(), (new_run_id(), false), wait).await?)
 }
 
 /// To two places.

@@ -15,8 +15,9 @@ use wvm::{
     builtin::STD,
     local::Fleet,
     operator::Operator,
-    protocol::Applied,
 };
+use wvm_protocol::routes;
+use wvm_types::Span;
 use wvm_types::{Digest, Object};
 use wvm_worklet::Status;
 
@@ -67,7 +68,7 @@ pub async fn tours(fleet: &Fleet) -> Result<Value> {
 /// From posting an alert to host-1 until its line can be seen on host-2.
 async fn react(fleet: &Fleet, operator: &Operator, gauge: &Path) -> Result<Value> {
     let gauge = GaugeFiles::load(gauge, Own::Skip)?;
-    operator.post::<Applied>("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    operator.call_with(routes::APPLY.json(&gauge.sign(operator.signer())?), &gauge.uploads).await?;
     let (client, host) = (reqwest::Client::builder().no_proxy().tls_certs_only([]).build()?, &fleet.hosts[0]);
     let mut number = 0;
     let once = async || {
@@ -94,7 +95,7 @@ async fn react(fleet: &Fleet, operator: &Operator, gauge: &Path) -> Result<Value
 async fn tour(operator: &Operator, worklet: &Worklet) -> Result<Duration> {
     let (start, load) = (Instant::now(), hex_kibibyte());
     let (params, id) = (Object::from_iter([("load".into(), load.as_str().into())]), Digest::of(load.as_bytes()).into());
-    let run = operator.launch(worklet, &params, (id, false), "?wait=20s").await?;
+    let run = operator.launch(worklet, &params, (id, false), Some(Span::seconds(20))).await?;
     ensure!(
         run.status == Status::Succeeded && run.trail.len() == 3 && run.state["load"] == load,
         "the tour went wrong: {run:?}"
@@ -112,7 +113,7 @@ async fn hop(fleet: &Fleet, operator: &Operator, hops: usize, samples: usize) ->
         |index| format!("[[step]]\nid = \"s{index}\"\non = \"host-{}\"\nrun = \"std#echo\"\n", (index + 1) % 3 + 1);
     let worklet = worklet(fleet, &(0..hops).map(step).collect::<String>())?;
     let once = async || {
-        let (start, run) = (Instant::now(), launch(operator, &worklet, "?wait=25s").await?);
+        let (start, run) = (Instant::now(), launch(operator, &worklet, Some(Span::seconds(25))).await?);
         ensure!(run.status == Status::Succeeded && run.trail.len() == hops, "the route ended as {}", run.status);
         Ok(start.elapsed() / hops as u32)
     };
@@ -151,7 +152,8 @@ pub async fn cold(fleet: &Fleet) -> Result<Value> {
     let step =
         |host| format!("[[step]]\nid = \"s{host}\"\non = \"host-{host}\"\nrun = \"#sleep\"\nwith.seconds = 0.5\n");
     fs::write(fleet.dir.join("worklet.toml"), format!("name = \"cold\"\n{}", String::from_iter((1..=5).map(step))))?;
-    let run = launch(&Operator::open(&fleet.home())?, &Worklet::load(&fleet.dir, Own::Build)?, "?wait=25s").await?;
+    let run = launch(&Operator::open(&fleet.home())?, &Worklet::load(&fleet.dir, Own::Build)?, Some(Span::seconds(25)))
+        .await?;
     ensure!(run.status == Status::Succeeded, "the route ended as {}: {:?}", run.status, run.error);
     let ends = Vec::from_iter([run.launched].into_iter().chain(run.trail.iter().map(|it| it.ended)));
     Ok(json!({"ms_beyond_500": Value::from_iter(ends.windows(2).map(|pair| pair[1].since(pair[0]).as_millis() - 500))}))

@@ -11,6 +11,7 @@ use futures_util::future::try_join_all;
 use rusqlite::Connection;
 use serde_json::{Value, json};
 use wvm::{local::Fleet, operator::Operator};
+use wvm_types::Span;
 use wvm_worklet::Status;
 
 use crate::{
@@ -26,11 +27,11 @@ pub async fn fan(fleet: &Fleet) -> Result<Value> {
     // Each host compiles `std` at its first use, which all at once would starve the rest.
     for host in &fleet.hosts {
         let step = format!("[[step]]\nid = \"warm\"\non = \"{}\"\nrun = \"std#echo\"\n", host.name);
-        launch(&operator, &worklet(fleet, &step)?, "?wait=25s").await?;
+        launch(&operator, &worklet(fleet, &step)?, Some(Span::seconds(25))).await?;
     }
     let worklet = worklet(fleet, "[[step]]\nid = \"all\"\non = \"*\"\nvisit = \"all\"\nrun = \"std#echo\"\n")?;
     let once = async || {
-        let (start, run) = (Instant::now(), launch(&operator, &worklet, "?wait=25s").await?);
+        let (start, run) = (Instant::now(), launch(&operator, &worklet, Some(Span::seconds(25))).await?);
         ensure!(run.status == Status::Succeeded && run.trail.len() == fleet.hosts.len(), "it ended as {}", run.status);
         Ok(start.elapsed())
     };
@@ -77,7 +78,7 @@ pub async fn parked(fleet: &Fleet) -> Result<Value> {
     let caller = async |_| {
         for _ in 0..PARKED / CALLERS {
             // They are parked only after a while, so a quick machine may fill the host.
-            while let Err(why) = launch(&operator, &worklet, "").await {
+            while let Err(why) = launch(&operator, &worklet, None).await {
                 ensure!(why.to_string().contains("limit"), why);
                 tokio::time::sleep(Duration::from_millis(100)).await;
             }

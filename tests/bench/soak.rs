@@ -14,8 +14,9 @@ use wvm::{
     author::{GaugeFiles, Own},
     local::Fleet,
     operator::Operator,
-    protocol::Applied,
 };
+use wvm_protocol::routes;
+use wvm_types::Span;
 use wvm_worklet::Status;
 
 use crate::rig::{held, launch, memory, worklet};
@@ -60,7 +61,7 @@ fn usage(fleet: &Fleet) -> Result<[f64; 3]> {
 pub async fn measure(fleet: &Fleet) -> Result<Value> {
     let (operator, clock) = (Operator::open(&fleet.home())?, std::env::var(CLOCK)?);
     let gauge = GaugeFiles::load(&Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/bench/soak.toml"), Own::Skip)?;
-    operator.post::<Applied>("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    operator.call_with(routes::APPLY.json(&gauge.sign(operator.signer())?), &gauge.uploads).await?;
     let run = worklet(
         fleet,
         "lock = { name = \"l\", keeper = \"host-2\" }\n\
@@ -79,7 +80,7 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
             let event = |it| json!({"specversion": "1.0", "id": format!("{day}/{round}/{it}"), "source": "s", "type": "t", "data": it});
             post("events", (0..EVENTS_A_ROUND).map(event).collect()).await?;
             post("alerts", json!({"alerts": [{"status": "firing", "labels": {"line": (day * 1000 + round as usize).to_string()}}]})).await?;
-            let ended = launch(&operator, &run, "?wait=20s").await?;
+            let ended = launch(&operator, &run, Some(Span::seconds(20))).await?;
             ensure!(ended.status == Status::RolledBack, "a run ended as {}: {:?}", ended.status, ended.error);
             tokio::time::sleep_until((start + DAY * (day as u32 - 1) + DAY * round / (ROUNDS_A_DAY + 4)).into()).await;
         }

@@ -89,7 +89,8 @@ async fn launch(operator: Operator, worklets: Arc<Vec<Worklet>>, runs: Vec<usize
         let mut random = StdRng::seed_from_u64(run as u64);
         let hosts = (0..3).map(|step| (format!("on{step}"), HOSTS[random.random_range(..HOSTS.len())].into()));
         let params = Object::from_iter(hosts.chain([("run".into(), run.into())]));
-        while let Err(trouble) = operator.launch(&worklets[Kind::of(run) as usize], &params, (id(run), false), "").await
+        while let Err(trouble) =
+            operator.launch(&worklets[Kind::of(run) as usize], &params, (id(run), false), None).await
         {
             assert!(!matches!(trouble, Trouble::Refused(..)), "run {run}: {trouble}");
             tokio::time::sleep(Duration::from_millis(50)).await;

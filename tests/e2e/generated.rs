@@ -54,7 +54,8 @@ fn a_fleets_answers_are_as_the_openapi_document_says() {
         let Some(schema) = operations.pointer("/get/responses/200/content/application~1json/schema") else { continue };
         let path = path.replace("runs/{id}", &format!("runs/{id}")).replace("/names", "/names?query=/hosts/*");
         if !path.contains('{') {
-            let answer: Value = fleet.runtime.block_on(operator.get(&path)).unwrap();
+            let body = fleet.runtime.block_on(operator.exchange(http::Method::GET, &path, Default::default())).unwrap();
+            let answer: Value = serde_json::from_slice(&body).unwrap();
             check(&json!({"allOf": [schema], "components": document["components"]}), &answer, &path);
             asked += 1;
         }

@@ -151,6 +151,11 @@ impl Span {
         Self(count as i64 * 86_400_000)
     }
 
+    /// A duration, to the millisecond below.
+    pub fn of(duration: Duration) -> Self {
+        Self(duration.as_millis().try_into().unwrap_or(i64::MAX))
+    }
+
     pub const fn as_millis(self) -> i64 {
         self.0
     }

@@ -3,21 +3,17 @@
 use std::{collections::BTreeSet, path::Path, time::Duration};
 
 use futures_util::{StreamExt as _, stream};
-use http::Method;
 use serde::Serialize;
 use tokio::net::TcpStream;
 use wvm_fleet::{Credentials, Links, clock};
 use wvm_gauges::Directive;
+use wvm_protocol::{Gauges, Health, Host, HostGraph, PartLoss, ProbeStatus, routes};
 use wvm_types::{
     Name, Span, Time, limits,
     text::{clip, join},
 };
 
-use crate::{
-    config::HostFile,
-    operator::Operator,
-    protocol::{ByHost, Directives, Gauges, Health, Host, HostGraph, PartLoss, ProbeStatus},
-};
+use crate::{config::HostFile, operator::Operator};
 
 /// Renewal has then been failing for months.
 const NEAR_ITS_END: Span = Span::days(90);
@@ -92,7 +88,7 @@ impl Findings {
         self.certificate(me, me.not_after);
         let ask = async |host: &Host| {
             let before = clock::now();
-            (before, operator.request_at::<Health>(&host.address, Method::GET, "/v1/health/here").await, clock::now())
+            (before, operator.call_at(&host.address, routes::HEALTH_HERE).await, clock::now())
         };
         let (answers, mut silent): (Vec<_>, _) =
             (stream::iter(&hosts).map(ask).buffered(AT_ONCE).collect().await, Vec::new());
@@ -108,8 +104,7 @@ impl Findings {
             }
         }
         // An operator need not reach every host, as long as the others do.
-        let mut relayed =
-            if silent.is_empty() { Vec::new() } else { operator.get::<ByHost<Health>>("/v1/health").await?.hosts };
+        let mut relayed = if silent.is_empty() { Vec::new() } else { operator.call(routes::HEALTH).await?.hosts };
         for (host, why) in silent {
             match relayed.extract_if(.., |it| it.host == host.name).next() {
                 Some(health) => drop(self.health(health)),
@@ -126,11 +121,11 @@ impl Findings {
         if hosts.iter().all(|host| !host.enrols || !host.alive) {
             self.add("fleet", "no host that is up can enrol or renew", "give one host `authority` in its file");
         }
-        self.gauges(&operator.get("/v1/gauges").await?);
-        for graph in operator.get::<ByHost<HostGraph>>("/v1/graph").await?.hosts {
+        self.gauges(&operator.call(routes::GAUGES).await?);
+        for graph in operator.call(routes::GRAPH).await?.hosts {
             self.links(&graph);
         }
-        for it in operator.get::<Directives>("/v1/decrees").await?.directives {
+        for it in operator.call(routes::DIRECTIVES).await?.directives {
             if let Directive::Freeze { host, .. } = it.directive {
                 let fix = "`wvm freeze --lift` when changes may go on";
                 self.add(

@@ -3,20 +3,18 @@
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
-    time::Duration,
 };
 
 use anyhow::{Context as _, Result, ensure};
-use http::Method;
 use serde_json::json;
 use wvm_fleet::{Authority, Credentials, Enrolment, Invitation, Links, clock, files::write_private, new_key};
-use wvm_types::{Identity, Kind, Labels, Name, text, to_json};
+use wvm_protocol::{ADMIN_ROLE, Join, routes};
+use wvm_types::{Identity, Kind, Labels, Name, text};
 
 use crate::{
     config::{self, HostFile},
     files::folder_of,
     operator::{self, Operator, Trouble},
-    protocol::{ADMIN_ROLE, Join, Joined},
 };
 
 const AUTHORITY_FILE: &str = "authority.key";
@@ -167,9 +165,8 @@ pub async fn join(invitation: Invitation, site: &Site, home: &Path) -> Result<st
     let key = Credentials::key_to_join(&dir)?;
     let link = Links::new(&invitation.credentials)?.to_address(&invitation.address).await;
     let link = link.map_err(|error| Trouble::Unreachable(error.to_string()))?;
-    let request = to_json(&Join { public_key: key.verifying_key().as_bytes()[..].into() });
-    let joined: Joined =
-        operator::answer(&link, link.request(Method::POST, "/v1/join", request.into(), Duration::from_secs(30)).await)?;
+    let request = Join { public_key: key.verifying_key().as_bytes()[..].into() };
+    let joined = operator::call_over(&link, routes::JOIN.json(&request)).await?;
     let credentials =
         Credentials::new(key, &joined.certificate, trust.clone()).context("the fleet gave a wrong certificate")?;
     match (invited.kind, &file) {

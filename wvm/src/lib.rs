@@ -8,7 +8,6 @@ pub mod builtin;
 pub mod cli;
 pub mod local;
 pub mod operator;
-pub mod protocol;
 
 mod backup;
 mod config;

@@ -13,7 +13,7 @@ use super::*;
 /// wait until the rest have been refused and the urgent commands have got through.
 fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<()> {
     let file = trial.write("worklet.toml", &format!("name = 'w'\n{}jacket.wake = 'never'", note("s", "a")));
-    let (clients, id) = ([(); 8].map(|()| trial.client()), wvm::protocol::new_run_id());
+    let (clients, id) = ([(); 8].map(|()| trial.client()), wvm_protocol::new_run_id());
     let charter = Worklet::load(&file, Own::Skip).unwrap().charter_for(Object::new(), id, "a".parse().unwrap(), false);
     let mut body = to_json(&clients[0].0.signer().sign(&charter));
     body.resize(bytes.max(body.len()), b' ');

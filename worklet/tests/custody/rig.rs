@@ -176,7 +176,7 @@ impl Rig {
     pub fn end(&mut self, outcome: Outcome) -> String {
         let mut calls = Calls::default();
         if outcome == Outcome::Ok {
-            calls.record(self.running.take().unwrap(), Some(Effect::Change), CallResult::Ok);
+            calls.record(self.running.take().unwrap(), Some(Effect::Change), CallResult::Done);
         }
         let result = match outcome {
             Outcome::Ok => Ok(Success { output: Value::Null, state: None }),

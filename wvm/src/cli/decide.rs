@@ -4,14 +4,12 @@ use anstream::println;
 use anyhow::{Result, ensure};
 use clap::{ArgGroup, Args};
 use wvm_fleet::clock;
+use wvm_protocol::routes;
 use wvm_types::{RunId, text::join};
 use wvm_worklet::{Report, Resolution, Status};
 
 use super::{Exit, Remote, given, paint, pair};
-use crate::{
-    operator::{Answer, Uploads},
-    protocol::Ordered,
-};
+use crate::operator::Answer;
 
 #[derive(Args)]
 pub struct Approve {
@@ -66,18 +64,15 @@ impl Resolve {
             retry: !self.fail,
             at: clock::now(),
         });
-        self.remote.output.show(
-            &operator.post::<Ordered>("/v1/resolutions", &order, &Uploads::new()).await?,
-            |ordered| {
-                if !ordered.unreachable.is_empty() {
-                    paint::warn(format_args!(
-                        "work may be repeated until these hosts hear of it: {}",
-                        join(&ordered.unreachable, ", ")
-                    ));
-                }
-                println!("{host} has taken the run over. To follow it: wvm status {id} --wait");
-            },
-        )
+        self.remote.output.show(&operator.call(routes::RESOLVE.json(&order)).await?, |ordered| {
+            if !ordered.unreachable.is_empty() {
+                paint::warn(format_args!(
+                    "work may be repeated until these hosts hear of it: {}",
+                    join(&ordered.unreachable, ", ")
+                ));
+            }
+            println!("{host} has taken the run over. To follow it: wvm status {id} --wait");
+        })
     }
 }
 

@@ -5,21 +5,18 @@ use std::path::PathBuf;
 use anstream::println;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
-use http::Method;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 use wvm_gauges::Source;
+use wvm_protocol::{
+    self as protocol, DeadLetter, DeadLetters, Delivery, EventQuery, Replayed, Subscribe, WaitQuery, routes,
+};
 use wvm_types::{
     Event, Name, limits,
     text::{clip, join, printable},
-    to_json,
 };
 
 use super::{Exit, Remote, paint};
-use crate::{
-    operator::{Operator, Uploads},
-    protocol::{self, ByHost, DeadLetter, DeadLetters, Delivery, Replayed, Subscribe},
-};
+use crate::operator::Operator;
 
 #[derive(Args)]
 pub struct Emit {
@@ -47,7 +44,7 @@ impl Emit {
         self.remote.via = self.remote.via.or(self.host);
         let (data, content_type) = self.file.as_deref().map_or(Ok((self.data, None)), super::schemas::payload)?;
         let request = protocol::Emit { kind: self.kind, data, schema: self.schema, content_type };
-        let event: Event = self.remote.operator().await?.post("/v1/events", &request, &Uploads::new()).await?;
+        let event: Event = self.remote.operator().await?.call(routes::EMIT.json(&request)).await?;
         self.remote.output.show(&event, |event| println!("Raised event {} on {}.", event.id, event.host))
     }
 }
@@ -94,21 +91,18 @@ impl Events {
         if self.replay {
             return self.replay().await;
         }
-        let mut path = format!("/v1/{}?limit={}", if self.dead { "dead-letters" } else { "events" }, self.limit);
-        path.extend(self.kind.map(|kind| format!("&type={}", utf8_percent_encode(&kind, NON_ALPHANUMERIC))));
-        path.extend(self.host.map(|host| format!("&host={host}")));
+        let query = EventQuery { kind: self.kind, host: self.host, limit: Some(self.limit.into()) };
         let (operator, output) = (self.remote.operator().await?, self.remote.output);
         if self.dead {
-            output.show(&operator.get(&path).await?, list_dead)
+            output.show(&operator.call(routes::DEAD_LETTERS.query(&query)).await?, list_dead)
         } else {
-            output.show(&operator.get(&path).await?, list)
+            output.show(&operator.call(routes::EVENTS.query(&query)).await?, list)
         }
     }
 
     async fn replay(self) -> Result<Exit> {
-        let wanted = to_json(&json!({"type": self.kind, "host": self.host}));
-        let answer = self.remote.operator().await?.exchange(Method::POST, "/v1/replays", wanted.into()).await?;
-        let replayed: ByHost<Replayed> = serde_json::from_slice(&answer)?;
+        let wanted = EventQuery { kind: self.kind, host: self.host, limit: None };
+        let replayed = self.remote.operator().await?.call(routes::REPLAY.json(&wanted)).await?;
         let sum = |count: fn(&Replayed) -> usize| replayed.hosts.iter().map(count).sum::<usize>();
         let (taken, dropped, dead) = (sum(|it| it.taken), sum(|it| it.dropped), sum(|it| it.still_dead));
         self.remote.output.show(&replayed, |replayed| {
@@ -132,7 +126,7 @@ impl Events {
             current: self.once,
             follow: self.follow,
         };
-        let first: Delivery = operator.post("/v1/subscriptions", &wish, &Uploads::new()).await?;
+        let first: Delivery = operator.call(routes::SUBSCRIBE.json(&wish)).await?;
         if first.id.is_none() {
             return self
                 .remote
@@ -152,7 +146,8 @@ pub(super) async fn follow(
     mut delivery: Delivery,
     line: impl Fn(&Event) -> Option<String>,
 ) -> Result<Exit> {
-    let path = format!("/v1/subscriptions/{}?wait=10s", delivery.id.take().unwrap_or_default());
+    let wait = WaitQuery { wait: Some(wvm_types::Span::seconds(10)) };
+    let collect = routes::COLLECT.at(delivery.id.take().unwrap_or_default()).query(&wait);
     paint::warn_unreachable(&delivery.unreachable);
     anstream::eprintln!("{}", paint::dim("Following. Ctrl-C stops."));
     loop {
@@ -166,7 +161,7 @@ pub(super) async fn follow(
                 return Ok(Exit::Succeeded);
             }
         }
-        delivery = operator.get(&path).await?;
+        delivery = operator.call(collect.clone()).await?;
     }
 }
 

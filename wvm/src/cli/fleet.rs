@@ -9,6 +9,7 @@ use serde_json::json;
 use tracing::Level;
 use tracing_subscriber::{Layer as _, filter::Targets, layer::SubscriberExt as _, util::SubscriberInitExt as _};
 use wvm_fleet::Enrolment;
+use wvm_protocol::{self as protocol, Host, Invited, routes};
 use wvm_types::{Kind, Labels, Name, Span, text::join};
 
 use super::{Exit, Home, Output, Remote, paint, pair, stop_signal};
@@ -17,9 +18,7 @@ use crate::{
     daemon,
     enrol::{self, Site},
     local::{Fleet, MOST_HOSTS},
-    operator::Uploads,
     pidfile,
-    protocol::{self, Host, Invited},
 };
 
 #[derive(Args)]
@@ -199,9 +198,8 @@ impl Invite {
                 self.name
             ));
         }
-        let invited: Invited = operator
-            .post("/v1/invitations", &protocol::Invite { who, lifetime: self.expires }, &Uploads::new())
-            .await?;
+        let invited: Invited =
+            operator.call(routes::INVITE.json(&protocol::Invite { who, lifetime: self.expires })).await?;
         self.remote.output.show(&invited, |invited| {
             eprintln!("This token enrols {} once, until {}. Give it to `wvm join` there.", self.name, invited.expires);
             println!("{}", invited.token);

@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use wvm_protocol::{RunQuery, routes};
 use wvm_types::Span;
 use wvm_worklet::Report;
 
@@ -38,12 +39,9 @@ impl<'a> Follower<'a> {
             if run.status.is_final() || left.is_zero() {
                 break;
             }
-            let after = if self.live { format!("&after={}", run.trail.len()) } else { String::new() };
-            match self
-                .operator
-                .get::<Report>(&format!("/v1/runs/{id}?wait={}ms{after}", left.min(POLL).as_millis()))
-                .await
-            {
+            let wait = Some(Span::of(left.min(POLL)));
+            let query = RunQuery { wait, after: self.live.then_some(run.trail.len()), urgent: None };
+            match self.operator.call(routes::RUN.at(id).query(&query)).await {
                 Ok(news) if (news.resolved, news.trail.len()) >= (run.resolved, run.trail.len()) => {
                     (run, last_seen) = (news, Instant::now())
                 }

@@ -9,6 +9,7 @@ use anstream::println;
 use anyhow::{Result, ensure};
 use clap::{Args, Subcommand};
 use wvm_gauges::{Deployment, Summary};
+use wvm_protocol::{Applied, GaugeStatus, Gauges, ProbeStatus, routes};
 use wvm_types::{
     Name,
     text::{clip, hint, join},
@@ -18,7 +19,6 @@ use super::{Exit, Remote, paint};
 use crate::{
     author::{GaugeFiles, Own},
     operator::Operator,
-    protocol::{Applied, GaugeStatus, Gauges, ProbeStatus},
 };
 
 const FIRST_SAMPLES: Duration = Duration::from_secs(3);
@@ -36,7 +36,8 @@ impl Apply {
         let files = GaugeFiles::load(&self.path, Own::Build)?;
         files.warnings().iter().for_each(paint::warn);
         let operator = self.remote.operator().await?;
-        let applied: Applied = operator.post("/v1/gauges", &files.sign(operator.signer())?, &files.uploads).await?;
+        let applied: Applied =
+            operator.call_with(routes::APPLY.json(&files.sign(operator.signer())?), &files.uploads).await?;
         if !files.gauge.probes.is_empty() {
             warn_unknown_probes(&operator, &applied).await;
         }
@@ -56,7 +57,7 @@ impl Apply {
 /// Waits a moment for the first samples, since a probe that is denied would otherwise be blind in silence.
 async fn warn_unknown_probes(operator: &Operator, applied: &Applied) {
     let start = Instant::now();
-    while let Ok(listed) = operator.get::<Gauges>("/v1/gauges").await {
+    while let Ok(listed) = operator.call(routes::GAUGES).await {
         let hosts = listed.gauges.iter().filter(|gauge| gauge.name == applied.name).flat_map(|gauge| &gauge.hosts);
         let probes = hosts.flat_map(|here| here.probes.iter().map(|(id, probe)| (&here.host, id, probe)));
         if start.elapsed() > FIRST_SAMPLES
@@ -95,7 +96,7 @@ enum Action {
 impl List {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
-        let listed: Gauges = operator.get("/v1/gauges").await?;
+        let listed: Gauges = operator.call(routes::GAUGES).await?;
         let Some(Action::Remove { name }) = self.action else {
             return self.remote.output.show(&listed, |listed| {
                 paint::warn_unreachable(&listed.unreachable);
@@ -107,7 +108,7 @@ impl List {
         };
         let names = || listed.gauges.iter().map(|gauge| &gauge.name);
         ensure!(names().any(|known| *known == name), "there is no gauge {name}: {}", hint(name.as_str(), names()));
-        let removed = operator.publish("/v1/gauges", &Deployment::removal(name, wvm_fleet::clock::now())).await?;
+        let removed = operator.publish(routes::APPLY, &Deployment::removal(name, wvm_fleet::clock::now())).await?;
         self.remote.output.show(&removed, |removed| {
             warn_pending(removed);
             println!("Removed {}.", removed.name);

@@ -4,13 +4,13 @@ use anstream::println;
 use anyhow::{Result, ensure};
 use clap::Args;
 use wvm_gauges::NodeStatus;
+use wvm_protocol::{ByHost, HostGraph, routes};
 use wvm_types::{
     Name,
     text::{clip, join, printable},
 };
 
 use super::{Exit, Remote, paint};
-use crate::protocol::{ByHost, HostGraph};
 
 #[derive(Args)]
 pub struct Graph {
@@ -23,7 +23,7 @@ pub struct Graph {
 
 impl Graph {
     pub(super) async fn main(self) -> Result<Exit> {
-        let mut graphs: ByHost<HostGraph> = self.remote.operator().await?.get("/v1/graph").await?;
+        let mut graphs: ByHost<HostGraph> = self.remote.operator().await?.call(routes::GRAPH).await?;
         if let Some(host) = &self.host {
             graphs.hosts.retain(|graph| graph.host == *host);
             ensure!(!graphs.hosts.is_empty(), "no host called {host} answers");

@@ -10,16 +10,14 @@ use serde_json::{Value, json};
 use wvm_fleet::clock;
 use wvm_gauges::Source;
 use wvm_jacket::MESSAGE;
+use wvm_protocol::{Delivery, Message, Progress, Sent, Subscribe, new_id, routes};
 use wvm_types::{
     Attributes, Event, Query, RunId, Span, limits,
     text::{clip, join, printable},
 };
 
 use super::{Exit, Remote, events, paint};
-use crate::{
-    operator::{Trouble, Uploads},
-    protocol::{Delivery, Message, Progress, Sent, Subscribe, new_id},
-};
+use crate::operator::Trouble;
 
 /// How long one request may take. The message is then sent again, which is harmless.
 const SLICE: Span = Span::seconds(10);
@@ -74,7 +72,7 @@ impl Send {
         let sent = loop {
             let start = clock::now();
             message.timeout = deadline.since(start).min(SLICE);
-            match operator.post::<Sent>("/v1/messages", &message, &Uploads::new()).await {
+            match operator.call(routes::SEND.json(&message)).await {
                 Ok(sent) => {
                     may_have_come |=
                         sent.residents.iter().any(|it| it.status != Progress::Undelivered && it.status < enough);
@@ -153,7 +151,7 @@ impl Watch {
         let when =
             id.map_or(format!("event.type.startsWith('{MESSAGE}{stem}')"), |id| format!("event.resident == '{id}'"));
         let wish = Subscribe { from: vec![Source::Messages].into(), when: Some(when), current: false, follow: true };
-        let first: Delivery = operator.post("/v1/subscriptions", &wish, &Uploads::new()).await?;
+        let first: Delivery = operator.call(routes::SUBSCRIBE.json(&wish)).await?;
         let line = |event: &Event| {
             let (name, attribute) =
                 (event.kind.strip_prefix(MESSAGE)?, |name: &str| event.attributes.get(name).unwrap_or(&Value::Null));

@@ -4,18 +4,14 @@ use anstream::println;
 use anyhow::{Result, bail};
 use bytesize::ByteSize;
 use clap::{Args, Subcommand};
+use wvm_protocol::{ByHost, Chore, Holder, Module, Modules, Tend, Tended, routes};
 use wvm_types::{
     Name,
     text::{clip, join, printable},
 };
 
 use super::{Exit, Remote, paint};
-use crate::{
-    operator::{Operator, Uploads},
-    protocol::{ByHost, Chore, Holder, Module, Modules, Tend, Tended},
-};
-
-const PATH: &str = "/v1/modules";
+use crate::operator::Operator;
 
 #[derive(Args)]
 pub struct List {
@@ -49,7 +45,7 @@ impl List {
         };
         let (chore, done) = match &self.action {
             None => {
-                let mut listed: Modules = operator.get(PATH).await?;
+                let mut listed: Modules = operator.call(routes::MODULES).await?;
                 listed
                     .modules
                     .retain(|it| it.holders.iter().any(|it| self.host.as_ref().is_none_or(|host| *host == it.host)));
@@ -64,7 +60,7 @@ impl List {
             Some(Action::Unpin { digest: text }) => (Chore::Unpin(digest(text).await?), "unpinned"),
             Some(Action::Prune) => (Chore::Prune, "removed"),
         };
-        let tended: ByHost<Tended> = operator.post(PATH, &Tend { chore, host: self.host }, &Uploads::new()).await?;
+        let tended: ByHost<Tended> = operator.call(routes::TEND_MODULES.json(&Tend { chore, host: self.host })).await?;
         output.show(&tended, |tended| {
             paint::warn_unreachable(&tended.unreachable);
             for Tended { host, modules, bytes, error } in &tended.hosts {
@@ -78,7 +74,7 @@ impl List {
 
 async fn find(operator: &Operator, text: &str) -> Result<Module> {
     let (mut all, start) =
-        (operator.get::<Modules>(PATH).await?.modules, text.trim_start_matches("sha256:").to_lowercase());
+        (operator.call(routes::MODULES).await?.modules, text.trim_start_matches("sha256:").to_lowercase());
     all.retain(|it| it.digest.to_string().starts_with(&start));
     match (all.pop(), all.len()) {
         (Some(only), 0) => Ok(only),

@@ -6,10 +6,9 @@ use anstream::println;
 use anyhow::{Context as _, Result, bail, ensure};
 use bytes::Bytes;
 use clap::Args;
-use http::Method;
-use serde::Deserialize;
 use serde_json::json;
 use wvm_fleet::{clock, files::write_private};
+use wvm_protocol::{self as protocol, Resident, ResidentQuery, routes};
 use wvm_types::{
     Digest, Name, RunId, Span, limits,
     text::{join, printable},
@@ -20,8 +19,7 @@ use wvm_worklet::{PlacementOrder, VerifiedResident, Verifier, custody::Arrival, 
 use super::{Exit, Remote, names::look_up, paint};
 use crate::{
     files,
-    operator::{Operator, Trouble, Uploads},
-    protocol::{self, Resident, Residents},
+    operator::{Operator, Trouble},
 };
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
@@ -38,7 +36,7 @@ struct Patience {
 }
 
 async fn find(operator: &Operator, id: RunId) -> Result<Resident> {
-    let page: Residents = operator.get(&format!("/v1/residents?from={id}&limit=1")).await?;
+    let page = operator.call(routes::RESIDENTS.query(&ResidentQuery::page(Some(id), 1))).await?;
     match page.residents.into_iter().find(|it| it.id == id) {
         Some(resident) => Ok(resident),
         None if page.unreachable.is_empty() => bail!("no host has that resident, {id}: `wvm residents` lists them"),
@@ -73,10 +71,7 @@ async fn at(remote: &Remote, host: &Name) -> Result<Operator> {
 }
 
 async fn save(remote: &Remote, resident: &Resident) -> Result<Bytes> {
-    Ok(at(remote, &resident.host)
-        .await?
-        .exchange(Method::GET, &format!("/v1/checkpoints/{}", resident.id), Bytes::new())
-        .await?)
+    Ok(at(remote, &resident.host).await?.call(routes::CHECKPOINT.at(resident.id)).await?.0)
 }
 
 fn open(operator: &Operator, checkpoint: &[u8]) -> Result<VerifiedResident> {
@@ -92,14 +87,9 @@ impl Patience {
         placement_order: PlacementOrder,
         checkpoint: &[u8],
     ) -> Result<Exit> {
-        #[derive(Deserialize)]
-        struct Summoned {
-            resident: RunId,
-        }
         let (deadline, signed) = (placement_order.at + self.timeout, operator.signer().sign(&placement_order));
-        let body = [&to_json(&signed)[..], b"\n", checkpoint].concat().into();
-        let Summoned { resident: id } =
-            serde_json::from_slice(&at(&self.remote, to).await?.exchange(Method::POST, "/v1/summonses", body).await?)?;
+        let body = [&to_json(&signed)[..], b"\n", checkpoint].concat();
+        let id = at(&self.remote, to).await?.call(routes::PLACE_RESIDENT.bytes(body)).await?.resident;
         let is_new = id != placement_order.resident;
         let resident = loop {
             match find(operator, id).await {
@@ -293,14 +283,14 @@ impl Drain {
         let (Patience { timeout, remote }, start) = (&self.patience, clock::now());
         let operator = at(remote, &self.host).await?;
         let drain: protocol::Drain =
-            operator.post("/v1/drain", &protocol::Drain { draining: !self.undo }, &Uploads::new()).await?;
+            operator.call(routes::DRAIN.json(&protocol::Drain { draining: !self.undo })).await?;
         if !drain.draining {
             return remote.output.show(&json!({"host": self.host, "draining": false}), |_| {
                 println!("{} is back in service.", self.host)
             });
         }
         let staying = loop {
-            let here: Vec<Resident> = operator.get(&format!("/v1/residents/here?limit={}", limits::PAGE)).await?;
+            let here = operator.call(routes::RESIDENTS_HERE.query(&ResidentQuery::page(None, limits::PAGE))).await?;
             let is_going = |it: &Resident| it.may_move && (it.follow.is_none() || clock::now() < start + FOLLOWERS);
             if clock::now() >= start + *timeout || !here.iter().any(is_going) {
                 break here;

@@ -5,19 +5,16 @@ use std::{collections::BTreeSet, io::Write as _};
 use anstream::println;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::json;
 use wvm_fleet::{Author, Binding, Found, Meaning, clock};
+use wvm_protocol::{Listed, NameQuery, Spread, routes};
 use wvm_types::{
     Digest, Path, Query, Span,
     text::{clip, join, printable},
 };
 
 use super::{Exit, Remote, paint};
-use crate::{
-    operator::{Operator, Trouble, Uploads},
-    protocol::{Listed, Spread},
-};
+use crate::operator::{Operator, Trouble};
 
 #[derive(Args)]
 pub struct List {
@@ -36,8 +33,8 @@ fn query_or_labels(text: &str) -> Result<Query, String> {
 }
 
 pub(super) async fn look_up(operator: &Operator, query: &Query, after: Option<Digest>) -> Result<Listed, Trouble> {
-    let wait = after.map(|version| format!("&after={version}&wait=20s")).unwrap_or_default();
-    operator.get(&format!("/v1/names?query={}{wait}", utf8_percent_encode(&query.to_string(), NON_ALPHANUMERIC))).await
+    let wait = after.map_or(Span::ZERO, |_| Span::seconds(20));
+    operator.call(routes::NAMES.query(&NameQuery { query: query.clone(), after, wait })).await
 }
 
 fn row(Found { name, target, entry }: &Found) -> [String; 4] {
@@ -106,7 +103,7 @@ async fn issue(operator: &Operator, name: &Path, meaning: Option<Meaning>, lasts
     let at = clock::now();
     let binding =
         Binding { name: name.clone(), at, until: lasts.map(|lasts| at + lasts), author: Author::Operator, meaning };
-    let spread: Spread = operator.post("/v1/names", &[operator.signer().sign(&binding)], &Uploads::new()).await?;
+    let spread: Spread = operator.call(routes::BIND.json(&vec![operator.signer().sign(&binding)])).await?;
     spread.pending.iter().for_each(|(host, why)| paint::warn(format_args!("not in effect on {host}: {why}")));
     Ok(spread)
 }

@@ -8,6 +8,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use wvm_fleet::clock;
 use wvm_gauges::Directive;
+use wvm_protocol::{AuditQuery, Change, Directives, routes};
 use wvm_types::{
     Kind, Name, Time, limits,
     text::{hint, join, printable},
@@ -19,10 +20,7 @@ use crate::{
     config::HostFile,
     doctor::{Finding, Findings},
     operator::Operator,
-    protocol::{self, Change, Directives, Gauges},
 };
-
-const DIRECTIVES: &str = "/v1/decrees";
 
 async fn check_host(operator: &Operator, name: &Name) -> Result<()> {
     let hosts: Vec<Name> = operator.hosts().await?.hosts.into_iter().map(|it| it.name).collect();
@@ -32,7 +30,7 @@ async fn check_host(operator: &Operator, name: &Name) -> Result<()> {
 
 /// A host that has not heard is not bound yet, so that is no success.
 async fn directive(remote: &Remote, operator: &Operator, directive: Directive, done: String) -> Result<Exit> {
-    let applied = operator.publish(DIRECTIVES, &directive.clone().issue(clock::now())).await?;
+    let applied = operator.publish(routes::ISSUE_DIRECTIVE, &directive.clone().issue(clock::now())).await?;
     remote.output.show(&json!({"decree": directive, "pending": applied.pending}), |_| {
         warn_pending(&applied);
         println!("{done}");
@@ -68,7 +66,7 @@ impl Freeze {
             );
             return directive(&self.remote, &operator, Directive::Freeze { host, reason: self.reason }, done).await;
         }
-        let (thaw, standing) = (Directive::Thaw { host }, operator.get::<Directives>(DIRECTIVES).await?.directives);
+        let (thaw, standing) = (Directive::Thaw { host }, operator.call(routes::DIRECTIVES).await?.directives);
         ensure!(
             standing.iter().any(|it| it.directive.name() == thaw.name()),
             "there is no freeze of {whose}: `wvm doctor` lists them"
@@ -92,7 +90,7 @@ impl Revoke {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator_with_urgency(true).await?;
         let Some(name) = self.name else {
-            let mut listed: Directives = operator.get(DIRECTIVES).await?;
+            let mut listed: Directives = operator.call(routes::DIRECTIVES).await?;
             listed.directives.retain(|it| matches!(it.directive, Directive::Revoke { .. }));
             let rows = listed.directives.iter().filter_map(|it| match &it.directive {
                 Directive::Revoke { kind, name } => {
@@ -105,7 +103,7 @@ impl Revoke {
         let (kind, mut done) = (if self.operator { Kind::Operator } else { Kind::Host }, String::new());
         if self.operator {
             ensure!(name != operator.signer().identity.name, "that is you: have another administrator do it");
-            let gauges = operator.get::<Gauges>("/v1/gauges").await?.gauges;
+            let gauges = operator.call(routes::GAUGES).await?.gauges;
             done.extend(
                 gauges.iter().filter(|it| it.signer == name).map(|it| {
                     format!("\nGauge {} was theirs, and has stopped: apply it again if it is sound.", it.name)
@@ -177,16 +175,15 @@ pub struct Audit {
 
 impl Audit {
     pub(super) async fn main(self) -> Result<Exit> {
-        let mut path = format!("/v1/audit?limit={}", self.limit);
-        path.extend(self.host.map(|host| format!("&host={host}")));
-        path.extend(self.before.map(|time| format!("&before={time}")));
+        let request =
+            routes::AUDIT.query(&AuditQuery { host: self.host, before: self.before, limit: Some(self.limit.into()) });
         let row = |it: &Change| {
             let by = it.rule.as_ref().map_or(it.signer.to_string(), |rule| format!("{rule}, of {}", it.signer));
             let step = format!("{}/{}{}", it.worklet, it.step, if it.undo { " (undo)" } else { "" });
             let outcome = it.outcome.map_or("under way".into(), |it| it.to_string());
             [it.at.to_string(), it.host.to_string(), it.capability.to_string(), outcome, step, it.run.to_string(), by]
         };
-        self.remote.output.show(&self.remote.operator().await?.get::<protocol::Audit>(&path).await?, |audit| {
+        self.remote.output.show(&self.remote.operator().await?.call(request).await?, |audit| {
             paint::warn_unreachable(&audit.unreachable);
             match &audit.changes[..] {
                 [] => println!("No changes."),

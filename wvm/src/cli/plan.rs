@@ -5,6 +5,7 @@ use anyhow::Result;
 use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
+use wvm_protocol::Host;
 use wvm_types::{
     Capability, Name, Portion,
     text::{join, printable},
@@ -12,12 +13,9 @@ use wvm_types::{
 use wvm_worklet::{Step, Target, Visit};
 
 use super::{Exit, Remote, paint, runs::Launch};
-use crate::{
-    author::{
-        Own,
-        chart::{Edge, Stop, chart, describe_target},
-    },
-    protocol::Host,
+use crate::author::{
+    Own,
+    chart::{Edge, Stop, chart, describe_target},
 };
 
 #[derive(Args)]

@@ -7,6 +7,7 @@ use anyhow::Result;
 use clap::{ArgGroup, Args};
 use serde_json::Value;
 use wvm_fleet::clock;
+use wvm_protocol::{Fate, WaitQuery, routes};
 use wvm_types::{
     Name, RunId, Span,
     text::{join, printable},
@@ -14,10 +15,6 @@ use wvm_types::{
 use wvm_worklet::{Amendment, Edit};
 
 use super::{Exit, Remote, paint, pair};
-use crate::{
-    operator::Uploads,
-    protocol::{Amended, Fate},
-};
 
 const POLL: Duration = Duration::from_secs(15);
 
@@ -71,8 +68,8 @@ impl Reroute {
         let until = Instant::now() + timeout.duration();
         let amended = loop {
             let wait = until.saturating_duration_since(Instant::now()).min(POLL);
-            let path = format!("/v1/amendments?wait={}ms", wait.as_millis());
-            let amended: Amended = operator.post(&path, &order, &Uploads::new()).await?;
+            let query = WaitQuery { wait: Some(Span::of(wait)) };
+            let amended = operator.call(routes::AMEND.query(&query).json(&order)).await?;
             if amended.outcome != Fate::Pending || wait < POLL {
                 break amended;
             }

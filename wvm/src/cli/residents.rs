@@ -4,6 +4,7 @@ use anstream::println;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use wvm_fleet::clock;
+use wvm_protocol::{Resident, ResidentQuery, Residents, routes};
 use wvm_types::{
     RunId, limits,
     text::{clip, printable},
@@ -11,10 +12,6 @@ use wvm_types::{
 use wvm_worklet::custody::{Order, Verb};
 
 use super::{Exit, Remote, paint};
-use crate::{
-    operator::Uploads,
-    protocol::{Resident, Residents},
-};
 
 #[derive(Args)]
 #[command(args_conflicts_with_subcommands = true)]
@@ -55,16 +52,13 @@ impl List {
             Some(Command::Wake { id }) => (id, Verb::Wake, "Woke"),
             Some(Command::Cancel { id }) => (id, Verb::Cancel, "Cancelled"),
             None => {
-                let filters = [("run", self.run), ("from", self.from)];
-                let filters: String =
-                    filters.iter().filter_map(|(key, id)| Some(format!("&{key}={}", (*id)?))).collect();
-                return output
-                    .show(&operator.get(&format!("/v1/residents?limit={}{filters}", self.limit)).await?, list);
+                let query = ResidentQuery { run: self.run, from: self.from, limit: Some(self.limit.into()) };
+                return output.show(&operator.call(routes::RESIDENTS.query(&query)).await?, list);
             }
         };
         let resident = super::moves::identify(&operator, &resident).await?.id;
         let order = operator.signer().sign(&Order { resident, verb, at: clock::now() });
-        output.show(&operator.post("/v1/residents", &order, &Uploads::new()).await?, |it: &Resident| {
+        output.show(&operator.call(routes::ORDER_RESIDENT.json(&order)).await?, |it: &Resident| {
             println!("{done} step {} of {} on {}", it.step, it.worklet, it.host);
         })
     }

@@ -6,6 +6,7 @@ use anstream::println;
 use anyhow::{Result, ensure};
 use clap::Args;
 use http::StatusCode;
+use wvm_protocol::{Cursor, PageQuery, new_run_id, routes};
 use wvm_types::{Digest, Name, Object, RunId, Span, limits, text::clip};
 use wvm_worklet::{Report, Status};
 
@@ -14,7 +15,6 @@ use crate::{
     author::{Own, Worklet},
     operator::{Operator, Trouble},
     profile,
-    protocol::{Cursor, Runs, new_run_id},
 };
 
 /// A worklet and its parameters.
@@ -74,7 +74,7 @@ impl Run {
                     // The run may outlast the hosts that the operator's file lists.
                     operator.hosts().await?;
                 }
-                operator.launch(&worklet, &params, (id, self.dry_run), "").await?
+                operator.launch(&worklet, &params, (id, self.dry_run), None).await?
             }
         };
         if self.detach {
@@ -87,7 +87,7 @@ impl Run {
         if self.key.is_none() {
             return Ok(None);
         }
-        match operator.get::<Report>(&format!("/v1/runs/{id}")).await {
+        match operator.report(id).await {
             Err(Trouble::Refused(StatusCode::NOT_FOUND, _)) => Ok(None),
             found => {
                 let run = found?;
@@ -136,7 +136,7 @@ pub struct Show {
 impl Show {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
-        let run = operator.get(&format!("/v1/runs/{}", self.id)).await?;
+        let run = operator.report(self.id).await?;
         follow(&self.remote, &operator, run, if self.wait { self.timeout } else { Some(Span::ZERO) })
             .await
             .map(|run| exit(&run))
@@ -156,7 +156,7 @@ pub struct Cancel {
 impl Cancel {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator_with_urgency(true).await?;
-        let run: Report = operator.get(&format!("/v1/runs/{}", self.id)).await?;
+        let run: Report = operator.report(self.id).await?;
         let mut untold = Vec::new();
         if !run.status.is_final() {
             untold = operator.cancel(self.id).await?.unreachable;
@@ -196,10 +196,13 @@ pub struct List {
 
 impl List {
     pub(super) async fn main(self) -> Result<Exit> {
-        let mut path = format!("/v1/runs?limit={}&unfinished={}", self.limit, self.unfinished);
-        path.extend(self.name.map(|name| format!("&name={name}")));
-        path.extend(self.before.map(|before| format!("&before={before}")));
-        self.remote.output.show(&self.remote.operator().await?.get::<Runs>(&path).await?, |page| {
+        let query = PageQuery {
+            name: self.name,
+            before: self.before,
+            limit: Some(self.limit.into()),
+            unfinished: self.unfinished,
+        };
+        self.remote.output.show(&self.remote.operator().await?.call(routes::RUNS.query(&query)).await?, |page| {
             paint::warn_unreachable(&page.unreachable);
             if page.runs.is_empty() {
                 return println!("No runs.");

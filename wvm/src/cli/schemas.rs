@@ -8,10 +8,10 @@ use std::{
 use anstream::println;
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::{Args, Subcommand};
-use http::Method;
 use serde_json::{Value, json};
 use wvm_fleet::clock;
 use wvm_gauges::Deployment;
+use wvm_protocol::{Applied, ModuleQuery, Published, Schemas, routes};
 use wvm_schemas::{Bundle, Listing, Packed, xml};
 use wvm_types::{
     limits,
@@ -23,10 +23,7 @@ use crate::{
     author::{BundleFiles, Own, Trial},
     files,
     operator::Operator,
-    protocol::{Applied, Published, Schemas},
 };
-
-const PATH: &str = "/v1/schemas";
 
 #[derive(Args)]
 pub struct Schema {
@@ -70,7 +67,7 @@ impl Schema {
         let remote = &self.remote;
         match &self.action {
             Action::Add { path } => add(remote, BundleFiles::load(path, Own::Build)?).await,
-            Action::Ls => remote.output.show(&remote.operator().await?.get(PATH).await?, list),
+            Action::Ls => remote.output.show(&remote.operator().await?.call(routes::SCHEMAS).await?, list),
             Action::Show { name } => show(remote, name).await,
             Action::Rm { name } => remove(remote, name).await,
             Action::Try { payload, bundles } => try_out(remote, payload, bundles).await,
@@ -84,7 +81,7 @@ fn covers(listing: &Listing) -> String {
 
 async fn add(remote: &Remote, BundleFiles { bundle, uploads, .. }: BundleFiles) -> Result<Exit> {
     let (operator, listing) = (remote.operator().await?, &bundle.listing);
-    for Published { listing: other, .. } in operator.get::<Schemas>(PATH).await?.schemas {
+    for Published { listing: other, .. } in operator.call(routes::SCHEMAS).await?.schemas {
         if let Some(claim) =
             other.covers.iter().find(|claim| other.name != listing.name && listing.covers.contains(claim))
         {
@@ -95,7 +92,7 @@ async fn add(remote: &Remote, BundleFiles { bundle, uploads, .. }: BundleFiles) 
         }
     }
     let signed = operator.signer().sign(&Deployment::of_schema(listing.clone(), clock::now()));
-    let applied: Applied = operator.post(PATH, &signed, &uploads).await?;
+    let applied: Applied = operator.call_with(routes::PUBLISH_SCHEMA.json(&signed), &uploads).await?;
     let mut added = json!(listing);
     (added["found"], added["pending"]) = (json!(bundle.found), json!(applied.pending));
     remote.output.show(&added, |_| {
@@ -131,7 +128,7 @@ fn list(listed: &Schemas) {
 
 /// The lowest revision first.
 async fn find(operator: &Operator, name: &str) -> Result<Vec<Arc<Listing>>> {
-    let all: Vec<_> = operator.get::<Schemas>(PATH).await?.schemas.into_iter().map(|it| it.listing).collect();
+    let all: Vec<_> = operator.call(routes::SCHEMAS).await?.schemas.into_iter().map(|it| it.listing).collect();
     let found: Vec<_> = all.iter().filter(|it| it.name.as_str() == name || it.to_string() == name).cloned().collect();
     ensure!(!found.is_empty(), "there is no schema {name}: {}", hint(name, all.iter().map(ToString::to_string)));
     Ok(found)
@@ -140,9 +137,7 @@ async fn find(operator: &Operator, name: &str) -> Result<Vec<Arc<Listing>>> {
 async fn show(remote: &Remote, name: &str) -> Result<Exit> {
     let operator = remote.operator().await?;
     let listing = find(&operator, name).await?.pop().context("there is none")?;
-    let bytes = operator
-        .exchange(Method::GET, &format!("/v1/modules/{}?fetch=true", listing.digest), Default::default())
-        .await?;
+    let bytes = operator.call(routes::MODULE.at(listing.digest).query(&ModuleQuery { fetch: true })).await?.0;
     let bundle = Bundle::unpack(&listing, &bytes).map_err(anyhow::Error::msg)?;
     let Packed { spec, files, .. } = serde_json::from_slice(&bytes)?;
     let (mut shown, own) = (json!(listing), toml::to_string(&spec)?);
@@ -160,7 +155,9 @@ async fn show(remote: &Remote, name: &str) -> Result<Exit> {
 async fn remove(remote: &Remote, name: &str) -> Result<Exit> {
     let (operator, mut removed) = (remote.operator().await?, Vec::new());
     for listing in find(&operator, name).await? {
-        warn_pending(&operator.publish(PATH, &Deployment::removal(listing.key(), clock::now())).await?);
+        warn_pending(
+            &operator.publish(routes::PUBLISH_SCHEMA, &Deployment::removal(listing.key(), clock::now())).await?,
+        );
         removed.push(listing.to_string());
     }
     remote.output.show(&json!({"removed": removed}), |_| println!("Removed {}.", join(&removed, ", ")))

@@ -8,6 +8,7 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use wvm_fleet::clock;
 use wvm_gauges::Switch;
+use wvm_protocol::{ByHost, Events, GaugeOnHost, Gauges, Sample, Sampled, routes};
 use wvm_types::{
     Name, Span, limits,
     text::{hint, join},
@@ -18,10 +19,7 @@ use super::{
     gauges::{describe_probe, warn_pending},
     paint,
 };
-use crate::{
-    operator::{Operator, Uploads},
-    protocol::{ByHost, Events, GaugeOnHost, Gauges, Sample, Sampled},
-};
+use crate::operator::Operator;
 
 #[derive(Clone)]
 struct Part(Name, Option<Name>);
@@ -44,7 +42,7 @@ impl Part {
         what: &str,
         ids: fn(&GaugeOnHost) -> Vec<&Name>,
     ) -> Result<()> {
-        let (Self(name, part), listed) = (self, operator.get::<Gauges>("/v1/gauges").await?);
+        let (Self(name, part), listed) = (self, operator.call(routes::GAUGES).await?);
         let gauge = listed.gauges.iter().find(|gauge| gauge.name == *name);
         let gauge = gauge.with_context(|| {
             format!("there is no gauge {name}: {}", hint(name.as_str(), listed.gauges.iter().map(|it| &it.name)))
@@ -67,7 +65,7 @@ impl Part {
 
 async fn issue(remote: &Remote, operator: &Operator, switch: Switch, done: String) -> Result<Exit> {
     let applied =
-        operator.publish("/v1/gauges", &switch.clone().issue(clock::now()).map_err(anyhow::Error::msg)?).await?;
+        operator.publish(routes::APPLY, &switch.clone().issue(clock::now()).map_err(anyhow::Error::msg)?).await?;
     remote.output.show(&json!({"switch": switch, "pending": applied.pending}), |_| {
         warn_pending(&applied);
         println!("{done}{}.", join(switch.host.iter().map(|host| format!(", on {host}")), ""));
@@ -108,8 +106,7 @@ impl Silence {
             (self.rules, if self.lift { Default::default() } else { clock::now() + self.lasts });
         let switch = Switch { gauge, part, host: self.host, key: self.key, until: Some(until), active: None };
         if self.lift {
-            let silences =
-                operator.get::<Gauges>("/v1/gauges").await?.gauges.into_iter().flat_map(|gauge| gauge.silences);
+            let silences = operator.call(routes::GAUGES).await?.gauges.into_iter().flat_map(|gauge| gauge.silences);
             ensure!(
                 silences.into_iter().any(|it| it.name() == switch.name()),
                 "there is no such silence: `wvm gauges` lists them"
@@ -159,7 +156,7 @@ impl Probes {
             Some(Order::Activate(probe)) => (probe, Some(true)),
             Some(Order::Deactivate(probe)) => (probe, Some(false)),
             Some(Order::Sample(probe)) => (probe, None),
-            None => return self.list(operator.get("/v1/gauges").await?),
+            None => return self.list(operator.call(routes::GAUGES).await?),
         };
         let (gauge, probe) = (name.0.clone(), name.1.clone().context("name the probe as GAUGE/PROBE")?);
         name.check(&operator, self.host.as_ref(), "probe", |here| here.probes.keys().collect()).await?;
@@ -174,7 +171,7 @@ impl Probes {
             .await;
         }
         let taken: ByHost<Sampled> =
-            operator.post("/v1/samples", &Sample { gauge, probe, host: self.host }, &Uploads::new()).await?;
+            operator.call(routes::SAMPLE.json(&Sample { gauge, probe, host: self.host })).await?;
         let unknown =
             || taken.hosts.iter().filter_map(|it| Some(format!("unknown on {}: {}", it.host, it.unknown.as_ref()?)));
         self.remote.output.show(&taken, |taken| {

@@ -14,15 +14,12 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_fleet::clock;
 use wvm_gauges::Switch;
+use wvm_protocol::{Amended, Applied, Ordered, WaitQuery, new_run_id, routes};
 use wvm_types::{Name, Object, Power, RunId, Span};
 use wvm_worklet::{Amendment, Edit, Report};
 
 use super::{Console, Problem, shelf};
-use crate::{
-    author::chart::chart,
-    operator::{Answer, Uploads},
-    protocol::{Amended, Applied, Ordered, new_run_id},
-};
+use crate::{author::chart::chart, operator::Answer};
 
 type Shared = State<Arc<Console>>;
 type Reply<T> = Result<Json<T>, Problem>;
@@ -69,7 +66,7 @@ async fn launch(console: Shared, Json(Launch { path, params, dry_run }): Json<La
     let places = console.worklets.clone();
     let worklet = tokio::task::spawn_blocking(move || shelf::load(&places, &path)).await??;
     let (params, id) = (worklet.plan.bind(&params).map_err(anyhow::Error::msg)?, new_run_id());
-    Ok(Json(console.operator.launch(&worklet, &params, (id, dry_run), "").await?))
+    Ok(Json(console.operator.launch(&worklet, &params, (id, dry_run), None).await?))
 }
 
 /// The report, with what its signatures say besides: the route, who signed each entry, and what is asked of a person.
@@ -109,7 +106,8 @@ async fn cancel(console: Shared, Path(id): Path<RunId>) -> Reply<Ordered> {
 
 async fn reroute(console: Shared, Path(run): Path<RunId>, Json(edit): Json<Edit>) -> Reply<Amended> {
     let order = console.operator.signer().sign(&Amendment { run, edits: vec![edit], at: clock::now() });
-    Ok(Json(console.operator.post("/v1/amendments?wait=5s", &order, &Uploads::new()).await?))
+    let query = WaitQuery { wait: Some(Span::seconds(5)) };
+    Ok(Json(console.operator.call(routes::AMEND.query(&query).json(&order)).await?))
 }
 
 #[derive(Deserialize)]
@@ -127,5 +125,5 @@ async fn silence(console: Shared, Json(Silence { gauge, part, host, key, lasts }
     let until = Some(lasts.map(|lasts| clock::now() + lasts).unwrap_or_default());
     let word =
         Switch { gauge, part, host, key, until, active: None }.issue(clock::now()).map_err(anyhow::Error::msg)?;
-    Ok(Json(console.operator.publish("/v1/gauges", &word).await?))
+    Ok(Json(console.operator.publish(routes::APPLY, &word).await?))
 }

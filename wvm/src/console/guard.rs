@@ -15,9 +15,8 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::json;
 use tokio::sync::watch;
+use wvm_protocol::new_id;
 use wvm_types::Digest;
-
-use crate::protocol::new_id;
 
 const SESSIONS: usize = 32;
 const HEADERS: [(&str, &str); 5] = [

@@ -14,9 +14,10 @@ use wvm_adapters::{
 };
 use wvm_fleet::clock;
 use wvm_gauges::Signal;
+use wvm_protocol::PageQuery;
 use wvm_types::{Capability, Effect, Fault, Found, Identity, Name, Query, RunId, Time};
 
-use super::{Node, runs::PageQuery};
+use super::Node;
 
 /// A step or a probe, as the maker of calls and events.
 pub struct CallSource {

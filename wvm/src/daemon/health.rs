@@ -4,10 +4,10 @@ use anyhow::Result;
 use futures_util::future::join_all;
 use rand::seq::IndexedRandom as _;
 use wvm_fleet::clock;
+use wvm_protocol::{Health, JournalLoss};
 use wvm_types::Span;
 
 use super::Node;
-use crate::protocol::{Health, JournalLoss};
 
 /// How many other hosts each one tries to reach.
 const TRIED: usize = 16;

@@ -54,7 +54,7 @@ use crate::{
 };
 
 pub(crate) use node::Node;
-pub use {api::openapi, listener::serve_plain, peers::complaint};
+pub use {api::openapi, listener::serve_plain};
 
 /// Holds the daemon's process id, and is locked for as long as that runs.
 pub const LOCK_FILE: &str = "daemon.pid";

@@ -3,24 +3,24 @@
 use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
 
 use bytes::Bytes;
-use http::{Method, StatusCode};
+use http::StatusCode;
 use lru::LruCache;
 use parking_lot::Mutex;
 use rand::seq::SliceRandom as _;
 use tracing::{debug, info, warn};
 use wvm_fleet::clock;
+use wvm_protocol::{ModuleQuery, complaint, peer, routes};
 use wvm_registry::{Error, oci};
 use wvm_sandbox::Module;
-use wvm_types::{Digest, Name, Span, Time, text::join, to_json};
+use wvm_types::{Digest, Name, Span, Time, text::join};
 use wvm_worklet::Run;
 
 use super::{
     Node,
-    peers::{QUESTION, TRANSFER, complaint},
+    peers::{QUESTION, TRANSFER},
 };
 use crate::builtin::{STD, STD_DIGEST};
 
-pub const PREFETCH_PATH: &str = "/peer/v1/prefetch";
 const HOSTS_AHEAD: usize = 8;
 /// How many hosts are asked for a module before giving up for now.
 const SOURCES: usize = 32;
@@ -80,9 +80,11 @@ impl Node {
         let mut asked = HashSet::from([&self.name]);
         let sources: Vec<&Name> =
             likely.iter().chain(&others).filter(|host| asked.insert(host)).take(SOURCES).collect();
-        let (path, mut answers, mut may_return) = (format!("/v1/modules/{digest}"), Vec::new(), false);
+        let request = routes::MODULE.at(digest).query(&ModuleQuery { fetch: false });
+        let mut answers = Vec::new();
+        let mut may_return = false;
         for host in sources {
-            let why = match self.request(host, Method::GET, &path, Bytes::new(), TRANSFER).await {
+            let why = match self.request(host, request.clone(), TRANSFER).await {
                 Ok(reply) if reply.status.is_success() => match wvm_registry::check(digest, &reply.body) {
                     Ok(()) => {
                         info!(module = %digest.short(), from = %host, "fetched a module");
@@ -129,12 +131,13 @@ impl Node {
             if modules.filter(|module| self.prefetch_hints.is_news(&host, **module, now)).count() == 0 {
                 continue;
             }
-            let (node, charter) = (self.clone(), to_json(&run.envelope().charter));
+            let node = self.clone();
+            let request = peer::PREFETCH.json(&run.envelope().charter);
             let modules: Vec<Digest> = run.charter.modules.values().copied().collect();
             self.tasks.spawn("a hint to fetch modules", async move {
                 if host == node.name {
                     node.prefetch(&modules, &[]).await;
-                } else if let Err(why) = node.ask(&host, PREFETCH_PATH, Some(charter.into()), QUESTION).await {
+                } else if let Err(why) = node.ask(&host, request, QUESTION).await {
                     debug!(%host, "could not ask for a prefetch: {why}");
                 }
             });

@@ -3,15 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result};
-use bytes::Bytes;
 use tracing::{info, warn};
 use wvm_fleet::{RENEW_WITHIN, clock, tls};
+use wvm_protocol::routes;
 use wvm_types::Blob;
 
 use super::{Node, peers::QUESTION, settings::Settings};
-use crate::{config::identity_dir, protocol::Renewed};
+use crate::config::identity_dir;
 
-pub const RENEWALS_PATH: &str = "/v1/renewals";
 const LOOK_EVERY: Duration = Duration::from_secs(3600);
 
 impl Node {
@@ -39,10 +38,10 @@ impl Node {
         let mut answer = Err("no host that is up has `authority` in its file".to_owned());
         for host in self.members.all().iter().filter(|it| it.alive && it.flags.enrols) {
             if answer.is_err() {
-                answer = self.ask(&host.identity.name, RENEWALS_PATH, Some(Bytes::new()), QUESTION).await;
+                answer = self.ask(&host.identity.name, routes::RENEW, QUESTION).await;
             }
         }
-        Ok(serde_json::from_slice::<Renewed>(&answer.map_err(anyhow::Error::msg)?)?.certificate)
+        Ok(answer.map_err(anyhow::Error::msg)?.certificate)
     }
 
     async fn renew(&self) -> Result<()> {

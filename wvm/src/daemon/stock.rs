@@ -1,7 +1,7 @@
 //! The modules on this host, as `wvm modules` lists, pins and prunes them.
+use wvm_protocol::{Chore, Holder, Module, Tend, Tended};
 
 use super::Node;
-use crate::protocol::{Chore, Holder, Module, Tend, Tended};
 
 impl Node {
     pub async fn stock(&self) -> Vec<Module> {

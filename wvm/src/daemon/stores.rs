@@ -2,19 +2,21 @@
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, ensure};
 use futures_util::future::join_all;
 use tracing::{info, warn};
 use wvm_adapters::daemon::Transaction;
 use wvm_fleet::clock;
+use wvm_protocol::{
+    peer::{self, MirroredChange, Swap},
+    routes,
+};
 use wvm_store::{DELETIONS_KEPT, MirrorProgress, TupleChange, TupleStore, TupleWrite, Write};
-use wvm_types::{Effect, Identity, Name, Span, limits, to_json};
+use wvm_types::{Effect, Identity, Name, Span, limits};
 use wvm_worklet::topics;
 
 use super::{Node, peers::TRANSFER};
-use crate::protocol::peer::{MirroredChange, Swap};
 
-pub const MIRRORS_PATH: &str = "/peer/v1/mirrors";
 const RECONCILE_EVERY: Duration = Duration::from_millis(500);
 /// How old the note of the last reconciliation may be when nothing has changed.
 const NOTE_EVERY: Span = Span::minutes(60);
@@ -93,16 +95,15 @@ impl Node {
         let now = clock::now();
         let (before, reconciled) = self.store.read(|journal| journal.mirror_progress(store, owner))?;
         if reconciled.is_some_and(|time| now > time + DELETIONS_KEPT) {
-            self.ask(owner, "/v1/ping", None, TRANSFER).await.map_err(anyhow::Error::msg)?;
+            self.ask(owner, routes::PING, TRANSFER).await.map_err(anyhow::Error::msg)?;
             let start_afresh = TupleWrite::StartAfresh { owner: owner.clone(), given: before.given };
             return self.write_tuples(store, vec![start_afresh]).await.map(|()| true);
         }
         let mut changes = self.changes_after(store, before.given).await?;
         let given = changes.last().map_or(before.given, |change| change.position);
         changes.retain(|change| change.writer == self.name);
-        let swap = to_json(&Swap { store: store.clone(), taken: before.taken, changes });
-        let answer = self.ask(owner, MIRRORS_PATH, Some(swap.into()), TRANSFER).await.map_err(anyhow::Error::msg)?;
-        let theirs: Vec<MirroredChange> = serde_json::from_slice(&answer).context("its answer cannot be read")?;
+        let swap = Swap { store: store.clone(), taken: before.taken, changes };
+        let theirs = self.ask(owner, peer::SWAP_TUPLES.json(&swap), TRANSFER).await.map_err(anyhow::Error::msg)?;
         let progress = MirrorProgress { taken: theirs.last().map_or(before.taken, |change| change.position), given };
         if progress != before || reconciled.is_none_or(|time| now > time + NOTE_EVERY) {
             let note = TupleWrite::SetProgress { owner: owner.clone(), progress };

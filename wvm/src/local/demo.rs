@@ -11,6 +11,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use rustix::process::{self, Signal, WaitOptions};
 use serde_json::json;
 use wvm_fleet::Enrolment;
+use wvm_protocol::{Applied, Gauges, routes};
 use wvm_types::{Labels, Name};
 use wvm_worklet::{Report, Status};
 
@@ -25,7 +26,6 @@ use crate::{
     console,
     operator::Operator,
     pidfile,
-    protocol::{Applied, Gauges, Runs},
 };
 
 const HOSTS: [(&str, &str); 3] = [("lb-1", "lb"), ("web-1", "web"), ("web-2", "web")];
@@ -84,12 +84,13 @@ async fn play(fleet: &mut Fleet) -> Result<()> {
     std::fs::write(dir.join(MANIFEST_FILE), include_str!("../../../agents/demo/worklet.toml"))?;
     std::fs::write(dir.join(GAUGE_FILE), include_str!("../../../agents/demo/gauge.toml"))?;
     let (operator, gauge) = (Operator::open(&fleet.home())?, GaugeFiles::load(&dir, Own::Skip)?);
-    let applied: Applied = operator.post("/v1/gauges", &gauge.sign(operator.signer())?, &gauge.uploads).await?;
+    let applied: Applied =
+        operator.call_with(routes::APPLY.json(&gauge.sign(operator.signer())?), &gauge.uploads).await?;
     ensure!(applied.pending.is_empty(), "the gauge did not reach every host: {}", json!(applied.pending));
     let has_sampled = |gauges: Gauges| {
         gauges.gauges.iter().flat_map(|it| &it.hosts).flat_map(|it| it.probes.values()).all(|it| it.sampled.is_some())
     };
-    while !has_sampled(operator.get("/v1/gauges").await?) {
+    while !has_sampled(operator.call(routes::GAUGES).await?) {
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
     println!(
@@ -176,7 +177,7 @@ async fn visit(balancer: SocketAddr) -> Result<bool> {
 
 async fn await_run(operator: &Operator) -> Result<Report> {
     loop {
-        if let Some(run) = operator.get::<Runs>("/v1/runs").await?.runs.pop() {
+        if let Some(run) = operator.call(routes::RUNS.query(&Default::default())).await?.runs.pop() {
             return Ok(run);
         }
         tokio::time::sleep(Duration::from_millis(50)).await;

@@ -16,6 +16,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use rustix::process::Signal;
 use serde::{Deserialize, Serialize};
 use wvm_fleet::{Authority, Credentials, Enrolment, clock, files::write_private, new_key};
+use wvm_protocol::{ADMIN_ROLE, routes};
 use wvm_types::Name;
 
 use crate::{
@@ -24,7 +25,6 @@ use crate::{
     enrol::Site,
     operator::Operator,
     pidfile,
-    protocol::ADMIN_ROLE,
 };
 
 pub const MOST_HOSTS: u16 = 200;
@@ -171,8 +171,7 @@ impl Fleet {
         for host in self.hosts.clone() {
             operator.only_via(&host.address).await?;
             loop {
-                let seen =
-                    operator.get::<crate::protocol::Hosts>("/v1/hosts").await.map(|it| it.hosts).unwrap_or_default();
+                let seen = operator.call(routes::HOSTS).await.map(|it| it.hosts).unwrap_or_default();
                 if self.hosts.iter().all(|host| seen.iter().any(|it| it.alive && it.name == host.name)) {
                     break;
                 }

@@ -12,25 +12,22 @@ use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;
 use http::{Method, StatusCode};
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde::{Deserialize, Serialize};
 use wvm_fleet::{Credentials, Link, LinkError, Links, RENEW_WITHIN, Reply, clock, files::write_private};
-use wvm_types::{Digest, Kind, Name, Object, Problems, RunId, Signed, Signer, text::join, to_json};
+use wvm_protocol::{self as protocol, Hosts, Problem, Request, RunQuery, complaint, routes};
+use wvm_types::{Digest, Kind, Name, Object, Problems, RunId, Signed, Signer, Span, text::join, to_json};
 use wvm_worklet::Report;
 
 pub use self::orders::Answer;
-use crate::{
-    author::Worklet,
-    config::check_address,
-    daemon::complaint,
-    files,
-    protocol::{Hosts, Problem, Renewed, URGENT},
-};
+use crate::{author::Worklet, config::check_address, files};
 
 const HOSTS_FILE: &str = "operator.toml";
 /// The members last seen, tried after those of [`HOSTS_FILE`].
 const SEEN_FILE: &str = "seen.json";
 const SEEN_KEPT: usize = 8;
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
+/// For a request that carries a module or a checkpoint, or that replays dead letters.
+const LONG_REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 const RENEWAL: Duration = Duration::from_secs(3);
 const LAUNCH_TRIES: u32 = 3;
 
@@ -123,19 +120,14 @@ impl Operator {
     async fn renew(&self) -> Result<()> {
         let enroller =
             self.hosts().await?.hosts.into_iter().find(|it| it.alive && it.enrols).context("no host enrols")?;
-        let renewed: Renewed = self.request_at(&enroller.address, Method::POST, "/v1/renewals").await?;
+        let renewed = self.call_at(&enroller.address, routes::RENEW).await?;
         self.credentials.renewed(&renewed.certificate)?.save(&self.home)
     }
 
     /// A request to one address, whatever the operator's hosts are.
-    pub async fn request_at<T: DeserializeOwned>(
-        &self,
-        address: &str,
-        method: Method,
-        path: &str,
-    ) -> Result<T, Trouble> {
+    pub async fn call_at<A: protocol::Answer>(&self, address: &str, request: Request<A>) -> Result<A, Trouble> {
         let link = self.links.to_address(address).await.map_err(|error| Trouble::Unreachable(error.to_string()))?;
-        answer(&link, link.request(method, path, Bytes::new(), REQUEST_TIMEOUT).await)
+        call_over(&link, request).await
     }
 
     pub fn signer(&self) -> &Signer {
@@ -173,7 +165,7 @@ impl Operator {
 
     /// The fleet's members. A few are remembered, for when the hosts of the operator's file are down.
     pub async fn hosts(&self) -> Result<Hosts, Trouble> {
-        let hosts: Hosts = self.get("/v1/hosts").await?;
+        let hosts = self.call(routes::HOSTS).await?;
         let alive: Vec<&String> =
             hosts.hosts.iter().filter(|it| it.alive).map(|it| &it.address).take(SEEN_KEPT).collect();
         let mut contacts = self.contacts.lock();
@@ -210,55 +202,51 @@ impl Operator {
         Err(Trouble::Unreachable(join(reasons.iter().take(4), "; ")))
     }
 
-    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T, Trouble> {
-        let path = &marked(path, self.is_urgent);
-        let read = |link: Link| async move {
-            match answer(&link, link.request(Method::GET, path, Bytes::new(), REQUEST_TIMEOUT).await) {
-                Err(Trouble::Unknown(why)) => Err(Trouble::Unreachable(why)),
+    /// Sends a request to the first host that takes it.
+    pub async fn call<A: protocol::Answer>(&self, request: Request<A>) -> Result<A, Trouble> {
+        self.call_with(request, &Uploads::new()).await
+    }
+
+    /// The same, with any modules that the host turns out to lack.
+    pub async fn call_with<A: protocol::Answer>(&self, request: Request<A>, uploads: &Uploads) -> Result<A, Trouble> {
+        let request = &request;
+        let attempt = |link: Link| async move {
+            match call_uploading(&link, request, self.is_urgent, uploads).await {
+                // A read changes nothing, so another host can be asked.
+                Err(Trouble::Unknown(why)) if request.method == Method::GET => Err(Trouble::Unreachable(why)),
                 result => result,
             }
         };
-        self.first_that_answers(read).await
+        self.first_that_answers(attempt).await
     }
 
-    /// Posts a request, with any modules that the host turns out to lack.
-    pub async fn post<T: DeserializeOwned>(
-        &self,
-        path: &str,
-        body: &impl Serialize,
-        uploads: &Uploads,
-    ) -> Result<T, Trouble> {
-        let body = &Bytes::from(to_json(body));
-        self.first_that_answers(|link| async move { post(&link, (path, self.is_urgent), body, uploads).await }).await
-    }
-
-    /// A request and an answer that are not JSON.
+    /// Sends a request that has no type, as when the console relays one, and gives the body of the answer.
     pub async fn exchange(&self, method: Method, path: &str, body: Bytes) -> Result<Bytes, Trouble> {
         let (method, body) = (&method, &body);
         self.first_that_answers(|link| async move {
-            success(&link, link.request(method.clone(), path, body.clone(), 4 * REQUEST_TIMEOUT).await)
+            success(&link, link.request(method.clone(), path, body.clone(), LONG_REQUEST_TIMEOUT).await)
         })
         .await
     }
 
-    /// Signs a charter for the first host that answers, and launches it there. `query` may ask to wait.
+    /// Signs a charter for the first host that answers, and launches it there. The host may `wait` for the run's end.
     pub async fn launch(
         &self,
         worklet: &Worklet,
         params: &Object,
         (id, dry_run): (RunId, bool),
-        query: &str,
+        wait: Option<Span>,
     ) -> Result<Report, Trouble> {
-        let route = (&*format!("/v1/runs{query}"), worklet.plan.is_urgent());
+        let is_urgent = worklet.plan.is_urgent();
         let launch = |link: Link| async move {
             let origin: Name = link.peer.name.clone();
             let charter: Signed = self.signer().sign(&worklet.charter_for(params.clone(), id, origin, dry_run));
-            let body = Bytes::from(to_json(&charter));
-            let mut result = post(&link, route, &body, &worklet.uploads).await;
+            let request = routes::LAUNCH.query(&RunQuery { wait, ..RunQuery::default() }).json(&charter);
+            let mut result = call_uploading(&link, &request, is_urgent, &worklet.uploads).await;
             // Once it may have been launched, it goes to no other host. Asking the same one again is safe.
             for _ in 1..LAUNCH_TRIES {
                 if matches!(result, Err(Trouble::Unknown(_))) {
-                    result = post(&link, route, &body, &worklet.uploads).await.or(result);
+                    result = call_uploading(&link, &request, is_urgent, &worklet.uploads).await.or(result);
                 }
             }
             result
@@ -272,31 +260,39 @@ impl Operator {
     }
 }
 
-fn marked(path: &str, is_urgent: bool) -> String {
-    let joint = if path.contains('?') { '&' } else { '?' };
-    if is_urgent { format!("{path}{joint}{URGENT}") } else { path.to_owned() }
+async fn send<A>(link: &Link, request: Request<A>) -> Result<Reply, LinkError> {
+    let long =
+        [routes::CHECKPOINT.at("").path, routes::MODULE.at("").path, routes::PLACE_RESIDENT.path, routes::REPLAY.path];
+    let is_long = long.iter().any(|path| request.path.starts_with(&**path));
+    let timeout = if is_long { LONG_REQUEST_TIMEOUT } else { REQUEST_TIMEOUT };
+    link.request(request.method, &request.path, request.body, timeout).await
 }
 
-async fn post<T: DeserializeOwned>(
+/// Sends a request over one link, and reads the answer.
+pub async fn call_over<A: protocol::Answer>(link: &Link, request: Request<A>) -> Result<A, Trouble> {
+    answer(link, send(link, request).await)
+}
+
+/// The same, but if the host lacks modules that the request names, uploads them and asks again.
+async fn call_uploading<A: protocol::Answer>(
     link: &Link,
-    (path, is_urgent): (&str, bool),
-    body: &Bytes,
+    request: &Request<A>,
+    is_urgent: bool,
     uploads: &Uploads,
-) -> Result<T, Trouble> {
-    let path = &marked(path, is_urgent);
-    let mut reply = link.request(Method::POST, path, body.clone(), REQUEST_TIMEOUT).await;
-    if let Ok(Reply { status: StatusCode::FAILED_DEPENDENCY, body: problem }) = &reply {
-        let missing = serde_json::from_slice::<Problem>(problem).map(|problem| problem.missing).unwrap_or_default();
-        for (digest, bytes) in uploads.iter().filter(|(digest, _)| missing.contains(digest)) {
-            let path = marked(&format!("/v1/modules/{digest}"), is_urgent);
-            let upload = link.request(Method::PUT, &path, bytes.clone(), 4 * REQUEST_TIMEOUT).await;
-            success(link, upload).map_err(|trouble| {
-                if let Trouble::Unknown(why) = trouble { Trouble::Unreachable(why) } else { trouble }
-            })?;
-        }
-        reply = link.request(Method::POST, path, body.clone(), REQUEST_TIMEOUT).await;
+) -> Result<A, Trouble> {
+    let request = request.clone().urgent_if(is_urgent);
+    let reply = send(link, request.clone()).await;
+    let Ok(Reply { status: StatusCode::FAILED_DEPENDENCY, body }) = &reply else { return answer(link, reply) };
+    let missing = serde_json::from_slice::<Problem>(body).map(|problem| problem.missing).unwrap_or_default();
+    for (digest, bytes) in uploads.iter().filter(|(digest, _)| missing.contains(digest)) {
+        let upload = routes::UPLOAD_MODULE.at(digest).bytes(bytes.clone()).urgent_if(is_urgent);
+        call_over(link, upload).await.map_err(|trouble| match trouble {
+            // Whatever became of the upload, the request itself has not been done.
+            Trouble::Unknown(why) => Trouble::Unreachable(why),
+            other => other,
+        })?;
     }
-    answer(link, reply)
+    call_over(link, request).await
 }
 
 fn success(link: &Link, reply: Result<Reply, LinkError>) -> Result<Bytes, Trouble> {
@@ -311,8 +307,7 @@ fn success(link: &Link, reply: Result<Reply, LinkError>) -> Result<Bytes, Troubl
     }
 }
 
-/// Reads a host's answer.
-pub fn answer<T: DeserializeOwned>(link: &Link, reply: Result<Reply, LinkError>) -> Result<T, Trouble> {
-    serde_json::from_slice(&success(link, reply)?)
+fn answer<A: protocol::Answer>(link: &Link, reply: Result<Reply, LinkError>) -> Result<A, Trouble> {
+    A::decode(success(link, reply)?)
         .map_err(|why| Trouble::Unknown(format!("the answer of {} may need a newer wvm: {why}", link.peer.name)))
 }

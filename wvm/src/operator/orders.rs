@@ -3,11 +3,11 @@
 use anyhow::{Context as _, Result, ensure};
 use wvm_fleet::clock;
 use wvm_gauges::Deployment;
-use wvm_types::{Object, RunId};
+use wvm_protocol::{Applied, Cancellation, Ordered, Route, RunQuery, routes};
+use wvm_types::{Object, RunId, Signed};
 use wvm_worklet::{Decision, Report, Run, Verifier};
 
-use super::{Operator, Trouble, Uploads};
-use crate::protocol::{Applied, Cancellation, Ordered};
+use super::{Operator, Trouble};
 
 /// Nothing but the input for an approval, or a denial's reason.
 pub enum Answer {
@@ -18,7 +18,7 @@ pub enum Answer {
 impl Operator {
     /// What is signed is derived from the run's signatures, and not from what a host says of them.
     pub async fn verified(&self, id: RunId) -> Result<(Run, Report)> {
-        let report: Report = self.get(&format!("/v1/runs/{id}")).await?;
+        let report = self.report(id).await?;
         let run = Verifier::new(self.credentials.trust.clone()).open(report.receipt.as_deref().unwrap_or_default())?;
         ensure!(run.id == id, "the host answered with another run");
         Ok((run, report))
@@ -36,16 +36,20 @@ impl Operator {
             Answer::Deny(reason) => (false, Object::new(), reason),
         };
         let decision = Decision { run: id, point: run.point(), approve, input, reason, at: clock::now() };
-        self.post::<()>("/v1/decisions", &self.signer().sign(&decision), &Uploads::new()).await?;
+        self.call(routes::DECIDE.json(&self.signer().sign(&decision))).await?;
         Ok(run)
     }
 
-    pub async fn cancel(&self, run: RunId) -> Result<Ordered, Trouble> {
-        self.post("/v1/cancellations", &self.signer().sign(&Cancellation { run }), &Uploads::new()).await
+    pub async fn report(&self, run: RunId) -> Result<Report, Trouble> {
+        self.call(routes::RUN.at(run).query(&RunQuery::default())).await
     }
 
-    /// A word that needs no module: a removal, a switch or a decree.
-    pub async fn publish(&self, path: &str, word: &Deployment) -> Result<Applied, Trouble> {
-        self.post(path, &self.signer().sign(word), &Uploads::new()).await
+    pub async fn cancel(&self, run: RunId) -> Result<Ordered, Trouble> {
+        self.call(routes::CANCEL.json(&self.signer().sign(&Cancellation { run }))).await
+    }
+
+    /// Signs and sends a document that needs no module: a removal, a switch or a directive.
+    pub async fn publish(&self, route: Route<(), Signed, Applied>, document: &Deployment) -> Result<Applied, Trouble> {
+        self.call(route.json(&self.signer().sign(document))).await
     }
 }

@@ -6,9 +6,10 @@ use axum::{
 };
 use http::StatusCode;
 use tracing::error;
+use wvm_protocol::Problem;
 use wvm_worklet::Refusal;
 
-use crate::{daemon::runs::NotTaken, protocol::Problem};
+use crate::daemon::runs::NotTaken;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

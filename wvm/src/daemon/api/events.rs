@@ -2,18 +2,14 @@
 
 use axum::{Extension, Json, body::Body, extract::Path};
 use http::{StatusCode, Uri};
-use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
-use wvm_types::{Event, Fault, Identity, Name, Span, limits};
+use wvm_protocol::{
+    Delivery, Emit, EventQuery, Events, WaitQuery,
+    peer::{self, ForOperator, Tapped},
+};
+use wvm_types::{Event, Fault, Identity, limits};
 
 use super::{Caller, Error, Result, Shared, check_host, query, read_for, read_json, whole};
-use crate::{
-    daemon::{Node, gauges::Tapped, peers::QUESTION},
-    protocol::{Delivery, Emit, Events},
-};
-
-pub const EVENTS_PATH: &str = "/peer/v1/events";
-const DEFAULT_EVENTS: usize = 100;
+use crate::daemon::{Node, peers::QUESTION};
 
 pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Event>> {
     let Emit { kind, data, schema, content_type } = read_json(body, "the event", limits::EVENT_BYTES).await?;
@@ -30,53 +26,31 @@ pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body
     }
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct EventQuery {
-    #[serde(rename = "type")]
-    pub kind: Option<String>,
-    host: Option<Name>,
-    limit: Option<usize>,
+/// The latest of these events that the query has room for, the oldest first.
+fn latest(mut events: Vec<Event>, wanted: &EventQuery) -> Vec<Event> {
+    events.sort_by_key(|event| event.time);
+    events.split_off(events.len().saturating_sub(wanted.count()))
 }
 
-impl EventQuery {
-    pub fn checked(self, node: &Node) -> Result<Self> {
-        check_host(node, self.host.as_ref()).map(|()| self)
+async fn events_here(node: &Node, reader: &Identity, wanted: &EventQuery) -> Result<Vec<Event>> {
+    if !wanted.is_for(&node.name) {
+        return Ok(Vec::new());
     }
-
-    pub fn is_for(&self, node: &Node) -> bool {
-        self.host.as_ref().is_none_or(|host| *host == node.name)
-    }
-
-    pub fn count(&self) -> usize {
-        self.limit.unwrap_or(DEFAULT_EVENTS).min(limits::INGEST_EVENTS)
-    }
-
-    /// The latest of these, the oldest first.
-    fn latest(&self, mut events: Vec<Event>) -> Vec<Event> {
-        events.sort_by_key(|event| event.time);
-        events.split_off(events.len().saturating_sub(self.count()))
-    }
-
-    async fn here(&self, node: &Node, reader: &Identity) -> Result<Vec<Event>> {
-        if !self.is_for(node) {
-            return Ok(Vec::new());
-        }
-        Ok(self.latest(node.latest_events(reader, self.kind.clone(), self.count()).await?))
-    }
+    Ok(latest(node.latest_events(reader, wanted.kind.clone(), wanted.count()).await?, wanted))
 }
 
 pub async fn list_here(node: Shared, body: Body) -> Result<Json<Vec<Event>>> {
-    let (reader, wanted): (_, EventQuery) = read_for(&node, body).await?;
-    wanted.here(&node, &reader).await.map(Json)
+    let (reader, wanted) = read_for(&node, body).await?;
+    events_here(&node, &reader, &wanted).await.map(Json)
 }
 
 pub async fn list(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) -> Result<Json<Events>> {
-    let wanted = query::<EventQuery>(&uri)?.checked(&node)?;
-    let mut events = wanted.here(&node, &caller.identity).await?;
-    let (others, unreachable) = node.gather_for::<Vec<Event>>((&caller.identity, &wanted), EVENTS_PATH, QUESTION).await;
-    events.extend(others.into_iter().flatten());
-    Ok(Json(Events { events: wanted.latest(events), unreachable }))
+    let wanted: EventQuery = query(&uri)?;
+    check_host(&node, wanted.host.as_ref())?;
+    let mut events = events_here(&node, &caller.identity, &wanted).await?;
+    let others = node.gather(peer::EVENTS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
+    events.extend(others.answers.into_values().flatten());
+    Ok(Json(Events { events: latest(events, &wanted), unreachable: others.unreachable }))
 }
 
 pub async fn subscribe(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Delivery>> {
@@ -88,21 +62,17 @@ pub async fn subscribe(node: Shared, Extension(caller): Extension<Caller>, body:
     .map(Json)
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Patience {
-    #[serde(default)]
-    wait: Span,
-}
-
 pub async fn collect(
     node: Shared,
     Extension(caller): Extension<Caller>,
     Path(id): Path<String>,
     uri: Uri,
 ) -> Result<Json<Delivery>> {
-    let delivery =
-        node.gauges.subscribers.collect(&id, &caller.identity.name, query::<Patience>(&uri)?.wait.duration()).await;
+    let delivery = node
+        .gauges
+        .subscribers
+        .collect(&id, &caller.identity.name, query::<WaitQuery>(&uri)?.wait.unwrap_or_default().duration())
+        .await;
     delivery
         .map(Json)
         .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, "the subscription has lapsed, or was made on another host"))

@@ -5,14 +5,12 @@ use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use tracing::info;
 use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
+use wvm_protocol::{Hosts, Invite, Invited, Join, Joined, Renewed};
 use wvm_store::{Conflict, Write};
 use wvm_types::{Digest, Signed, Span, Time, limits};
 
 use super::{Caller, Error, Result, Shared, read, read_json};
-use crate::{
-    daemon::{Node, settings::Settings},
-    protocol::{Hosts, Invite, Invited, Join, Joined, Renewed},
-};
+use crate::daemon::{Node, settings::Settings};
 
 const LONGEST_INVITATION: Span = Span::days(30);
 const PEERS_GIVEN: usize = 8;

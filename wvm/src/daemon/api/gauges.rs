@@ -3,16 +3,18 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use axum::{Extension, Json, body::Body};
+use wvm_protocol::{
+    Applied, ByHost, GaugeStatus, Gauges, HostGraph, Sample, Sampled,
+    peer::{self, ForOperator, GaugeVersions},
+};
 use wvm_types::{Digest, Name, Signed, limits};
 
 use super::{Caller, Error, Result, Shared, read, read_for, read_json, whole};
-use crate::{
-    daemon::gauges::{GAUGES_PATH, PARCEL_BYTES, Versions},
-    protocol::{Applied, ByHost, GaugeStatus, Gauges, HostGraph, Sample, Sampled},
+use crate::daemon::{
+    gauges::PARCEL_BYTES,
+    peers::{Gathered, QUESTION},
 };
 
-pub const GRAPH_PATH: &str = "/peer/v1/graph";
-pub const SAMPLES_PATH: &str = "/peer/v1/samples";
 const SAMPLE_TIME: Duration = Duration::from_secs(25);
 
 pub async fn apply(node: Shared, body: Body) -> Result<Json<Applied>> {
@@ -30,7 +32,9 @@ pub async fn learn(node: Shared, Extension(caller): Extension<Caller>, body: Bod
 }
 
 pub async fn sync(node: Shared, body: Body) -> Result<Json<Vec<Signed>>> {
-    Ok(Json(node.gauges_after(&read_json::<Versions>(body, "the list of gauges", limits::DEPLOYMENT_BYTES).await?)))
+    Ok(Json(
+        node.gauges_after(&read_json::<GaugeVersions>(body, "the list of gauges", limits::DEPLOYMENT_BYTES).await?),
+    ))
 }
 
 pub async fn list_here(node: Shared) -> Result<Json<Vec<GaugeStatus>>> {
@@ -38,9 +42,9 @@ pub async fn list_here(node: Shared) -> Result<Json<Vec<GaugeStatus>>> {
 }
 
 pub async fn list(node: Shared) -> Result<Json<Gauges>> {
-    let (others, unreachable) = node.gather::<Vec<GaugeStatus>>(GAUGES_PATH).await;
+    let Gathered { answers, unreachable } = node.gather(peer::GAUGES, QUESTION).await;
     let mut gauges = BTreeMap::<Name, GaugeStatus>::new();
-    for mut gauge in node.gauge_status().await?.into_iter().chain(others.into_iter().flat_map(|(_, gauges)| gauges)) {
+    for mut gauge in node.gauge_status().await?.into_iter().chain(answers.into_values().flatten()) {
         if let Some(mut other) = gauges.remove(&gauge.name) {
             if other.applied >= gauge.applied {
                 std::mem::swap(&mut other, &mut gauge);
@@ -61,8 +65,8 @@ pub async fn graph_here(node: Shared) -> Result<Json<HostGraph>> {
 }
 
 pub async fn graph(node: Shared) -> Result<Json<ByHost<HostGraph>>> {
-    let (others, unreachable) = node.gather::<HostGraph>(GRAPH_PATH).await;
-    let mut hosts: Vec<HostGraph> = others.into_iter().map(|(_, graph)| graph).chain([node.graph().await?]).collect();
+    let Gathered { answers, unreachable } = node.gather(peer::GRAPH, QUESTION).await;
+    let mut hosts: Vec<HostGraph> = answers.into_values().chain([node.graph().await?]).collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     Ok(Json(ByHost { hosts, unreachable }))
 }
@@ -74,11 +78,11 @@ pub async fn sample_here(node: Shared, body: Body) -> Result<Json<Option<Sampled
 
 pub async fn sample(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<ByHost<Sampled>>> {
     let sample: Sample = read_json(body, "the request", limits::KIB).await?;
-    let (here, (others, unreachable)) = tokio::join!(
+    let (here, Gathered { answers, unreachable }) = tokio::join!(
         node.sample(&caller.identity, sample.clone()),
-        node.gather_for::<Option<Sampled>>((&caller.identity, &sample), SAMPLES_PATH, SAMPLE_TIME),
+        node.gather(peer::SAMPLE.json(&ForOperator::new(&caller.identity, &sample)), SAMPLE_TIME),
     );
-    let mut hosts: Vec<Sampled> = others.into_iter().chain([here?]).flatten().collect();
+    let mut hosts: Vec<Sampled> = answers.into_values().chain([here?]).flatten().collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     Ok(Json(ByHost { hosts, unreachable }))
 }

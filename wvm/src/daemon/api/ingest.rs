@@ -20,16 +20,14 @@ use tracing::warn;
 use wvm_adapters::daemon::runs::Glimpse;
 use wvm_fleet::clock;
 use wvm_gauges::ingest;
+use wvm_protocol::{Amended, Runs, new_id};
 use wvm_types::{Digest, Event, limits};
 
 use super::{
     Buffer, Error, Places, Result, Shared, bodies::Room, no_route, query, read, read_json, runs, shed,
     shedding::count_if_shed,
 };
-use crate::{
-    daemon::{Node, schemas::Verdicts},
-    protocol::{Amended, Runs, new_id},
-};
+use crate::daemon::{Node, schemas::Verdicts};
 
 const ALERTS_PATH: &str = "/v1/alerts";
 

@@ -1,4 +1,4 @@
-//! The routes between hosts, and what all routes share. Those for operators are in `routes`.
+//! What all routes share. `routes` gives each its handler.
 
 mod bodies;
 mod error;
@@ -7,6 +7,7 @@ mod fleet;
 mod gauges;
 mod ingest;
 mod modules;
+mod mount;
 mod names;
 mod operation;
 mod residents;
@@ -15,7 +16,7 @@ mod runs;
 mod schemas;
 mod shedding;
 
-use std::{fmt, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
     Extension, Router,
@@ -23,100 +24,32 @@ use axum::{
     extract::{Request, State},
     middleware::{Next, from_fn_with_state},
     response::Response,
-    routing::{get, post},
+    routing::get,
 };
 use http::StatusCode;
 use serde::de::DeserializeOwned;
-use wvm_fleet::{GOSSIP_PATH, MEMBER_RECORDS_PATH, clock};
-use wvm_types::{Blob, Identity, Kind, Name, Power, limits};
+use wvm_fleet::clock;
+use wvm_protocol::{Audience, peer::ForOperator, routes::PING};
+use wvm_types::{Identity, Kind, Name, limits};
 
 use self::{
     bodies::{Buffer, read, read_json},
     error::{Error, Result},
-    routes::Routes,
     shedding::{Places, shed},
 };
-use super::{
-    Node,
-    gauges::{CLAIMS_PATH, EPISODE_CLAIMS_PATH, GAUGES_PATH, PARCELS_PATH, SYNC_PATH, TAPS_PATH},
-    listener::Caller,
-    modules::PREFETCH_PATH,
-    names::{BINDINGS_PATH, NAMES_SYNC_PATH},
-    runs::{
-        AMENDMENTS_PATH, ARRIVALS_PATH, AWAITED_PATH, CANCEL_PATH, DECISIONS_PATH, ENVELOPES_PATH, EPOCHS_PATH,
-        JOINS_PATH, LOAD_PATH, MESSAGES_PATH, RECALLS_PATH, RESIDENTS_PATH, RUNS_PATH, UPDATES_PATH,
-    },
-    stores::MIRRORS_PATH,
-};
+use super::{Node, listener::Caller};
 
 pub use {ingest::ingest_router, routes::openapi};
 
 type Shared = State<Arc<Node>>;
 
 pub fn fleet_router(node: Arc<Node>) -> Router {
-    let hosts = Router::new()
-        .route(ENVELOPES_PATH, post(runs::deliver))
-        .route(DECISIONS_PATH, post(runs::decide))
-        .route(AMENDMENTS_PATH, post(runs::note_amendment))
-        .route(LOAD_PATH, get(async |node: Shared| axum::Json(node.load())))
-        .route(EPOCHS_PATH, post(runs::receive_epoch))
-        .route(JOINS_PATH, post(runs::take_back))
-        .route(UPDATES_PATH, post(runs::receive_update))
-        .route(RECALLS_PATH, post(runs::recall))
-        .route(AWAITED_PATH, post(runs::note_awaited))
-        .route(RESIDENTS_PATH, get(residents::list_here).post(residents::order_here))
-        .route(ARRIVALS_PATH, post(residents::arrive))
-        .route(MESSAGES_PATH, post(residents::take_message))
-        .route(BINDINGS_PATH, post(names::learn))
-        .route(NAMES_SYNC_PATH, post(names::sync))
-        .route(MIRRORS_PATH, post(names::swap))
-        .route(CANCEL_PATH, post(runs::cancel_here))
-        .route(RUNS_PATH, get(runs::summaries))
-        .route(&format!("{RUNS_PATH}/{{id}}"), get(runs::known))
-        .route(PREFETCH_PATH, post(modules::prefetch))
-        .route(modules::MODULES_PATH, get(modules::list_here).post(modules::tend_here))
-        .route(schemas::DEAD_LETTERS_PATH, post(schemas::dead_letters_here))
-        .route(schemas::REPLAYS_PATH, post(schemas::replay_here))
-        .route(operation::HEALTH_PATH, get(operation::health_here))
-        .route(operation::AUDIT_PATH, post(operation::audit_here))
-        .route(GOSSIP_PATH, post(fleet::gossip))
-        .route(MEMBER_RECORDS_PATH, post(fleet::records))
-        .route(GAUGES_PATH, post(gauges::learn).get(gauges::list_here))
-        .route(SYNC_PATH, post(gauges::sync))
-        .route(gauges::GRAPH_PATH, get(gauges::graph_here))
-        .route(gauges::SAMPLES_PATH, post(gauges::sample_here))
-        .route(PARCELS_PATH, post(gauges::take_parcel))
-        .route(CLAIMS_PATH, post(gauges::claim))
-        .route(EPISODE_CLAIMS_PATH, post(gauges::claim_episodes))
-        .route(TAPS_PATH, post(events::tap))
-        .route(events::EVENTS_PATH, post(events::list_here));
-    Routes::all()
-        .router
-        .merge(only(Audience::Hosts, hosts))
+    routes::router()
         .layer(from_fn_with_state(node.clone(), check_not_revoked))
-        .route("/v1/ping", get(async || ()))
+        .route(&PING.path, get(async || ()))
         .fallback(no_route)
         .layer(from_fn_with_state(Places::new(node.clone(), limits::REQUESTS), shed))
         .with_state(node)
-}
-
-#[derive(Clone, Copy)]
-enum Audience {
-    Operators(Power),
-    Hosts,
-    Members,
-    Invitations,
-}
-
-impl fmt::Display for Audience {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Operators(power) => write!(f, "operators who may {}", format!("{power:?}").to_lowercase()),
-            Self::Hosts => f.write_str("hosts"),
-            Self::Members => f.write_str("members"),
-            Self::Invitations => f.write_str("invitations"),
-        }
-    }
 }
 
 fn only(audience: Audience, routes: Router<Arc<Node>>) -> Router<Arc<Node>> {
@@ -161,7 +94,7 @@ async fn no_route(request: Request) -> Error {
 
 /// A host's question, and the operator for whom it asks.
 async fn read_for<T: DeserializeOwned>(node: &Node, body: Body) -> Result<(Arc<Identity>, T)> {
-    let (certificate, question): (Blob, T) = read_json(body, "the question", limits::EVENT_BYTES).await?;
+    let ForOperator(certificate, question) = read_json(body, "the question", limits::EVENT_BYTES).await?;
     Ok((node.trust.identify(&certificate).map_err(Error::bad)?, question))
 }
 

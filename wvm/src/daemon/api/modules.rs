@@ -5,30 +5,23 @@ use std::{collections::BTreeMap, time::Duration};
 use axum::{Extension, Json, body::Body, extract::Path};
 use bytes::Bytes;
 use http::{StatusCode, Uri};
-use schemars::JsonSchema;
-use serde::Deserialize;
 use wvm_fleet::clock;
+use wvm_protocol::{
+    ByHost, Module, ModuleQuery, Modules, Tend, Tended,
+    peer::{self, ForOperator},
+};
 use wvm_registry::Error as ModuleError;
 use wvm_types::{Digest, limits};
 use wvm_worklet::Refusal;
 
 use super::{Caller, Error, Result, Shared, check_host, query, read, read_for, read_json};
-use crate::protocol::{ByHost, Module, Modules, Tend, Tended};
+use crate::daemon::peers::{Gathered, QUESTION};
 
-pub const MODULES_PATH: &str = "/peer/v1/modules";
 const CHORE_TIME: Duration = Duration::from_secs(25);
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Reach {
-    /// Whether this host is to get it from others if it lacks it.
-    #[serde(default)]
-    fetch: bool,
-}
 
 pub async fn get_module(node: Shared, Path(digest): Path<String>, uri: Uri) -> Result<Bytes> {
     let digest = digest.parse().map_err(Error::bad)?;
-    let module = match query::<Reach>(&uri)?.fetch {
+    let module = match query::<ModuleQuery>(&uri)?.fetch {
         true => node.module_bytes(digest, &node.keepers(digest)).await.map_err(|why| why.to_string()),
         false => node.held_module(digest).await.ok_or_else(|| "it does not have it".into()),
     };
@@ -60,9 +53,9 @@ pub async fn list_here(node: Shared) -> Json<Vec<Module>> {
 }
 
 pub async fn list(node: Shared) -> Json<Modules> {
-    let (here, (others, unreachable)) = tokio::join!(node.stock(), node.gather::<Vec<Module>>(MODULES_PATH));
+    let (here, Gathered { answers, unreachable }) = tokio::join!(node.stock(), node.gather(peer::MODULES, QUESTION));
     let mut all = BTreeMap::<Digest, Module>::new();
-    for mut module in others.into_iter().flat_map(|(_, modules)| modules).chain(here) {
+    for mut module in answers.into_values().flatten().chain(here) {
         module.holders.extend(all.remove(&module.digest).into_iter().flat_map(|known| known.holders));
         all.insert(module.digest, module);
     }
@@ -77,11 +70,11 @@ pub async fn tend_here(node: Shared, body: Body) -> Result<Json<Option<Tended>>>
 pub async fn tend(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<ByHost<Tended>>> {
     let tend: Tend = read_json(body, "the request", limits::KIB).await?;
     check_host(&node, tend.host.as_ref())?;
-    let (here, (others, unreachable)) = tokio::join!(
+    let (here, Gathered { answers, unreachable }) = tokio::join!(
         node.tend(tend.clone()),
-        node.gather_for::<Option<Tended>>((&caller.identity, &tend), MODULES_PATH, CHORE_TIME),
+        node.gather(peer::TEND_MODULES.json(&ForOperator::new(&caller.identity, &tend)), CHORE_TIME),
     );
-    let mut hosts: Vec<Tended> = others.into_iter().chain([here]).flatten().collect();
+    let mut hosts: Vec<Tended> = answers.into_values().chain([here]).flatten().collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     Ok(Json(ByHost { hosts, unreachable }))
 }

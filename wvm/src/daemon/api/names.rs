@@ -2,23 +2,12 @@
 
 use axum::{Extension, Json, body::Body};
 use http::{StatusCode, Uri};
-use schemars::JsonSchema;
-use serde::Deserialize;
-use wvm_types::{Digest, Query, Signed, Span, limits, to_json};
+use wvm_protocol::{Listed, NameQuery, Spread, peer::MirroredChange};
+use wvm_types::{Digest, Signed, Span, limits, to_json};
 
 use super::{Caller, Error, Result, Shared, query, read_json, whole};
-use crate::protocol::{Listed, Spread, peer::MirroredChange};
 
 const LONGEST_WAIT: Span = Span::minutes(5);
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct NameQuery {
-    query: Query,
-    after: Option<Digest>,
-    #[serde(default)]
-    wait: Span,
-}
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Listed>> {
     let (NameQuery { query, after, wait }, mut changes) = (query(&uri)?, node.names.changes());

@@ -1,19 +1,16 @@
 //! The routes for residents and their messages.
 
 use axum::{Extension, Json, body::Body, extract::Path};
+use bytes::Bytes;
 use http::{StatusCode, Uri};
-use serde_json::{Value, json};
+use wvm_protocol::{Drain, Placed, Resident, ResidentQuery, Residents, Sent, peer::Taken};
 use wvm_types::limits;
 use wvm_worklet::Reason;
 
 use super::{Caller, Error, Result, Shared, query, read, read_for, read_json, whole};
-use crate::{
-    daemon::runs::{ResidentQuery, Taken},
-    protocol::{Drain, Resident, Residents, Sent},
-};
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Residents>> {
-    Ok(Json(node.residents(&query(&uri)?, uri.query().unwrap_or_default()).await?))
+    Ok(Json(node.residents(&query(&uri)?).await?))
 }
 
 pub async fn list_here(node: Shared, uri: Uri) -> Result<Json<Vec<Resident>>> {
@@ -29,17 +26,19 @@ pub async fn order_here(node: Shared, body: Body) -> Result<Json<Option<Resident
     whole(&node.0.clone(), async move { node.order_here(&signed).await }).await.map(Json)
 }
 
-pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Vec<u8>> {
+pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
     let saved = node.checkpoint(id.parse().map_err(Error::bad)?).await?;
-    saved.ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("{} does not have that resident", node.name)))
+    saved
+        .map(Bytes::from)
+        .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("{} does not have that resident", node.name)))
 }
 
 /// The body is the signed summons as a line of JSON, and then any checkpoint.
-pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Value>> {
+pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Placed>> {
     let mut line = read(body, "the summons", limits::SNAPSHOT_BYTES + limits::MIB).await?;
     let checkpoint = line.split_off(line.iter().position(|byte| *byte == b'\n').map_or(line.len(), |end| end + 1));
     let signed = serde_json::from_slice(&line).map_err(Error::bad)?;
-    Ok(Json(json!({"resident": whole(&node, node.0.clone().order_placement(signed, checkpoint)).await?})))
+    Ok(Json(Placed { resident: whole(&node, node.0.clone().order_placement(signed, checkpoint)).await? }))
 }
 
 pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {

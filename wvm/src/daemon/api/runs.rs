@@ -3,38 +3,20 @@
 use axum::{Extension, Json, body::Body, extract::Path};
 use bytes::Bytes;
 use http::{StatusCode, Uri};
-use schemars::JsonSchema;
-use serde::Deserialize;
 use tokio::time::Instant;
+use wvm_protocol::{Amended, Ordered, PageQuery, RunQuery, Runs, WaitQuery, peer::ListedRun};
 use wvm_types::{Kind, RunId, Signed, Span, limits};
 use wvm_worklet::{Reason, Report};
 
 use super::{Caller, Error, Result, Shared, query, read, read_json, whole};
-use crate::{
-    daemon::{
-        Node,
-        runs::{PageQuery, frame},
-    },
-    protocol::{Amended, Ordered, Runs, peer::ListedRun},
-};
+use crate::daemon::{Node, runs::frame};
 
 const LONGEST_WAIT: Span = Span::minutes(5);
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Watch {
-    wait: Option<Span>,
-    after: Option<usize>,
-    /// Lets the request in when the host is shedding others.
-    #[expect(dead_code, reason = "`shedding` reads it")]
-    urgent: Option<bool>,
-}
-
-impl Watch {
-    async fn report(&self, node: &Node, id: RunId) -> Result<Json<Report>> {
-        let until = Instant::now() + self.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
-        Ok(Json(node.watch(id, self.after, until).await?.ok_or_else(|| unknown(id))?.report(true)))
-    }
+/// The report of a run, once the query's wait is over.
+async fn report(node: &Node, id: RunId, query: &RunQuery) -> Result<Json<Report>> {
+    let until = Instant::now() + query.wait.unwrap_or_default().min(LONGEST_WAIT).duration();
+    Ok(Json(node.watch(id, query.after, until).await?.ok_or_else(|| unknown(id))?.report(true)))
 }
 
 fn unknown(id: RunId) -> Error {
@@ -42,18 +24,18 @@ fn unknown(id: RunId) -> Error {
 }
 
 pub async fn launch(node: Shared, uri: Uri, body: Body) -> Result<Json<Report>> {
-    let watch: Watch = query(&uri)?;
+    let watch: RunQuery = query(&uri)?;
     let id = whole(&node, node.0.clone().launch(read_json(body, "the charter", limits::CHARTER_BYTES).await?)).await?;
     if watch.wait.is_none()
         && let Some(found) = node.known(id)?
     {
         return Ok(Json(found.report(true)));
     }
-    watch.report(&node, id).await
+    report(&node, id, &watch).await
 }
 
 pub async fn status(node: Shared, Path(id): Path<String>, uri: Uri) -> Result<Json<Report>> {
-    query::<Watch>(&uri)?.report(&node, id.parse().map_err(Error::bad)?).await
+    report(&node, id.parse().map_err(Error::bad)?, &query(&uri)?).await
 }
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
@@ -70,18 +52,12 @@ pub async fn cancel_here(node: Shared, body: Body) -> Result<()> {
     whole(&node.0.clone(), async move { node.cancel(signed).await.map(drop) }).await
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct Patience {
-    wait: Option<Span>,
-}
-
 pub async fn amend(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> {
     spread(node, &uri, read_json(body, "the amendment", limits::DECISION_BYTES).await?).await
 }
 
 pub async fn spread(node: Shared, uri: &Uri, amendment: Signed) -> Result<Json<Amended>> {
-    let wait = query::<Patience>(uri)?.wait.map(|wait| wait.min(LONGEST_WAIT).duration());
+    let wait = query::<WaitQuery>(uri)?.wait.map(|wait| wait.min(LONGEST_WAIT).duration());
     whole(&node, node.0.clone().amend(amendment, None, wait)).await.map(Json)
 }
 
@@ -143,4 +119,8 @@ pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
 
 pub async fn summaries(node: Shared, uri: Uri) -> Result<Json<Vec<ListedRun>>> {
     Ok(Json(node.summaries(&query::<PageQuery>(&uri)?).await?))
+}
+
+pub async fn load(node: Shared) -> Json<f64> {
+    Json(node.load())
 }

@@ -4,16 +4,18 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{Extension, Json, body::Body};
 use http::Uri;
+use wvm_protocol::{
+    ByHost, DeadLetter, DeadLetters, EventQuery, Replayed, Schemas,
+    peer::{self, ForOperator},
+};
 use wvm_types::{Identity, limits};
 
-use super::{Caller, Result, Shared, events::EventQuery, query, read_for, read_json, whole};
-use crate::{
-    daemon::{Node, peers::QUESTION},
-    protocol::{ByHost, DeadLetter, DeadLetters, Replayed, Schemas},
+use super::{Caller, Result, Shared, check_host, query, read_for, read_json, whole};
+use crate::daemon::{
+    Node,
+    peers::{Gathered, QUESTION},
 };
 
-pub const DEAD_LETTERS_PATH: &str = "/peer/v1/dead-letters";
-pub const REPLAYS_PATH: &str = "/peer/v1/replays";
 const REPLAY_TIME: Duration = Duration::from_secs(110);
 
 pub async fn list(node: Shared) -> Json<Schemas> {
@@ -23,7 +25,7 @@ pub async fn list(node: Shared) -> Json<Schemas> {
 }
 
 async fn letters(node: &Node, reader: &Identity, wanted: &EventQuery) -> Result<Vec<DeadLetter>> {
-    Ok(if wanted.is_for(node) {
+    Ok(if wanted.is_for(&node.name) {
         node.dead_letters(reader, wanted.kind.clone(), wanted.count()).await?
     } else {
         Vec::new()
@@ -36,17 +38,18 @@ pub async fn dead_letters_here(node: Shared, body: Body) -> Result<Json<Vec<Dead
 }
 
 pub async fn dead_letters(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) -> Result<Json<DeadLetters>> {
-    let wanted = query::<EventQuery>(&uri)?.checked(&node)?;
-    let (others, unreachable) =
-        node.gather_for::<Vec<DeadLetter>>((&caller.identity, &wanted), DEAD_LETTERS_PATH, QUESTION).await;
+    let wanted: EventQuery = query(&uri)?;
+    check_host(&node, wanted.host.as_ref())?;
+    let Gathered { answers, unreachable } =
+        node.gather(peer::DEAD_LETTERS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
     let mut all = letters(&node, &caller.identity, &wanted).await?;
-    all.extend(others.into_iter().flatten());
+    all.extend(answers.into_values().flatten());
     all.sort_by_key(|it| it.event.time);
     Ok(Json(DeadLetters { letters: all.split_off(all.len().saturating_sub(wanted.count())), unreachable }))
 }
 
 async fn replay_if_wanted(node: &Arc<Node>, operator: Arc<Identity>, wanted: &EventQuery) -> Result<Option<Replayed>> {
-    match wanted.is_for(node) {
+    match wanted.is_for(&node.name) {
         true => whole(node, node.clone().replay(operator, wanted.kind.clone())).await.map(Some),
         false => Ok(None),
     }
@@ -58,12 +61,13 @@ pub async fn replay_here(node: Shared, body: Body) -> Result<Json<Option<Replaye
 }
 
 pub async fn replay(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<ByHost<Replayed>>> {
-    let wanted = read_json::<EventQuery>(body, "the request", limits::DECISION_BYTES).await?.checked(&node)?;
-    let (here, (others, unreachable)) = tokio::join!(
+    let wanted: EventQuery = read_json(body, "the request", limits::DECISION_BYTES).await?;
+    check_host(&node, wanted.host.as_ref())?;
+    let (here, Gathered { answers, unreachable }) = tokio::join!(
         replay_if_wanted(&node, caller.identity.clone(), &wanted),
-        node.gather_for::<Option<Replayed>>((&caller.identity, &wanted), REPLAYS_PATH, REPLAY_TIME),
+        node.gather(peer::REPLAY.json(&ForOperator::new(&caller.identity, &wanted)), REPLAY_TIME),
     );
-    let mut hosts: Vec<Replayed> = others.into_iter().chain([here?]).flatten().collect();
+    let mut hosts: Vec<Replayed> = answers.into_values().chain([here?]).flatten().collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     Ok(Json(ByHost { hosts, unreachable }))
 }

@@ -11,29 +11,18 @@ use axum::{
 use http::StatusCode;
 use tokio::sync::Semaphore;
 use wvm_fleet::GOSSIP_PATH;
+use wvm_protocol::{URGENT, peer, routes};
 use wvm_types::limits;
 
 use super::{Buffer, Error};
-use crate::{
-    daemon::{
-        Node,
-        gauges::GAUGES_PATH,
-        runs::{CANCEL_PATH, EPOCHS_PATH},
-    },
-    protocol::URGENT,
-};
+use crate::daemon::Node;
 
 /// Freezes and revocations spread as gauges do.
-const URGENT_PATHS: [&str; 8] = [
-    "/v1/ping",
-    "/v1/cancellations",
-    "/v1/decrees",
-    "/v1/resolutions",
-    CANCEL_PATH,
-    EPOCHS_PATH,
-    GAUGES_PATH,
-    GOSSIP_PATH,
-];
+fn is_always_urgent(path: &str) -> bool {
+    let of_operators = [routes::PING.path, routes::CANCEL.path, routes::ISSUE_DIRECTIVE.path, routes::RESOLVE.path];
+    let of_hosts = [peer::CANCEL.path, peer::NEW_EPOCH.path, peer::PUSH_GAUGE.path, GOSSIP_PATH.into()];
+    of_operators.iter().chain(&of_hosts).any(|urgent| urgent == path)
+}
 
 /// What one kind of request may have under way.
 struct Share {
@@ -64,8 +53,8 @@ pub fn count_if_shed(node: &Node, status: StatusCode) {
 
 pub async fn shed(State(all): State<Arc<Places>>, request: Request, next: Next) -> Response {
     let (head, body) = request.into_parts();
-    let is_urgent = URGENT_PATHS.contains(&head.uri.path())
-        || head.uri.query().is_some_and(|it| it.split('&').any(|it| it == URGENT));
+    let is_urgent =
+        is_always_urgent(head.uri.path()) || head.uri.query().is_some_and(|it| it.split('&').any(|it| it == URGENT));
     let usual = if head.uri.path().starts_with("/peer/") { &all.hosts } else { &all.others };
     let share = if is_urgent { &all.urgent } else { usual };
     let response = match usual.places.try_acquire().or_else(|_| share.places.try_acquire()) {

@@ -11,17 +11,14 @@ use std::{
 
 use anyhow::{Context as _, Result};
 use futures_util::future::try_join_all;
-use serde::{Deserialize, Serialize};
 use wvm_fleet::clock;
 use wvm_gauges::{Gauge, Source, ingest::ALERT};
+use wvm_protocol::peer::{self, Claim, Claims};
 use wvm_store::Write;
 use wvm_types::{Digest, Event, Name, Span, to_json};
 
 use crate::daemon::Node;
 
-pub const CLAIMS_PATH: &str = "/peer/v1/alert-claims";
-/// Where hosts of release 0.1 claim episodes, each by itself.
-pub const EPISODE_CLAIMS_PATH: &str = "/peer/v1/claims";
 /// A host that is cut off from the arbiter acts on an alert itself, rather than not at all.
 const PATIENCE: Duration = Duration::from_secs(1);
 const REMEMBER: Span = Span::days(30);
@@ -33,21 +30,6 @@ fn row(episode: &Digest) -> String {
 /// The row with the latest owner of any episode of an alert.
 fn latest_row(alert: &Digest) -> String {
     format!("alert-owner/{alert}")
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Claims {
-    gauge: Name,
-    claims: Vec<Claim>,
-}
-
-/// Digests of the gauge's name with the alert's fingerprint, and with its start as well.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Claim {
-    alert: Digest,
-    episode: Digest,
 }
 
 /// Those that name `alerts`, or a part of another that does.
@@ -108,13 +90,13 @@ impl Node {
             return self.arbitrate(claims, self.name.clone()).await;
         }
         let ask = async {
-            match self.ask(arbiter, CLAIMS_PATH, Some(to_json(&claims).into()), PATIENCE).await {
-                Err(_) => self.ask(arbiter, EPISODE_CLAIMS_PATH, Some(to_json(&episodes).into()), PATIENCE).await,
+            match self.ask(arbiter, peer::CLAIM_ALERTS.json(&claims), PATIENCE).await {
+                Err(_) => self.ask(arbiter, peer::CLAIM_EPISODES.json(&episodes), PATIENCE).await,
                 answer => answer,
             }
         };
         let answer = tokio::time::timeout(PATIENCE, ask).await;
-        let said = answer.ok().and_then(|answer| serde_json::from_slice::<Vec<Name>>(&answer.ok()?).ok());
+        let said = answer.ok().and_then(Result::ok);
         let owners =
             said.filter(|said| said.len() == episodes.len()).unwrap_or(vec![self.name.clone(); episodes.len()]);
         self.settle_claims(episodes.into_iter().zip(owners).collect()).await

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 use wvm_gauges::Directive;
+use wvm_protocol::IssuedDirective;
 use wvm_store::Write;
 use wvm_types::Name;
 use wvm_worklet::topics::MAINTENANCE;
 
-use crate::{daemon::Node, protocol::IssuedDirective};
+use crate::daemon::Node;
 
 impl Node {
     /// Those that stand, the earliest first.

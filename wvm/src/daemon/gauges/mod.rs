@@ -24,17 +24,14 @@ use anyhow::{Context as _, Result, ensure};
 use parking_lot::RwLock;
 use tokio::sync::{mpsc, oneshot};
 use wvm_gauges::{Audience, Gauge, Signal, Switch};
+use wvm_protocol::Published;
 use wvm_types::{Identity, Name, limits};
 use wvm_worklet::{Reason, Refusal, Run};
 
 use self::{broker::Broker, deployed::Deployed, engine::Work, outbox::Outbox, subscribers::Subscribers};
-use crate::protocol::Published;
 
-pub use claims::{CLAIMS_PATH, EPISODE_CLAIMS_PATH};
 pub use engine::{Engine, Inbox};
-pub use outbox::{PARCEL_BYTES, PARCELS_PATH};
-pub use spread::{GAUGES_PATH, SYNC_PATH, Versions};
-pub use subscribers::{TAPS_PATH, Tapped};
+pub use outbox::PARCEL_BYTES;
 
 const QUEUE: usize = 256;
 /// The one part of a bundle that has state.

@@ -10,15 +10,12 @@ use serde_json::value::RawValue;
 use tracing::warn;
 use wvm_fleet::clock;
 use wvm_gauges::Crossing;
+use wvm_protocol::{LinkStatus, peer};
 use wvm_store::{Movement, OutboxChange, Write};
 use wvm_types::{Document, Identity, Kind, Name, limits, to_json};
 
-use crate::{
-    daemon::{Node, peers::TRANSFER},
-    protocol::LinkStatus,
-};
+use crate::daemon::{Node, peers::TRANSFER};
 
-pub const PARCELS_PATH: &str = "/peer/v1/parcels";
 /// Signed, a parcel of this size is within the 1 MB that a broker takes by default.
 pub const PARCEL_BYTES: usize = 512 * limits::KIB;
 const ROW_BYTES: usize = 128 * limits::KIB;
@@ -193,8 +190,8 @@ impl Node {
                 return Ok(taken);
             }
         }
-        match (self.ask(host, PARCELS_PATH, Some(parcel), TRANSFER).await, broker_error) {
-            (Ok(answer), _) => Ok(serde_json::from_slice(&answer)?),
+        match (self.ask(host, peer::PARCEL.bytes(parcel), TRANSFER).await, broker_error) {
+            (Ok(taken), _) => Ok(taken),
             (Err(why), Some(broker_error)) => anyhow::bail!("{broker_error}; and directly, {why}"),
             (Err(why), None) => anyhow::bail!(why),
         }

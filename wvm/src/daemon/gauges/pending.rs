@@ -13,15 +13,13 @@ use wvm_fleet::{
     clock::{self, Reading},
 };
 use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
+use wvm_protocol::new_id;
 use wvm_store::{Batch, DeadLetterRow, Reader, StateRow, Write, event_identity};
 use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
 use wvm_worklet::{Cause, Site as _};
 
 use super::outbox::Shipment;
-use crate::{
-    daemon::{Node, names::save_binding, runs::HeldRun, view::View},
-    protocol::new_id,
-};
+use crate::daemon::{Node, names::save_binding, runs::HeldRun, view::View};
 
 pub struct Pending {
     pub node: Arc<Node>,

@@ -8,10 +8,11 @@ use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
 use wvm_fleet::clock;
 use wvm_gauges::{Gauge, Probe, Signal};
+use wvm_protocol::ProbeStatus;
 use wvm_types::{Event, Name, Time};
 
 use super::{Deployed, sampler::Sampler};
-use crate::{daemon::Node, protocol::ProbeStatus};
+use crate::daemon::Node;
 
 const ASKS: usize = 16;
 

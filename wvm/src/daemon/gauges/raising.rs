@@ -6,16 +6,14 @@ use anyhow::Result;
 use serde_json::Value;
 use wvm_fleet::clock;
 use wvm_gauges::{Crossing, Host as _, Target};
+use wvm_protocol::new_id;
 use wvm_schemas::names_a_schema;
 use wvm_types::{Event, Fault, Identity, Name};
 
 use super::Engine;
-use crate::{
-    daemon::{
-        Node,
-        schemas::{ReadState, Unread, Verdicts},
-    },
-    protocol::new_id,
+use crate::daemon::{
+    Node,
+    schemas::{ReadState, Unread, Verdicts},
 };
 
 /// How many events go in one piece of the engine's work, so that a storm does not hold the probes up.

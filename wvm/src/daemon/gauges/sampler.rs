@@ -15,6 +15,7 @@ use wvm_adapters::{Answer, Coverage, Operation, Prepared, Sampling, catalogue};
 use wvm_fleet::clock;
 use wvm_gauges::{Nature, Probe, Row, Signal};
 use wvm_jacket::Scope;
+use wvm_protocol::Lost;
 use wvm_schemas::names_a_schema;
 use wvm_types::{Capability, Effect, Event, Fault, Name, Time, limits, text::printable, to_json};
 use wvm_worklet::custody::{Job, Success};
@@ -30,7 +31,6 @@ use crate::{
         calls::CallSource,
         schemas::{ReadState, Unread},
     },
-    protocol::Lost,
 };
 
 /// The names of a probe's rows in the journal.

@@ -6,24 +6,21 @@ use anyhow::Result;
 use rand::seq::IndexedRandom as _;
 use tracing::{debug, error, info, warn};
 use wvm_fleet::clock;
+use wvm_protocol::{
+    Applied,
+    peer::{self, GaugeVersions},
+};
 use wvm_store::Write;
-use wvm_types::{Digest, Name, Signed, Time, limits, text::printable, to_json};
+use wvm_types::{Name, Signed, Time, limits, text::printable};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{Deployed, TABLE};
-use crate::{
-    daemon::{Node, peers::TRANSFER, runs::NotTaken},
-    protocol::Applied,
-};
+use crate::daemon::{Node, peers::TRANSFER, runs::NotTaken};
 
-pub const GAUGES_PATH: &str = "/peer/v1/gauges";
-pub const SYNC_PATH: &str = "/peer/v1/gauges/sync";
 const SYNC_SOON: Duration = Duration::from_millis(300);
 const SYNC_SETTLED: Duration = Duration::from_secs(20);
 /// How long `wvm apply` waits for each host.
 const PUSH: Duration = Duration::from_secs(10);
-
-pub type Versions = BTreeMap<Name, (Time, Digest)>;
 
 impl Node {
     /// Reads the stored gauges back.
@@ -57,13 +54,13 @@ impl Node {
     /// Takes a gauge or a switch from an operator, and passes it to every host.
     pub async fn apply(self: Arc<Self>, signed: Signed) -> Result<Applied, NotTaken> {
         let deployed = Arc::new(Deployed::open(&self, signed)?);
-        let (name, body) = (deployed.deployment.name.clone(), to_json(&deployed.signed));
+        let name = deployed.deployment.name.clone();
         self.require(deployed.modules.clone()).await?;
         if let Some(later) = self.install(deployed.clone()).await? {
             let why = format!("another word on this was issued at {later}, later than this by the operator's clock");
             return Err(Reason::Clock.because(why).into());
         }
-        let answers = self.ask_all(GAUGES_PATH, Some(body.into()), PUSH).await;
+        let answers = self.ask_all(peer::PUSH_GAUGE.json(&deployed.signed), PUSH).await;
         let pending: BTreeMap<Name, String> =
             answers.into_iter().filter_map(|(host, answer)| Some((host, answer.err()?))).collect();
         let matching = deployed.gauge.iter().flat_map(|gauge| self.members.matching(&gauge.on));
@@ -160,7 +157,7 @@ impl Node {
     }
 
     /// The gauges that a host with these versions lacks, as many as fit in a page.
-    pub fn gauges_after(&self, theirs: &Versions) -> Vec<Signed> {
+    pub fn gauges_after(&self, theirs: &GaugeVersions) -> Vec<Signed> {
         let deployed = self.gauges.deployed.read();
         let later =
             deployed.iter().filter(|(name, it)| theirs.get(*name).is_none_or(|version| *version < it.version()));
@@ -192,10 +189,9 @@ impl Node {
     }
 
     pub async fn pull_gauges(self: &Arc<Self>, peer: &Name) -> Result<(), String> {
-        let mine: Versions =
+        let mine: GaugeVersions =
             self.gauges.deployed.read().iter().map(|(name, it)| (name.clone(), it.version())).collect();
-        let answer = self.ask(peer, SYNC_PATH, Some(to_json(&mine).into()), TRANSFER).await?;
-        for signed in serde_json::from_slice::<Vec<Signed>>(&answer).map_err(|why| why.to_string())? {
+        for signed in self.ask(peer, peer::COMPARE_GAUGES.json(&mine), TRANSFER).await? {
             if let Err(why) = self.clone().learn_gauge(signed, peer.clone()).await {
                 error!(from = %peer, "cannot take a gauge: {why}");
             }

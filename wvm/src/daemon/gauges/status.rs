@@ -5,13 +5,11 @@ use std::sync::Arc;
 use anyhow::Result;
 use wvm_fleet::clock;
 use wvm_gauges::NodeStatus;
+use wvm_protocol::{GaugeOnHost, GaugeStatus, HostGraph, PartLoss, Sample, Sampled};
 use wvm_types::{Event, Identity, Name};
 
 use super::{Deployed, engine::Engine};
-use crate::{
-    daemon::Node,
-    protocol::{GaugeOnHost, GaugeStatus, HostGraph, PartLoss, Sample, Sampled},
-};
+use crate::daemon::Node;
 
 impl Engine {
     fn status(&mut self) -> Vec<GaugeStatus> {

@@ -8,40 +8,28 @@ use std::{
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::Value;
 use tokio::{sync::Notify, time::Instant};
 use wvm_fleet::{Found, Sort, clock};
 use wvm_gauges::{Source, Tap};
 use wvm_jacket::{Expression, Vocabulary};
+use wvm_protocol::{
+    Delivery, Subscribe, new_id,
+    peer::{self, ForOperator, Tapped, Tapping},
+};
 use wvm_types::{Identity, Name, Span, limits, text::hint, to_json};
 use wvm_worklet::Reason;
 
-use crate::{
-    daemon::{Node, peers::QUESTION, runs::NotTaken},
-    protocol::{Delivery, Subscribe, new_id},
+use crate::daemon::{
+    Node,
+    peers::{Gathered, QUESTION},
+    runs::NotTaken,
 };
 
-pub const TAPS_PATH: &str = "/peer/v1/taps";
 /// A subscription lasts this long after its last request, and a tap after its last renewal.
 const LEASE: Span = Span::seconds(15);
 const RENEW: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Tapping {
-    id: String,
-    wish: Subscribe,
-}
-
-#[derive(Serialize, Deserialize)]
-pub struct Tapped {
-    host: Name,
-    current: Vec<Arc<Value>>,
-    is_new: bool,
-    /// Why the host last set an event aside.
-    error: Option<String>,
-}
 
 struct Subscriber {
     reader: Name,
@@ -99,18 +87,15 @@ impl Subscribers {
     }
 }
 
-impl Subscribe {
-    fn condition(&self) -> Result<Option<Expression>, NotTaken> {
-        let when =
-            self.when.as_ref().map(|when| Expression::parse(when, &Vocabulary::default().with(&["event", "now"])));
-        Ok(when.transpose().map_err(|why| Reason::Malformed.because(why))?)
-    }
+fn condition(wish: &Subscribe) -> Result<Option<Expression>, NotTaken> {
+    let when = wish.when.as_ref().map(|when| Expression::parse(when, &Vocabulary::default().with(&["event", "now"])));
+    Ok(when.transpose().map_err(|why| Reason::Malformed.because(why))?)
 }
 
 impl Node {
     pub async fn subscribe(self: Arc<Self>, reader: Arc<Identity>, mut wish: Subscribe) -> Result<Delivery, NotTaken> {
         if wish.from.is_empty() {
-            wish.from = self.sources_for(wish.condition()?).into();
+            wish.from = self.sources_for(condition(&wish)?).into();
         }
         wish.from
             .iter()
@@ -135,8 +120,9 @@ impl Node {
             .tap(reader.clone(), tapping.clone(), self.name.clone())
             .await
             .inspect_err(|_| drop(self.gauges.subscribers.0.lock().remove(&id)))?;
-        let (others, unreachable) = self.gather_for::<Tapped>((&reader, &tapping), TAPS_PATH, QUESTION).await;
-        let current = [here].into_iter().chain(others).flat_map(|it| it.current);
+        let Gathered { answers, unreachable } =
+            self.gather(peer::TAP.json(&ForOperator::new(&reader, &tapping)), QUESTION).await;
+        let current = [here].into_iter().chain(answers.into_values()).flat_map(|it| it.current);
         let events: Vec<_> = current.filter_map(|event| Deserialize::deserialize(&*event).ok()).collect();
         if follows {
             self.tasks.spawn(
@@ -194,9 +180,10 @@ impl Node {
                 return;
             }
             let here = self.tap(reader.clone(), tapping.clone(), self.name.clone()).await;
-            let (others, unreachable) = self.gather_for::<Tapped>((&reader, &tapping), TAPS_PATH, QUESTION).await;
+            let Gathered { answers, unreachable } =
+                self.gather(peer::TAP.json(&ForOperator::new(&reader, &tapping)), QUESTION).await;
             let mut problems = BTreeSet::from_iter(unreachable.iter().map(|host| format!("{host} does not answer")));
-            for Tapped { host, is_new, error, .. } in others.into_iter().chain(here) {
+            for Tapped { host, is_new, error, .. } in answers.into_values().chain(here) {
                 problems.extend(
                     is_new.then(|| format!("{host} is heard from now on, and its events until now were missed")),
                 );
@@ -217,7 +204,7 @@ impl Node {
         Tapping { id, wish }: Tapping,
         via: Name,
     ) -> Result<Tapped, NotTaken> {
-        let (when, host) = (wish.condition()?, self.name.clone());
+        let (when, host) = (condition(&wish)?, self.name.clone());
         let tap = Tap { id, via, reader, from: wish.from.to_vec(), when };
         let tapped = self.gauges.act(move |engine| {
             let mut bytes = 0;

@@ -3,41 +3,29 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
 use tracing::{error, warn};
 use wvm_fleet::{Author, Binding, Bound, HostBinding, Meaning, clock};
 use wvm_gauges::Alias;
+use wvm_protocol::{
+    Spread,
+    peer::{self, BindingVersions, Comparison},
+};
 use wvm_store::Write;
 use wvm_types::{Capability, Digest, Name, Path, Signed, Span, Time, limits, to_json};
 use wvm_worklet::Reason;
 
 use super::Names;
-use crate::{
-    daemon::{
-        Node,
-        peers::{QUESTION, TRANSFER},
-        runs::NotTaken,
-    },
-    protocol::Spread,
+use crate::daemon::{
+    Node,
+    peers::{QUESTION, TRANSFER},
+    runs::NotTaken,
 };
 
-pub const BINDINGS_PATH: &str = "/peer/v1/bindings";
-pub const NAMES_SYNC_PATH: &str = "/peer/v1/bindings/sync";
 /// How many go in one request.
 const AT_ONCE: usize = 2000;
 
-type Versions = BTreeMap<String, Time>;
-
-/// The versions follow only if the summaries differ, so hosts that agree swap a few bytes.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Comparison {
-    summary: Digest,
-    versions: Option<Versions>,
-}
-
 impl Names {
-    fn versions(&self) -> Versions {
+    fn versions(&self) -> BindingVersions {
         let now = clock::now();
         self.bindings_by_key
             .read()
@@ -159,10 +147,8 @@ impl Node {
     async fn push(&self, bindings: &[Arc<Bound>]) -> BTreeMap<Name, String> {
         let mut pending = BTreeMap::new();
         for some in bindings.chunks(AT_ONCE) {
-            let body = to_json(&some.iter().map(|it| &it.signed).collect::<Vec<_>>());
-            for (host, answer) in self.ask_all(BINDINGS_PATH, Some(body.into()), QUESTION).await {
-                let denial = answer
-                    .and_then(|body| serde_json::from_slice::<Option<String>>(&body).map_err(|why| why.to_string()));
+            let signed = some.iter().map(|bound| bound.signed.clone()).collect();
+            for (host, denial) in self.ask_all(peer::PUSH_BINDINGS.json(&signed), QUESTION).await {
                 pending.extend(
                     denial
                         .unwrap_or_else(|why| Some(format!("it will hear of this when it can: {why}")))
@@ -274,9 +260,8 @@ impl Node {
         loop {
             let versions = self.names.versions();
             let summary = Digest::of(&to_json(&versions));
-            let question = to_json(&Comparison { summary, versions: has_to_list.then_some(versions) });
-            let answer = self.ask(peer, NAMES_SYNC_PATH, Some(question.into()), TRANSFER).await?;
-            match serde_json::from_slice::<Option<Vec<Signed>>>(&answer).map_err(|why| why.to_string())? {
+            let question = Comparison { summary, versions: has_to_list.then_some(versions) };
+            match self.ask(peer, peer::COMPARE_BINDINGS.json(&question), TRANSFER).await? {
                 None if !has_to_list => has_to_list = true,
                 Some(signed) if !signed.is_empty() && before.replace(summary) != Some(summary) => {
                     drop(self.learn_names(signed).await.map_err(|why| why.to_string())?)

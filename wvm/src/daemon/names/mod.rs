@@ -19,7 +19,7 @@ use wvm_worklet::topics;
 
 use super::Node;
 
-pub use bindings::{BINDINGS_PATH, NAMES_SYNC_PATH, save_binding};
+pub use bindings::save_binding;
 pub use growth::attributes;
 
 #[derive(Default)]

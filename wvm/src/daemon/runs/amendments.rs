@@ -6,19 +6,15 @@ use anyhow::Result;
 use tokio::time::Instant;
 use wvm_adapters::daemon::runs::{Edits, Glimpse};
 use wvm_fleet::clock;
+use wvm_protocol::{Amended, Fate, PageQuery, Runs, peer};
 use wvm_types::{Name, Outcome, Signed, limits, to_json};
 use wvm_worklet::{
     Amendment, Editor, HostAmendment, Reason, Run,
     topics::{self, TopicRecord},
 };
 
-use super::{NotTaken, PageQuery, held::REMEMBER, search::Found};
-use crate::{
-    daemon::Node,
-    protocol::{Amended, Fate, Runs},
-};
-
-pub const AMENDMENTS_PATH: &str = "/peer/v1/amendments";
+use super::{NotTaken, held::REMEMBER, search::Found};
+use crate::daemon::Node;
 
 /// How long an editor waits to hear what became of its edits, unless it says.
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -55,7 +51,7 @@ impl Node {
         let mut unreachable = Vec::new();
         if fate(&found.run, &signed).is_none() {
             self.note_amendment(&signed).await?;
-            unreachable = self.clone().tell_all(AMENDMENTS_PATH, to_json(&signed).into()).await;
+            unreachable = self.clone().tell_all(peer::AMEND.json(&signed)).await;
         }
         while fate(&found.run, &signed).is_none() && Instant::now() < until {
             found = self.watch(id, Some(found.run.visits().count()), until).await?.ok_or_else(unknown)?;

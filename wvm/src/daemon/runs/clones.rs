@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use futures_util::future::join_all;
-use serde::{Deserialize, Serialize};
 use wvm_fleet::clock;
+use wvm_protocol::peer::{self, Recall};
 use wvm_store::Write;
-use wvm_types::{Digest, Name, RunId, to_json};
+use wvm_types::Name;
 use wvm_worklet::{
     Reason, Run,
     custody::Input,
@@ -14,15 +14,6 @@ use wvm_worklet::{
 
 use super::{HeldRun, NotTaken, held::REMEMBER};
 use crate::daemon::{Node, peers::QUESTION};
-
-pub const JOINS_PATH: &str = "/peer/v1/joins";
-pub const RECALLS_PATH: &str = "/peer/v1/recalls";
-
-#[derive(Clone, Copy, Serialize, Deserialize)]
-pub struct Recall {
-    run: RunId,
-    wave: Digest,
-}
 
 impl HeldRun {
     /// The copies and the fact that they were made share one commit, so a crash neither loses nor repeats them.
@@ -47,8 +38,7 @@ impl HeldRun {
         self.retry_forever(|| node.recall(recall, &node.name)).await;
         hosts.retain(|host| *host != node.name);
         self.node.tasks.spawn("recalling clones", async move {
-            join_all(hosts.iter().map(|host| node.ask(host, RECALLS_PATH, Some(to_json(&recall).into()), QUESTION)))
-                .await
+            join_all(hosts.iter().map(|host| node.ask(host, peer::RECALL.json(&recall), QUESTION))).await
         });
     }
 }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use tracing::info;
+use wvm_protocol::peer;
 use wvm_types::{Signed, to_json};
 use wvm_worklet::{
     Decision, Reason, Refusal, Run,
@@ -11,8 +12,6 @@ use wvm_worklet::{
 
 use super::NotTaken;
 use crate::daemon::{Node, peers::QUESTION};
-
-pub const DECISIONS_PATH: &str = "/peer/v1/decisions";
 
 impl Node {
     /// Returns once the run's custodian has committed the decision. With `relay`, that may be another host.
@@ -26,8 +25,8 @@ impl Node {
             self.verifier.decision(run, &signed).map_err(|why| Reason::Unauthorized.because(why))?;
         let custodian = run.witness();
         if *custodian != self.name && relay {
-            let relayed = self.ask(custodian, DECISIONS_PATH, Some(to_json(&signed).into()), QUESTION).await;
-            return relayed.map(drop).map_err(|why| NotTaken::Busy(format!("{custodian} has the run: {why}")));
+            let relayed = self.ask(custodian, peer::DECIDE.json(&signed), QUESTION).await;
+            return relayed.map_err(|why| NotTaken::Busy(format!("{custodian} has the run: {why}")));
         }
         let (topic, key) = (topics::run(id), format!("{}{}", topics::decisions(decision.point), signer.name));
         let earlier =

@@ -193,7 +193,7 @@ impl HeldRun {
         let LockRequest { lock, lease, rank, wait } = request;
         let node = &self.node;
         // A run, its clones and its residents can be at work on one host together, and each needs a slot of a step's lock.
-        let run = if lease.is_some() { self.run().id } else { crate::protocol::new_run_id() };
+        let run = if lease.is_some() { self.run().id } else { wvm_protocol::new_run_id() };
         tokio::select! {
             biased;
             () = node.locks.acquire(&lock, (run, rank), lease) => {}

@@ -7,8 +7,9 @@ use parking_lot::Mutex;
 use serde_json::json;
 use wvm_fleet::clock;
 use wvm_jacket::ENDED;
+use wvm_protocol::peer;
 use wvm_store::Write;
-use wvm_types::{Event, Name, Span, Time, to_json};
+use wvm_types::{Event, Name, Span, Time};
 use wvm_worklet::{
     Run, Situation,
     topics::{self, RecordChange, TopicRecord},
@@ -16,7 +17,6 @@ use wvm_worklet::{
 
 use crate::daemon::Node;
 
-pub const AWAITED_PATH: &str = "/peer/v1/awaited";
 const ASKING_LASTS: Span = Span::minutes(60);
 const ASK_AGAIN: Span = Span::minutes(5);
 
@@ -33,7 +33,7 @@ impl Node {
             self.asked.0.lock().retain(|_, asked| now < *asked + ASK_AGAIN);
             if !self.asked.0.lock().contains_key(&worklet) {
                 self.note_awaited(&worklet, &self.name).await?;
-                self.clone().tell_all(AWAITED_PATH, to_json(&worklet).into()).await;
+                self.clone().tell_all(peer::AWAIT_ENDINGS.json(&worklet)).await;
                 self.asked.0.lock().insert(worklet, now);
             }
         }

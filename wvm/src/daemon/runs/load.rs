@@ -3,11 +3,10 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
+use wvm_protocol::peer;
 use wvm_types::Name;
 
 use crate::daemon::Node;
-
-pub const LOAD_PATH: &str = "/peer/v1/load";
 
 /// A host that takes longer than this to say is the last choice.
 const PATIENCE: Duration = Duration::from_millis(500);
@@ -25,8 +24,8 @@ impl Node {
             if host == self.name {
                 return Some((host, self.load()));
             }
-            let answer = tokio::time::timeout(PATIENCE, self.ask(&host, LOAD_PATH, None, PATIENCE)).await;
-            Some((host, serde_json::from_slice(&answer.ok()?.ok()?).ok()?))
+            let answer = tokio::time::timeout(PATIENCE, self.ask(&host, peer::LOAD, PATIENCE)).await;
+            Some((host, answer.ok()?.ok()?))
         };
         join_all(hosts.into_iter().map(ask)).await.into_iter().flatten().collect()
     }

@@ -3,48 +3,19 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 use wvm_fleet::clock;
 use wvm_gauges::Signal;
 use wvm_jacket::MESSAGE;
+use wvm_protocol::peer::{Offer, Taken};
 use wvm_store::{Condition, Conflict, Reader, ResidentSummary, Write};
 use wvm_types::{Attributes, Capability, Event, Identity, Path, RunId, Span, limits, to_json};
-use wvm_worklet::{
-    custody::{Reply, receipt},
-    topics,
-};
+use wvm_worklet::{custody::receipt, topics};
 
 use crate::daemon::{Node, names};
 
-pub const MESSAGES_PATH: &str = "/peer/v1/messages";
 pub const LONGEST_HOLD: Span = Span::seconds(10);
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Offer {
-    pub resident: RunId,
-    /// Its export, or its name under /residents.
-    pub name: Path,
-    pub id: String,
-    pub source: String,
-    pub data: Value,
-    pub chain: u64,
-    /// How long to hold the answer back for a reply.
-    pub hold: Span,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Taken {
-    Replied(Reply),
-    Queued,
-    Absent,
-    /// For now.
-    Busy(String),
-    Refused(String),
-}
 
 /// What has become of a message, if it has been taken or its resident has ended.
 fn progress(journal: Reader<'_>, resident: RunId, receipt: &str) -> Result<Option<Taken>> {

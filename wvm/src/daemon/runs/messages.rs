@@ -3,19 +3,16 @@
 use std::{sync::Arc, time::Duration};
 
 use futures_util::{StreamExt as _, stream};
-use http::Method;
 use serde_json::{Value, json};
 use wvm_fleet::{LinkError, clock};
+use wvm_protocol::{
+    Delivered, Message, Progress, ResidentQuery, Sent, complaint, new_id,
+    peer::{self, ForOperator, Offer, Taken},
+};
 use wvm_types::{Digest, Identity, Name, Path, Query, RunId, Span, Time, limits, text::join, to_json};
 
-use super::{
-    ResidentQuery,
-    mailbox::{LONGEST_HOLD, MESSAGES_PATH, Offer, Taken},
-};
-use crate::{
-    daemon::{Node, complaint, peers::QUESTION},
-    protocol::{Delivered, Message, Progress, Sent, new_id},
-};
+use super::mailbox::LONGEST_HOLD;
+use crate::daemon::{Node, peers::QUESTION};
 
 /// How long a resident is looked for that nobody has: it may be starting, or between two hosts.
 const GRACE: Span = Span::seconds(2);
@@ -186,10 +183,7 @@ impl Node {
 
     /// Asks every host. The error names those that did not say.
     async fn whereabouts(&self, id: RunId) -> Result<Option<Name>, String> {
-        let page = self
-            .residents(&ResidentQuery::page(Some(id), 1), &format!("from={id}&limit=1"))
-            .await
-            .map_err(|why| format!("{why:#}"))?;
+        let page = self.residents(&ResidentQuery::page(Some(id), 1)).await.map_err(|why| format!("{why:#}"))?;
         match page.residents.into_iter().find(|it| it.id == id) {
             None if !page.unreachable.is_empty() => {
                 Err(format!("no host that answers has that resident, and {} did not", join(page.unreachable, ", ")))
@@ -207,8 +201,8 @@ impl Node {
                 .await
                 .map_err(|why| unknown(format!("{why:#}")));
         }
-        let body = to_json(&(&sender.certificate, offer)).into();
-        match self.request(host, Method::POST, MESSAGES_PATH, body, offer.hold.duration() + QUESTION).await? {
+        let request = peer::OFFER_MESSAGE.json(&ForOperator::new(sender, offer));
+        match self.request(host, request, offer.hold.duration() + QUESTION).await? {
             reply if reply.status.is_success() => {
                 serde_json::from_slice(&reply.body).map_err(|why| unknown(why.to_string()))
             }

@@ -4,10 +4,10 @@ use std::sync::{Arc, atomic::Ordering};
 
 use anyhow::{Context as _, Result};
 use bytes::Bytes;
-use http::Method;
 use tracing::info;
 use wvm_adapters::{Operation, catalogue};
 use wvm_fleet::{Link, SwimInput, clock};
+use wvm_protocol::peer;
 use wvm_store::{Condition, Conflict, Reader, StoredCustody, Write};
 use wvm_types::{Capability, Digest, Identity, RunId, Signed, Time, limits, to_json};
 use wvm_worklet::{
@@ -22,9 +22,10 @@ use super::{
     handover::{Incoming, REMEMBER_REFUSAL},
     sending::outcome,
 };
-use crate::daemon::{Node, peers::TRANSFER};
-
-pub const ARRIVALS_PATH: &str = "/peer/v1/arrivals";
+use crate::daemon::{
+    Node,
+    peers::{TRANSFER, send},
+};
 
 /// The encoded snapshot of a resident as it stood at its last commit, if it is here.
 fn snapshot(journal: Reader<'_>, id: RunId) -> Result<Option<Vec<u8>>> {
@@ -63,7 +64,7 @@ impl HeldRun {
     pub(super) async fn send_resident(&self, link: Link) -> Input {
         let read = async { self.node.checkpoint(self.run().resident().context("it is no resident")?).await };
         match read.await.and_then(|snapshot| snapshot.context("the resident is not in the journal")) {
-            Ok(snapshot) => outcome(link.request(Method::POST, ARRIVALS_PATH, snapshot.into(), TRANSFER).await),
+            Ok(snapshot) => outcome(send(&link, peer::DELIVER_RESIDENT.bytes(snapshot), TRANSFER).await),
             Err(why) => Input::NotSent(format!("{why:#}")),
         }
     }

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytes::Bytes;
 use tracing::warn;
 use wvm_fleet::clock;
+use wvm_protocol::{Cancellation, Ordered, peer};
 use wvm_store::{RunUpdate, Write};
 use wvm_types::{RunId, Signed, Span, to_json};
 use wvm_worklet::{
@@ -14,13 +15,7 @@ use wvm_worklet::{
 };
 
 use super::{HeldRun, NotTaken, frame};
-use crate::{
-    daemon::Node,
-    protocol::{Cancellation, Ordered},
-};
-
-pub const CANCEL_PATH: &str = "/peer/v1/cancellations";
-pub const EPOCHS_PATH: &str = "/peer/v1/epochs";
+use crate::daemon::Node;
 
 const REMEMBER: Span = Span::days(90);
 
@@ -46,9 +41,9 @@ impl Node {
     }
 
     pub async fn cancel_everywhere(self: Arc<Self>, signed: Signed) -> Result<Ordered, NotTaken> {
-        let body = Bytes::from(to_json(&signed));
+        let request = peer::CANCEL.json(&signed);
         let run = self.cancel(signed).await?;
-        Ok(Ordered { run, unreachable: self.tell_all(CANCEL_PATH, body).await })
+        Ok(Ordered { run, unreachable: self.tell_all(request).await })
     }
 
     /// That of the run, or of one that it descends from.
@@ -81,7 +76,7 @@ impl Node {
         self.active.handle(id).reach(epoch);
         self.dismiss_strays(held.run()).await?;
         held.start();
-        Ok(Ordered { run: id, unreachable: self.tell_all(EPOCHS_PATH, frame(&update)).await })
+        Ok(Ordered { run: id, unreachable: self.tell_all(peer::NEW_EPOCH.bytes(frame(&update))).await })
     }
 
     /// Keeps an update of a run's new epoch, which the signatures in it prove.

@@ -3,12 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use schemars::JsonSchema;
-use serde::Deserialize;
 use tracing::info;
 use wvm_fleet::clock;
+use wvm_protocol::{Resident, ResidentQuery, Residents, peer};
 use wvm_store::ResidentRow;
-use wvm_types::{RunId, Signed, limits, text::join, to_json};
+use wvm_types::{Signed, limits, text::join, to_json};
 use wvm_worklet::{
     Reason, Refusal, Run,
     custody::{Order, Verb},
@@ -16,32 +15,12 @@ use wvm_worklet::{
 };
 
 use super::{NotTaken, moves::has_gone};
-use crate::{
-    daemon::{Node, peers::QUESTION},
-    protocol::{Resident, Residents},
+use crate::daemon::{
+    Node,
+    peers::{Gathered, QUESTION},
 };
 
-pub const RESIDENTS_PATH: &str = "/peer/v1/residents";
-const DEFAULT_PAGE: usize = 100;
 const GOING: usize = 16;
-
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct ResidentQuery {
-    run: Option<RunId>,
-    from: Option<RunId>,
-    limit: Option<usize>,
-}
-
-impl ResidentQuery {
-    pub fn page(from: Option<RunId>, limit: usize) -> Self {
-        Self { run: None, from, limit: Some(limit) }
-    }
-
-    fn count(&self) -> usize {
-        self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE)
-    }
-}
 
 impl Node {
     fn describe(&self, stored: ResidentRow) -> Result<Resident> {
@@ -99,10 +78,10 @@ impl Node {
         Ok(residents)
     }
 
-    pub async fn residents(&self, query: &ResidentQuery, query_text: &str) -> Result<Residents> {
-        let (others, unreachable) = self.gather::<Vec<Resident>>(&format!("{RESIDENTS_PATH}?{query_text}")).await;
+    pub async fn residents(&self, query: &ResidentQuery) -> Result<Residents> {
+        let Gathered { answers, unreachable } = self.gather(peer::RESIDENTS.query(query), QUESTION).await;
         let mut residents = self.residents_here(query).await?;
-        residents.extend(others.into_iter().flat_map(|(_, theirs)| theirs));
+        residents.extend(answers.into_values().flatten());
         // Until a host hears that its resident has arrived, it has it too.
         residents.sort_by_key(|resident| (resident.id, std::cmp::Reverse(resident.moves)));
         residents.dedup_by_key(|resident| resident.id);
@@ -146,13 +125,9 @@ impl Node {
         if let Some(resident) = self.order_here(&signed).await? {
             return Ok(resident);
         }
-        let mut silent = Vec::new();
-        for (host, answer) in self.ask_all(RESIDENTS_PATH, Some(to_json(&signed).into()), QUESTION).await {
-            match answer.ok().and_then(|body| serde_json::from_slice(&body).ok()) {
-                Some(Some(resident)) => return Ok(resident),
-                Some(None) => {}
-                None => silent.push(host),
-            }
+        let Gathered { answers, unreachable: silent } = self.gather(peer::ORDER_RESIDENT.json(&signed), QUESTION).await;
+        if let Some(resident) = answers.into_values().flatten().next() {
+            return Ok(resident);
         }
         Err(match &silent[..] {
             [] => Reason::Unauthorized.because("no host has that resident: `wvm residents` lists them").into(),

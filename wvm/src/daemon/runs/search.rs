@@ -4,21 +4,21 @@ use std::{collections::BTreeMap, pin::pin, time::Duration};
 
 use anyhow::Result;
 use futures_util::{StreamExt as _, stream};
-use schemars::JsonSchema;
-use serde::Deserialize;
 use tokio::time::{Instant, timeout_at};
 use tracing::error;
+use wvm_protocol::{
+    Binary, Cursor, PageQuery, Runs,
+    peer::{self, ListedRun},
+};
 use wvm_store::{RunSummary, RunUpdate};
 use wvm_types::{Name, RunId, limits};
 use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
-use crate::{
-    daemon::{Node, peers::QUESTION},
-    protocol::{Cursor, Runs, peer::ListedRun},
+use crate::daemon::{
+    Node,
+    peers::{Gathered, QUESTION},
 };
 
-pub const RUNS_PATH: &str = "/peer/v1/runs";
-const DEFAULT_PAGE: usize = 100;
 /// How many hand-overs are followed one by one before every host is asked.
 const FOLLOW: usize = 8;
 /// How often a run that is being watched is looked for, in case no update of it comes here.
@@ -55,29 +55,6 @@ fn later(a: Option<Found>, b: Option<Found>) -> Option<Found> {
     a.into_iter().chain(b).max_by_key(Found::rank)
 }
 
-#[derive(Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct PageQuery {
-    pub name: Option<Name>,
-    pub before: Option<Cursor>,
-    pub limit: Option<usize>,
-    /// Only those that have not ended.
-    #[serde(default)]
-    pub unfinished: bool,
-}
-
-impl PageQuery {
-    fn text(&self) -> String {
-        let name = self.name.iter().map(|name| format!("&name={name}"));
-        let given: String = name.chain(self.before.map(|before| format!("&before={before}"))).collect();
-        format!("limit={}&unfinished={}{given}", self.count(), self.unfinished)
-    }
-
-    fn count(&self) -> usize {
-        self.limit.unwrap_or(DEFAULT_PAGE).clamp(1, limits::PAGE)
-    }
-}
-
 impl Node {
     /// What this host knows of a run.
     pub fn known(&self, id: RunId) -> Result<Option<Found>> {
@@ -109,8 +86,8 @@ impl Node {
         Ok(found)
     }
 
-    fn read_found(&self, id: RunId, framed: Result<bytes::Bytes, String>) -> Option<Found> {
-        let (run, situation) = self.open_update(&framed.ok()?).ok()?;
+    fn read_found(&self, id: RunId, framed: Result<Binary, String>) -> Option<Found> {
+        let (run, situation) = self.open_update(&framed.ok()?.0).ok()?;
         (run.id == id).then_some(Found { run, situation })
     }
 
@@ -118,7 +95,7 @@ impl Node {
         if *host == self.name {
             return self.known(id).inspect_err(|why| error!(run = %id, "{why:#}")).ok()?;
         }
-        self.read_found(id, self.ask(host, &format!("{RUNS_PATH}/{id}"), None, QUESTION).await)
+        self.read_found(id, self.ask(host, peer::RUN.at(id), QUESTION).await)
     }
 
     /// What is known of a run apart from this host's own copy: by its origin, or if that is here by all the others.
@@ -126,8 +103,8 @@ impl Node {
         if *origin != self.name {
             return self.known_to(origin, *id).await;
         }
-        let answers = self.ask_all(&format!("{RUNS_PATH}/{id}"), None, QUESTION).await;
-        answers.into_iter().map(|(_, framed)| self.read_found(*id, framed)).fold(None, later)
+        let answers = self.ask_all(peer::RUN.at(id), QUESTION).await;
+        answers.into_values().map(|framed| self.read_found(*id, framed)).fold(None, later)
     }
 
     /// The latest that any host which answers knows of a run.
@@ -149,7 +126,7 @@ impl Node {
                 return Ok(best);
             }
         }
-        let answers = self.ask_all(&format!("{RUNS_PATH}/{id}"), None, QUESTION).await;
+        let answers = self.ask_all(peer::RUN.at(id), QUESTION).await;
         let mut silent = Vec::new();
         for (host, framed) in answers {
             silent.extend(framed.is_err().then_some(host));
@@ -204,10 +181,9 @@ impl Node {
 
     /// A page of the whole fleet's runs, each from the host that knows the most of it.
     pub async fn page<T>(&self, query: &PageQuery, show: impl Fn(&Found) -> Option<T>) -> Result<Runs<T>> {
-        let query_text = query.text();
-        let (others, mut unreachable) = self.gather::<Vec<ListedRun>>(&format!("{RUNS_PATH}?{query_text}")).await;
+        let Gathered { answers, mut unreachable } = self.gather(peer::RUNS.query(query), QUESTION).await;
         let mut best = BTreeMap::<RunId, (ListedRun, Name)>::new();
-        for (host, summaries) in [(self.name.clone(), self.summaries(query).await?)].into_iter().chain(others) {
+        for (host, summaries) in [(self.name.clone(), self.summaries(query).await?)].into_iter().chain(answers) {
             for summary in summaries {
                 if best.get(&summary.id).is_none_or(|(known, _)| summary.rank > known.rank) {
                     best.insert(summary.id, (summary, host.clone()));

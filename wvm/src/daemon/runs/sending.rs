@@ -4,24 +4,19 @@ use std::{convert::Infallible, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::{Method, StatusCode};
+use http::StatusCode;
 use tracing::debug;
 use wvm_fleet::{Link, LinkError, Reply};
+use wvm_protocol::{Problem, complaint, peer};
 use wvm_store::{RunUpdate, Write};
 use wvm_types::{Name, RunId, Signed, to_json};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
 
-use super::{HeldRun, JOINS_PATH, NotTaken};
-use crate::{
-    daemon::{
-        Node,
-        peers::{QUESTION, TRANSFER, complaint},
-    },
-    protocol::{Problem, URGENT},
+use super::{HeldRun, NotTaken};
+use crate::daemon::{
+    Node,
+    peers::{QUESTION, TRANSFER, send},
 };
-
-pub const ENVELOPES_PATH: &str = "/peer/v1/envelopes";
-pub const UPDATES_PATH: &str = "/peer/v1/news";
 
 /// A run that passes through more quickly than this sends no progress home.
 const UPDATE_DELAY: Duration = Duration::from_millis(200);
@@ -55,8 +50,8 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
 
 impl HeldRun {
     pub(super) async fn deliver(&self, host: &Name, link: Link) -> Input {
-        let path = if self.run().plan.is_urgent() { &format!("{ENVELOPES_PATH}?{URGENT}") } else { ENVELOPES_PATH };
-        let send = async |bytes: Vec<u8>| outcome(link.request(Method::POST, path, bytes.into(), TRANSFER).await);
+        let request = |bytes: Vec<u8>| peer::DELIVER.bytes(bytes).urgent_if(self.run().plan.is_urgent());
+        let send = async |bytes: Vec<u8>| outcome(send(&link, request(bytes), TRANSFER).await);
         if let Some(delta) = self.run().delta_for(host) {
             match send(delta.encode()).await {
                 Input::Refused(refusal) if refusal.reason == Reason::Abridged => {}
@@ -72,12 +67,11 @@ impl HeldRun {
         let generation = match (*host == node.name, is_clone) {
             (false, true) => {
                 return outcome(
-                    node.request(host, Method::POST, JOINS_PATH, update.envelope.whole().encode().into(), TRANSFER)
-                        .await,
+                    node.request(host, peer::RETURN_CLONE.bytes(update.envelope.whole().encode()), TRANSFER).await,
                 );
             }
             (false, false) => {
-                return outcome(node.request(host, Method::POST, UPDATES_PATH, frame(&update), TRANSFER).await);
+                return outcome(node.request(host, peer::UPDATE.bytes(frame(&update)), TRANSFER).await);
             }
             (true, true) => node.take_back(self.run()).await,
             (true, false) => node.receive_update(self.run(), &update.situation).await.map(drop),
@@ -112,8 +106,8 @@ impl Node {
     }
 
     async fn tell(&self, origin: &Name, update: &RunUpdate) -> Result<()> {
-        let answer = self.ask(origin, UPDATES_PATH, Some(frame(update)), QUESTION).await.map_err(anyhow::Error::msg)?;
-        if let Some(cancellation) = serde_json::from_slice::<Option<Signed>>(&answer)? {
+        let answer = self.ask(origin, peer::UPDATE.bytes(frame(update)), QUESTION).await.map_err(anyhow::Error::msg)?;
+        if let Some(cancellation) = answer {
             self.cancel(cancellation).await?;
         }
         Ok(())

@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, io, os::fd::AsFd};
 
 use parking_lot::Mutex;
 use wvm_fleet::clock;
+use wvm_protocol::DroppedDatagrams;
 
-use crate::{config::Endpoint, protocol::DroppedDatagrams};
+use crate::config::Endpoint;
 
 /// Where the inode and the count of drops are in a row of `/proc/net/udp`.
 const INODE_COLUMN: usize = 9;

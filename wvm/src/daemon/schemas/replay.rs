@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use wvm_gauges::{Nature, Signal};
+use wvm_protocol::{DeadLetter, Replayed};
 use wvm_schemas::Reason;
 use wvm_store::DeadLetterRow;
 use wvm_types::{Identity, limits};
 
 use super::Unread;
-use crate::{
-    daemon::{Node, gauges::Engine},
-    protocol::{DeadLetter, Replayed},
-};
+use crate::daemon::{Node, gauges::Engine};
 
 /// As many as surely fit in a page.
 const AT_ONCE: usize = limits::PAGE_BYTES / limits::EVENT_BYTES / 2;

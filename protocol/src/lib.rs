@@ -1,25 +1,34 @@
-//! The JSON of the API, apart from a run's report. `docs/api.md` lists the routes.
+//! What operators and hosts ask of a host, and what it answers.
+//!
+//! Each [`Route`] says its method, its path, who may call it, and the types of its query, its body and its answer. The
+//! daemon's router, the OpenAPI document and every client are made from the same constants: [`routes`] for operators,
+//! and [`peer`] for hosts.
 
 pub mod peer;
+pub mod routes;
 
 mod gauges;
 mod operation;
+mod queries;
 mod residents;
+mod route;
 mod schemas;
 
 use std::{fmt, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_fleet::{Enrolment, Member};
-use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time};
+use wvm_fleet::{Enrolment, Member, Reply};
+use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time, text::clip};
 use wvm_worklet::{Reason, Report};
 
 pub use wvm_adapters::daemon::runs::{Amended, Fate};
 
 pub use gauges::*;
 pub use operation::*;
+pub use queries::*;
 pub use residents::*;
+pub use route::*;
 pub use schemas::*;
 pub use wvm_types::ADMIN_ROLE;
 
@@ -36,6 +45,14 @@ pub struct Problem {
     /// The modules to upload before asking again, with a status of 424.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<Digest>,
+}
+
+/// What an answer that is not 2xx says.
+pub fn complaint(reply: &Reply) -> String {
+    serde_json::from_slice::<Problem>(&reply.body).map_or_else(
+        |_| format!("it answered {}: {}", reply.status, clip(&String::from_utf8_lossy(&reply.body), 200)),
+        |problem| problem.error,
+    )
 }
 
 /// An operator's order to stop a run and undo it.

@@ -65,3 +65,9 @@ pub struct Spread {
     /// The hosts that do not heed the bindings yet, each with the reason.
     pub pending: BTreeMap<Name, String>,
 }
+
+/// The resident that a placement order is for, or the copy that it has made.
+#[derive(Serialize, Deserialize, JsonSchema)]
+pub struct Placed {
+    pub resident: RunId,
+}
