@@ -42,7 +42,7 @@ pub struct Run {
     pub(crate) witnesses: Vec<Name>,
     /// The host that signed last, clones aside. It alone may pass the run on.
     pub(crate) witness: Name,
-    /// The host of the last visit that the run made itself. Errands and clones do not move it.
+    /// The host of the last visit that the run made itself. Control steps and clones do not move it.
     pub(crate) here: Name,
     /// The digest of the launch and every entry, and what that was before the entries of the present wave.
     pub(crate) head: Digest,

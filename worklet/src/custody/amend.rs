@@ -46,7 +46,9 @@ impl Custody {
             let (run, edits) = (&self.run, &proposal.amendment.edits);
             let mut state = run.state.clone();
             let values: Object = edits.iter().flat_map(|edit| edit.set.clone()).collect();
-            state.as_object_mut().into_iter().for_each(|state| state.extend(values.clone()));
+            if let Some(state) = state.as_object_mut() {
+                state.extend(values.clone());
+            }
             let checked = Verifier::check_proposal(run, &proposal)
                 .and_then(|()| self.check_course(edits, is_begun, site))
                 .and_then(|()| limits::check_json("the state", &state, limits::STATE_BYTES));

@@ -31,7 +31,7 @@ pub struct Job {
     pub is_timeout_default: bool,
     /// Where its tuples are, if it is a resident.
     pub pages: Option<Pages>,
-    /// Those of the steps that it descends from.
+    /// The permits of the steps that the run descends from.
     pub permits: Vec<Permit>,
 }
 
@@ -100,7 +100,7 @@ pub struct Attempt {
     pub logs: Vec<String>,
     /// What it asked to have made of the route, if it succeeds.
     pub edits: Vec<Edit>,
-    /// The same for a resident's tuples, and for its place.
+    /// What it asked to have made of a resident's tuples and of its place, if it succeeds.
     pub tuples: Changes,
     pub move_to: Option<Name>,
     /// Whether it began a change whose end is unknown.
@@ -110,7 +110,7 @@ pub struct Attempt {
 #[derive(Debug)]
 pub struct Success {
     pub output: Value,
-    /// Nothing if it left the state alone.
+    /// The new state, unless the junction left the state alone.
     pub state: Option<Value>,
 }
 
@@ -134,7 +134,7 @@ impl Failure {
 pub struct Watchdog {
     /// When to ask [`Watchdog::check`].
     pub wait: Wait,
-    /// Its place in the host's queue: the earliest goes first.
+    /// The step's place in the host's queue: the earliest goes first.
     pub rank: Time,
     /// The topics and keys of the topic records that halt it.
     topic_records: Vec<(String, String)>,

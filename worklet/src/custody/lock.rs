@@ -13,7 +13,7 @@ pub struct LockRequest {
     pub lock: Lock,
     /// For the run's lock: when it lapses if no report frees it. A step's lock lasts while [`Custody::holds_lock`].
     pub lease: Option<Time>,
-    /// Its place in the line: the earliest goes first.
+    /// The run's place in the queue: the earliest goes first.
     pub rank: Time,
     /// When to stop waiting. That may be at once, and then the lock is taken only if it is free.
     pub wait: Wait,
@@ -52,7 +52,7 @@ impl Custody {
         self.holding == Holding::Yes
     }
 
-    /// Nothing once the lock is held. A dry run takes none, so that it holds up no real one.
+    /// Gives the request for a lock, or `None` once it is held. A dry run takes no lock, so that it holds up no real run.
     pub(super) fn await_lock(
         &mut self,
         lock: &Lock,

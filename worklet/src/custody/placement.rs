@@ -17,7 +17,7 @@ use crate::{
 
 /// How long a host that cannot be reached is tried, and how long after that a resident tries again unbidden.
 const REACH: Span = Span::seconds(5);
-/// The same, after a refusal.
+/// How long a resident waits before it tries again a host that refused it.
 const REST: Span = Span::minutes(1);
 
 /// What a resident is told in its first round afterwards.
@@ -158,7 +158,7 @@ impl Custody {
         Some(Next::Sleep(now))
     }
 
-    /// One that its name has gone to, or that can take it from a host that is being drained.
+    /// A host that the name it follows has gone to, or that can take it from a host that is being drained.
     fn better_host(&self, id: RunId, stop: &Stop, shunned: &[Name], site: &dyn Site) -> Option<Name> {
         let (step, me) = (&self.run.plan.steps[stop.step], &site.signer().identity.name);
         let range = step.range()?;
@@ -170,7 +170,7 @@ impl Custody {
             None if is_welcome => return None,
             None => site.members(&range).iter().map(|it| it.identity.name.clone()).collect(),
         };
-        // One that is out of range is tried last, so that the resident says why it stays. Those of its `on` come first.
+        // A host out of range is tried last, so that the resident says why it stays. The hosts of its `on` come first.
         let found = step.look_up(site).unwrap_or_default();
         let rank =
             |host: &Name| (site.has(host, &range), found.contains(host), Digest::of(format!("{id}/{host}").as_bytes()));

@@ -153,7 +153,7 @@ impl Custody {
         Ok(Some(self.wait_at(stop, work, self.run.deadline(), site)))
     }
 
-    /// Leaves a resident's account of itself. Its next turn finds that, and releases it.
+    /// Stores the resident's final record. The next call to `handle` sees the record and returns `Release`.
     pub(super) fn bequeath(&mut self, id: RunId, record: Record, site: &dyn Site) -> Next {
         site.topic_records(&topics::resident(id), topics::MESSAGES)
             .iter()

@@ -19,7 +19,7 @@ pub struct Round {
     /// The event that woke it, and the position of the last one that has been looked at.
     pub event: Option<Value>,
     pub position: i64,
-    /// Its key in the mailbox, if that event is a message.
+    /// The event's key in the mailbox, if it is a message.
     #[serde(skip_serializing_if = "is_default")]
     pub message: Option<String>,
     /// Whether an operator has called for it ahead of its time, and how many such calls have been heeded.
@@ -40,7 +40,7 @@ pub struct Round {
 #[serde(default, deny_unknown_fields)]
 pub struct Attempts {
     pub began: Option<Time>,
-    /// Those that came to a result, and those that the daemon died in.
+    /// How many attempts came to a result, and how many the daemon died in.
     pub ended: u32,
     pub resumes: u32,
     pub retry_at: Option<Time>,

@@ -138,7 +138,10 @@ impl Custody {
             false => Err("a clone, a resident or an undo cannot edit the route".into()),
         };
         match checked.and_then(|()| self.check_course(&edits, true, site)) {
-            Ok(()) => (ending, work.edits = edits).0,
+            Ok(()) => {
+                work.edits = edits;
+                ending
+            }
             Err(why) => {
                 Ending::failure(Outcome::Denied, format!("its edit ({}) was refused: {why}", join(edits, "; ")))
             }

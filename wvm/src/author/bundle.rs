@@ -121,7 +121,7 @@ impl Trial {
         Event::new(kind, "/trial".into(), "1".into(), clock::now(), self.me.name.clone(), data)
     }
 
-    /// Nothing if it is dropped.
+    /// Gives the event as rules would see it, or `None` if it is dropped.
     pub async fn read(&mut self, event: Event) -> Result<Option<Event>, Rejection> {
         understand(event, self).await.map(|it| it.event)
     }

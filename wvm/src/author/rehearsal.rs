@@ -124,12 +124,16 @@ impl TestFleet<'_> {
         let topic_record =
             |key: String, body: Vec<u8>| TopicRecord { topic: topics::run(run.id), key, body, keep_until: due };
         let input = match next {
-            Next::Sleep(time) => (Input::Wake, until = Some(time)).0,
+            Next::Sleep(time) => {
+                until = Some(time);
+                Input::Wake
+            }
             Next::Wait(wait) => {
                 let decisions = self.decisions(run)?.into_iter();
                 let new =
                     decisions.filter(|(key, body)| self.post(&host, topic_record(key.clone(), body.clone()))).count();
-                (Input::Wake, until = Some(if new > 0 { due } else { self.end_of(&wait) })).0
+                until = Some(if new > 0 { due } else { self.end_of(&wait) });
+                Input::Wake
             }
             Next::Claim(_) => Input::Claimed(true),
             Next::Survey(hosts) => {
@@ -137,8 +141,16 @@ impl TestFleet<'_> {
             }
             Next::Lock(_) => Input::Locked(true),
             Next::Run(job) => Input::Ended(self.env.run(*job, self.worklet, self.sandbox).await),
-            Next::Fork(copies) => (Input::Wake, copies.into_iter().for_each(|copy| self.take(copy))).0,
-            Next::Post(topic_record) => (Input::Wake, self.post(&host, topic_record)).0,
+            Next::Fork(copies) => {
+                for copy in copies {
+                    self.take(copy);
+                }
+                Input::Wake
+            }
+            Next::Post(topic_record) => {
+                self.post(&host, topic_record);
+                Input::Wake
+            }
             Next::Recall(hosts) => {
                 for other in hosts.iter().chain([&host]) {
                     self.post(other, topic_record(topics::recall(run.fork_point(), &host), Vec::new()));
@@ -151,7 +163,10 @@ impl TestFleet<'_> {
             Next::Send(other) => {
                 self.env.here = other;
                 match self.env.verifier().admit(Parcel::Whole(run.envelope().clone()), &host, &self.env) {
-                    Ok(run) => (Input::Acknowledged, self.take(run)).0,
+                    Ok(run) => {
+                        self.take(run);
+                        Input::Acknowledged
+                    }
                     Err(refusal) => Input::Refused(refusal),
                 }
             }

@@ -190,7 +190,10 @@ impl Fleet<'_> {
             } else if let Some(due) = self.graphs.values().filter_map(Graph::due).min().filter(|due| *due <= time) {
                 (self.outside.now, self.wakes) = (due.max(self.outside.now), self.wakes + 1);
                 ensure!(self.wakes <= WAKES, "the gauge has woken {WAKES} times: replay a shorter stretch");
-                self.graphs.values_mut().for_each(|graph| (graph.wake(&mut self.outside), graph.changes()).0);
+                for graph in self.graphs.values_mut() {
+                    graph.wake(&mut self.outside);
+                    graph.changes();
+                }
             } else {
                 self.outside.now = time.max(self.outside.now);
                 return Ok(());

@@ -102,7 +102,7 @@ impl Worklet {
         Ok((Self { files: made_from, plan, modules, uploads, lints }, manifest))
     }
 
-    /// One that has no file, and uses `std` alone.
+    /// A worklet that has no file, and uses `std` alone.
     pub(super) fn of_std(manifest: &serde_json::Value) -> Result<Self> {
         let plan = Plan::new(serde::Deserialize::deserialize(manifest)?).map_err(|why| anyhow::anyhow!("{why}"))?;
         let (modules, uploads) = ([(STD_MODULE.into(), *STD_DIGEST)].into(), [(*STD_DIGEST, STD.clone())].into());

@@ -129,7 +129,10 @@ async fn converse(node: &Node, (stream, address, place): (TcpStream, SocketAddr,
 pub async fn serve_plain(listener: TcpListener, router: Router) {
     accept_all(listener, |stream, address, place| {
         let router = TowerToHyperService::new(router.clone());
-        let service = service_fn(move |request| (place.keep(false), router.call(request)).1);
+        let service = service_fn(move |request| {
+            place.keep(false);
+            router.call(request)
+        });
         async move {
             let mut builder = http1::Builder::new();
             builder.timer(TokioTimer::new()).header_read_timeout(KEEP_ALIVE);

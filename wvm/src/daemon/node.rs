@@ -86,7 +86,7 @@ impl Node {
         View::new(self, clock::read())
     }
 
-    /// The same, once this host's certificate is in date: what it signed before that would never verify.
+    /// Waits until this host's certificate is in date, since what it signed before that would never verify.
     pub async fn certified_world(&self) -> View<'_> {
         loop {
             let settings = self.settings();

@@ -18,7 +18,7 @@ impl Node {
         modules
     }
 
-    /// Nothing if it is for another host.
+    /// Pins, unpins or prunes modules here. It gives `None` if the request is for another host.
     pub async fn tend(&self, Tend { chore, host }: Tend) -> Option<Tended> {
         host.is_none_or(|host| host == self.name).then_some(())?;
         let sizes = match chore {

@@ -33,7 +33,7 @@ pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
         .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("{} does not have that resident", node.name)))
 }
 
-/// The body is the signed summons as a line of JSON, and then any checkpoint.
+/// The body is the signed placement order as a line of JSON, and then any checkpoint.
 pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Placed>> {
     let mut line = read(body, "the summons", limits::SNAPSHOT_BYTES + limits::MIB).await?;
     let checkpoint = line.split_off(line.iter().position(|byte| *byte == b'\n').map_or(line.len(), |end| end + 1));

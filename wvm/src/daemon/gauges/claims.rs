@@ -32,7 +32,7 @@ fn latest_row(alert: &Digest) -> String {
     format!("alert-owner/{alert}")
 }
 
-/// Those that name `alerts`, or a part of another that does.
+/// The gauges that read `alerts`, or that read a part of another gauge which does.
 fn readers_of_alerts(mut rest: Vec<Arc<Gauge>>) -> Vec<Arc<Gauge>> {
     let mut readers: Vec<Arc<Gauge>> = Vec::new();
     loop {

@@ -13,9 +13,9 @@ pub struct Deployed {
     pub signed: Signed,
     pub deployment: Deployment,
     pub signer: Arc<Identity>,
-    /// Nothing if it was removed, or if this is no gauge.
+    /// There is none if the gauge was removed, or if the document is of another kind.
     pub gauge: Option<Arc<Gauge>>,
-    /// Those of its probes and its templates, or a bundle and its component.
+    /// The modules of a gauge's probes and templates, or a schema's bundle and component.
     pub modules: Vec<Digest>,
     _pins: Vec<Pin>,
 }

@@ -10,7 +10,7 @@ use wvm_worklet::topics::MAINTENANCE;
 use crate::daemon::Node;
 
 impl Node {
-    /// Those that stand, the earliest first.
+    /// The directives that are in force, the earliest first.
     pub fn directives(&self) -> Vec<IssuedDirective> {
         let deployed = self.gauges.deployed.read();
         let all = deployed.values().filter_map(|it| {
@@ -27,7 +27,7 @@ impl Node {
         self.gauges.freeze.read().clone()
     }
 
-    /// Brings all that follows from the stored words up to date. Gives those that no longer count.
+    /// Applies the stored freezes and revocations. It gives the names of the documents whose signers are now revoked.
     pub(super) fn apply_directives(&self) -> Vec<Name> {
         let mut freeze = None;
         for IssuedDirective { directive, by, at } in self.directives() {

@@ -115,7 +115,9 @@ impl Engine {
         let (is_new, signal) = (self.host.store(&event)?, Signal::arisen(event));
         // An alert that is sent again says that the trouble goes on.
         let signal = (is_new || signal.nature == Nature::Alert).then_some(signal);
-        signal.iter().for_each(|signal| self.graph.take(signal.clone(), Audience::AllBut(elsewhere), &mut self.host));
+        if let Some(signal) = &signal {
+            self.graph.take(signal.clone(), Audience::AllBut(elsewhere), &mut self.host);
+        }
         Ok(signal)
     }
 

@@ -46,7 +46,7 @@ pub(super) struct Sampler<'a> {
     gauge: &'a Name,
     probe: &'a Probe,
     readings: &'a Mutex<Readings>,
-    /// It is nothing until it has been read from the journal.
+    /// The probe's stored state, once it has been read from the journal.
     stored: Option<Stored>,
     /// What the calls of the sample under way have not seen.
     coverage: Arc<Mutex<Coverage>>,

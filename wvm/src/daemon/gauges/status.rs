@@ -88,7 +88,7 @@ impl Node {
         Ok(HostGraph { host: self.name.clone(), nodes, links: self.gauges.outbox.status(), strays })
     }
 
-    /// Those of this host's latest events and samples that `reader` may see, in no order.
+    /// The latest events and samples of this host that `reader` may see, in no order.
     pub async fn latest_events(&self, reader: &Identity, kind: Option<String>, count: usize) -> Result<Vec<Event>> {
         let samples =
             |engine: &mut Engine| engine.running.values().flat_map(|(_, it)| it).flat_map(|it| it.samples()).collect();
@@ -102,7 +102,7 @@ impl Node {
         Ok(found)
     }
 
-    /// Nothing if the probe does not run here.
+    /// Takes a sample now. It gives `None` if the probe does not run here.
     pub async fn sample(&self, reader: &Identity, Sample { gauge, probe, host }: Sample) -> Result<Option<Sampled>> {
         let allowed = self.settings().adapters.guard(reader, "subscribe", &format!("{gauge}.{probe}"));
         let (is_wanted, is_allowed) = (host.is_none_or(|host: Name| host == self.name), allowed.is_ok());

@@ -45,7 +45,7 @@ struct Subscriber {
 pub struct Subscribers(Mutex<HashMap<String, Subscriber>>);
 
 impl Subscribers {
-    /// One that is slow loses its oldest events, and is told how many.
+    /// A subscriber that is slow loses its oldest events, and is told how many.
     pub fn give(&self, id: &str, event: &Value) {
         let mut all = self.0.lock();
         let Some(it) = all.get_mut(id) else { return };
@@ -209,7 +209,11 @@ impl Node {
         let tapped = self.gauges.act(move |engine| {
             let mut bytes = 0;
             let mut current = if wish.current { engine.graph.current(&tap, &engine.host) } else { Vec::new() };
-            if current.iter().any(|event| (bytes += to_json(event).len(), bytes > limits::PAGE_BYTES).1) {
+            let overflows = |event| {
+                bytes += to_json(event).len();
+                bytes > limits::PAGE_BYTES
+            };
+            if current.iter().any(overflows) {
                 return Err(Reason::TooLarge
                     .because(format!("that is over {}: narrow it with a condition", limits::size(limits::PAGE_BYTES)))
                     .into());

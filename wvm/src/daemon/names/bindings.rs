@@ -120,7 +120,7 @@ impl Node {
         Arc::new(Bound { signed: signer.sign(&HostBinding(binding.clone())), binding, signer: signer.identity.clone() })
     }
 
-    /// Nothing if the name stands so already, with half its lease to go.
+    /// Signs a gauge's alias, unless the name is bound so already and has half of its lease left.
     pub fn sign_alias(&self, gauge: Name, Alias { name, to, lasts }: Alias) -> Option<Arc<Bound>> {
         let (effective, meaning) = (self.names.effective.lock().aliases.get(&name).cloned(), Some(Meaning::Alias(to)));
         let is_fresh = |until: Option<Time>| {

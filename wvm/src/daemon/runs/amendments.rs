@@ -74,7 +74,7 @@ impl Node {
     }
 }
 
-/// Nothing if it is yet to be seen.
+/// What the run made of an amendment. It is `None` while the run has yet to see it.
 fn fate(run: &Run, signed: &Signed) -> Option<(Fate, Option<String>)> {
     match run.record_of(signed) {
         Some(record) if record.outcome == Outcome::Ok => Some((Fate::Made, None)),

@@ -46,7 +46,7 @@ impl Node {
         Ok(Ordered { run, unreachable: self.tell_all(request).await })
     }
 
-    /// That of the run, or of one that it descends from.
+    /// The cancellation of this run, or of a run that it descends from.
     pub(super) fn cancellation(&self, run: &Run) -> Result<Option<Signed>> {
         for (topic, key) in run.cancellations() {
             if let Some((_, json)) = self.store.read(|journal| journal.records(&topic, &key))?.pop() {

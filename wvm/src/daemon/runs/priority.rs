@@ -23,7 +23,7 @@ impl Drop for Ticket<'_> {
 }
 
 impl PriorityQueue {
-    /// Waits until this is first in line and `take` succeeds. A failure may say when to try again without a nudge.
+    /// Waits until this is first in the queue and `take` succeeds. A failure may say when to try again without a nudge.
     pub async fn wait<T>(&self, rank: Time, mut take: impl FnMut() -> Result<T, Option<Time>>) -> T {
         let nudged = Arc::<Notify>::default();
         let ticket = {
@@ -46,7 +46,7 @@ impl PriorityQueue {
         }
     }
 
-    /// Has the first in line try again.
+    /// Has the first waiter try again.
     pub fn nudge(&self) {
         self.0.lock().0.values().take(1).for_each(|first| first.notify_one());
     }

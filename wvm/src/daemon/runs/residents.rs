@@ -58,7 +58,7 @@ impl Node {
             .store
             .scan(move |journal| {
                 let mut here = Vec::new();
-                // One that has gone is released in a moment, so a few more make up for those.
+                // A resident that has gone keeps its row for a moment, so a few more rows are read to fill the page.
                 for it in journal.residents(run, from, count + GOING)? {
                     if here.len() < count
                         && !has_gone(journal, it.id, it.phase.placement().map_or(0, |placement| placement.moves))?

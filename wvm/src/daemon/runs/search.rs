@@ -62,7 +62,7 @@ impl Node {
         Ok(self.latest(id)?.filter(|found| found.run.epoch() >= epoch))
     }
 
-    /// The same, although an operator may have ended its epoch.
+    /// The latest that this host knows of a run, even if an operator has ended that epoch.
     fn latest(&self, id: RunId) -> Result<Option<Found>> {
         let shown = self.active.handle(id).latest();
         let open = |(situation, envelope): (Situation, Envelope)| {

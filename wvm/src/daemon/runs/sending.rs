@@ -34,7 +34,7 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
         Ok(reply) if reply.status == StatusCode::UNPROCESSABLE_ENTITY => {
             let reason = serde_json::from_slice::<Problem>(&reply.body).ok().and_then(|problem| problem.reason);
             match reason.unwrap_or(Reason::Other) {
-                // The same may be taken once the host has been upgraded.
+                // The envelope may be taken once the host has been upgraded.
                 Reason::Version => Input::NotSent(complaint(&reply)),
                 reason => Input::Refused(reason.because(complaint(&reply))),
             }

@@ -42,7 +42,7 @@ pub struct Verdicts {
 pub(super) struct Reader {
     node: Arc<Node>,
     catalogue: Arc<Catalogue>,
-    /// Those that have changed.
+    /// The tables of processors that have changed.
     tables: BTreeMap<Name, Object>,
     /// The events that have passed or been dropped, and so are no dead letters any more.
     settled: HashSet<String>,

@@ -9,7 +9,7 @@ use wvm_worklet::Record;
 
 use crate::daemon::Node;
 
-/// Its name, its labels and its help. It is a counter if its name ends in `_total`.
+/// A metric's name, labels and help. The metric is a counter if its name ends in `_total`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct Family(&'static str, &'static [&'static str], &'static str);
 
