@@ -57,6 +57,11 @@ pub(crate) struct Generation {
 }
 
 impl Member {
+    /// The record of a host that has had none before, and asks for nothing.
+    pub fn first(signer: &Signer, address: String) -> Self {
+        Self::sign(signer, address, MemberFlags::default(), Generation::default())
+    }
+
     /// A new member record, later than the one of generation `after` unless that has a later certificate.
     pub(crate) fn sign(signer: &Signer, address: String, flags: MemberFlags, after: Generation) -> Self {
         let certified = signer.identity.not_before.as_millis();

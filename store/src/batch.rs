@@ -15,15 +15,17 @@ use crate::{
 /// Writes that are applied in order, and all or none of them.
 pub struct Batch {
     pub(crate) now: Time,
+    pub(crate) clock_steps: ClockStep,
     pub(crate) writes: Vec<Write>,
     pub(crate) is_unhurried: bool,
     pub(crate) spares_reserve: bool,
 }
 
 impl Batch {
-    /// `now` is the time that the rows are given, and by which the old ones are judged.
-    pub fn new(now: Time, writes: impl IntoIterator<Item = Write>) -> Self {
-        Self { now, writes: writes.into_iter().collect(), is_unhurried: false, spares_reserve: false }
+    /// `now` is the time that the rows are given, and by which old ones are judged. `clock_steps` is the sum of the
+    /// steps that the clock had taken by then.
+    pub fn new(now: Time, clock_steps: ClockStep, writes: impl IntoIterator<Item = Write>) -> Self {
+        Self { now, clock_steps, writes: writes.into_iter().collect(), is_unhurried: false, spares_reserve: false }
     }
 
     /// Lets the batch wait a moment to share another's sync. It keeps its place in the order.
@@ -206,12 +208,14 @@ pub struct Changes {
 pub(crate) struct Transaction<'a> {
     pub db: &'a Connection,
     pub now: Time,
+    /// The sum of the clock's steps at `now`. The store's own upkeep has none.
+    pub clock_steps: Option<ClockStep>,
     pub changes: Changes,
 }
 
 impl<'a> Transaction<'a> {
     pub fn new(db: &'a Connection, now: Time) -> Self {
-        Self { db, now, changes: Changes::default() }
+        Self { db, now, clock_steps: None, changes: Changes::default() }
     }
 
     pub fn reader(&self) -> Reader<'a> {

@@ -27,7 +27,7 @@ pub struct Table {
 
 pub const CUSTODY: Table = Table {
     name: "custody",
-    columns: "stay, run, leg, branch, resident, step, waiting_for, phase, envelope, profile, clock_steps",
+    columns: "stay, run, leg, branch, resident, step, waiting_for, phase, envelope, profile, clock_steps, set_back",
     run: "run",
     what: "a run in custody",
 };
@@ -67,8 +67,14 @@ impl Suspects {
         self.added.notified().await;
     }
 
-    pub fn take(&self) -> impl Iterator<Item = &'static Table> {
-        std::mem::take(&mut *self.tables.lock()).into_iter().filter_map(|index| TABLES.get(index))
+    /// The suspects, by their places in [`TABLES`]. They stay suspects until [`Suspects::clear`].
+    pub fn list(&self) -> BTreeSet<usize> {
+        self.tables.lock().clone()
+    }
+
+    /// For when the setting aside of these tables' rows has been committed.
+    pub fn clear(&self, cleared: &BTreeSet<usize>) {
+        self.tables.lock().retain(|table| !cleared.contains(table));
     }
 }
 

@@ -16,8 +16,10 @@ ALTER TABLE tuples ADD COLUMN checksum INTEGER;
 ALTER TABLE dead_letters ADD COLUMN checksum INTEGER;
 ALTER TABLE audit ADD COLUMN checksum INTEGER;
 
--- The value of `journal.clock_steps` when the times in `phase` were right.
+-- The value of `journal.clock_steps` when the times in `phase` were right, and how far the clock had been set back
+-- during the custody.
 ALTER TABLE custody ADD COLUMN clock_steps INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE custody ADD COLUMN set_back INTEGER NOT NULL DEFAULT 0;
 
 -- The one row about the journal itself. `clock_steps` is the sum of the steps of this host's clock, in milliseconds.
 CREATE TABLE journal (

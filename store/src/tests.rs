@@ -8,8 +8,11 @@ use serde_json::json;
 use tempfile::TempDir;
 use wvm_adapters::daemon::tuples::Tuple;
 use wvm_jacket::Lock;
-use wvm_types::{Digest, Event, Name, Signed, Span, Time};
-use wvm_worklet::topics::{RecordChange, TopicRecord};
+use wvm_types::{ClockStep, Digest, Event, Name, Signed, Span, Time};
+use wvm_worklet::{
+    Which,
+    topics::{RecordChange, TopicRecord},
+};
 
 use super::*;
 
@@ -39,7 +42,7 @@ impl Journal {
     }
 
     async fn commit(&self, writes: impl IntoIterator<Item = Write>) -> Result<Changes, Conflict> {
-        self.store.try_commit(Batch::new(NOW, writes)).await.unwrap()
+        self.store.try_commit(Batch::new(NOW, ClockStep::NONE, writes)).await.unwrap()
     }
 
     /// Closes the journal, lets `meanwhile` do something to its file, and opens it again.
@@ -109,6 +112,27 @@ async fn a_record_wakes_a_parked_custody_even_if_it_came_while_that_was_being_pa
     assert_eq!((changes.unparked, changes.parked), (vec!["early".into(), "late".into()], -2));
 }
 
+#[tokio::test]
+async fn an_event_is_moved_back_with_the_clock_once_whether_it_comes_before_or_after_the_step_is_noted() {
+    let journal = Journal::new();
+    let step = ClockStep::from_millis(-3_600_000);
+    let add = async |kind: &str, steps: ClockStep| {
+        let event = Event::new(kind, "s".into(), kind.into(), NOW, name("a"), json!(1));
+        journal.store.commit(Batch::new(NOW + steps, steps, [Write::AddEvents(vec![event])])).await.unwrap();
+    };
+    add("before", ClockStep::NONE).await;
+    add("overtaking", step).await;
+    journal.commit([Write::SetClockSteps(step)]).await.unwrap();
+    add("overtaken", ClockStep::NONE).await;
+    add("after", step).await;
+
+    let is_seen =
+        |kind, since| journal.store.read(|journal| journal.event(kind, since, Which::Latest)).unwrap().is_some();
+    for kind in ["before", "overtaking", "overtaken", "after"] {
+        assert!(is_seen(kind, NOW + step) && !is_seen(kind, NOW + step + Span::millis(1)), "{kind}");
+    }
+}
+
 /// One row in each table that needs no run, and the statement that damages it.
 fn one_row_of_each() -> Vec<(Write, &'static str)> {
     let signed = || serde_json::from_value::<Signed>(json!({"body": "", "certificate": "", "signature": ""})).unwrap();
@@ -169,7 +193,7 @@ async fn a_closed_journal_is_one_whole_file() {
     journal.commit([claim("a")]).await.unwrap();
     journal.store.close().await.unwrap();
     assert!(!journal.path("journal.db-wal").exists() && !journal.path("journal.db-shm").exists());
-    assert!(journal.store.commit(Batch::new(NOW, [claim("b")])).await.is_err());
+    assert!(journal.store.commit(Batch::new(NOW, ClockStep::NONE, [claim("b")])).await.is_err());
 
     let elsewhere = tempfile::tempdir().unwrap();
     fs::copy(journal.path("journal.db"), elsewhere.path().join("journal.db")).unwrap();

@@ -116,7 +116,8 @@ impl Writer {
         let db = self.db.transaction_with_behavior(TransactionBehavior::Immediate)?;
         let rows_changed_before = db.total_changes();
         let mut upkeep = Transaction::new(&db, now);
-        for table in self.shared.suspects.take() {
+        let suspects = self.shared.suspects.list();
+        for table in suspects.iter().filter_map(|place| checksums::TABLES.get(*place)) {
             upkeep.set_aside_damaged(table)?;
         }
         let mut outcomes = Vec::new();
@@ -132,6 +133,7 @@ impl Writer {
         let position = must_write.then(|| upkeep.advance_position()).transpose()?;
         let upkeep_changes = upkeep.changes;
         db.commit()?;
+        self.shared.suspects.clear(&suspects);
         if let Some(position) = position {
             self.high_water.set(position);
         }
@@ -167,7 +169,7 @@ fn gather(first: Job, jobs: &mpsc::Receiver<Job>) -> Vec<Job> {
 
 fn apply(db: &Connection, path: &Path, batch: Batch) -> Outcome {
     let free_before = batch.spares_reserve.then(|| reserve::free_bytes(db)).transpose()?;
-    let mut transaction = Transaction::new(db, batch.now);
+    let mut transaction = Transaction { clock_steps: Some(batch.clock_steps), ..Transaction::new(db, batch.now) };
     let applied = transaction.atomically(|transaction| {
         transaction.apply_all(batch.writes)?;
         free_before.map_or(Ok(()), |before| reserve::check_spared(db, path, before))

@@ -14,11 +14,9 @@ use http_body_util::{BodyExt as _, Empty};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use serde_json::{Value, json};
-use wvm::{
-    builtin::{STD, STD_DIGEST},
-    local::Fleet,
-};
+use wvm::local::Fleet;
 use wvm_fleet::{Credentials, Link, Links, clock, tls};
+use wvm_node::builtin::{STD, STD_DIGEST};
 use wvm_sandbox::{Ending, Host, Input, Logs, Sandbox};
 use wvm_types::{Fault, Time};
 

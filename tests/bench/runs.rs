@@ -12,10 +12,10 @@ use futures_util::future::try_join_all;
 use serde_json::{Value, json};
 use wvm::{
     author::{GaugeFiles, Own, Worklet},
-    builtin::STD,
     local::Fleet,
     operator::Operator,
 };
+use wvm_node::builtin::STD;
 use wvm_protocol::routes;
 use wvm_types::Span;
 use wvm_types::{Digest, Object};

@@ -2,9 +2,10 @@
 
 use std::{fs, process::Command};
 
-use wvm::{author::is_fresh, builtin::STD};
+use wvm::author::is_fresh;
 
 use crate::harness::*;
+use wvm_node::builtin::STD;
 
 #[test]
 fn the_std_component_matches_its_sources_and_names_no_machine() {

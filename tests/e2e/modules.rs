@@ -2,7 +2,7 @@
 
 use std::{fs, path::PathBuf};
 
-use wvm::builtin::STD;
+use wvm_node::builtin::STD;
 use wvm_types::Digest;
 
 use crate::harness::*;

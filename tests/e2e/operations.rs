@@ -4,8 +4,8 @@ use std::{collections::BTreeSet, process::Command};
 
 use futures_util::FutureExt as _;
 use serde_json::{Value, json};
-use wvm::attempt::{Surroundings, attempt};
 use wvm_adapters::{Interruption, Prepared, catalogue};
+use wvm_node::attempt::{Surroundings, attempt};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Digest, Effect, Fault, Span};
 use wvm_worklet::custody::Job;
@@ -131,6 +131,10 @@ struct Examples {
 }
 
 impl Surroundings for Examples {
+    fn now(&self) -> wvm_types::Time {
+        wvm_fleet::clock::now()
+    }
+
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         let (adapter, operation) = catalogue::find(call).unwrap();
         assert!(jsonschema::is_valid(&operation.arguments_schema(), &args), "{call} with {args}");

@@ -117,7 +117,7 @@ fn the_same_gauge_works_through_nats_and_loses_nothing_when_the_broker_is_killed
     has(&broker_error(), "broker");
     let _broker = serve(&mut command, address);
     wait_for("events to go through the broker again", || {
-        site.load();
+        site.webs.iter().for_each(|web| assert_eq!(web.status("/"), Some(200)));
         broker_error().is_null()
     });
 }

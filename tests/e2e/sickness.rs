@@ -150,7 +150,7 @@ fn a_journal_that_has_lost_its_log_is_reported_and_what_it_still_holds_is_in_dou
     fs::remove_file(fleet.path("a/state/journal.db-wal")).unwrap();
 
     fleet.start("a");
-    fleet.wvm(&["doctor"]).code(1).says("it had gone back by").says("3 runs in custody were put in doubt");
+    fleet.wvm(&["doctor"]).code(1).says("it had gone back by").says("Runs now in doubt here: 3");
     fleet.emit("a", "go", &json!({}));
     ids.iter().for_each(|id| drop(fleet.await_status(id, "in-doubt")));
     assert_eq!(fleet.read("a/data/log").split_whitespace().count(), 3, "a step was repeated");
@@ -159,6 +159,23 @@ fn a_journal_that_has_lost_its_log_is_reported_and_what_it_still_holds_is_in_dou
     fs::write(fleet.path("a/state/journal.db"), "").unwrap();
     fleet.start("a");
     fleet.wvm(&["doctor"]).code(1).says("it was empty");
+}
+
+#[test]
+fn a_run_that_its_custodian_has_lost_is_in_doubt_and_can_be_resolved() {
+    let mut fleet = TestFleet::of(&["b", "a"], "");
+    let id = fleet.launch(&(note("one", "a") + "jacket.wake = 'go'"));
+    fleet.await_waiting(&id, "go");
+    stop(&fleet);
+    fs::remove_file(fleet.path("a/state/journal.db")).unwrap();
+    fleet.start("a");
+
+    has(&fleet.await_status(&id, "in-doubt")["waiting_for"], "a had it last and has lost it");
+    assert_eq!(fleet.runs()[0]["status"], "in-doubt");
+    fleet.wvm(&["resolve", &id, "--retry"]).code(0);
+    fleet.await_waiting(&id, "go");
+    fleet.emit("a", "go", &json!({}));
+    assert_eq!(fleet.finish(&id)["status"], "succeeded");
 }
 
 fn flip_a_bit(fleet: &TestFleet, table: &str, run: &str) {

@@ -174,7 +174,10 @@ impl Findings {
                 Some(run) => {
                     (format!(" of run {run}"), "look at it with `wvm status`, and `wvm resolve` it if it is in doubt")
                 }
-                None => (String::new(), "look for runs in doubt with `wvm runs --unfinished`"),
+                None => (
+                    String::new(),
+                    "look for runs in doubt with `wvm runs`, read the daemon's log for what it had done",
+                ),
             };
             let problem = format!("its journal lost data{of_run}, noticed at {}: {}", loss.at, loss.reason);
             self.add(&it.host, problem, &format!("{fix}, and check the host's disk. This clears after a week"));
@@ -235,9 +238,12 @@ impl Findings {
             ),
             (
                 probe.describe_losses().filter(|_| is_recent(probe.lost.last)),
-                "for a gap, keep an old log uncompressed (`delaycompress`) or sample more often. This clears after a day",
+                "for a gap, keep an old log uncompressed (`delaycompress`) or sample more often; for a cut, log shorter lines. This clears after a day",
             ),
-            (probe.describe_skipped(), "let the daemon's user read them, or narrow the `pattern`"),
+            (
+                probe.describe_skipped(),
+                "narrow the `pattern`, or mend the cause: a permission, or a link that leaves the root",
+            ),
         ];
         for (problem, fix) in findings {
             if let Some(problem) = problem {

@@ -2,9 +2,7 @@
 //!
 //! What is public here serves the tests and the benchmark. It is not an interface that releases keep.
 
-pub mod attempt;
 pub mod author;
-pub mod builtin;
 pub mod cli;
 pub mod local;
 pub mod operator;

@@ -6,12 +6,11 @@ use serde_json::Value;
 use wvm_adapters::Prepared;
 use wvm_gauges::Task;
 use wvm_jacket::Scope;
+use wvm_node::attempt::{Surroundings, attempt};
 use wvm_sandbox::{Module, Sandbox};
 use wvm_schemas::Call;
 use wvm_types::{Capability, Digest, Fault, Identity, Time, limits};
 use wvm_worklet::{Modules, custody::Job};
-
-use crate::attempt::{Surroundings, attempt};
 
 struct Sealed(Time);
 

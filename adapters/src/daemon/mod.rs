@@ -8,7 +8,7 @@ pub(crate) mod events;
 pub(crate) mod names;
 pub(crate) mod own;
 pub(crate) mod rules;
-pub(crate) mod store;
+pub mod store;
 
 use futures_util::future::BoxFuture;
 use serde_json::Value;

@@ -32,7 +32,7 @@ pub fn adapter() -> Adapter {
 #[serde(transparent)]
 pub struct Stores(pub BTreeMap<Name, Store>);
 
-#[derive(Deserialize, JsonSchema)]
+#[derive(Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Store {
     /// The hosts that may mirror it.

@@ -126,9 +126,9 @@ impl Matcher {
             (Writer::Unclear, false) => {
                 Err(format!("{stale}, unless the clock was set forward in between: give the matcher a `name` as well"))
             }
-            (Writer::AnEarlierProcess, true) => {
-                Err(format!("{stale}, so it may be another instance of the same program"))
-            }
+            (Writer::AnEarlierProcess, true) => Err(format!(
+                "{stale}, so it may be another instance of the same program: remove the file, or restart the service"
+            )),
             (Writer::AnEarlierProcess, false) => Ok(None),
         }
     }

@@ -1,9 +1,11 @@
 //! The runs, clones and residents in this host's custody.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use rusqlite::{Row, params};
 use serde::{Deserialize, Serialize};
-use wvm_types::{Attributes, Blob, ClockStep, Name, Path, Query, RunId, Time};
+use wvm_types::{Attributes, Blob, ClockStep, Name, Path, Query, RunId, Span, Time};
 use wvm_worklet::{Rank, Run, custody::Phase, wire::Envelope};
 
 use super::{from_json, parse, parse_or_null};
@@ -23,6 +25,7 @@ pub struct CustodyRow {
     pub phase: Phase,
     /// The sum of the clock's steps that the times in `phase` allow for.
     pub clock_steps: ClockStep,
+    pub set_back: Span,
     pub update: RunUpdate,
 }
 
@@ -63,6 +66,7 @@ pub struct StoredCustody {
     pub waiting_for: Option<String>,
     pub phase: Phase,
     pub clock_steps: ClockStep,
+    pub set_back: Span,
     pub envelope: Envelope,
     /// Whether it is from a journal that has gone backwards, so that the run may have gone on since.
     pub is_restored: bool,
@@ -101,7 +105,7 @@ impl Reader<'_> {
     /// The outer error is the journal's. The inner one says why a row that is there cannot be decoded.
     pub fn custody(self, key: &str) -> Result<Option<Result<StoredCustody>>> {
         let mut select = self.db.prepare_cached(
-            "SELECT leg, branch, resident, waiting_for, phase, clock_steps, run, envelope, stay IN restored
+            "SELECT leg, branch, resident, waiting_for, phase, clock_steps, run, envelope, stay IN restored, set_back
              FROM intact_custody WHERE stay = ?",
         )?;
         let decode = |row: &Row<'_>| {
@@ -114,6 +118,7 @@ impl Reader<'_> {
                 clock_steps: ClockStep::from_millis(row.get(5)?),
                 envelope: self.envelope(row.get_ref(6)?.as_str()?, row.get_ref(7)?.as_blob()?)?,
                 is_restored: row.get(8)?,
+                set_back: Span::of(Duration::from_millis(row.get::<_, i64>(9)?.unsigned_abs())),
             })
         };
         match select.query([key])?.next()?.map(decode) {
@@ -173,7 +178,7 @@ impl Transaction<'_> {
         let RunUpdate { summary, situation, envelope } = &row.update;
         self.execute(
             "REPLACE INTO custody VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,
-                 checksum(?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11), ?11)",
+                 checksum(?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12), ?11, ?12)",
             params![
                 row.key,
                 summary.id.to_string(),
@@ -186,6 +191,7 @@ impl Transaction<'_> {
                 self.save_pages(summary.id, envelope)?,
                 row.profile.as_ref().map(serde_json::to_string).transpose()?,
                 row.clock_steps.as_millis(),
+                row.set_back.as_millis(),
             ],
         )?;
         if row.run_update().is_some() {

@@ -67,9 +67,10 @@ impl Transaction<'_> {
             "INSERT OR IGNORE INTO events (identity, type, arrived, json, checksum)
              VALUES (?1, ?2, ?3, ?4, checksum(?1, ?2, ?4))",
         )?;
+        let arrived = self.arrival()?.as_millis();
         for event in events {
             let json = serde_json::to_string(event)?;
-            insert.execute(params![event_identity(event), event.kind, self.now.as_millis(), json])?;
+            insert.execute(params![event_identity(event), event.kind, arrived, json])?;
         }
         let trim = "DELETE FROM events WHERE position <= (SELECT max(position) FROM events) - ?";
         self.execute(trim, [limits::EVENTS_KEPT as i64])?;

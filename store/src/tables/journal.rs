@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rusqlite::Row;
-use wvm_types::ClockStep;
+use wvm_types::{ClockStep, Time};
 
 use crate::{Reader, batch::Transaction, high_water::Position};
 
@@ -17,7 +17,8 @@ impl Reader<'_> {
 
     /// The sum of all the steps that this host's clock has been seen to take.
     pub fn clock_steps(self) -> Result<ClockStep> {
-        Ok(ClockStep::from_millis(self.db.query_row("SELECT clock_steps FROM journal", [], |row| row.get(0))?))
+        let mut select = self.db.prepare_cached("SELECT clock_steps FROM journal")?;
+        Ok(ClockStep::from_millis(select.query_row([], |row| row.get(0))?))
     }
 }
 
@@ -25,6 +26,13 @@ impl Transaction<'_> {
     pub fn advance_position(&self) -> Result<Position> {
         let mut advance = self.db.prepare_cached("UPDATE journal SET commits = commits + 1 RETURNING id, commits")?;
         Ok(advance.query_row([], position)?)
+    }
+
+    /// The time of arrival to give a row, by the clock as the journal knows it. A batch may come just before or after the
+    /// one that notes a step, and its rows must be moved by that step exactly once.
+    pub fn arrival(&self) -> Result<Time> {
+        let known = self.reader().clock_steps()?;
+        Ok(self.now + (known - self.clock_steps.unwrap_or(known)))
     }
 
     /// Moves the times of arrival with the clock. A custody moves its own times when it is next woken.

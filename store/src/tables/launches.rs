@@ -34,7 +34,7 @@ impl Transaction<'_> {
         }
         self.execute(
             "INSERT INTO launches VALUES (?, ?, ?, ?, ?, ?)",
-            params![run, rule, launcher_and_key, at.as_millis(), self.now.as_millis(), keep_until.as_millis()],
+            params![run, rule, launcher_and_key, at.as_millis(), self.arrival()?.as_millis(), keep_until.as_millis()],
         )?;
         Ok(())
     }
@@ -54,7 +54,8 @@ impl Transaction<'_> {
     /// The breaker goes by arrival, which nobody can backdate.
     fn arrivals_of_rule(&self, launch: &RuleLaunch) -> Result<u32> {
         let mut select = self.db.prepare_cached("SELECT count(*) FROM launches WHERE rule = ? AND arrived > ?")?;
-        Ok(select.query_row(params![launch.rule, (self.now - launch.breaker.per).as_millis()], |row| row.get(0))?)
+        Ok(select
+            .query_row(params![launch.rule, (self.arrival()? - launch.breaker.per).as_millis()], |row| row.get(0))?)
     }
 
     pub fn forget_launches(&self) -> Result<()> {

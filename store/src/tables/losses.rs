@@ -52,7 +52,9 @@ impl Transaction<'_> {
     /// Records that the journal has gone backwards. What it has in custody may have gone on, as after a restore.
     pub fn note_rollback(&self, reason: &str) -> Result<()> {
         let in_doubt = self.doubt_all_custody()?;
-        let reason = format!("{reason}. What they stored is gone, and {in_doubt} runs in custody were put in doubt");
+        let reason = format!(
+            "{reason}. Whole runs and entries of the audit log may be gone. Runs now in doubt here: {in_doubt}"
+        );
         error!("the journal has lost data: {reason}");
         let sql = "INSERT INTO losses (at, source, reason) VALUES (?, 'journal', ?)";
         self.execute(sql, params![self.now.as_millis(), reason]).map(drop)

@@ -232,7 +232,8 @@ impl Transaction<'_> {
         // In a mirrored store an expired tuple becomes a deletion, since the other side may have an earlier one of its key.
         let emptied = self.execute(
             "UPDATE tuples SET json = NULL, expires = NULL, checksum = checksum(store, key, stamp, writer, NULL)
-             WHERE expires < ? AND store IN (SELECT name FROM stores WHERE is_mirrored)",
+             WHERE expires < ? AND store IN (SELECT name FROM stores WHERE is_mirrored)
+             AND coalesce(checksum = checksum(store, key, stamp, writer, json), 1)",
             [self.now.as_millis()],
         )?;
         Ok(emptied + forget("expires", self.now)? + forget("json IS NULL AND stamp", self.now - DELETIONS_KEPT)?)

@@ -24,7 +24,7 @@ fn what_it_is_launched_with() {
         trial.try_run(&each(n, "\n", |it| format!("[[step]]\nid = 's{it}'\nif = 'false'\nworklet = 'c{it}.toml'")))
     });
     trial.both("16 MiB", (limits::MODULE_BYTES, 200 * MIB), |n| {
-        let mut module = [&wvm::builtin::STD[..], &[0]].concat();
+        let mut module = [&wvm_node::builtin::STD[..], &[0]].concat();
         CustomSection { name: "x".into(), data: vec![0; n - module.len() - 6].into() }.encode(&mut module);
         fs::write(trial.path("junctions.wasm"), module).unwrap();
         trial.try_run("[[step]]\nid = 's'\nrun = '#echo'")

@@ -286,7 +286,7 @@ impl Custody {
         work.placement
             .since
             .or(earlier.next().map(|record| record.ended.min(work.since)))
-            .unwrap_or(self.run.launched.min(work.since))
+            .unwrap_or((self.run.launched - self.set_back).min(work.since))
     }
 }
 

@@ -20,7 +20,7 @@ mod travel;
 mod work;
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Name, Outcome, Time};
+use wvm_types::{Name, Outcome, Span, Time};
 
 use self::{ending::Ending, lock::Holding};
 use crate::{
@@ -147,6 +147,8 @@ pub struct Custody {
     /// The key of a visit that was claimed here, and that an edit put off before it began.
     given_back: Option<String>,
     record_changes: Vec<RecordChange>,
+    /// How far the clock has been set back while this host has had the run.
+    set_back: Span,
     dirty: bool,
 }
 
@@ -190,6 +192,7 @@ impl Custody {
             holding: Holding::No,
             given_back: None,
             record_changes: Vec::new(),
+            set_back: Span::ZERO,
             dirty: false,
         }
     }

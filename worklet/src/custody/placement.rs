@@ -237,6 +237,8 @@ impl Custody {
         site: &dyn Site,
     ) -> Next {
         let (Some(id), to, now) = (self.run.resident(), leaving.to.clone(), site.now()) else { return Next::Release };
+        // `since` tells this try from others, and so cannot follow a clock that is set back.
+        let trying_for = now.since(leaving.since).max(leaving.since.since(now));
         let (why, rest) = match input {
             Input::Acknowledged => {
                 topics::MOVING_PREFIXES.iter().for_each(|prefix| self.discard(id, prefix));
@@ -253,14 +255,14 @@ impl Custody {
                 return Next::Send(to);
             }
             Input::Refused(refusal) => (format!("{to} refused it: {refusal}"), REST),
-            Input::NotSent(why) if !self.in_doubt && now >= leaving.since + REACH => {
+            Input::NotSent(why) if !self.in_doubt && trying_for >= REACH => {
                 (format!("{to} could not take it: {why}"), REACH)
             }
             Input::NotSent(_) | Input::Unanswered(_) => {
                 self.in_doubt |= matches!(input, Input::Unanswered(_));
                 self.dirty |= std::mem::replace(&mut leaving.maybe_sent, self.in_doubt) != self.in_doubt;
                 let (again, to_do) =
-                    (retry_at(leaving.since, now), if self.in_doubt { "say whether it has it" } else { "take it" });
+                    (retry_at(now - trying_for, now), if self.in_doubt { "say whether it has it" } else { "take it" });
                 (self.situation.waiting_for, work.placement.leaving) =
                     (Some(format!("{to} to {to_do}")), Some(leaving));
                 return Next::Sleep(again);

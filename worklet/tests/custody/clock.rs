@@ -46,3 +46,14 @@ fn a_step_forwards_does_not_use_up_the_time_for_reaching_a_host() {
     assert_eq!(rig.set_clock_by(120), "connect b");
     assert_eq!(rig.give(Input::NotSent("no route".into())), "sleep 50ms");
 }
+
+#[test]
+fn a_later_step_still_sees_an_event_from_before_the_clock_was_set_back() {
+    let waiting = step("two", "a", json!({"jacket": {"wake": "deployed"}}));
+    let mut rig = Rig::launch(&[step("one", "a", json!({"jacket": {"delay": "1m"}})), waiting]);
+    rig.wake_after("10s");
+    rig.hosts.event = Some(rig.hosts.now);
+    rig.set_clock_by(-3600);
+    assert_eq!(rig.wake_after("50s"), "run exec.run:one");
+    assert_eq!(rig.end(Outcome::Ok), "run exec.run:two");
+}

@@ -26,6 +26,8 @@ pub struct Hosts {
     signers: BTreeMap<Name, Signer>,
     verifier: Verifier,
     records: Vec<(String, String)>,
+    /// When the one event arrived, if it has.
+    pub event: Option<Time>,
 }
 
 impl World for Hosts {
@@ -71,8 +73,8 @@ impl Site for Hosts {
         found.map(|(_, key)| (key.clone(), Vec::new())).collect()
     }
 
-    fn event(&self, _: &str, _: Time, _: Which) -> Option<(i64, Value)> {
-        None
+    fn event(&self, _: &str, since: Time, _: Which) -> Option<(i64, Value)> {
+        self.event.filter(|arrived| *arrived >= since).map(|_| (1, json!({})))
     }
 
     fn may_read(&self, _: &Identity, _: &str) -> Result<(), String> {
@@ -112,6 +114,7 @@ impl Rig {
             signers: ["a", "b"].map(|host| (name(host), enrol(Enrolment::host(name(host), BTreeMap::new())))).into(),
             verifier: Verifier::new(authority.trust().clone()),
             records: Vec::new(),
+            event: None,
         };
         let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": steps})).unwrap();
         let plan = Plan::new(manifest).unwrap();
@@ -197,7 +200,7 @@ impl Rig {
     pub fn crash(&mut self) -> String {
         let (run, phase) = self.committed.clone();
         self.hosts.started = self.hosts.now;
-        self.custody = Custody::recover(run, phase, None, &self.hosts);
+        self.custody = Custody::recover(run, phase, None, &self.hosts).with_set_back(self.custody.set_back());
         self.wake()
     }
 
@@ -217,6 +220,9 @@ impl Rig {
     pub fn set_clock_by(&mut self, seconds: i64) -> String {
         let step = ClockStep::from_millis(seconds * 1000);
         step.shift([&mut self.hosts.now, &mut self.hosts.started]);
+        if seconds < 0 {
+            step.shift(&mut self.hosts.event);
+        }
         self.custody.follow_clock(step);
         self.wake()
     }

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tokio::sync::oneshot;
 use wvm_adapters::{Interruption, Prepared, catalogue};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
+use wvm_node::attempt::{Surroundings, attempt, overran};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Effect, Event, Fault, Identity, Name, Outcome, Query, Selector, Signer, Span, Time};
 use wvm_worklet::{
@@ -21,10 +22,7 @@ use super::{
     Worklet,
     script::{Script, mismatch},
 };
-use crate::{
-    attempt::{Surroundings, attempt, overran},
-    config::Limits,
-};
+use crate::config::Limits;
 
 pub struct TestEnv<'a> {
     pub script: &'a Script,

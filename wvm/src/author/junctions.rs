@@ -5,6 +5,7 @@ use std::{collections::BTreeSet, path::Path};
 use anyhow::{Context as _, Result, ensure};
 use bytes::Bytes;
 use wvm_adapters::catalogue;
+use wvm_node::builtin::STD;
 use wvm_registry::oci;
 use wvm_types::{Digest, Problems, Source, limits, text::hint};
 use wvm_worklet::{Action, Modules, STD_MODULE, is_reference};
@@ -13,7 +14,7 @@ use super::{
     artifact,
     build::{BUILT_FILE, build, is_fresh},
 };
-use crate::{builtin::STD, files, operator::Uploads};
+use crate::{files, operator::Uploads};
 
 /// What to do about a folder's own junctions if they are not built, or their sources have changed.
 #[derive(Clone, Copy, PartialEq, Eq)]

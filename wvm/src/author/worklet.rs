@@ -7,6 +7,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use wvm_fleet::clock;
+use wvm_node::builtin::{STD, STD_DIGEST};
 use wvm_registry::oci;
 use wvm_types::{Name, Object, Problems, RunId, Time, limits};
 use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MODULE, Step, is_reference};
@@ -16,11 +17,7 @@ use super::{
     junctions::{self, Own},
     lint,
 };
-use crate::{
-    builtin::{STD, STD_DIGEST},
-    files,
-    operator::Uploads,
-};
+use crate::{files, operator::Uploads};
 
 pub const MANIFEST_FILE: &str = "worklet.toml";
 

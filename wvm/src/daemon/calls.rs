@@ -12,7 +12,6 @@ use wvm_adapters::{
         runs::{Amended, Edits, RunPage},
     },
 };
-use wvm_fleet::clock;
 use wvm_gauges::Signal;
 use wvm_protocol::PageQuery;
 use wvm_types::{Capability, Effect, Fault, Found, Identity, Name, Query, RunId, Time};
@@ -54,7 +53,7 @@ fn failed(why: impl std::fmt::Display) -> Fault {
 
 impl Daemon for CallSource {
     fn now(&self) -> Time {
-        clock::now()
+        self.node.env.now()
     }
 
     fn list_names(&self, query: &Query) -> Result<Vec<Found>, String> {
@@ -62,7 +61,7 @@ impl Daemon for CallSource {
     }
 
     fn send_message(&self, message: Message) -> Pending<Sent> {
-        let sending = self.node.clone().send((self.signer.clone(), self.source.clone(), self.chain), message);
+        let sending = self.node.runs.clone().send((self.signer.clone(), self.source.clone(), self.chain), message);
         sending.map(|sent| sent.map_err(Fault::Failed)).boxed()
     }
 
@@ -85,7 +84,7 @@ impl Daemon for CallSource {
 
     fn use_store(&self, store: Name, effect: Effect, transaction: Transaction) -> Pending<()> {
         let node = self.node.clone();
-        async move { node.use_store(&store, effect, transaction).await.map_err(|why| failed(why.root_cause())) }.boxed()
+        async move { node.tuple_stores.perform(&store, effect, transaction).await.map_err(|why| failed(why.root_cause())) }.boxed()
     }
 
     fn list_runs(&self, worklet: Name, before: Option<&str>) -> Result<Pending<RunPage>, Fault> {
@@ -94,14 +93,14 @@ impl Daemon for CallSource {
         let before = before.map(str::parse).transpose().map_err(Fault::Failed)?;
         let query = PageQuery { name: Some(worklet), before, limit: None, unfinished: true };
         let listing = async move {
-            let page = node.glimpses(query, Some(&caller)).await.map_err(failed)?;
+            let page = node.runs.glimpses(query, Some(&caller)).await.map_err(failed)?;
             Ok(RunPage { runs: page.runs, unreachable: page.unreachable, next: page.next.map(|it| it.to_string()) })
         };
         Ok(listing.boxed())
     }
 
     fn edit_run(&self, worklet: Name, edits: Edits) -> Result<Pending<Amended>, Fault> {
-        let signed = self.node.sign_amendment(edits, Some(self.calling_worklet()?));
-        Ok(self.node.clone().amend(signed, Some(worklet), None).map(|amended| amended.map_err(failed)).boxed())
+        let signed = self.node.runs.sign_amendment(edits, Some(self.calling_worklet()?));
+        Ok(self.node.runs.clone().amend(signed, Some(worklet), None).map(|amended| amended.map_err(failed)).boxed())
     }
 }

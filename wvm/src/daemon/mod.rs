@@ -2,25 +2,20 @@
 
 mod api;
 mod calls;
-mod commits;
 mod gauges;
 mod health;
 mod listener;
-mod modules;
+mod membership;
 mod names;
 mod node;
-mod notifier;
-mod peers;
 mod renewal;
-mod runs;
 mod schemas;
 mod settings;
-mod stock;
-mod stores;
-mod supervisor;
+mod system_clock;
 mod telemetry;
+mod transport;
 mod upkeep;
-mod view;
+mod wiring;
 
 use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
 
@@ -32,26 +27,23 @@ use tokio::{
     signal::unix::{SignalKind, signal},
 };
 use tracing::{error, info, warn};
-use wvm_fleet::{Links, Member, MemberFlags, Membership, Swim, clock, files::private_dir};
-use wvm_registry::Registry;
-use wvm_sandbox::Sandbox;
-use wvm_store::{MemberRow, Store};
-use wvm_worklet::{
-    Verifier,
-    topics::{DRAIN, MAINTENANCE},
+use wvm_fleet::{Links, Member, MemberFlags, Membership, Swim, files::private_dir};
+use wvm_node::{
+    AlertClaims, Env, Journal, ModuleSettings, Modules, Peers, TupleStores,
+    runs::{ParkedRuns, RunManager, RunParts},
 };
+use wvm_store::MemberRow;
+use wvm_worklet::topics::{DRAIN, MAINTENANCE};
 
 use self::{
     gauges::{Gauges, Inbox},
-    notifier::Notifier,
-    runs::ParkedRuns,
+    names::Names,
     settings::{COMMANDS_DIR, Fixed, Settings},
+    system_clock::SystemClock,
+    transport::TlsTransport,
+    wiring::RestOfHost,
 };
-use crate::{
-    builtin::{STD, STD_DIGEST},
-    config::HostFile,
-    pidfile,
-};
+use crate::{config::HostFile, pidfile};
 
 pub(crate) use node::Node;
 pub use {api::openapi, listener::serve_plain};
@@ -94,28 +86,27 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
                     Some(why) => error!("the reload was refused, and the earlier settings stay:\n{why}"),
                 }
             }
-            failure = node.tasks.failed() => bail!("{failure}, so the daemon stops. Its next start resumes all that was committed"),
+            failure = node.env.task_failed() => bail!("{failure}, so the daemon stops. Its next start resumes all that was committed"),
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             () = &mut orphaned => {
-                node.stopping.cancel();
+                node.runs.stop();
                 return Ok(());
             }
         }
     }
-    node.stopping.cancel();
+    node.runs.stop();
     info!("stopping");
-    node.changing.close();
     tokio::select! {
-        () = node.changing.wait() => {}
+        () = node.runs.changes_ended() => {}
         () = tokio::time::sleep(STOP_GRACE) => {}
         _ = terminate.recv() => {}
         _ = interrupt.recv() => {}
     }
-    if !node.changing.is_empty() {
-        warn!("{} changes are cut short, and will show as interrupted", node.changing.len());
+    if let count @ 1.. = node.runs.changes_under_way() {
+        warn!("{count} changes are cut short, and will show as interrupted");
     }
-    if let Err(why) = node.store.close().await {
+    if let Err(why) = node.journal.close().await {
         warn!("keep {JOURNAL_FILE}-wal together with {JOURNAL_FILE}, since it could not be folded in: {why:#}");
     }
     Ok(())
@@ -140,26 +131,26 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
     let telemetry_listener = futures_util::future::OptionFuture::from(telemetry.map(bind)).await.transpose()?;
     let listeners = futures_util::future::try_join_all(listeners.iter().copied().map(schemas::Listener::bind)).await?;
     let (gauges, inbox) = Gauges::new();
-    let notifier = Arc::<Notifier>::default();
+    let env = Env::new(Arc::new(SystemClock::default()), rand::make_rng());
     let parked = Arc::<ParkedRuns>::default();
-    let store = Store::open(&state_dir.join(JOURNAL_FILE), clock::now(), {
-        let (notifier, parked, outbox) = (notifier.clone(), parked.clone(), gauges.outbox.clone());
+    let journal = Journal::open(env.clone(), &state_dir.join(JOURNAL_FILE), {
+        let parked = parked.clone();
+        let outbox = gauges.outbox.clone();
         move |changes| {
-            notifier.on_commit(changes);
             parked.on_commit(changes);
             outbox.count(&changes.outbox);
         }
     })?;
-    let initial_clock_steps = store.read(|journal| journal.clock_steps())?;
-    clock::resume(initial_clock_steps);
-    let is_draining = store.read(|journal| journal.first_record(DRAIN, DRAIN))?.is_some();
-    let registry = Registry::open(&state_dir.join(MODULES_DIR)).context("cannot open the cache of modules")?;
-    // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
-    if !registry.has(&STD_DIGEST) {
-        registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
-    }
-    let (links, table) = (Arc::new(Links::new(&credentials)?), Arc::new(Membership::new(trust.revocations.clone())));
-    for MemberRow { record, alive, .. } in store.read(|journal| journal.members())? {
+    let initial_clock_steps = journal.read(|journal| journal.clock_steps())?;
+    env.clock().resume(initial_clock_steps);
+    let is_draining = journal.read(|journal| journal.first_record(DRAIN, DRAIN))?.is_some();
+    let links = Arc::new(Links::new(&credentials)?);
+    let table = Arc::new(Membership::new(trust.revocations.clone()));
+    let transport = Arc::new(TlsTransport(links.clone()));
+    let peers = Peers::new(env.clone(), name.clone(), table.clone(), transport.clone());
+    let modules =
+        Modules::open(env.clone(), name.clone(), peers.clone(), transport, &state_dir.join(MODULES_DIR)).await?;
+    for MemberRow { record, alive, .. } in journal.read(|journal| journal.members())? {
         if let Ok(member) = Member::open(record, alive, &trust) {
             table.update(member);
         }
@@ -172,94 +163,108 @@ async fn start(settings: Settings) -> Result<Arc<Node>> {
         links.clone(),
     );
     let (spans, unsent) = tokio::sync::mpsc::channel(telemetry::SPANS_WAITING);
+    let names = Names::default();
+    let parts = RunParts {
+        env: env.clone(),
+        trust: trust.clone(),
+        members: table.clone(),
+        journal: journal.clone(),
+        peers: peers.clone(),
+        modules: modules.clone(),
+        names: names.changes(),
+        parked,
+    };
+    let runs = RunManager::new(parts, settings.for_runs())?;
     let node = Arc::new(Node {
-        verifier: Verifier::new(trust.clone()),
-        sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?,
         settings: RwLock::new(Arc::new(settings)),
+        alert_claims: AlertClaims::new(env.clone(), name.clone(), journal.clone(), table.clone(), peers.clone()),
+        tuple_stores: TupleStores::new(env.clone(), name.clone(), journal.clone(), peers.clone()),
         members: table,
-        _std: registry.pin(*STD_DIGEST),
-        active: Arc::default(),
-        locks: Default::default(),
-        junction_slots: Default::default(),
-        tasks: Default::default(),
-        full_disk: Default::default(),
-        asked: Default::default(),
-        started: clock::steady(),
         is_draining: is_draining.into(),
-        prefetch_hints: Default::default(),
-        names: Default::default(),
         schemas: Default::default(),
         revoked: Default::default(),
         refused_reload: Default::default(),
         metrics: Default::default(),
         spans,
-        stopping: Default::default(),
-        changing: Default::default(),
         name,
         trust,
-        store,
-        notifier,
-        parked,
+        env,
+        journal,
+        peers,
+        modules,
+        runs,
+        names,
         initial_clock_steps,
-        registry,
         links,
         swim,
         gauges,
     });
-    node.sandbox.compile_apart(node.settings().limits.compile_time);
+    configure_parts(&node);
     node.restore_gauges()?;
     if let Some(nats) = &node.settings().fixed.nats {
         Box::pin(node.connect_broker(nats)).await.context("cannot use the broker")?;
     }
     node.restore_outbox()?;
     node.restore_names()?;
-    node.recover()?;
+    node.runs.start(Box::new(RestOfHost(node.clone())))?;
     // Only now, when all that is needed has been pinned.
     set_budgets(&node);
-    node.touch(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
+    node.journal.touch(MAINTENANCE).await.unwrap_or_else(|why| error!("{why:#}"));
     start_services(&node, inbox);
-    let tasks = &node.tasks;
-    tasks.spawn_service(
+    let env = &node.env;
+    env.spawn_service(
         "the fleet's listener",
         listener::serve_fleet(node.clone(), fleet_listener, api::fleet_router(node.clone())),
     );
     for listener in listeners {
-        tasks.spawn_service("a listener", listener.serve(node.clone()));
+        env.spawn_service("a listener", listener.serve(node.clone()));
     }
     if let Some(listener) = ingest_listener {
-        tasks.spawn_service("the ingest listener", serve_plain(listener, api::ingest_router(node.clone())));
+        env.spawn_service("the ingest listener", serve_plain(listener, api::ingest_router(node.clone())));
     }
     if let Some(listener) = telemetry_listener {
-        tasks.spawn_service("the metrics' listener", serve_plain(listener, telemetry::router(node.clone())));
+        env.spawn_service("the metrics' listener", serve_plain(listener, telemetry::router(node.clone())));
     }
-    tasks.spawn_service("exporting spans", node.clone().export_spans(unsent));
+    env.spawn_service("exporting spans", node.clone().export_spans(unsent));
     Ok(node)
 }
 
 fn start_services(node: &Arc<Node>, inbox: Inbox) {
-    let tasks = &node.tasks;
+    let env = &node.env;
     let swim = node.swim.clone();
-    tasks.spawn_service("membership", async move { swim.closed().await });
-    tasks.spawn_service("waking parked runs", node.clone().wake_parked_runs());
-    tasks.spawn_service("the conditions of parked runs", node.clone().poll_watches());
-    tasks.spawn_service("the name tree", node.clone().rebuild_names_on_change());
-    tasks.spawn_service("renewing exports", node.clone().renew_exports());
-    tasks.spawn_service("the mirrors of stores", node.clone().reconcile_mirrors());
-    tasks.spawn_service("the graph", inbox.serve(node.clone()));
-    tasks.spawn_service("comparing gauges", node.clone().keep_gauges_current());
-    tasks.spawn_service("renewing the certificate", node.clone().keep_certified());
-    tasks.spawn_service("storing the members", upkeep::store_members(node.clone()));
-    tasks.spawn_service("following the clock", upkeep::follow_clock(node.clone()));
-    tasks.spawn_service("setting damage aside", upkeep::set_damage_aside(node.clone()));
-    tasks.spawn_service("asking for the ends of worklets", upkeep::keep_asking(node.clone()));
-    tasks.spawn_service("forgetting what is old", upkeep::forget_the_old(node.clone()));
-    tasks.spawn_service("closing old logs", upkeep::close_abandoned_logs(node.clone()));
+    env.spawn_service("membership", async move { swim.closed().await });
+    env.spawn_service("the name tree", node.clone().rebuild_names_on_change());
+    env.spawn_service("renewing exports", node.clone().renew_exports());
+    env.spawn_service("the mirrors of stores", node.tuple_stores.clone().reconcile_mirrors());
+    env.spawn_service("the graph", inbox.serve(node.clone()));
+    env.spawn_service("comparing gauges", node.clone().keep_gauges_current());
+    env.spawn_service("renewing the certificate", node.clone().keep_certified());
+    env.spawn_service("storing the members", upkeep::store_members(node.clone()));
+    env.spawn_service("following the clock", upkeep::follow_clock(node.clone()));
+    env.spawn_service("setting damage aside", node.journal.clone().set_damage_aside());
+    env.spawn_service("forgetting what is old", upkeep::forget_the_old(node.clone()));
+    env.spawn_service("closing old logs", upkeep::close_abandoned_logs(node.clone()));
+}
+
+fn bytes(size: bytesize::ByteSize) -> usize {
+    size.as_u64().try_into().unwrap_or(usize::MAX)
+}
+
+/// Gives each part the settings that it uses.
+fn configure_parts(node: &Node) {
+    let settings = node.settings();
+    node.modules.configure(ModuleSettings {
+        registries: settings.registries.clone(),
+        junction_bytes: bytes(settings.limits.junction_memory),
+        compile_time: settings.limits.compile_time,
+    });
+    node.tuple_stores.configure(settings.adapters.stores().clone());
+    node.runs.configure(settings.for_runs());
 }
 
 fn set_budgets(node: &Node) {
     let limits = node.settings().limits;
-    node.registry.set_budget(limits.module_cache.as_u64());
-    node.sandbox.set_budget(limits.compiled_cache.as_u64().try_into().unwrap_or(usize::MAX));
+    node.modules.set_budgets(limits.module_cache.as_u64(), bytes(limits.compiled_cache));
 }
 
 async fn reload(node: &Node, path: &Path) -> Result<()> {
@@ -274,10 +279,9 @@ async fn reload(node: &Node, path: &Path) -> Result<()> {
         node.links.renew(&new.credentials)?;
     }
     *node.settings.write() = Arc::new(new);
+    configure_parts(node);
     node.announce_member_record().await?;
     set_budgets(node);
-    node.sandbox.compile_apart(node.settings().limits.compile_time);
-    node.junction_slots.nudge();
-    node.touch(MAINTENANCE).await?;
+    node.journal.touch(MAINTENANCE).await?;
     node.gauges.reconcile().await
 }

@@ -4,11 +4,12 @@ use std::{sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result};
 use tracing::{info, warn};
-use wvm_fleet::{RENEW_WITHIN, clock, tls};
+use wvm_fleet::{RENEW_WITHIN, tls};
+use wvm_node::QUESTION;
 use wvm_protocol::routes;
 use wvm_types::Blob;
 
-use super::{Node, peers::QUESTION, settings::Settings};
+use super::{Node, settings::Settings};
 use crate::config::identity_dir;
 
 const LOOK_EVERY: Duration = Duration::from_secs(3600);
@@ -18,7 +19,7 @@ impl Node {
         let mut pause = Duration::from_millis(250);
         loop {
             let until = self.settings().credentials.signer.identity.not_after;
-            pause = match clock::now() + RENEW_WITHIN > until {
+            pause = match self.env.now() + RENEW_WITHIN > until {
                 true if let Err(why) = Box::pin(self.renew()).await => {
                     if pause > QUESTION {
                         warn!("this host's certificate ends at {until}, and cannot be renewed now: {why:#}");
@@ -33,12 +34,12 @@ impl Node {
 
     async fn certificate(&self, settings: &Settings) -> Result<Blob> {
         if let Some(authority) = &settings.authority {
-            return Ok(authority.renew(&settings.credentials.signer.identity, clock::now())?.certificate.clone());
+            return Ok(authority.renew(&settings.credentials.signer.identity, self.env.now())?.certificate.clone());
         }
         let mut answer = Err("no host that is up has `authority` in its file".to_owned());
         for host in self.members.all().iter().filter(|it| it.alive && it.flags.enrols) {
             if answer.is_err() {
-                answer = self.ask(&host.identity.name, routes::RENEW, QUESTION).await;
+                answer = self.peers.ask(&host.identity.name, routes::RENEW, QUESTION).await;
             }
         }
         Ok(answer.map_err(anyhow::Error::msg)?.certificate)
@@ -54,6 +55,7 @@ impl Node {
             *settings = Arc::new(Settings { credentials: credentials.clone(), acceptor, ..Settings::clone(&settings) });
             credentials
         };
+        self.runs.configure(self.settings().for_runs());
         self.links.renew(&credentials)?;
         info!("renewed this host's certificate until {}", credentials.signer.identity.not_after);
         self.announce_member_record().await

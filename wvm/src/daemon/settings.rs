@@ -8,6 +8,7 @@ use tracing::{info, warn};
 use wvm_adapters::{Adapters, HostState};
 use wvm_fleet::{Authority, Credentials, Enrolment, MemberFlags, RENEW_WITHIN, clock, tls};
 use wvm_jacket::Calendar;
+use wvm_node::runs::RunSettings;
 use wvm_registry::oci::Address;
 use wvm_types::{Attributes, Digest, Kind, Labels, Path, Short, text::join};
 
@@ -140,6 +141,16 @@ impl Settings {
             authority: authority.map(Arc::new),
             adapters: adapters.into(),
         })
+    }
+
+    pub fn for_runs(&self) -> RunSettings {
+        RunSettings {
+            signer: self.credentials.signer.clone(),
+            adapters: self.adapters.clone(),
+            maintenance: self.maintenance.clone(),
+            max_runs: self.limits.runs,
+            max_junctions: self.limits.junctions,
+        }
     }
 }
 

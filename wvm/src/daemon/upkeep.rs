@@ -3,16 +3,12 @@
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use tracing::{error, warn};
-use wvm_fleet::clock;
+use wvm_node::retry_forever;
 use wvm_store::{MemberRow, Write};
 
-use super::{
-    Node,
-    commits::{PAUSE_AFTER_FAULT, retry_forever},
-};
+use super::Node;
 
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
-const ASK_EVERY: Duration = Duration::from_secs(300);
 const FORGET_EVERY: Duration = Duration::from_secs(60);
 /// Few enough rows for one commit not to hold up a run.
 const FORGET_AT_ONCE: u32 = 500;
@@ -29,7 +25,7 @@ pub async fn store_members(node: Arc<Node>) {
                 changed.push(MemberRow { name, record: member.record, alive: member.alive });
             }
         }
-        if let Err(why) = node.commit_unhurried(vec![Write::SaveMembers(changed)]).await {
+        if let Err(why) = node.journal.commit_unhurried(vec![Write::SaveMembers(changed)]).await {
             error!("{why:#}");
             stored.clear();
         }
@@ -40,43 +36,27 @@ pub async fn store_members(node: Arc<Node>) {
 
 /// After a step of the wall clock, wakes every run, so that each moves the times that it reckoned from lengths.
 pub async fn follow_clock(node: Arc<Node>) {
-    let mut steps = clock::steps();
+    let mut steps = node.env.clock().steps();
     let mut known = node.initial_clock_steps;
     while let Ok(total) = steps.wait_for(|total| *total != known).await.map(|total| *total) {
         let seconds = (total - known).as_millis() as f64 / 1000.0;
         warn!("the clock was set by {seconds:+.1}s. Lengths of time go on as they were, and dates follow the clock");
-        retry_forever(|| node.commit(vec![Write::SetClockSteps(total), Write::WakeAll])).await;
+        retry_forever(|| node.journal.commit(vec![Write::SetClockSteps(total), Write::WakeAll])).await;
         node.names.review_exports();
         known = total;
     }
 }
 
-/// Has rows set aside as soon as a read finds them damaged, even if nothing else is being committed.
-pub async fn set_damage_aside(node: Arc<Node>) {
-    loop {
-        node.store.met_damage().await;
-        retry_forever(|| node.commit(Vec::new())).await;
-        tokio::time::sleep(PAUSE_AFTER_FAULT).await;
-    }
-}
-
-pub async fn keep_asking(node: Arc<Node>) {
-    loop {
-        node.await_endings_again().await.unwrap_or_else(|why| error!("{why:#}"));
-        tokio::time::sleep(ASK_EVERY).await;
-    }
-}
-
 pub async fn forget_the_old(node: Arc<Node>) {
     loop {
-        let now = clock::now();
+        let now = node.env.now();
         let limits = node.settings().limits;
         let forget = Write::Forget {
             runs_before: now - limits.history,
             audit_before: now - limits.audit,
             count: FORGET_AT_ONCE,
         };
-        match node.commit(vec![forget]).await {
+        match node.journal.commit(vec![forget]).await {
             Ok(changes) if changes.forgotten > 0 => continue,
             Ok(_) => {}
             Err(why) => error!("{why:#}"),

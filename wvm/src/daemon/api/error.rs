@@ -6,10 +6,9 @@ use axum::{
 };
 use http::StatusCode;
 use tracing::error;
+use wvm_node::runs::NotTaken;
 use wvm_protocol::Problem;
 use wvm_worklet::Refusal;
-
-use crate::daemon::runs::NotTaken;
 
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -2,6 +2,7 @@
 
 use axum::{Extension, Json, body::Body, extract::Path};
 use http::{StatusCode, Uri};
+use wvm_node::QUESTION;
 use wvm_protocol::{
     Delivery, Emit, EventQuery, Events, WaitQuery,
     peer::{self, ForOperator, Tapped},
@@ -9,7 +10,7 @@ use wvm_protocol::{
 use wvm_types::{Event, Fault, Identity, limits};
 
 use super::{Caller, Error, Result, Shared, check_host, query, read_for, read_json, whole};
-use crate::daemon::{Node, peers::QUESTION};
+use crate::daemon::Node;
 
 pub async fn emit(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Event>> {
     let Emit { kind, data, schema, content_type } = read_json(body, "the event", limits::EVENT_BYTES).await?;
@@ -48,7 +49,7 @@ pub async fn list(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) 
     let wanted: EventQuery = query(&uri)?;
     check_host(&node, wanted.host.as_ref())?;
     let mut events = events_here(&node, &caller.identity, &wanted).await?;
-    let others = node.gather(peer::EVENTS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
+    let others = node.peers.gather(peer::EVENTS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
     events.extend(others.answers.into_values().flatten());
     Ok(Json(Events { events: latest(events, &wanted), unreachable: others.unreachable }))
 }

@@ -4,7 +4,7 @@ use axum::{Extension, Json, body::Body};
 use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use tracing::info;
-use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput, clock};
+use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, SwimInput};
 use wvm_protocol::{Hosts, Invite, Invited, Join, Joined, Renewed};
 use wvm_store::{Conflict, Write};
 use wvm_types::{Digest, Signed, Span, Time, limits};
@@ -30,11 +30,11 @@ fn authority(settings: &Settings) -> Result<&Authority> {
 
 /// Now, unless that is the very second of a revocation: a certificate's dates are no finer.
 fn clear_of_revocation(node: &Node, who: &Enrolment) -> Time {
-    clock::now().max(node.trust.revocations.latest(who.kind, &who.name).unwrap_or_default() + Span::seconds(1))
+    node.env.now().max(node.trust.revocations.latest(who.kind, &who.name).unwrap_or_default() + Span::seconds(1))
 }
 
 pub async fn renew(node: Shared, Extension(caller): Extension<Caller>) -> Result<Json<Renewed>> {
-    let renewed = authority(&node.settings())?.renew(&caller.identity, clock::now())?;
+    let renewed = authority(&node.settings())?.renew(&caller.identity, node.env.now())?;
     info!("renewed the certificate of {renewed}");
     Ok(Json(Renewed { certificate: renewed.certificate.clone() }))
 }
@@ -64,7 +64,8 @@ pub async fn join(
     // Keyed by the invitation's own key, since one certificate can have more than one encoding.
     let (used, keep_until) =
         (format!("invitation/{}", Digest::of(identity.key.as_bytes())), identity.not_after + LONGEST_INVITATION);
-    let claimed = node.try_commit(vec![Write::Claim { key: used, answer: public_key.to_vec(), keep_until }]).await?;
+    let claimed =
+        node.journal.try_commit(vec![Write::Claim { key: used, answer: public_key.to_vec(), keep_until }]).await?;
     // The same key may ask again, in case the answer was lost.
     if matches!(claimed, Err(Conflict::Claimed { answer, .. }) if answer != key.as_bytes()) {
         return Err(Error::new(StatusCode::FORBIDDEN, "this token has been used: run `wvm invite` for another"));

@@ -3,6 +3,7 @@
 use std::{collections::BTreeMap, time::Duration};
 
 use axum::{Extension, Json, body::Body};
+use wvm_node::{Gathered, QUESTION};
 use wvm_protocol::{
     Applied, ByHost, GaugeStatus, Gauges, HostGraph, Sample, Sampled,
     peer::{self, ForOperator, GaugeVersions},
@@ -10,10 +11,7 @@ use wvm_protocol::{
 use wvm_types::{Digest, Name, Signed, limits};
 
 use super::{Caller, Error, Result, Shared, read, read_for, read_json, whole};
-use crate::daemon::{
-    gauges::PARCEL_BYTES,
-    peers::{Gathered, QUESTION},
-};
+use crate::daemon::gauges::PARCEL_BYTES;
 
 const SAMPLE_TIME: Duration = Duration::from_secs(25);
 
@@ -42,7 +40,7 @@ pub async fn list_here(node: Shared) -> Result<Json<Vec<GaugeStatus>>> {
 }
 
 pub async fn list(node: Shared) -> Result<Json<Gauges>> {
-    let Gathered { answers, unreachable } = node.gather(peer::GAUGES, QUESTION).await;
+    let Gathered { answers, unreachable } = node.peers.gather(peer::GAUGES, QUESTION).await;
     let mut gauges = BTreeMap::<Name, GaugeStatus>::new();
     for mut gauge in node.gauge_status().await?.into_iter().chain(answers.into_values().flatten()) {
         if let Some(mut other) = gauges.remove(&gauge.name) {
@@ -65,7 +63,7 @@ pub async fn graph_here(node: Shared) -> Result<Json<HostGraph>> {
 }
 
 pub async fn graph(node: Shared) -> Result<Json<ByHost<HostGraph>>> {
-    let Gathered { answers, unreachable } = node.gather(peer::GRAPH, QUESTION).await;
+    let Gathered { answers, unreachable } = node.peers.gather(peer::GRAPH, QUESTION).await;
     let mut hosts: Vec<HostGraph> = answers.into_values().chain([node.graph().await?]).collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
     Ok(Json(ByHost { hosts, unreachable }))
@@ -80,7 +78,7 @@ pub async fn sample(node: Shared, Extension(caller): Extension<Caller>, body: Bo
     let sample: Sample = read_json(body, "the request", limits::KIB).await?;
     let (here, Gathered { answers, unreachable }) = tokio::join!(
         node.sample(&caller.identity, sample.clone()),
-        node.gather(peer::SAMPLE.json(&ForOperator::new(&caller.identity, &sample)), SAMPLE_TIME),
+        node.peers.gather(peer::SAMPLE.json(&ForOperator::new(&caller.identity, &sample)), SAMPLE_TIME),
     );
     let mut hosts: Vec<Sampled> = answers.into_values().chain([here?]).flatten().collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));
@@ -93,11 +91,19 @@ pub async fn take_parcel(node: Shared, body: Body) -> Result<Json<i64>> {
 }
 
 pub async fn claim(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Name>>> {
-    let claims = read_json(body, "the claims", 2 * limits::MIB).await?;
-    Ok(Json(node.arbitrate(claims, caller.identity.name.clone()).await?))
+    let peer::Claims { gauge, claims } = read_json(body, "the claims", 2 * limits::MIB).await?;
+    Ok(Json(
+        node.alert_claims
+            .arbitrate(node.gauges.compiled(&gauge).as_deref(), claims, caller.identity.name.clone())
+            .await?,
+    ))
 }
 
 pub async fn claim_episodes(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<Name>>> {
     let episodes: Vec<Digest> = read_json(body, "the claims", limits::MIB).await?;
-    Ok(Json(node.settle_claims(episodes.into_iter().map(|it| (it, caller.identity.name.clone())).collect()).await?))
+    Ok(Json(
+        node.alert_claims
+            .settle_claims(episodes.into_iter().map(|it| (it, caller.identity.name.clone())).collect())
+            .await?,
+    ))
 }

@@ -18,9 +18,8 @@ use ring::hmac;
 use serde_json::{Value, json};
 use tracing::warn;
 use wvm_adapters::daemon::runs::Glimpse;
-use wvm_fleet::clock;
 use wvm_gauges::ingest;
-use wvm_protocol::{Amended, Runs, new_id};
+use wvm_protocol::{Amended, Runs};
 use wvm_types::{Digest, Event, limits};
 
 use super::{
@@ -99,7 +98,7 @@ async fn check_token(
 
 async fn alerts(node: Shared, body: Body) -> Result<Json<Value>> {
     let body = read(body, "the webhook", limits::INGEST_BYTES).await?;
-    let stored = store(&node, ingest::alerts(&body, &node.name, clock::now())).await;
+    let stored = store(&node, ingest::alerts(&body, &node.name, node.env.now())).await;
     stored.inspect_err(|error| count_if_shed(&node, error.status))
 }
 
@@ -107,7 +106,7 @@ async fn events(node: Shared, headers: HeaderMap, body: Body) -> Result<Json<Val
     let body = read(body, "the request", limits::INGEST_BYTES).await?;
     let texts: Vec<_> = headers.iter().map(|(name, value)| (name.as_str(), header_text(value.as_bytes()))).collect();
     let headers: Vec<_> = texts.iter().map(|(name, value)| (*name, value.as_str())).collect();
-    store(&node, ingest::cloud_events(&headers, &body, (&node.name, &new_id()), clock::now())).await
+    store(&node, ingest::cloud_events(&headers, &body, (&node.name, &node.env.new_id()), node.env.now())).await
 }
 
 /// Senders that do not percent-encode a header write it in UTF-8, or as Python does in Latin-1.
@@ -116,11 +115,11 @@ fn header_text(bytes: &[u8]) -> String {
 }
 
 async fn glimpses(node: Shared, uri: Uri) -> Result<Json<Runs<Glimpse>>> {
-    Ok(Json(node.glimpses(query(&uri)?, None).await?))
+    Ok(Json(node.runs.glimpses(query(&uri)?, None).await?))
 }
 
 async fn edit(node: Shared, uri: Uri, body: Body) -> Result<Json<Amended>> {
-    let signed = node.sign_amendment(read_json(body, "the edits", limits::DECISION_BYTES / 2).await?, None);
+    let signed = node.runs.sign_amendment(read_json(body, "the edits", limits::DECISION_BYTES / 2).await?, None);
     runs::spread(node, &uri, signed).await
 }
 

@@ -28,7 +28,6 @@ use axum::{
 };
 use http::StatusCode;
 use serde::de::DeserializeOwned;
-use wvm_fleet::clock;
 use wvm_protocol::{Audience, peer::ForOperator, routes::PING};
 use wvm_types::{Identity, Kind, Name, limits};
 
@@ -67,7 +66,7 @@ async fn check_not_revoked(
     request: Request,
     next: Next,
 ) -> Result<Response> {
-    caller.identity.valid_at(clock::now()).and(node.trust.revocations.check(&caller.identity)).map_err(forbid)?;
+    caller.identity.valid_at(node.env.now()).and(node.trust.revocations.check(&caller.identity)).map_err(forbid)?;
     Ok(next.run(request).await)
 }
 
@@ -112,5 +111,5 @@ async fn whole<T: Send + 'static, E: Into<Error> + Send + 'static>(
     node: &Node,
     work: impl Future<Output = Result<T, E>> + Send + 'static,
 ) -> Result<T> {
-    node.tasks.spawn("a request", work).await.map_err(anyhow::Error::from)?.map_err(E::into)
+    node.env.spawn("a request", work).await.map_err(anyhow::Error::from)?.map_err(E::into)
 }

@@ -37,12 +37,12 @@ pub async fn learn(node: Shared, body: Body) -> Result<Json<Option<String>>> {
 }
 
 pub async fn sync(node: Shared, body: Body) -> Result<Json<Option<Vec<Signed>>>> {
-    Ok(Json(node.names.compare(read_json(body, "the list of bindings", limits::PAGE_BYTES).await?)))
+    Ok(Json(node.names.compare(read_json(body, "the list of bindings", limits::PAGE_BYTES).await?, node.env.now())))
 }
 
 pub async fn swap(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Vec<MirroredChange>>> {
     let swap = read_json(body, "the changes", limits::MIB).await?;
-    whole(&node.0.clone(), async move { node.swap(&caller.identity, swap).await })
+    whole(&node.0.clone(), async move { node.tuple_stores.swap(&caller.identity, swap).await })
         .await?
         .map(Json)
         .map_err(|why| Error::new(StatusCode::FORBIDDEN, why))

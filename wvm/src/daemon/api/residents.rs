@@ -10,24 +10,24 @@ use wvm_worklet::Reason;
 use super::{Caller, Error, Result, Shared, query, read, read_for, read_json, whole};
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Residents>> {
-    Ok(Json(node.residents(&query(&uri)?).await?))
+    Ok(Json(node.runs.residents(&query(&uri)?).await?))
 }
 
 pub async fn list_here(node: Shared, uri: Uri) -> Result<Json<Vec<Resident>>> {
-    Ok(Json(node.residents_here(&query::<ResidentQuery>(&uri)?).await?))
+    Ok(Json(node.runs.residents_here(&query::<ResidentQuery>(&uri)?).await?))
 }
 
 pub async fn order(node: Shared, body: Body) -> Result<Json<Resident>> {
-    whole(&node, node.0.clone().order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
+    whole(&node, node.runs.clone().order(read_json(body, "the order", limits::DECISION_BYTES).await?)).await.map(Json)
 }
 
 pub async fn order_here(node: Shared, body: Body) -> Result<Json<Option<Resident>>> {
     let signed = read_json(body, "the order", limits::DECISION_BYTES).await?;
-    whole(&node.0.clone(), async move { node.order_here(&signed).await }).await.map(Json)
+    whole(&node.0.clone(), async move { node.runs.order_here(&signed).await }).await.map(Json)
 }
 
 pub async fn checkpoint(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
-    let saved = node.checkpoint(id.parse().map_err(Error::bad)?).await?;
+    let saved = node.runs.checkpoint(id.parse().map_err(Error::bad)?).await?;
     saved
         .map(Bytes::from)
         .ok_or_else(|| Error::new(StatusCode::NOT_FOUND, format!("{} does not have that resident", node.name)))
@@ -38,7 +38,7 @@ pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Placed>> {
     let mut line = read(body, "the summons", limits::SNAPSHOT_BYTES + limits::MIB).await?;
     let checkpoint = line.split_off(line.iter().position(|byte| *byte == b'\n').map_or(line.len(), |end| end + 1));
     let signed = serde_json::from_slice(&line).map_err(Error::bad)?;
-    Ok(Json(Placed { resident: whole(&node, node.0.clone().order_placement(signed, checkpoint)).await? }))
+    Ok(Json(Placed { resident: whole(&node, node.runs.clone().order_placement(signed, checkpoint)).await? }))
 }
 
 pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
@@ -46,7 +46,7 @@ pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Bo
         StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
         _ => error,
     })?;
-    whole(&node, node.0.clone().receive_resident(snapshot, caller.identity)).await
+    whole(&node, node.runs.clone().receive_resident(snapshot, caller.identity)).await
 }
 
 pub async fn drain(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Drain>> {
@@ -58,10 +58,10 @@ pub async fn drain(node: Shared, Extension(caller): Extension<Caller>, body: Bod
 pub async fn send(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Sent>> {
     let (message, source) =
         (read_json(body, "the message", limits::EVENT_BYTES).await?, format!("/operators/{}", caller.identity.name));
-    node.0.send((caller.identity, source, 0), message).await.map(Json).map_err(Error::bad)
+    node.runs.clone().send((caller.identity, source, 0), message).await.map(Json).map_err(Error::bad)
 }
 
 pub async fn take_message(node: Shared, body: Body) -> Result<Json<Taken>> {
     let (sender, offer) = read_for(&node, body).await?;
-    whole(&node, node.0.clone().take_message(sender, offer)).await.map(Json)
+    whole(&node, node.runs.clone().take_message(sender, offer)).await.map(Json)
 }

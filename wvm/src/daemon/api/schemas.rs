@@ -4,6 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use axum::{Extension, Json, body::Body};
 use http::Uri;
+use wvm_node::{Gathered, QUESTION};
 use wvm_protocol::{
     ByHost, DeadLetter, DeadLetters, EventQuery, Replayed, Schemas,
     peer::{self, ForOperator},
@@ -11,10 +12,7 @@ use wvm_protocol::{
 use wvm_types::{Identity, limits};
 
 use super::{Caller, Result, Shared, check_host, query, read_for, read_json, whole};
-use crate::daemon::{
-    Node,
-    peers::{Gathered, QUESTION},
-};
+use crate::daemon::Node;
 
 const REPLAY_TIME: Duration = Duration::from_secs(110);
 
@@ -41,7 +39,7 @@ pub async fn dead_letters(node: Shared, Extension(caller): Extension<Caller>, ur
     let wanted: EventQuery = query(&uri)?;
     check_host(&node, wanted.host.as_ref())?;
     let Gathered { answers, unreachable } =
-        node.gather(peer::DEAD_LETTERS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
+        node.peers.gather(peer::DEAD_LETTERS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
     let mut all = letters(&node, &caller.identity, &wanted).await?;
     all.extend(answers.into_values().flatten());
     all.sort_by_key(|it| it.event.time);
@@ -65,7 +63,7 @@ pub async fn replay(node: Shared, Extension(caller): Extension<Caller>, body: Bo
     check_host(&node, wanted.host.as_ref())?;
     let (here, Gathered { answers, unreachable }) = tokio::join!(
         replay_if_wanted(&node, caller.identity.clone(), &wanted),
-        node.gather(peer::REPLAY.json(&ForOperator::new(&caller.identity, &wanted)), REPLAY_TIME),
+        node.peers.gather(peer::REPLAY.json(&ForOperator::new(&caller.identity, &wanted)), REPLAY_TIME),
     );
     let mut hosts: Vec<Replayed> = answers.into_values().chain([here?]).flatten().collect();
     hosts.sort_by(|a, b| a.host.cmp(&b.host));

@@ -3,7 +3,6 @@
 use anyhow::Result;
 use serde_json::value::RawValue;
 use tracing::warn;
-use wvm_fleet::clock;
 use wvm_gauges::{Crossing, Target};
 use wvm_types::{Identity, Name, Span, limits};
 
@@ -47,13 +46,13 @@ impl Engine {
 
     /// Gives how far the sender's outbox has been taken.
     pub(super) fn unpack(&mut self, sender: &Identity, rows: Vec<(i64, Box<RawValue>)>) -> Result<i64> {
-        let (node, from, now) = (self.host.node.clone(), &sender.name, clock::steady());
+        let (node, from, now) = (self.host.node.clone(), &sender.name, self.host.node.env.steady());
         let mut mark = self
             .host
             .marks
             .get(from)
             .copied()
-            .map_or_else(|| node.store.read(|journal| journal.inbox_position(from)), Ok)?;
+            .map_or_else(|| node.journal.read(|journal| journal.inbox_position(from)), Ok)?;
         for (position, json) in rows {
             if position <= mark {
                 continue;

@@ -145,7 +145,7 @@ impl Node {
             Arc::new(Broker { client, jetstream, fleet, me, receipts: Default::default(), failures: Mutex::default() })
         });
         let (node, mine) = (self.clone(), broker.clone());
-        self.tasks.spawn_service("the broker's receipts", async move {
+        self.env.spawn_service("the broker's receipts", async move {
             while let Some(message) = receipts.next().await {
                 if let Ok((Parcel { taken: Some(taken), .. }, sender)) = node.open_parcel(&message.payload) {
                     mine.receipts.send_modify(|all| {
@@ -155,7 +155,7 @@ impl Node {
             }
         });
         let (node, broker) = (self.clone(), broker.clone());
-        self.tasks.spawn_service("taking events through the broker", async move {
+        self.env.spawn_service("taking events through the broker", async move {
             let mut said = None;
             loop {
                 let why = Box::pin(broker.consume(&node)).await.err().map(|why| format!("{why:#}"));

@@ -68,8 +68,11 @@ impl Deployed {
                 return Err(lacks(format!("the module of {}", action.junction)));
             }
             for (rule, launch) in gauge.launches() {
-                let template =
-                    deployment.templates.get(&launch.template()).map(|it| node.verifier.charter(it)).transpose()?;
+                let template = deployment
+                    .templates
+                    .get(&launch.template())
+                    .map(|it| node.runs.verifier().charter(it))
+                    .transpose()?;
                 let is_its = |it: &Bounds| (&it.gauge, &it.rule, &it.action) == (&gauge.name, &rule.id, &launch.action);
                 let template = template
                     .filter(|(charter, ..)| matches!(&charter.mandate, Mandate::Template(bounds) if is_its(bounds)));
@@ -80,7 +83,7 @@ impl Deployed {
         }
         modules.sort();
         modules.dedup();
-        let pins = modules.iter().map(|digest| node.registry.pin(*digest)).collect();
+        let pins = modules.iter().map(|digest| node.modules.pin(*digest)).collect();
         Ok(Self { signed, deployment, signer, gauge, modules, _pins: pins })
     }
 

@@ -58,12 +58,12 @@ impl Node {
 
     pub(super) async fn enforce(&self, directive: &Directive) -> Result<()> {
         let void = self.apply_directives();
-        let Directive::Revoke { .. } = directive else { return self.touch(MAINTENANCE).await };
+        let Directive::Revoke { .. } = directive else { return self.journal.touch(MAINTENANCE).await };
         self.revoked.send_replace(());
         let mut writes: Vec<Write> = void.into_iter().map(Write::RemoveGauge).collect();
         // Runs are not kept by who signed or launched them, so each must look for itself.
         writes.push(Write::WakeAll);
-        self.commit(writes).await?;
+        self.journal.commit(writes).await?;
         self.gauges.reconcile().await
     }
 }

@@ -5,15 +5,12 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::Result;
 use tokio::sync::mpsc;
 use tracing::{error, warn};
-use wvm_fleet::clock;
 use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
+use wvm_node::PAUSE_AFTER_FAULT;
 use wvm_types::{ClockStep, Event, Name, Time};
 
 use super::{Deployed, pending::Pending, probe::RunningProbe};
-use crate::{
-    daemon::{Node, commits::PAUSE_AFTER_FAULT},
-    operate::operate,
-};
+use crate::{daemon::Node, operate::operate};
 
 /// How many waiting pieces of work share one commit.
 const BATCHES: usize = 64;
@@ -35,7 +32,7 @@ pub struct Engine {
     found: Vec<Vec<(Name, Name)>>,
     /// The hosts that were stranded when the outbox was last looked through.
     pub given_up: Vec<Name>,
-    /// Since when each sender's events have waited for a gauge, by [`clock::steady`].
+    /// Since when each sender's events have waited for a gauge, by `Env::steady`.
     pub stalls: BTreeMap<Name, Time>,
     /// The sum of the clock's steps that the graph's times allow for, in memory and as they were last committed.
     clock_steps: ClockStep,
@@ -45,7 +42,7 @@ pub struct Engine {
 impl Inbox {
     pub async fn serve(mut self, node: Arc<Node>) {
         let mut members = node.members.changes();
-        let mut clock_steps = clock::steps();
+        let mut clock_steps = node.env.clock().steps();
         let mut engine = Engine::new(&node);
         let mut works = Vec::new();
         engine.reconcile();
@@ -53,7 +50,7 @@ impl Inbox {
             let due = engine.graph.due().into_iter().chain(engine.taps.values().map(|(_, lapses)| *lapses)).min();
             tokio::select! {
                 _ = self.0.recv_many(&mut works, BATCHES) => {}
-                () = clock::sleep_until(due.unwrap_or_default()), if due.is_some() => {}
+                () = node.env.sleep_until(due.unwrap_or_default()), if due.is_some() => {}
                 _ = members.changed() => engine.follow_hubs(),
                 _ = clock_steps.changed() => {}
             }
@@ -72,12 +69,14 @@ impl Inbox {
                 // Senders try again at once, and each failure costs reading the whole graph back.
                 tokio::time::sleep(PAUSE_AFTER_FAULT).await;
                 engine.graph.reset();
+                (engine.committed_clock_steps - engine.clock_steps)
+                    .shift(engine.taps.values_mut().map(|(_, lapses)| lapses));
                 engine.clock_steps = engine.committed_clock_steps;
                 engine.rebuild_as_stored();
             }
             engine.switch_probes();
             for task in engine.graph.tasks() {
-                node.tasks.spawn("a custom operator", node.clone().run_operator(task));
+                node.env.spawn("a custom operator", node.clone().run_operator(task));
             }
         }
     }
@@ -101,7 +100,7 @@ impl Engine {
 
     /// Sets the time of the next piece of work, and first moves the graph's times if the clock has been set.
     fn read_clock(&mut self) {
-        self.host.clock = clock::read();
+        self.host.clock = self.host.node.env.clock().read();
         let step = self.host.clock.steps - self.clock_steps;
         if step != ClockStep::NONE {
             self.graph.follow_clock(step);
@@ -155,7 +154,7 @@ impl Engine {
         self.host.rows.extend(self.graph.changes());
         let (known, taps): (_, Vec<Tap>) =
             (self.graph.problems.clone(), self.taps.values().map(|(tap, _)| tap.clone()).collect());
-        self.host.clock = clock::read();
+        self.host.clock = self.host.node.env.clock().read();
         self.found = self.find_all();
         self.graph.rebuild(&self.placed, &taps, &mut self.host);
         self.graph.problems.iter().filter(|it| !known.contains(it)).for_each(|(_, why)| warn!("{why}"));
@@ -255,8 +254,13 @@ impl Node {
     async fn run_operator(self: Arc<Self>, task: Task) {
         let (ticket, me) = (task.ticket, self.settings().credentials.signer.identity.clone());
         let modules = self.gauges.get(&task.gauge.name).map(|it| it.deployment.modules.clone()).unwrap_or_default();
-        let result =
-            operate(task, (&me, clock::now()), self.sandbox(), (&modules, |digest| self.module(digest, &[]))).await;
+        let result = operate(
+            task,
+            (&me, self.env.now()),
+            self.modules.sandbox(),
+            (&modules, |digest| self.modules.load(digest, &[])),
+        )
+        .await;
         // If the commit fails, the operator is recalled as it was and runs again.
         drop(self.gauges.act(move |engine| engine.graph.finish(ticket, result, &mut engine.host)).await);
     }

@@ -2,11 +2,11 @@
 
 mod arrivals;
 mod broker;
-mod claims;
 mod deployed;
 mod directives;
 mod engine;
 mod outbox;
+mod owners;
 mod pending;
 mod probe;
 mod raising;
@@ -46,8 +46,6 @@ pub struct Gauges {
     installing: tokio::sync::Mutex<()>,
     engine: mpsc::Sender<Work>,
     pub outbox: Arc<Outbox>,
-    /// Held while the owners of alerts are chosen, since a choice rests on the one before it.
-    arbitrating: tokio::sync::Mutex<()>,
     broker: OnceLock<Arc<Broker>>,
     pub subscribers: Subscribers,
 }
@@ -60,7 +58,6 @@ impl Gauges {
             switches: Default::default(),
             freeze: Default::default(),
             installing: Default::default(),
-            arbitrating: Default::default(),
             outbox: Default::default(),
             broker: Default::default(),
             subscribers: Default::default(),
@@ -71,6 +68,10 @@ impl Gauges {
 
     fn get(&self, name: &Name) -> Option<Arc<Deployed>> {
         self.deployed.read().get(name).cloned()
+    }
+
+    pub fn compiled(&self, name: &Name) -> Option<Arc<Gauge>> {
+        self.get(name)?.gauge.clone()
     }
 
     /// A gauge's file, as JSON.

@@ -8,13 +8,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use tracing::warn;
-use wvm_fleet::clock;
 use wvm_gauges::Crossing;
+use wvm_node::TRANSFER;
 use wvm_protocol::{LinkStatus, peer};
 use wvm_store::{Movement, OutboxChange, Write};
 use wvm_types::{Document, Identity, Kind, Name, limits, to_json};
 
-use crate::daemon::{Node, peers::TRANSFER};
+use crate::daemon::Node;
 
 /// Signed, a parcel of this size is within the 1 MB that a broker takes by default.
 pub const PARCEL_BYTES: usize = 512 * limits::KIB;
@@ -121,7 +121,7 @@ impl Shipment {
 
 impl Node {
     pub fn restore_outbox(self: &Arc<Self>) -> Result<()> {
-        self.gauges.outbox.count(&self.store.read(|journal| journal.outbox_backlogs())?);
+        self.gauges.outbox.count(&self.journal.read(|journal| journal.outbox_backlogs())?);
         self.start_senders();
         Ok(())
     }
@@ -131,7 +131,7 @@ impl Node {
         for (host, link) in self.gauges.outbox.0.lock().iter_mut() {
             if link.status.waiting > 0 && !link.is_sending {
                 link.is_sending = true;
-                self.tasks.spawn("sending events", self.clone().keep_sending(host.clone()));
+                self.env.spawn("sending events", self.clone().keep_sending(host.clone()));
             }
         }
     }
@@ -142,7 +142,7 @@ impl Node {
             let error = self.send_parcel(&host).await.err().map(|why| format!("{why:#}"));
             let has_failed = error.is_some();
             if let Some(Link { status, is_sending }) = self.gauges.outbox.0.lock().get_mut(&host) {
-                status.stuck_since = has_failed.then(|| status.stuck_since.unwrap_or_else(clock::now));
+                status.stuck_since = has_failed.then(|| status.stuck_since.unwrap_or_else(|| self.env.now()));
                 status.error = error;
                 *is_sending = status.waiting != 0;
                 if !*is_sending {
@@ -159,7 +159,7 @@ impl Node {
     }
 
     async fn send_parcel(self: &Arc<Self>, host: &Name) -> Result<()> {
-        let rows = self.store.read(|journal| journal.oldest_in_outbox(host, PARCEL_BYTES))?;
+        let rows = self.journal.read(|journal| journal.oldest_in_outbox(host, PARCEL_BYTES))?;
         let (first, last) = rows
             .first()
             .zip(rows.last())
@@ -172,7 +172,10 @@ impl Node {
         let signed = to_json(&self.settings().credentials.signer.sign(&Parcel { to: host.clone(), rows, taken: None }));
         let taken = self.deliver_parcel(host, signed.into(), first).await?;
         anyhow::ensure!(taken >= first, "it has yet to hear of a gauge that these events are for");
-        self.commit(vec![Write::RemoveFromOutbox { host: host.clone(), position: taken.min(last) }]).await.map(drop)
+        self.journal
+            .commit(vec![Write::RemoveFromOutbox { host: host.clone(), position: taken.min(last) }])
+            .await
+            .map(drop)
     }
 
     /// Sends a parcel through the broker if both hosts have one, and directly if not or if that fails. The receiver takes
@@ -190,7 +193,7 @@ impl Node {
                 return Ok(taken);
             }
         }
-        match (self.ask(host, peer::PARCEL.bytes(parcel), TRANSFER).await, broker_error) {
+        match (self.peers.ask(host, peer::PARCEL.bytes(parcel), TRANSFER).await, broker_error) {
             (Ok(taken), _) => Ok(taken),
             (Err(why), Some(broker_error)) => anyhow::bail!("{broker_error}; and directly, {why}"),
             (Err(why), None) => anyhow::bail!(why),
@@ -200,7 +203,7 @@ impl Node {
     /// Verifies a parcel for this host.
     pub fn open_parcel(&self, json: &[u8]) -> Result<(Parcel, Arc<Identity>)> {
         let (parcel, sender) = self.trust.open::<Parcel>(&serde_json::from_slice(json)?)?;
-        sender.valid_at(clock::now())?;
+        sender.valid_at(self.env.now())?;
         anyhow::ensure!(parcel.to == self.name, "the parcel is for {}", parcel.to);
         Ok((parcel, sender))
     }

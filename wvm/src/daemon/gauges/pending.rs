@@ -8,18 +8,18 @@ use std::{
 use anyhow::{Result, bail};
 use serde_json::Value;
 use tracing::{info, warn};
-use wvm_fleet::{
-    Sort,
-    clock::{self, Reading},
-};
+use wvm_fleet::Sort;
 use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
-use wvm_protocol::new_id;
-use wvm_store::{Batch, DeadLetterRow, Reader, StateRow, Write, event_identity};
+use wvm_node::{
+    Reading,
+    runs::{HeldRun, View},
+};
+use wvm_store::{DeadLetterRow, Reader, StateRow, Write, event_identity};
 use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
 use wvm_worklet::{Cause, Site as _};
 
 use super::outbox::Shipment;
-use crate::daemon::{Node, names::save_binding, runs::HeldRun, view::View};
+use crate::daemon::{Node, names::save_binding};
 
 pub struct Pending {
     pub node: Arc<Node>,
@@ -56,8 +56,8 @@ struct Dispatch {
 impl Pending {
     pub fn new(node: Arc<Node>) -> Self {
         Self {
+            clock: node.env.clock().read(),
             node,
-            clock: clock::read(),
             raised: VecDeque::new(),
             rows: Vec::new(),
             marks: BTreeMap::new(),
@@ -75,20 +75,21 @@ impl Pending {
 
     /// Reads the journal for a caller that cannot fail. If the read does, so does the next commit.
     pub fn read<T: Default>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
-        self.node.store.read(read).unwrap_or_else(|why| {
+        self.node.journal.read(read).unwrap_or_else(|why| {
             self.read_error.get_or_init(|| format!("{why:#}"));
             T::default()
         })
     }
 
     fn world(&self) -> View<'_> {
-        View::new(&self.node, self.clock)
+        self.node.runs.world_at(self.clock)
     }
 
     /// Keeps an event, and says whether it is new.
     pub fn store(&mut self, event: &Event) -> Result<bool> {
         let identity = event_identity(event);
-        let is_new = !self.node.store.read(|journal| journal.has_event(&identity))? && self.identities.insert(identity);
+        let is_new =
+            !self.node.journal.read(|journal| journal.has_event(&identity))? && self.identities.insert(identity);
         self.events.extend(is_new.then(|| event.clone()));
         Ok(is_new)
     }
@@ -122,9 +123,11 @@ impl Pending {
         if writes.is_empty() {
             return Ok(());
         }
-        let batch = Batch::new(clock::now(), writes);
         // A launch has been let in already, and may be the one that cleans a full disk.
-        let changes = node.store.commit(if dispatches.is_empty() { batch.sparing_reserve() } else { batch }).await?;
+        let changes = match dispatches.is_empty() {
+            true => node.journal.commit_sparing_reserve(writes).await?,
+            false => node.journal.commit(writes).await?,
+        };
 
         node.metrics.count_events(event_count, dead_count);
         for (gauge, announcement) in announcements {
@@ -172,16 +175,19 @@ impl Host for Pending {
         let template =
             self.node.gauges.get(gauge).and_then(|it| it.deployment.templates.get(&launch.template()).cloned());
         let key = printable(&cause.key);
-        let run =
-            self.node.verifier.launch(template.ok_or("the gauge lacks the template")?, Some(cause), &self.world());
-        let held = HeldRun::take(&self.node, run.map_err(|refusal| refusal.message)?)?;
+        let run = self.node.runs.verifier().launch(
+            template.ok_or("the gauge lacks the template")?,
+            Some(cause),
+            &self.world(),
+        );
+        let held = HeldRun::take(&self.node.runs, run.map_err(|refusal| refusal.message)?)?;
         let run = held.run().id;
         self.dispatches.push(Dispatch { held, gauge: gauge.clone(), rule: launch.rule.clone(), key });
         Ok(run)
     }
 
     fn raise(&mut self, gauge: &Name, event: Event) -> Result<(), String> {
-        let event = Event { id: new_id(), ..event };
+        let event = Event { id: self.node.env.new_id(), ..event };
         event.check()?;
         if event.kind.starts_with("wvm.") {
             let announcement = format!("{}: {}", event.kind, printable(&event.data.to_string()));

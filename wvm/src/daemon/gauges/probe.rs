@@ -6,7 +6,6 @@ use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot, watch};
 use tokio_util::task::AbortOnDropHandle;
-use wvm_fleet::clock;
 use wvm_gauges::{Gauge, Probe, Signal};
 use wvm_protocol::ProbeStatus;
 use wvm_types::{Event, Name, Time};
@@ -36,12 +35,12 @@ pub struct RunningProbe {
 impl RunningProbe {
     pub fn start_all(node: &Arc<Node>, deployed: &Arc<Deployed>) -> Vec<Self> {
         let (warming, modules) = (node.clone(), deployed.modules.clone());
-        node.tasks.spawn("fetching a gauge's modules", async move { warming.prefetch(&modules, &[]).await });
+        node.env.spawn("fetching a gauge's modules", async move { warming.modules.prefetch(&modules, &[]).await });
         let start = |(gauge, index): (&Arc<Gauge>, usize)| {
             let (readings, (on_until, switch), (asks, asked)) =
                 (Arc::<Mutex<Readings>>::default(), watch::channel(Time::default()), mpsc::channel(ASKS));
             let (node, deployed, gauge, shared) = (node.clone(), deployed.clone(), gauge.clone(), readings.clone());
-            let task = node.clone().tasks.spawn("a probe", async move {
+            let task = node.clone().env.spawn("a probe", async move {
                 let (probe, gauge) = (&gauge.probes[index], &gauge.name);
                 Sampler::new(&node, &deployed, gauge, probe, &shared).run(switch, asked).await;
             });
@@ -59,9 +58,9 @@ impl RunningProbe {
         self.on_until.send_if_modified(|known| std::mem::replace(known, until) != until);
     }
 
-    pub fn status(&self, gauge: &Name, probe: &Probe) -> ProbeStatus {
+    pub fn status(&self, gauge: &Name, probe: &Probe, now: Time) -> ProbeStatus {
         let types = [format!("{gauge}.{}", probe.id)].into_iter().chain(probe.emits.clone()).collect();
-        ProbeStatus { active: clock::now() < *self.on_until.borrow(), types, ..self.readings.lock().status.clone() }
+        ProbeStatus { active: now < *self.on_until.borrow(), types, ..self.readings.lock().status.clone() }
     }
 
     pub fn samples(&self) -> Vec<Event> {

@@ -4,9 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use serde_json::Value;
-use wvm_fleet::clock;
 use wvm_gauges::{Crossing, Host as _, Target};
-use wvm_protocol::new_id;
 use wvm_schemas::names_a_schema;
 use wvm_types::{Event, Fault, Identity, Name};
 
@@ -24,7 +22,7 @@ pub type Author<'a> = (&'a Identity, String, u64);
 
 impl Node {
     pub fn new_event(&self, kind: &str, source: String, data: Value) -> Event {
-        Event::new(kind, source, new_id(), clock::now(), self.name.clone(), data)
+        Event::new(kind, source, self.env.new_id(), self.env.now(), self.name.clone(), data)
     }
 
     /// Takes what senders, operators and junctions give. Unless one of them names a schema, they wait for no other's.

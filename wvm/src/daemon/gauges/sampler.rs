@@ -12,9 +12,9 @@ use tokio::{
 };
 use tracing::{info, warn};
 use wvm_adapters::{Answer, Coverage, Operation, Prepared, Sampling, catalogue};
-use wvm_fleet::clock;
 use wvm_gauges::{Nature, Probe, Row, Signal};
 use wvm_jacket::Scope;
+use wvm_node::attempt::{Surroundings, attempt, overran};
 use wvm_protocol::Lost;
 use wvm_schemas::names_a_schema;
 use wvm_types::{Capability, Effect, Event, Fault, Name, Time, limits, text::printable, to_json};
@@ -24,13 +24,10 @@ use super::{
     Deployed, Engine,
     probe::{Ask, Readings},
 };
-use crate::{
-    attempt::{Surroundings, attempt, overran},
-    daemon::{
-        Node,
-        calls::CallSource,
-        schemas::{ReadState, Unread},
-    },
+use crate::daemon::{
+    Node,
+    calls::CallSource,
+    schemas::{ReadState, Unread},
 };
 
 /// The names of a probe's rows in the journal.
@@ -82,11 +79,11 @@ impl<'a> Sampler<'a> {
         loop {
             let until = *on_until.borrow_and_update();
             let ask = tokio::select! {
-                _ = ticks.tick(), if clock::now() < until => None,
+                _ = ticks.tick(), if self.node.env.now() < until => None,
                 Some(ask) = asks.recv() => Some(ask),
                 _ = on_until.changed() => continue,
             };
-            if ask.is_none() && clock::now() >= until {
+            if ask.is_none() && self.node.env.now() >= until {
                 continue;
             }
             let result = self.sample().await.map_err(|why| format!("{why:#}"));
@@ -103,7 +100,7 @@ impl<'a> Sampler<'a> {
     async fn note(&self, unknown: Option<&String>) {
         let was_unknown = {
             let status = &mut self.readings.lock().status;
-            status.sampled = unknown.is_none().then(clock::now).or(status.sampled);
+            status.sampled = unknown.is_none().then(|| self.node.env.now()).or(status.sampled);
             std::mem::replace(&mut status.unknown, unknown.cloned()).is_some()
         };
         let (gauge, probe) = (self.gauge, &self.probe.id);
@@ -128,7 +125,7 @@ impl<'a> Sampler<'a> {
         // The last sample of a probe that this one replaces may be on its way to the journal.
         self.node.gauges.act(|_| ()).await?;
         let mut stored = Stored { state: json!({}), lost: Lost::default() };
-        for (row, json) in self.node.store.read(|journal| journal.gauge_state(self.gauge, &self.probe.part))? {
+        for (row, json) in self.node.journal.read(|journal| journal.gauge_state(self.gauge, &self.probe.part))? {
             match row.as_str() {
                 LOST_ROW => stored.lost = serde_json::from_slice(&json)?,
                 _ => stored.state = serde_json::from_slice(&json)?,
@@ -159,10 +156,10 @@ impl<'a> Sampler<'a> {
         // A gap is committed with the cursor that has passed it, so that no restart hides it.
         let mut lost = self.readings.lock().status.lost.clone();
         for loss in &coverage.lost {
-            lost.add(1, loss.bytes, format!("{}: {}", loss.file, loss.reason), clock::now());
+            lost.add(1, loss.bytes, format!("{}: {}", loss.file, loss.reason), self.node.env.now());
         }
         for reason in unfit {
-            lost.add(1, 0, reason, clock::now());
+            lost.add(1, 0, reason, self.node.env.now());
         }
         let state = state.filter(|state| *state != job.state);
         let mut rows = Vec::from_iter(state.as_ref().map(|state| self.row(STATE_ROW, to_json(state))));
@@ -170,7 +167,7 @@ impl<'a> Sampler<'a> {
         let Given { signals, left_out } = self.give(events, rows).await?;
         self.stored = Some(Stored { state: state.unwrap_or(job.state), lost: lost.clone() });
         for (count, reason) in left_out {
-            lost.add(count as u64, 0, reason, clock::now());
+            lost.add(count as u64, 0, reason, self.node.env.now());
         }
         self.show(&coverage, lost);
         self.keep(&signals);
@@ -186,7 +183,9 @@ impl<'a> Sampler<'a> {
         let call = job.needs.first().filter(|call| catalogue::operation(call).is_some_and(Operation::takes_a_grant));
         let Some((call, sampling)) = call.zip(self.probe.sampling) else {
             let node = self.node;
-            let ended = attempt(node.sandbox(), node.module(job.module, &[]), job, self, std::future::pending()).await;
+            let ended =
+                attempt(node.modules.sandbox(), node.modules.load(job.module, &[]), job, self, std::future::pending())
+                    .await;
             return ended.result.map_err(|failure| failure.error);
         };
         let mut args = job.args["args"].clone();
@@ -243,7 +242,8 @@ impl<'a> Sampler<'a> {
         }
         status.lost = lost;
         status.lag_bytes = coverage.lag_bytes;
-        status.behind_since = (coverage.lag_bytes > 0).then(|| status.behind_since.unwrap_or_else(clock::now));
+        status.behind_since =
+            (coverage.lag_bytes > 0).then(|| status.behind_since.unwrap_or_else(|| self.node.env.now()));
         status.unknown_values = coverage.unknown_values;
         status.skipped_files = coverage.skipped.len();
         let shown = coverage.skipped.iter().take(SKIPPED_SHOWN);
@@ -272,7 +272,7 @@ impl<'a> Sampler<'a> {
     }
 
     fn job(&self, state: Value) -> Result<Job, String> {
-        let (now, expires, action) = (clock::now(), self.deployed.expires(), &self.probe.action);
+        let (now, expires, action) = (self.node.env.now(), self.deployed.expires(), &self.probe.action);
         if now > expires {
             return Err(format!("the gauge was signed until {expires}: apply it again"));
         }
@@ -312,6 +312,10 @@ fn line_items(answer: &mut Value) -> Value {
 
 impl Surroundings for Sampler<'_> {
     const HAS_ROUTE: bool = false;
+
+    fn now(&self) -> Time {
+        self.node.env.now()
+    }
 
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
         // A junction may make several calls, and none can be told how much of the time is its own.

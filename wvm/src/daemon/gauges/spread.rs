@@ -3,9 +3,8 @@
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use rand::seq::IndexedRandom as _;
 use tracing::{debug, error, info, warn};
-use wvm_fleet::clock;
+use wvm_node::{TRANSFER, runs::NotTaken};
 use wvm_protocol::{
     Applied,
     peer::{self, GaugeVersions},
@@ -15,7 +14,7 @@ use wvm_types::{Name, Signed, Time, limits, text::printable};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{Deployed, TABLE};
-use crate::daemon::{Node, peers::TRANSFER, runs::NotTaken};
+use crate::daemon::Node;
 
 const SYNC_SOON: Duration = Duration::from_millis(300);
 const SYNC_SETTLED: Duration = Duration::from_secs(20);
@@ -25,7 +24,7 @@ const PUSH: Duration = Duration::from_secs(10);
 impl Node {
     /// Reads the stored gauges back.
     pub fn restore_gauges(&self) -> Result<()> {
-        for signed in self.store.read(|journal| journal.gauges())? {
+        for signed in self.journal.read(|journal| journal.gauges())? {
             match Deployed::open(self, signed) {
                 Ok(it) => drop(self.gauges.deployed.write().insert(it.deployment.name.clone(), Arc::new(it))),
                 Err(why) => error!("a gauge in the journal cannot be used, and is left there: {why}"),
@@ -55,12 +54,12 @@ impl Node {
     pub async fn apply(self: Arc<Self>, signed: Signed) -> Result<Applied, NotTaken> {
         let deployed = Arc::new(Deployed::open(&self, signed)?);
         let name = deployed.deployment.name.clone();
-        self.require(deployed.modules.clone()).await?;
+        self.runs.require(deployed.modules.clone()).await?;
         if let Some(later) = self.install(deployed.clone()).await? {
             let why = format!("another word on this was issued at {later}, later than this by the operator's clock");
             return Err(Reason::Clock.because(why).into());
         }
-        let answers = self.ask_all(peer::PUSH_GAUGE.json(&deployed.signed), PUSH).await;
+        let answers = self.peers.ask_all(peer::PUSH_GAUGE.json(&deployed.signed), PUSH).await;
         let pending: BTreeMap<Name, String> =
             answers.into_iter().filter_map(|(host, answer)| Some((host, answer.err()?))).collect();
         let matching = deployed.gauge.iter().flat_map(|gauge| self.members.matching(&gauge.on));
@@ -75,7 +74,8 @@ impl Node {
         let is_eager =
             deployed.deployment.schema.as_ref().is_none_or(|it| self.keepers(it.digest).contains(&self.name));
         for digest in deployed.modules.iter().filter(|_| is_eager) {
-            self.module_bytes(*digest, std::slice::from_ref(&from))
+            self.modules
+                .fetch(*digest, std::slice::from_ref(&from))
                 .await
                 .map_err(|why| NotTaken::Busy(why.to_string()))?;
         }
@@ -85,7 +85,7 @@ impl Node {
     /// Stores and starts a gauge. If a later one of that name is here, gives when that was issued.
     async fn install(&self, new: Arc<Deployed>) -> Result<Option<Time>, NotTaken> {
         let _one_at_a_time = self.gauges.installing.lock().await;
-        let (name, issued, now) = (new.deployment.name.clone(), new.deployment.issued, clock::now());
+        let (name, issued, now) = (new.deployment.name.clone(), new.deployment.issued, self.env.now());
         new.check_not_revoked(self).map_err(Refusal::from)?;
         if issued > now + limits::CLOCK_SKEW {
             return Err(Reason::Clock
@@ -138,7 +138,7 @@ impl Node {
         let parts = new.gauge.as_ref().map_or_else(table, |gauge| gauge.parts());
         let mut writes: Vec<Write> = spent.iter().cloned().map(Write::RemoveGauge).collect();
         writes.push(Write::SaveGauge { name: name.clone(), signed: new.signed.clone(), parts });
-        self.commit(writes).await?;
+        self.journal.commit(writes).await?;
         let about =
             new.deployment.switch.as_ref().map(|it| &it.gauge).or(new.deployment.schema.as_ref().map(|it| &it.name));
         info!(name = %about.unwrap_or(&name), by = %new.signer.name, "took a {what}");
@@ -161,7 +161,7 @@ impl Node {
         let deployed = self.gauges.deployed.read();
         let later =
             deployed.iter().filter(|(name, it)| theirs.get(*name).is_none_or(|version| *version < it.version()));
-        let later = later.filter(|(_, it)| !it.deployment.is_spent(clock::now()));
+        let later = later.filter(|(_, it)| !it.deployment.is_spent(self.env.now()));
         let mut bytes = 0;
         let fits = |signed: &Signed| {
             bytes += signed.size();
@@ -174,7 +174,7 @@ impl Node {
     pub async fn keep_gauges_current(self: Arc<Self>) {
         let (mut changes, mut pause) = (self.members.changes(), SYNC_SOON);
         loop {
-            let peer = self.live_others().choose(&mut rand::rng()).cloned();
+            let peer = self.peers.sample(1).pop();
             if let Some(peer) = peer
                 && let Err(why) = self.pull_gauges(&peer).await.and(self.pull_names(&peer).await)
             {
@@ -191,7 +191,7 @@ impl Node {
     pub async fn pull_gauges(self: &Arc<Self>, peer: &Name) -> Result<(), String> {
         let mine: GaugeVersions =
             self.gauges.deployed.read().iter().map(|(name, it)| (name.clone(), it.version())).collect();
-        for signed in self.ask(peer, peer::COMPARE_GAUGES.json(&mine), TRANSFER).await? {
+        for signed in self.peers.ask(peer, peer::COMPARE_GAUGES.json(&mine), TRANSFER).await? {
             if let Err(why) = self.clone().learn_gauge(signed, peer.clone()).await {
                 error!(from = %peer, "cannot take a gauge: {why}");
             }

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use wvm_fleet::clock;
 use wvm_gauges::NodeStatus;
 use wvm_protocol::{GaugeOnHost, GaugeStatus, HostGraph, PartLoss, Sample, Sampled};
 use wvm_types::{Event, Identity, Name};
@@ -13,7 +12,7 @@ use crate::daemon::Node;
 
 impl Engine {
     fn status(&mut self) -> Vec<GaugeStatus> {
-        let (node, now) = (self.host.node.clone(), clock::now());
+        let (node, now) = (self.host.node.clone(), self.host.clock.now);
         let (mut rules, nodes) = (self.graph.rules(now), self.graph.status(now));
         let status = |it: &Arc<Deployed>| {
             let gauge = it.gauge.as_ref()?;
@@ -33,7 +32,7 @@ impl Engine {
             let here = GaugeOnHost {
                 host: node.name.clone(),
                 hub: is_hub,
-                probes: probes.map(|(probe, sampling)| (probe.id.clone(), sampling.status(name, probe))).collect(),
+                probes: probes.map(|(probe, sampling)| (probe.id.clone(), sampling.status(name, probe, now))).collect(),
                 rules: rules.remove(name).unwrap_or_default(),
                 problems: unwired.iter().cloned().chain(described).collect(),
                 unwired,
@@ -84,7 +83,7 @@ impl Node {
 
     pub async fn graph(&self) -> Result<HostGraph> {
         let (nodes, strays) =
-            self.gauges.act(|engine| (engine.graph.status(clock::now()), engine.graph.strays)).await?;
+            self.gauges.act(|engine| (engine.graph.status(engine.host.clock.now), engine.graph.strays)).await?;
         Ok(HostGraph { host: self.name.clone(), nodes, links: self.gauges.outbox.status(), strays })
     }
 
@@ -95,7 +94,7 @@ impl Node {
         let mut found: Vec<Event> = self.gauges.act(samples).await?;
         found.retain(|event| kind.as_ref().is_none_or(|kind| *kind == event.kind));
         found.extend(
-            self.store.scan(move |journal| journal.latest_events(kind.as_deref(), count)).await?.into_iter().rev(),
+            self.journal.scan(move |journal| journal.latest_events(kind.as_deref(), count)).await?.into_iter().rev(),
         );
         let settings = self.settings();
         found.retain(|event| settings.adapters.guard(reader, "subscribe", &event.kind).is_ok());

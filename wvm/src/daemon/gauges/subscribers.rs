@@ -11,21 +11,18 @@ use parking_lot::Mutex;
 use serde::Deserialize;
 use serde_json::Value;
 use tokio::{sync::Notify, time::Instant};
-use wvm_fleet::{Found, Sort, clock};
+use wvm_fleet::{Found, Sort};
 use wvm_gauges::{Source, Tap};
 use wvm_jacket::{Expression, Vocabulary};
+use wvm_node::{Gathered, QUESTION, runs::NotTaken};
 use wvm_protocol::{
-    Delivery, Subscribe, new_id,
+    Delivery, Subscribe,
     peer::{self, ForOperator, Tapped, Tapping},
 };
 use wvm_types::{Identity, Name, Span, limits, text::hint, to_json};
 use wvm_worklet::Reason;
 
-use crate::daemon::{
-    Node,
-    peers::{Gathered, QUESTION},
-    runs::NotTaken,
-};
+use crate::daemon::Node;
 
 /// A subscription lasts this long after its last request, and a tap after its last renewal.
 const LEASE: Span = Span::seconds(15);
@@ -101,7 +98,7 @@ impl Node {
             .iter()
             .try_for_each(|source| self.check_source(source, wish.follow))
             .map_err(|why| Reason::Malformed.because(why))?;
-        let (id, follows) = (new_id(), wish.follow);
+        let (id, follows) = (self.env.new_id(), wish.follow);
         let tapping = Tapping { id: id.clone(), wish };
         if follows {
             let (waiting, problems, arrived) = Default::default();
@@ -121,11 +118,11 @@ impl Node {
             .await
             .inspect_err(|_| drop(self.gauges.subscribers.0.lock().remove(&id)))?;
         let Gathered { answers, unreachable } =
-            self.gather(peer::TAP.json(&ForOperator::new(&reader, &tapping)), QUESTION).await;
+            self.peers.gather(peer::TAP.json(&ForOperator::new(&reader, &tapping)), QUESTION).await;
         let current = [here].into_iter().chain(answers.into_values()).flat_map(|it| it.current);
         let events: Vec<_> = current.filter_map(|event| Deserialize::deserialize(&*event).ok()).collect();
         if follows {
-            self.tasks.spawn(
+            self.env.spawn(
                 "a subscription",
                 self.clone()
                     .keep_tapping(reader, Tapping { wish: Subscribe { current: false, ..tapping.wish }, ..tapping }),
@@ -181,7 +178,7 @@ impl Node {
             }
             let here = self.tap(reader.clone(), tapping.clone(), self.name.clone()).await;
             let Gathered { answers, unreachable } =
-                self.gather(peer::TAP.json(&ForOperator::new(&reader, &tapping)), QUESTION).await;
+                self.peers.gather(peer::TAP.json(&ForOperator::new(&reader, &tapping)), QUESTION).await;
             let mut problems = BTreeSet::from_iter(unreachable.iter().map(|host| format!("{host} does not answer")));
             for Tapped { host, is_new, error, .. } in answers.into_values().chain(here) {
                 problems.extend(
@@ -222,7 +219,8 @@ impl Node {
                 return Err(NotTaken::Busy(format!("the fleet has its limit of {} subscribers", limits::SUBSCRIBERS)));
             }
             let error = engine.graph.error_of(&tap);
-            let is_new = wish.follow && engine.taps.insert(tap.id.clone(), (tap, clock::now() + LEASE)).is_none();
+            let is_new =
+                wish.follow && engine.taps.insert(tap.id.clone(), (tap, engine.host.clock.now + LEASE)).is_none();
             if is_new {
                 engine.rebuild();
             }

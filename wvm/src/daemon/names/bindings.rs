@@ -4,8 +4,9 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use tracing::{error, warn};
-use wvm_fleet::{Author, Binding, Bound, HostBinding, Meaning, clock};
+use wvm_fleet::{Author, Binding, Bound, HostBinding, Meaning};
 use wvm_gauges::Alias;
+use wvm_node::{QUESTION, TRANSFER, runs::NotTaken};
 use wvm_protocol::{
     Spread,
     peer::{self, BindingVersions, Comparison},
@@ -15,18 +16,13 @@ use wvm_types::{Capability, Digest, Name, Path, Signed, Span, Time, limits, to_j
 use wvm_worklet::Reason;
 
 use super::Names;
-use crate::daemon::{
-    Node,
-    peers::{QUESTION, TRANSFER},
-    runs::NotTaken,
-};
+use crate::daemon::Node;
 
 /// How many go in one request.
 const AT_ONCE: usize = 2000;
 
 impl Names {
-    fn versions(&self) -> BindingVersions {
-        let now = clock::now();
+    fn versions(&self, now: Time) -> BindingVersions {
         self.bindings_by_key
             .read()
             .iter()
@@ -36,8 +32,8 @@ impl Names {
     }
 
     /// The bindings that another host lacks. Nothing if that takes its versions.
-    pub fn compare(&self, theirs: Comparison) -> Option<Vec<Signed>> {
-        let mine = self.versions();
+    pub fn compare(&self, theirs: Comparison, now: Time) -> Option<Vec<Signed>> {
+        let mine = self.versions(now);
         if Digest::of(&to_json(&mine)) == theirs.summary {
             return Some(Vec::new());
         }
@@ -89,7 +85,7 @@ impl Node {
         };
         self.names.keep(
             &self
-                .store
+                .journal
                 .read(|journal| journal.bindings())?
                 .into_iter()
                 .filter_map(open)
@@ -108,7 +104,7 @@ impl Node {
         (lasts, after): (Option<Span>, Option<Time>),
     ) -> Arc<Bound> {
         let (signer, mut binding) =
-            (&self.settings().credentials.signer, Binding { name, at: clock::now(), until: None, author, meaning });
+            (&self.settings().credentials.signer, Binding { name, at: self.env.now(), until: None, author, meaning });
         let own = self
             .names
             .bindings_by_key
@@ -125,7 +121,7 @@ impl Node {
         let (effective, meaning) = (self.names.effective.lock().aliases.get(&name).cloned(), Some(Meaning::Alias(to)));
         let is_fresh = |until: Option<Time>| {
             until.zip(lasts).map_or(until.is_none() && lasts.is_none(), |(until, lasts)| {
-                2 * until.since(clock::now()).as_millis() > lasts.as_millis()
+                2 * until.since(self.env.now()).as_millis() > lasts.as_millis()
             })
         };
         let is_so = effective.as_ref().is_some_and(|it| it.binding.meaning == meaning && is_fresh(it.binding.until));
@@ -140,7 +136,7 @@ impl Node {
             self.names.keep(&bindings);
             self.refresh_names();
             let node = self.clone();
-            self.tasks.spawn("spreading bindings", async move { node.push(&bindings).await });
+            self.env.spawn("spreading bindings", async move { node.push(&bindings).await });
         }
     }
 
@@ -148,7 +144,7 @@ impl Node {
         let mut pending = BTreeMap::new();
         for some in bindings.chunks(AT_ONCE) {
             let signed = some.iter().map(|bound| bound.signed.clone()).collect();
-            for (host, denial) in self.ask_all(peer::PUSH_BINDINGS.json(&signed), QUESTION).await {
+            for (host, denial) in self.peers.ask_all(peer::PUSH_BINDINGS.json(&signed), QUESTION).await {
                 pending.extend(
                     denial
                         .unwrap_or_else(|why| Some(format!("it will hear of this when it can: {why}")))
@@ -195,7 +191,7 @@ impl Node {
     }
 
     fn open_bindings(&self, signed: Vec<Signed>) -> impl Iterator<Item = Result<Arc<Bound>, String>> {
-        signed.into_iter().map(|signed| match (Bound::open(signed, &self.trust)?, clock::now()) {
+        signed.into_iter().map(|signed| match (Bound::open(signed, &self.trust)?, self.env.now()) {
             (it, now) if it.binding.at > now + limits::CLOCK_SKEW => {
                 Err(format!("the clock of {} said {} and that of {} says {now}", it.signer, it.binding.at, self.name))
             }
@@ -216,7 +212,7 @@ impl Node {
     }
 
     async fn adopt(&self, mut bindings: Vec<Arc<Bound>>) -> Result<(), NotTaken> {
-        let (_one_at_a_time, now) = (self.names.installing.lock().await, clock::now());
+        let (_one_at_a_time, now) = (self.names.installing.lock().await, self.env.now());
         let known = |it: &Bound| self.names.bindings_by_key.read().get(&it.key()).map(|known| known.binding.at);
         bindings.retain(|it| !it.binding.is_spent(now) && known(it).is_none_or(|known| known < it.binding.at));
         let (mut total, mut signed, mut is_full) = (self.names.bindings_by_key.read().len(), BTreeMap::new(), false);
@@ -231,7 +227,7 @@ impl Node {
         });
         if !bindings.is_empty() {
             bindings.sort_by_key(|it| it.binding.at);
-            self.commit(bindings.iter().map(|bound| save_binding(bound)).collect()).await?;
+            self.journal.commit(bindings.iter().map(|bound| save_binding(bound)).collect()).await?;
             self.names.keep(&bindings);
             self.refresh_names();
         }
@@ -239,7 +235,7 @@ impl Node {
     }
 
     async fn forget_spent_names(&self) -> Result<()> {
-        let (_one_at_a_time, now) = (self.names.installing.lock().await, clock::now());
+        let (_one_at_a_time, now) = (self.names.installing.lock().await, self.env.now());
         let spent: Vec<String> = self
             .names
             .bindings_by_key
@@ -250,7 +246,7 @@ impl Node {
         if spent.is_empty() {
             Ok(())
         } else {
-            self.commit(spent.into_iter().map(Write::RemoveBinding).collect()).await.map(drop)
+            self.journal.commit(spent.into_iter().map(Write::RemoveBinding).collect()).await.map(drop)
         }
     }
 
@@ -258,10 +254,10 @@ impl Node {
         self.forget_spent_names().await.map_err(|why| format!("{why:#}"))?;
         let (mut has_to_list, mut before) = (false, None);
         loop {
-            let versions = self.names.versions();
+            let versions = self.names.versions(self.env.now());
             let summary = Digest::of(&to_json(&versions));
             let question = Comparison { summary, versions: has_to_list.then_some(versions) };
-            match self.ask(peer, peer::COMPARE_BINDINGS.json(&question), TRANSFER).await? {
+            match self.peers.ask(peer, peer::COMPARE_BINDINGS.json(&question), TRANSFER).await? {
                 None if !has_to_list => has_to_list = true,
                 Some(signed) if !signed.is_empty() && before.replace(summary) != Some(summary) => {
                     drop(self.learn_names(signed).await.map_err(|why| why.to_string())?)

@@ -4,13 +4,14 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tracing::error;
-use wvm_fleet::{Author, Binding, Meaning, clock};
+use wvm_fleet::{Author, Binding, Meaning};
+use wvm_node::PAUSE_AFTER_FAULT;
 use wvm_store::Reader;
 use wvm_types::{Path, Span};
 use wvm_worklet::{Run, custody::Moved, topics};
 
 use super::save_binding;
-use crate::daemon::{Node, commits::PAUSE_AFTER_FAULT};
+use crate::daemon::Node;
 
 const REVIEW_EVERY: Duration = Duration::from_secs(600);
 /// A lease with less than this left is renewed.
@@ -64,11 +65,12 @@ impl Node {
     }
 
     async fn review(self: &Arc<Self>) -> Result<()> {
-        let (now, export) = (clock::now(), |attributes| Some(Meaning::Export { host: self.name.clone(), attributes }));
+        let (now, export) =
+            (self.env.now(), |attributes| Some(Meaning::Export { host: self.name.clone(), attributes }));
         let services = self.settings().exports.clone().into_iter().filter(|_| !self.is_draining());
         let mut wanted: Vec<Wanted> =
             services.map(|(name, attributes)| ((name, Author::Host), export(attributes))).collect();
-        for (id, moves, profile) in self.store.scan(|journal| journal.exporters()).await? {
+        for (id, moves, profile) in self.journal.scan(|journal| journal.exporters()).await? {
             wanted.extend(profile.export.map(|(name, attributes, operator)| {
                 ((name, Author::Resident { id, moves, operator }), export(attributes))
             }));
@@ -81,7 +83,7 @@ impl Node {
                 .is_none_or(|it| (&it.author, &it.meaning) != (author, meaning) || it.until < Some(now + RENEW_WITHIN))
         });
         wanted.extend(
-            self.store
+            self.journal
                 .scan(move |journal| own.into_values().map(|gone| successor(journal, gone)).collect::<Result<Vec<_>>>())
                 .await?,
         );
@@ -99,7 +101,7 @@ impl Node {
             );
         }
         if !signed.is_empty() {
-            self.commit(signed.iter().map(|bound| save_binding(bound)).collect()).await?;
+            self.journal.commit(signed.iter().map(|bound| save_binding(bound)).collect()).await?;
             self.publish(signed);
         }
         Ok(())

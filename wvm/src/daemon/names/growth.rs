@@ -2,7 +2,7 @@
 
 use std::{collections::HashMap, sync::Arc};
 
-use wvm_fleet::{Author, Bound, Entry, Meaning, Member, Sort, Tree, clock};
+use wvm_fleet::{Author, Bound, Entry, Meaning, Member, Sort, Tree};
 use wvm_gauges::Gauge;
 use wvm_types::{Attributes, Capability, Identity, Name, Path, RunId};
 
@@ -44,7 +44,7 @@ fn add_host(tree: &mut Tree, member: &Member, gauges: &[Applied]) {
 impl Node {
     pub fn refresh_names(&self) {
         let mut effective = self.names.effective.lock();
-        let (mut tree, gauges, now) = (Tree::default(), self.gauges.all(), clock::now());
+        let (mut tree, gauges, now) = (Tree::default(), self.gauges.all(), self.env.now());
         self.members.all().iter().for_each(|member| add_host(&mut tree, member, &gauges));
         let mut bindings: Vec<Arc<Bound>> = self.names.bindings_by_key.read().values().cloned().collect();
         bindings.retain(|it| it.binding.until.is_none_or(|until| now < until) && self.heeds(it, &gauges));

@@ -13,7 +13,7 @@ use std::{
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::{Notify, watch};
 use tracing::error;
-use wvm_fleet::{Bound, Found, Sort, Tree, clock};
+use wvm_fleet::{Bound, Found, Sort, Tree};
 use wvm_types::{Level, Path, Query, Time};
 use wvm_worklet::topics;
 
@@ -82,7 +82,7 @@ impl Node {
             let is_stale = tokio::select! {
                 _ = tree.changed() => false,
                 _ = members.changed() => true,
-                () = clock::sleep_until(lapses.unwrap_or_default()), if lapses.is_some() => true,
+                () = self.env.sleep_until(lapses.unwrap_or_default()), if lapses.is_some() => true,
                 () = self.names.leased.notified() => continue,
             };
             if is_stale {
@@ -99,8 +99,8 @@ impl Node {
                 .map(|it| it.identity.name.clone())
                 .collect();
             if std::mem::replace(&mut drained, now) != drained || !is_stale {
-                let told = [self.gauges.follow_names().await, self.touch(topics::NAMES).await];
-                let touched = if self.is_draining() { self.touch(topics::DRAIN).await } else { Ok(()) };
+                let told = [self.gauges.follow_names().await, self.journal.touch(topics::NAMES).await];
+                let touched = if self.is_draining() { self.journal.touch(topics::DRAIN).await } else { Ok(()) };
                 told.into_iter().chain([touched]).filter_map(Result::err).for_each(|why| error!("{why:#}"));
             }
         }

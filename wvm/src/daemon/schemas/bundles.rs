@@ -5,9 +5,7 @@ use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 use futures_util::future::join_all;
 use lru::LruCache;
 use parking_lot::{Mutex, RwLock};
-use rand::seq::IndexedRandom as _;
 use tracing::info;
-use wvm_fleet::clock;
 use wvm_schemas::{Bundle, Catalogue, Listing};
 use wvm_types::{Digest, Name, Span, Time, limits};
 
@@ -54,13 +52,13 @@ impl BundleCache {
         self.compiled.lock().get(digest).cloned()
     }
 
-    pub(super) fn failure(&self, wanted: &str) -> Option<String> {
+    pub(super) fn failure(&self, wanted: &str, now: Time) -> Option<String> {
         let mut failures = self.failures.lock();
-        failures.get(wanted).filter(|(then, _)| clock::steady() < *then + REMEMBER_FAILURE).map(|(_, why)| why.clone())
+        failures.get(wanted).filter(|(then, _)| now < *then + REMEMBER_FAILURE).map(|(_, why)| why.clone())
     }
 
-    pub(super) fn note_failure(&self, wanted: String, why: String) {
-        self.failures.lock().put(wanted, (clock::steady(), why));
+    pub(super) fn note_failure(&self, wanted: String, why: String, now: Time) {
+        self.failures.lock().put(wanted, (now, why));
     }
 
     pub(super) fn forget_failures(&self) {
@@ -71,19 +69,18 @@ impl BundleCache {
 impl Node {
     /// Asks a few hosts for the listings that this one has missed.
     pub(super) async fn pull_listings(self: &Arc<Self>) {
-        let now = clock::steady();
+        let now = self.env.steady();
         if now < *self.schemas.bundles.asked.lock() + ASK_AGAIN {
             return;
         }
-        let others = self.live_others();
-        let some: Vec<&Name> = others.sample(&mut rand::rng(), ASKED).collect();
-        let _ = tokio::time::timeout(LOOKUP, join_all(some.into_iter().map(|host| self.pull_gauges(host)))).await;
-        *self.schemas.bundles.asked.lock() = clock::steady();
+        let some = self.peers.sample(ASKED);
+        let _ = tokio::time::timeout(LOOKUP, join_all(some.iter().map(|host| self.pull_gauges(host)))).await;
+        *self.schemas.bundles.asked.lock() = self.env.steady();
     }
 
     /// The hosts that are to have a bundle whether they need it or not.
     pub fn keepers(&self, bundle: Digest) -> Vec<Name> {
-        let mut hosts = self.live_others();
+        let mut hosts = self.peers.live_others();
         hosts.push(self.name.clone());
         hosts.sort_by_cached_key(|host| Digest::of_parts(&[bundle.as_bytes(), host.as_str().as_bytes()]));
         hosts.truncate(KEEPERS);
@@ -94,9 +91,9 @@ impl Node {
         let keepers = self.keepers(listing.digest);
         let fetch = async {
             if let Some(module) = listing.module {
-                self.module_bytes(module, &keepers).await?;
+                self.modules.fetch(module, &keepers).await?;
             }
-            self.module_bytes(listing.digest, &keepers).await
+            self.modules.fetch(listing.digest, &keepers).await
         };
         let bytes =
             tokio::time::timeout(FETCH, fetch).await.map_err(|_| format!("no host gave it within {FETCH:?}"))?;

@@ -3,8 +3,8 @@
 use std::{collections::BTreeMap, io, os::fd::AsFd};
 
 use parking_lot::Mutex;
-use wvm_fleet::clock;
 use wvm_protocol::DroppedDatagrams;
+use wvm_types::Time;
 
 use crate::config::Endpoint;
 
@@ -24,7 +24,7 @@ impl DropCounts {
     }
 
     /// Brings each listener's count up to date with the kernel's, and gives them all.
-    pub fn read(&self) -> Vec<DroppedDatagrams> {
+    pub fn read(&self, now: Time) -> Vec<DroppedDatagrams> {
         let mut listeners = self.0.lock();
         if listeners.is_empty() {
             return Vec::new();
@@ -37,7 +37,7 @@ impl DropCounts {
                 && let Some(count) = number(DROPS_COLUMN).filter(|count| *count != listener.count)
             {
                 listener.count = count;
-                listener.noticed = Some(clock::now());
+                listener.noticed = Some(now);
             }
         }
         listeners.values().cloned().collect()

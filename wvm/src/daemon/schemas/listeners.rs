@@ -50,7 +50,7 @@ impl Listener {
 
     pub async fn serve(self, node: Arc<Node>) {
         let ((lines, waiting), endpoint) = (mpsc::channel(QUEUE), self.endpoint);
-        node.tasks.spawn("packaging lines", package_all(node.clone(), endpoint, waiting));
+        node.env.spawn("packaging lines", package_all(node.clone(), endpoint, waiting));
         match self.socket {
             Socket::Tcp(listener) => {
                 accept_all(listener, |stream, sender, place| {

@@ -79,7 +79,7 @@ impl Node {
         })?;
         let node = self.clone();
         // In a task, since the next reader must find the tables as this one left them, even if its caller has gone.
-        let reading = self.tasks.spawn("reading events by their schemas", async move {
+        let reading = self.env.spawn("reading events by their schemas", async move {
             let (_turn, _place) = (node.schemas.turn.lock().await, place);
             let mut reader = Reader::new(node.clone());
             for one in unread {

@@ -8,7 +8,6 @@ use std::{
 use anyhow::Result;
 use serde_json::{Value, json};
 use tracing::warn;
-use wvm_fleet::clock;
 use wvm_gauges::Row;
 use wvm_schemas::{
     Bundle, Call, Catalogue, Claim, Host, Listing, Reason, Rejection, Shelf, Understood, names_a_schema, understand,
@@ -80,7 +79,7 @@ impl Reader {
             }
             // A repeat must not count again in a table.
             _ if self.settled.contains(&identity)
-                || self.node.store.read(|journal| journal.has_event(&identity))? =>
+                || self.node.journal.read(|journal| journal.has_event(&identity))? =>
             {
                 self.settled.insert(identity);
                 return Ok(());
@@ -118,14 +117,14 @@ impl Reader {
                 json!({"id": id, "source": source, "type": kind, "reason": rejection.reason, "place": rejection.place});
             self.notices.push(self.node.new_event("wvm.dead-letter", SOURCE.into(), data).in_chain(event.chain()));
         }
-        self.dead.push(DeadLetterRow { event, rejection, at: clock::now(), probe });
+        self.dead.push(DeadLetterRow { event, rejection, at: self.node.env.now(), probe });
     }
 
     fn note_failure(&mut self, wanted: String, why: String) {
         warn!("cannot get the schema for {}: {}", printable(&wanted), printable(&why));
         let data = json!({"wanted": wanted, "error": why});
         self.notices.push(self.node.new_event("wvm.schema.unknown", SOURCE.into(), data));
-        self.node.schemas.bundles.note_failure(wanted, why);
+        self.node.schemas.bundles.note_failure(wanted, why, self.node.env.steady());
     }
 
     pub fn settle<T>(
@@ -160,12 +159,12 @@ impl Shelf for Reader {
 
 impl Host for Reader {
     fn now(&self) -> Time {
-        clock::now()
+        self.node.env.now()
     }
 
     async fn look_up(&mut self, claim: &Claim) -> bool {
         let (node, wanted) = (self.node.clone(), clip(&claim.to_string(), 1024));
-        if node.schemas.bundles.failure(&wanted).is_some() {
+        if node.schemas.bundles.failure(&wanted, node.env.steady()).is_some() {
             return false;
         }
         Box::pin(node.pull_listings()).await;
@@ -178,7 +177,7 @@ impl Host for Reader {
     }
 
     async fn fetch(&mut self, listing: &Arc<Listing>) -> Result<(), String> {
-        if let Some(why) = self.node.schemas.bundles.failure(&listing.to_string()) {
+        if let Some(why) = self.node.schemas.bundles.failure(&listing.to_string(), self.node.env.steady()) {
             return Err(why);
         }
         let compiled = Box::pin(self.node.compile_bundle(listing.clone())).await;
@@ -187,7 +186,7 @@ impl Host for Reader {
 
     fn table(&self, key: &Name) -> Option<Object> {
         let stored = || {
-            let rows = self.node.store.read(|journal| journal.gauge_state(key, TABLE));
+            let rows = self.node.journal.read(|journal| journal.gauge_state(key, TABLE));
             let (_, json) = rows.map_err(|why| self.read_error.set(why)).ok()?.pop()?;
             serde_json::from_slice(&json).ok()
         };
@@ -196,6 +195,9 @@ impl Host for Reader {
 
     async fn run(&mut self, call: Call) -> Result<(Value, Option<Value>), String> {
         let (node, me) = (&self.node, self.node.settings().credentials.signer.identity.clone());
-        Box::pin(process(call, (&me, clock::now()), node.sandbox(), |digest| node.module(digest, &[]))).await
+        Box::pin(process(call, (&me, self.node.env.now()), node.modules.sandbox(), |digest| {
+            node.modules.load(digest, &[])
+        }))
+        .await
     }
 }

@@ -22,14 +22,14 @@ impl Node {
         positions: &[i64],
     ) -> Result<Vec<DeadLetterRow>> {
         let (positions, settings) = (positions.to_vec(), self.settings());
-        let mut letters = self.store.scan(move |journal| journal.dead_letters(&positions)).await?;
+        let mut letters = self.journal.scan(move |journal| journal.dead_letters(&positions)).await?;
         letters.retain(|it| settings.adapters.guard(operator, operation, &it.event.kind).is_ok());
         Ok(letters)
     }
 
     /// The latest that `reader` may see, up to `count` and the size of a page.
     pub async fn dead_letters(&self, reader: &Identity, kind: Option<String>, count: usize) -> Result<Vec<DeadLetter>> {
-        let positions = self.store.scan(move |journal| journal.dead_letter_positions(kind.as_deref())).await?;
+        let positions = self.journal.scan(move |journal| journal.dead_letter_positions(kind.as_deref())).await?;
         let (mut letters, mut bytes) = (Vec::new(), 0);
         for some in positions.rchunks(AT_ONCE) {
             let more = self.letters_for((reader, "subscribe"), some).await?;
@@ -44,7 +44,7 @@ impl Node {
     }
 
     pub async fn replay(self: Arc<Self>, operator: Arc<Identity>, kind: Option<String>) -> Result<Replayed> {
-        let positions = self.store.scan(move |journal| journal.dead_letter_positions(kind.as_deref())).await?;
+        let positions = self.journal.scan(move |journal| journal.dead_letter_positions(kind.as_deref())).await?;
         let mut replayed = Replayed { host: self.name.clone(), taken: 0, dropped: 0, still_dead: 0 };
         self.schemas.bundles.forget_failures();
         for some in positions.chunks(AT_ONCE) {

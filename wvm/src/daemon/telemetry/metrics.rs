@@ -3,7 +3,6 @@
 use std::{collections::BTreeMap, fmt::Write as _};
 
 use parking_lot::Mutex;
-use wvm_fleet::clock;
 use wvm_types::{Time, text::join};
 use wvm_worklet::Record;
 
@@ -105,7 +104,7 @@ impl Node {
         set(
             &Family("start_time_seconds", &[], "When the daemon started."),
             &[],
-            seconds(self.started + clock::read().steps),
+            seconds(wvm_worklet::Site::started(&self.runs.world())),
         );
         set(&Family("ready", &[], "Whether it can take work."), &[], flag(self.unready().is_none()));
         set(&Family("frozen", &[], "Whether changes are frozen here."), &[], flag(self.freeze().is_some()));
@@ -113,8 +112,8 @@ impl Node {
         set(&Family("last_reload_successful", &[], "Whether the last SIGHUP was taken."), &[], flag(is_reloaded));
         let until = settings.credentials.signer.identity.not_after;
         set(&Family("certificate_expiry_time_seconds", &[], "When its certificate ends."), &[], seconds(until));
-        let (held, in_doubt) = self.active.census(&self.name);
-        for (state, count) in [("active", held - in_doubt), ("in-doubt", in_doubt), ("parked", self.parked.count())] {
+        let runs = self.runs.census();
+        for (state, count) in [("active", runs.active), ("in-doubt", runs.in_doubt), ("parked", runs.parked)] {
             set(&Family("runs_held", &["state"], "Runs in this host's custody."), &[state], count as f64);
         }
         if let Ok(losses) = self.count_journal_losses() {
@@ -163,7 +162,7 @@ impl Node {
             set(&LINK_WAITING, &[host.as_str()], link.waiting as f64);
             set(&LINK_DROPPED, &[host.as_str()], link.dropped as f64);
         }
-        for dropped in self.schemas.dropped_datagrams.read() {
+        for dropped in self.schemas.dropped_datagrams.read(self.env.now()) {
             set(&LISTENER_DROPPED, &[&dropped.listener], dropped.count as f64);
         }
         series

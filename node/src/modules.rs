@@ -1,0 +1,246 @@
+//! The modules on this host: getting them from other hosts or a registry, compiling them, and keeping them.
+
+use std::{collections::HashSet, num::NonZeroUsize, path::Path, sync::Arc};
+
+use anyhow::{Context as _, Result};
+use bytes::Bytes;
+use http::StatusCode;
+use lru::LruCache;
+use parking_lot::{Mutex, RwLock};
+use tracing::{debug, info, warn};
+use wvm_protocol::{Chore, Holder, Module as Listed, ModuleQuery, Tended, complaint, peer, routes};
+use wvm_registry::{Error, Pin, Registry, oci::Address};
+use wvm_sandbox::{Module, Sandbox};
+use wvm_types::{Digest, Name, Span, Time, text::join};
+use wvm_worklet::Run;
+
+use crate::{
+    Env, Peers, QUESTION, TRANSFER, Transport,
+    builtin::{STD, STD_DIGEST},
+};
+
+/// How many hosts are asked for a module before giving up for now.
+const SOURCES: usize = 32;
+const HINT_AGAIN: Span = Span::minutes(1);
+const HINTS_KEPT: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
+
+/// What a reload can change.
+#[derive(Default)]
+pub struct ModuleSettings {
+    pub registries: Vec<Address>,
+    /// The memory that one junction may have.
+    pub junction_bytes: usize,
+    pub compile_time: Span,
+}
+
+pub struct Modules {
+    env: Arc<Env>,
+    /// This host.
+    name: Name,
+    peers: Arc<Peers>,
+    transport: Arc<dyn Transport>,
+    registry: Registry,
+    sandbox: Sandbox,
+    settings: RwLock<ModuleSettings>,
+    /// When each host was last told to fetch each module.
+    hints: Mutex<LruCache<(Name, Digest), Time>>,
+    _std: Pin,
+}
+
+impl Modules {
+    /// Opens the folder of modules. Nothing is dropped from it until [`Modules::set_budgets`].
+    pub async fn open(
+        env: Arc<Env>,
+        name: Name,
+        peers: Arc<Peers>,
+        transport: Arc<dyn Transport>,
+        dir: &Path,
+    ) -> Result<Arc<Self>> {
+        let registry = Registry::open(dir).context("cannot open the cache of modules")?;
+        // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
+        if !registry.has(&STD_DIGEST) {
+            registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
+        }
+        Ok(Arc::new(Self {
+            _std: registry.pin(*STD_DIGEST),
+            sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?,
+            settings: RwLock::default(),
+            hints: Mutex::new(LruCache::sparse(HINTS_KEPT)),
+            env,
+            name,
+            peers,
+            transport,
+            registry,
+        }))
+    }
+
+    pub fn configure(&self, settings: ModuleSettings) {
+        self.sandbox.compile_apart(settings.compile_time);
+        *self.settings.write() = settings;
+    }
+
+    /// Bounds the bytes of modules on disk, and of compiled code in memory. All that is needed must have been pinned.
+    pub fn set_budgets(&self, on_disk: u64, compiled: usize) {
+        self.registry.set_budget(on_disk);
+        self.sandbox.set_budget(compiled);
+    }
+
+    /// The sandbox, and the memory that one junction may have.
+    pub fn sandbox(&self) -> (&Sandbox, usize) {
+        (&self.sandbox, self.settings.read().junction_bytes)
+    }
+
+    /// Keeps a module on disk until the pin is dropped.
+    pub fn pin(&self, digest: Digest) -> Pin {
+        self.registry.pin(digest)
+    }
+
+    /// Stores a module that an operator has uploaded.
+    pub async fn store(&self, digest: Digest, bytes: Bytes) -> Result<(), Error> {
+        self.registry.write(digest, bytes).await
+    }
+
+    /// The bytes of a module, if this host has it whole.
+    pub async fn held(&self, digest: Digest) -> Option<Bytes> {
+        if digest == *STD_DIGEST { Some(STD.clone()) } else { self.registry.read(digest).await }
+    }
+
+    /// Whether a module is here and was found whole, so that a run can rely on it without reading it again.
+    pub fn is_ready(&self, digest: &Digest) -> bool {
+        *digest == *STD_DIGEST || self.sandbox.is_compiled(digest) && self.registry.has(digest)
+    }
+
+    /// The bytes of a module. If they are not here, the `likely` hosts are asked first.
+    pub async fn fetch(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
+        if digest == *STD_DIGEST {
+            Ok(STD.clone())
+        } else {
+            self.registry.get(digest, Box::pin(self.download(digest, likely))).await
+        }
+    }
+
+    /// A module, fetched and compiled.
+    pub async fn load(&self, digest: Digest, likely: &[Name]) -> Result<Arc<Module>, String> {
+        let bytes = async { Box::pin(self.fetch(digest, likely)).await.map_err(|error| error.to_string()) };
+        self.sandbox.load(digest, bytes).await
+    }
+
+    async fn download(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
+        let others = self.peers.sample(SOURCES);
+        let mut asked = HashSet::from([&self.name]);
+        let sources: Vec<&Name> =
+            likely.iter().chain(&others).filter(|host| asked.insert(host)).take(SOURCES).collect();
+        let request = routes::MODULE.at(digest).query(&ModuleQuery { fetch: false });
+        let mut answers = Vec::new();
+        let mut may_return = false;
+        for host in sources {
+            let why = match self.peers.request(host, request.clone(), TRANSFER).await {
+                Ok(reply) if reply.status.is_success() => match wvm_registry::check(digest, &reply.body) {
+                    Ok(()) => {
+                        info!(module = %digest.short(), from = %host, "fetched a module");
+                        return Ok(reply.body);
+                    }
+                    Err(wrong) => {
+                        warn!(from = %host, "refused a module: {wrong}");
+                        wrong.to_string()
+                    }
+                },
+                Ok(reply) => {
+                    may_return |= reply.status != StatusCode::NOT_FOUND;
+                    complaint(&reply)
+                }
+                Err(error) => {
+                    may_return = true;
+                    error.to_string()
+                }
+            };
+            answers.push(format!("{host}: {why}"));
+        }
+        let registries = self.settings.read().registries.clone();
+        for registry in &registries {
+            match self.transport.download(registry, digest).await {
+                Ok(bytes) => {
+                    info!(module = %digest.short(), from = %registry, "fetched a module");
+                    return Ok(bytes);
+                }
+                Err(why) => {
+                    may_return |= matches!(why, Error::Passing(_));
+                    answers.insert(0, why.to_string());
+                }
+            }
+        }
+        let why =
+            format!("module {} cannot be had from any host ({})", digest.short(), join(answers.iter().take(4), "; "));
+        Err(if may_return { Error::Passing(why) } else { Error::Final(why) })
+    }
+
+    /// Tells the hosts that a run will probably visit to fetch and compile its modules meanwhile.
+    pub fn hint_prefetch(self: &Arc<Self>, run: &Run, hosts: impl IntoIterator<Item = Name>) {
+        let digests = || run.charter.modules.values().copied();
+        for host in hosts {
+            if digests().filter(|digest| self.note_hint(&host, *digest)).count() == 0 {
+                continue;
+            }
+            let modules = self.clone();
+            let request = peer::PREFETCH.json(&run.envelope().charter);
+            let digests: Vec<Digest> = digests().collect();
+            self.env.spawn("a hint to fetch modules", async move {
+                if host == modules.name {
+                    modules.prefetch(&digests, &[]).await;
+                } else if let Err(why) = modules.peers.ask(&host, request, QUESTION).await {
+                    debug!(%host, "could not ask for a prefetch: {why}");
+                }
+            });
+        }
+    }
+
+    /// Says whether a host is due to be told of a module, and if so notes that it has been.
+    fn note_hint(&self, host: &Name, module: Digest) -> bool {
+        let now = self.env.steady();
+        let mut hints = self.hints.lock();
+        let is_due = hints.get(&(host.clone(), module)).is_none_or(|then| now >= *then + HINT_AGAIN);
+        if is_due {
+            hints.put((host.clone(), module), now);
+        }
+        is_due
+    }
+
+    /// Fetches and compiles modules that a verified document names. A failure shows when they are needed.
+    pub async fn prefetch(&self, digests: &[Digest], likely: &[Name]) {
+        for digest in digests {
+            if let Err(why) = self.load(*digest, likely).await {
+                debug!("prefetch: {why}");
+            }
+        }
+    }
+
+    /// All that is on disk. `bundle` gives the name of a digest's schema and whether it is compiled, if it is a bundle.
+    pub async fn list(&self, bundle: impl Fn(&Digest) -> Option<(String, bool)>) -> Vec<Listed> {
+        let mut listed = Vec::new();
+        for stocked in self.registry.stock() {
+            let digest = stocked.digest;
+            let (schema, compiled) = bundle(&digest).unzip();
+            let bytes = if schema.is_none() { self.registry.peek(digest).await } else { None };
+            let junctions = bytes.and_then(|bytes| wvm_sandbox::junctions(&bytes).ok()).unwrap_or_default();
+            let compiled = compiled.unwrap_or_else(|| self.sandbox.is_compiled(&digest));
+            let holder = Holder { host: self.name.clone(), pinned: stocked.is_kept, in_use: stocked.is_used, compiled };
+            listed.push(Listed { digest, bytes: stocked.bytes, schema, junctions, holders: vec![holder] });
+        }
+        listed
+    }
+
+    /// Pins, unpins or prunes modules for an operator.
+    pub async fn tend(&self, chore: Chore) -> Tended {
+        let sizes = match chore {
+            Chore::Prune => Ok(self.registry.prune()),
+            Chore::Unpin(digest) => self.registry.keep(digest, false).map(Vec::from_iter),
+            Chore::Pin(digest) => {
+                let _meanwhile = self.registry.pin(digest);
+                self.fetch(digest, &[]).await.and_then(|_| self.registry.keep(digest, true)).map(Vec::from_iter)
+            }
+        };
+        let error = sizes.as_ref().err().map(ToString::to_string);
+        let sizes = sizes.unwrap_or_default();
+        Tended { host: self.name.clone(), modules: sizes.len(), bytes: sizes.iter().sum(), error }
+    }
+}

@@ -1,0 +1,236 @@
+//! The task of one run: it asks custody what to do, commits, does that, and reports back.
+
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use tracing::{error, info, warn};
+use wvm_store::Lease;
+use wvm_types::{Outcome, Time, text::printable};
+use wvm_worklet::{
+    Reason, Run, World as _,
+    custody::{Input, LockRequest, Next, Phase, Turn, Wait},
+};
+
+use super::{HeldRun, step::Changing};
+use crate::{Connection, PAUSE_AFTER_FAULT, StepLock};
+
+/// How long a run waits in memory before it is parked.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// How many of the hosts ahead of a run are told to fetch its modules.
+const HOSTS_AHEAD: usize = 8;
+
+/// Why the task of a run ends.
+enum Exit {
+    Release,
+    /// `seen` is the position of the topic records from before the wait was decided on.
+    Park {
+        wait: Wait,
+        seen: i64,
+    },
+    /// A decision rested on a read that failed, so the run is to be resumed from its last commit.
+    ReadFailed(anyhow::Error),
+}
+
+/// What the task keeps from one turn to the next.
+#[derive(Default)]
+struct Resources {
+    /// The connection that [`Next::Connect`] made, for [`Next::Send`].
+    connection: Option<Box<dyn Connection>>,
+    lock: Option<StepLock>,
+    changing: Changing,
+}
+
+impl HeldRun {
+    /// Moves the run on, now that it is committed.
+    pub fn start(self) {
+        self.start_with(Input::Wake);
+    }
+
+    pub(super) fn start_with(mut self, input: Input) {
+        let manager = self.manager.clone();
+        let is_whole = self.run().is_whole();
+        if is_whole {
+            self.show(self.update());
+            manager.modules.hint_prefetch(self.run(), self.run().hosts_ahead(&manager.world(), HOSTS_AHEAD));
+        }
+        manager
+            .host()
+            .see_to_export(self.run(), self.custody.phase().placement().map_or(0, |placement| placement.moves));
+        self.manager.clone().env.spawn("a run", async move {
+            let id = self.run().id;
+            let origin = self.run().origin.clone();
+            let epoch = self.run().epoch();
+            let is_resident = self.run().resident().is_some();
+            let handle = manager.active.handle(id);
+            handle.reach(self.retry_forever(|| std::future::ready(manager.epoch(id))).await);
+            // A copy whose visit was not new has no commit to be resumed from.
+            let unclaimed = matches!(input, Input::Claimed(false)).then(|| Box::new(self.run().clone()));
+            let mut resources = Resources::default();
+            let exit = tokio::select! {
+                biased;
+                // The new epoch goes back to a resident as the old one would have.
+                () = handle.outgrown(epoch), if !is_resident => {
+                    warn!(run = %id, "dropped this copy of the run, since an operator has resolved it");
+                    Exit::Release
+                }
+                exit = self.drive(input, &mut resources) => exit,
+                never = manager.send_progress(&origin, id), if is_whole && origin != manager.name => match never {},
+            };
+            resources.lock = None;
+            match exit {
+                Exit::Release => self.release().await,
+                Exit::Park { wait, seen } => Box::pin(self.park(wait, seen)).await,
+                Exit::ReadFailed(why) if let Some(run) = unclaimed => {
+                    error!(run = %id, "its clone will start again: {why:#}");
+                    tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+                    let take = || std::future::ready(Self::take_regardless(&manager, Run::clone(&run)));
+                    Box::pin(self.retry_forever(take)).await.start_with(Input::Claimed(false));
+                }
+                Exit::ReadFailed(why) => {
+                    error!(run = %id, "it will be resumed from its last commit: {why:#}");
+                    manager.resume_later(self.custody_key(), Some(handle));
+                }
+            }
+        });
+    }
+
+    async fn drive(&mut self, mut input: Input, resources: &mut Resources) -> Exit {
+        if self.is_restored && !Box::pin(self.await_resolution()).await {
+            return Exit::Release;
+        }
+        let manager = self.manager.clone();
+        let mut logged = self.run().trail.len();
+        let mut park_at = None;
+        loop {
+            let is_idle = park_at.is_some_and(|time| Instant::now() >= time);
+            let seen = match is_idle.then(|| manager.journal.read(|journal| journal.record_position())).transpose() {
+                Ok(seen) => seen,
+                Err(why) => return Exit::ReadFailed(why),
+            };
+            let generation = manager.journal.generation();
+            let world = manager.certified_world().await;
+            let was_joining = matches!(self.custody.phase(), Phase::Joining { .. });
+            self.follow_clock(&world);
+            let Turn { commit, next } = self.custody.handle(input, &world);
+            if let Err(why) = world.check_reads() {
+                return Exit::ReadFailed(why);
+            }
+            if let Next::Wait(wait) = &next {
+                self.retry_forever(|| Box::pin(manager.await_endings(&wait.topics))).await;
+            }
+            if commit {
+                self.commit(None).await;
+            }
+            self.log_from(&mut logged, was_joining);
+            if !matches!(next, Next::Claim(_) | Next::Post(_) | Next::Release) {
+                resources.changing = None;
+            }
+            if !self.custody.holds_lock() {
+                resources.lock = None;
+            }
+            let may_park = matches!(next, Next::Wait(_)) && resources.lock.is_none();
+            park_at = may_park.then(|| park_at.unwrap_or(Instant::now() + LINGER));
+            input = match next {
+                Next::Release => return Exit::Release,
+                Next::Wait(wait) => {
+                    match (park_at, seen) {
+                        (Some(_), Some(seen)) if wait.until.since(world.now()).duration() > LINGER => {
+                            return Exit::Park { wait, seen };
+                        }
+                        (Some(time), None) => drop(timeout_at(time, manager.journal.wait(&wait, generation)).await),
+                        _ => manager.journal.wait(&wait, generation).await,
+                    }
+                    tokio::task::consume_budget().await;
+                    Input::Wake
+                }
+                Next::Sleep(until) if until <= world.now() => {
+                    tokio::task::consume_budget().await;
+                    Input::Wake
+                }
+                Next::Sleep(until) => self.sleep(until, generation).await,
+                Next::Lock(request) => Input::Locked(self.lock(request, generation, &mut resources.lock).await),
+                Next::Fork(clones) => {
+                    Box::pin(self.fork(clones)).await;
+                    Input::Wake
+                }
+                Next::Survey(hosts) => Input::Surveyed(Box::pin(manager.survey(hosts)).await),
+                Next::Post(record) => {
+                    self.retry_forever(|| manager.journal.post(record.clone())).await;
+                    Input::Wake
+                }
+                Next::Recall(hosts) => {
+                    Box::pin(self.recall(hosts)).await;
+                    Input::Wake
+                }
+                Next::Claim(visit) => Input::Claimed(self.commit(Some(visit)).await),
+                Next::Run(mut job) => {
+                    Input::Ended(Box::pin(self.work(&mut job, generation, &mut resources.changing)).await)
+                }
+                Next::Connect(host) => match manager.peers.connect_live(&host).await {
+                    Ok(connection) => {
+                        resources.connection = Some(connection);
+                        Input::Connected
+                    }
+                    Err(error) => Input::NotSent(error.to_string()),
+                },
+                Next::Send(host) => match resources.connection.take() {
+                    Some(connection) if self.run().resident().is_some() => {
+                        Box::pin(self.send_resident(&*connection)).await
+                    }
+                    Some(connection) => self.deliver(&host, &*connection).await,
+                    None => Input::NotSent("there is no connection".into()),
+                },
+                Next::Report(host) => Box::pin(self.report(&host)).await,
+            };
+            let is_superseded = matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded);
+            if is_superseded && self.run().resident().is_none() {
+                // The later epoch ends this task.
+                self.retry_forever(|| manager.supersede(self.run().id, self.run().epoch() + 1)).await;
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    async fn sleep(&self, until: Time, generation: u64) -> Input {
+        let mut members = self.manager.members.changes();
+        let wait = self.custody.wait(until);
+        tokio::select! {
+            () = self.manager.journal.wait(&wait, generation) => {}
+            // The host that it waits for may be back.
+            _ = members.changed() => {}
+        }
+        Input::Wake
+    }
+
+    /// Says whether the lock was taken before the request's wait was over.
+    async fn lock(&self, request: LockRequest, generation: u64, guard: &mut Option<StepLock>) -> bool {
+        let LockRequest { lock, lease, rank, wait } = request;
+        let locks = &self.manager.locks;
+        let give_up = self.manager.journal.wait(&wait, generation);
+        if let Some(lapses) = lease {
+            return locks.lease(Lease { run: self.run().id, lock, lapses }, rank, give_up).await;
+        }
+        tokio::select! {
+            biased;
+            taken = locks.lock_step(&lock, rank) => *guard = Some(taken),
+            () = give_up => return false,
+        }
+        true
+    }
+
+    /// Logs the entries that this host has signed since the last call.
+    fn log_from(&self, logged: &mut usize, was_joining: bool) {
+        let run = self.run();
+        // The entries of clones are logged where they were made.
+        let fresh = run.trail.iter().enumerate().skip(*logged);
+        for (place, record) in
+            fresh.filter(|(_, it)| !was_joining && (it.control.is_none() || it.outcome != Outcome::Ok))
+        {
+            self.manager.host().note_step(run, place);
+            let why = record.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
+            info!(run = %run.id, worklet = %run.plan.name, "step {} {}{why}", record.step, record.outcome);
+        }
+        *logged = run.trail.len();
+    }
+}

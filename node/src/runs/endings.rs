@@ -1,0 +1,79 @@
+//! `wake = { worklet }`: a host asks every other to tell it when a run of that worklet ends there.
+
+use std::{collections::HashMap, sync::Arc};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use serde_json::json;
+use tracing::error;
+use wvm_jacket::ENDED;
+use wvm_protocol::peer;
+use wvm_store::Write;
+use wvm_types::{Event, Name, Span, Time};
+use wvm_worklet::{
+    Run, Situation,
+    topics::{self, RecordChange, TopicRecord},
+};
+
+use super::RunManager;
+
+const ASKING_LASTS: Span = Span::minutes(60);
+const ASK_AGAIN: Span = Span::minutes(5);
+
+/// When the fleet was last asked about each worklet.
+#[derive(Default)]
+pub struct Asked(Mutex<HashMap<Name, Time>>);
+
+impl RunManager {
+    /// Asks about each worklet whose end one of these topics waits for.
+    pub(super) async fn await_endings(self: &Arc<Self>, topics: &[String]) -> Result<()> {
+        let names = topics.iter().filter_map(|it| it.strip_prefix(topics::EVENT)?.strip_prefix(ENDED)?.parse().ok());
+        for worklet in names.collect::<Vec<Name>>() {
+            let now = self.env.steady();
+            self.asked.0.lock().retain(|_, asked| now < *asked + ASK_AGAIN);
+            if !self.asked.0.lock().contains_key(&worklet) {
+                self.note_awaited(&worklet, &self.name).await?;
+                self.peers.tell_all(peer::AWAIT_ENDINGS.json(&worklet)).await;
+                self.asked.0.lock().insert(worklet, now);
+            }
+        }
+        Ok(())
+    }
+
+    /// Other hosts remember the asking only for a while, so it is renewed for as long as a parked run waits.
+    pub(super) async fn keep_awaiting_endings(self: Arc<Self>) {
+        loop {
+            self.await_endings_again().await.unwrap_or_else(|why| error!("{why:#}"));
+            tokio::time::sleep(ASK_AGAIN.duration()).await;
+        }
+    }
+
+    async fn await_endings_again(self: &Arc<Self>) -> Result<()> {
+        let awaited = self.journal.read(|journal| journal.awaited_topics(&topics::event(ENDED), "", usize::MAX))?;
+        self.await_endings(&awaited).await
+    }
+
+    pub async fn note_awaited(&self, worklet: &Name, by: &Name) -> Result<()> {
+        let keep_until = self.env.now() + ASKING_LASTS;
+        let topic_record =
+            TopicRecord { topic: topics::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
+        self.journal.commit(vec![Write::ChangeRecords(RecordChange::Put(topic_record))]).await.map(drop)
+    }
+
+    /// Raises the event of a run's end if this host has asked for that, and says whether it did.
+    pub(super) async fn announce_ending(&self, run: &Run, situation: &Situation) -> Result<bool> {
+        if run.verdict().is_none() || run.is_dry() {
+            return Ok(false);
+        }
+        let asking =
+            self.journal.read(|journal| journal.records(&topics::awaited(&run.plan.name), self.name.as_str()))?;
+        if asking.iter().all(|(host, _)| host != self.name.as_str()) {
+            return Ok(false);
+        }
+        let report = run.report(situation);
+        let data = json!({"run": run.id, "status": report.status, "error": report.error});
+        let (kind, source) = (format!("{ENDED}{}", run.plan.name), format!("/runs/{}", run.id));
+        let event = Event::new(&kind, source, run.epoch().to_string(), self.env.now(), self.name.clone(), data);
+        self.host().ingest(vec![event.in_chain(run.chain_length())]).await.map(|()| true)
+    }
+}

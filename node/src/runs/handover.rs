@@ -1,0 +1,108 @@
+//! The receiver's side of a hand-over, for runs and residents alike (promise 1).
+//!
+//! The answer is committed under the delivery's key together with the custody, and only then sent. So the same delivery
+//! always gets the same answer, and a sender that heard nothing can safely ask again.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use wvm_registry::Error as ModuleError;
+use wvm_store::{Conflict, Write};
+use wvm_types::{Digest, Name, Span, to_json};
+use wvm_worklet::{Reason, Refusal};
+
+use super::{HeldRun, RunManager};
+
+/// How long a refusal stands, in case an earlier copy of the delivery is still on its way.
+pub(super) const REMEMBER_REFUSAL: Span = Span::days(1);
+/// How many of the latest hops are asked for a module before the origin is.
+const HOPS_ASKED: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+pub enum NotTaken {
+    /// It is refused for good.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// It is refused for now, and nothing was committed.
+    #[error("{0}")]
+    Busy(String),
+    #[error("upload the modules in `missing`, and ask again")]
+    Missing(Vec<Digest>),
+    /// Whether it was committed is unknown.
+    #[error("{0:#}")]
+    Fault(#[from] anyhow::Error),
+}
+
+/// A run or a resident that has been verified, with the writes that make it this host's.
+pub(super) struct Incoming {
+    pub held: HeldRun,
+    pub writes: Vec<Write>,
+}
+
+/// The answer that is kept under a delivery's key is JSON: a refusal, or `null` if the delivery was taken.
+fn kept_answer(json: &[u8]) -> Result<(), NotTaken> {
+    let refusal: Option<Refusal> = serde_json::from_slice(json).map_err(anyhow::Error::from)?;
+    refusal.map_or(Ok(()), |refusal| Err(refusal.into()))
+}
+
+impl RunManager {
+    /// Answers the delivery `key`, and starts what it brings if that is new. `admit` is polled only for a new delivery.
+    /// `is_kept` says which of its refusals must stand for later copies.
+    pub(super) async fn take_over(
+        self: &Arc<Self>,
+        key: String,
+        admit: impl Future<Output = Result<Incoming, NotTaken>>,
+        is_kept: fn(Reason) -> bool,
+    ) -> Result<(), NotTaken> {
+        if let Some(answer) = self.journal.read(|journal| journal.claimed(&key))? {
+            return kept_answer(&answer);
+        }
+        let (refusal, keep_until) = match admit.await {
+            Ok(Incoming { held, mut writes }) => {
+                let keep_until = held.keep_until();
+                writes.insert(0, Write::Claim { key: key.clone(), answer: to_json(&()), keep_until });
+                let refusal = match self.journal.try_commit(writes).await? {
+                    Ok(_) => {
+                        held.start();
+                        return Ok(());
+                    }
+                    Err(Conflict::Claimed { key: claimed, answer }) if claimed == key => return kept_answer(&answer),
+                    Err(Conflict::Claimed { .. }) if held.run().resident().is_some() => {
+                        Reason::Replayed.because("this host has had that move of the resident before")
+                    }
+                    Err(Conflict::Claimed { .. }) => {
+                        Reason::Replayed.because("this host has had this step of the run before")
+                    }
+                    Err(over @ Conflict::OverBudget { .. }) => Reason::Budget.because(over),
+                    // The resident left here a moment ago, and what it left behind has yet to be cleared away.
+                    Err(Conflict::ResidentIsHere) => {
+                        return Err(NotTaken::Busy(format!("{} still holds the resident", self.name)));
+                    }
+                    Err(other) => return Err(NotTaken::Fault(other.into())),
+                };
+                (refusal, keep_until)
+            }
+            Err(NotTaken::Refused(refusal)) if is_kept(refusal.reason) => (refusal, self.env.now() + REMEMBER_REFUSAL),
+            Err(other) => return Err(other),
+        };
+        // Another copy of the delivery may have been answered meanwhile, and then that answer stands.
+        match self.journal.try_commit(vec![Write::Claim { key, answer: to_json(&refusal), keep_until }]).await? {
+            Ok(_) => Err(refusal.into()),
+            Err(Conflict::Claimed { answer, .. }) => kept_answer(&answer),
+            Err(other) => Err(NotTaken::Fault(other.into())),
+        }
+    }
+
+    /// Fetches a run's modules before it is acknowledged, since this host may then be the only one left that needs them.
+    pub(super) async fn fetch_modules(&self, held: &HeldRun) -> Result<(), NotTaken> {
+        let run = held.run();
+        let hops: Vec<Name> = run.hops().take(HOPS_ASKED).chain([&run.origin]).cloned().collect();
+        for digest in run.charter.modules.values().filter(|digest| !self.modules.is_ready(digest)) {
+            self.modules.fetch(*digest, &hops).await.map_err(|error| match error {
+                ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),
+                ModuleError::Passing(why) => NotTaken::Busy(why),
+            })?;
+        }
+        Ok(())
+    }
+}

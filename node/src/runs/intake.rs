@@ -1,0 +1,97 @@
+//! How a run comes into custody: by a launch or by a delivery.
+
+use std::{sync::Arc, time::Duration};
+
+use anyhow::Result;
+use tracing::warn;
+use wvm_store::{RuleLaunch, Write};
+use wvm_types::{Digest, Name, RunId, Signed, text::printable};
+use wvm_worklet::{Reason, Refusal, Run, wire::Parcel};
+
+use super::{HeldRun, NotTaken, RunManager, handover::Incoming};
+
+/// How long a repeated launch waits for the first to show its run. It waits in vain only if that run is long forgotten.
+const FIRST_UPDATE: Duration = Duration::from_secs(5);
+
+impl RunManager {
+    /// Launches an operator's charter, unless it has been launched.
+    pub async fn launch(self: Arc<Self>, charter: Signed) -> Result<RunId, NotTaken> {
+        let run = self.verifier.launch(charter, None, &self.world())?;
+        let id = run.id;
+        let held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;
+        self.require(held.run().charter.modules.values().copied().collect()).await?;
+        let mut writes =
+            vec![Write::Claim { key: format!("launch/{id}"), answer: Vec::new(), keep_until: held.keep_until() }];
+        writes.extend(held.first_writes());
+        if self.journal.try_commit(writes).await?.is_ok() {
+            held.start();
+        } else if self.known(id)?.is_none() {
+            // Another copy of the request shared the commit, and has yet to start the run that the caller will ask for.
+            let _ = tokio::time::timeout(FIRST_UPDATE, held.handle.update.subscribe().wait_for(Option::is_some)).await;
+        }
+        Ok(id)
+    }
+
+    /// Refuses a request from an operator until the modules that it names have been uploaded.
+    pub async fn require(&self, modules: Vec<Digest>) -> Result<(), NotTaken> {
+        let mut missing = Vec::new();
+        for digest in modules {
+            if !self.modules.is_ready(&digest) && self.modules.held(digest).await.is_none() {
+                missing.push(digest);
+            }
+        }
+        if missing.is_empty() { Ok(()) } else { Err(NotTaken::Missing(missing)) }
+    }
+
+    pub fn refuse(&self, refusal: Refusal, sender: &Name) -> NotTaken {
+        warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
+        self.host().note_refusal(refusal.reason);
+        refusal.into()
+    }
+
+    /// Takes an envelope from `sender`.
+    pub async fn receive(self: Arc<Self>, envelope: &[u8], sender: &Name) -> Result<(), NotTaken> {
+        let parcel = Parcel::decode(envelope).map_err(|refusal| self.refuse(refusal, sender))?;
+        let key = format!("delivery/{sender}/{}", parcel.fingerprint());
+        match self.take_over(key, Box::pin(self.admit(parcel, sender)), depends_on_the_moment).await {
+            // A sender whose delta cannot be used sends the whole envelope next, so that is not worth a warning.
+            Err(NotTaken::Refused(refusal)) if refusal.reason != Reason::Abridged => Err(self.refuse(refusal, sender)),
+            answer => answer,
+        }
+    }
+
+    async fn admit(self: &Arc<Self>, parcel: Parcel, sender: &Name) -> Result<Incoming, NotTaken> {
+        let run = self.verifier.admit(parcel, sender, &self.world())?;
+        self.host().check_template(&run)?;
+        self.check_epoch(&run).await?;
+        let held = HeldRun::take(self, run).map_err(NotTaken::Busy)?;
+        self.fetch_modules(&held).await?;
+        let mut writes = Vec::from_iter(template_launch(held.run()).map(Write::CountLaunch));
+        writes.extend(held.first_writes());
+        if held.run().branch().is_some() {
+            // If the host that a clone left is lost, this is where the run can still be found.
+            writes.push(Write::SaveUpdate(held.update_at_fork()));
+        }
+        Ok(Incoming { held, writes })
+    }
+}
+
+/// Whether a later copy of the same envelope might be taken. Other refusals follow from its bytes and the release alone,
+/// or ask for the whole envelope, and so need not be kept.
+fn depends_on_the_moment(reason: Reason) -> bool {
+    !matches!(reason, Reason::Abridged | Reason::Malformed | Reason::TooLarge | Reason::Forged | Reason::Version)
+}
+
+fn template_launch(run: &Run) -> Option<RuleLaunch> {
+    let (bounds, cause) = run.bounds().zip(run.cause.as_ref()).filter(|_| !run.is_undoing())?;
+    let root = run.root();
+    Some(RuleLaunch {
+        rule: format!("{}/{}/{}", bounds.gauge, bounds.rule, bounds.action).trim_end_matches('/').into(),
+        launcher_and_key: format!("{}/{}", root.origin, cause.key),
+        run: root.id,
+        at: root.launched,
+        budget: bounds.budget,
+        breaker: bounds.breaker,
+        keep_until: run.last_moment() + bounds.budget.per.max(bounds.breaker.per),
+    })
+}

@@ -1,0 +1,118 @@
+//! An operator's orders about a run, which every host is told: its cancellation, and its resolution into a new epoch.
+
+use std::sync::Arc;
+
+use anyhow::Result;
+use bytes::Bytes;
+use tracing::warn;
+use wvm_protocol::{Cancellation, Ordered, peer};
+use wvm_store::{RunUpdate, Write};
+use wvm_types::{RunId, Signed, Span, Time, to_json};
+use wvm_worklet::{
+    Reason, Refusal, Resolution, Run,
+    topics::{self, TopicRecord},
+};
+
+use super::{HeldRun, NotTaken, RunManager, frame};
+
+const REMEMBER: Span = Span::days(90);
+
+/// The record which says that a run has reached an epoch, and so fences off the earlier ones.
+fn fence(run: RunId, epoch: i64, now: Time) -> TopicRecord {
+    let key = format!("{}{epoch}", topics::EPOCHS);
+    TopicRecord { topic: topics::run(run), key, body: to_json(&epoch), keep_until: now + REMEMBER }
+}
+
+impl RunManager {
+    /// Records a cancellation, for the run if it is here and in case it comes.
+    pub async fn cancel(&self, signed: Signed) -> Result<RunId, NotTaken> {
+        let ((Cancellation { run }, signer), now) = (self.trust.open(&signed).map_err(Refusal::from)?, self.env.now());
+        signer.valid_at(now).map_err(Refusal::from)?;
+        self.journal
+            .post(TopicRecord {
+                topic: topics::run(run),
+                key: topics::CANCEL.into(),
+                body: to_json(&signed),
+                keep_until: now + REMEMBER,
+            })
+            .await?;
+        Ok(run)
+    }
+
+    pub async fn cancel_everywhere(self: Arc<Self>, signed: Signed) -> Result<Ordered, NotTaken> {
+        let request = peer::CANCEL.json(&signed);
+        let run = self.cancel(signed).await?;
+        Ok(Ordered { run, unreachable: self.peers.tell_all(request).await })
+    }
+
+    /// The cancellation of this run, or of a run that it descends from.
+    pub(super) fn cancellation(&self, run: &Run) -> Result<Option<Signed>> {
+        for (topic, key) in run.cancellations() {
+            if let Some((_, json)) = self.journal.read(|journal| journal.records(&topic, &key))?.pop() {
+                return Ok(serde_json::from_slice(&json)?);
+            }
+        }
+        Ok(None)
+    }
+
+    /// Takes a run over from the latest that any host knows of it.
+    pub async fn resolve(self: Arc<Self>, signed: Signed) -> Result<Ordered, NotTaken> {
+        let (Resolution { run: id, .. }, signer) = self.trust.open(&signed).map_err(Refusal::from)?;
+        let found = self
+            .find(id)
+            .await?
+            .ok_or_else(|| Reason::Unauthorized.because(format!("no host that answers knows of a run {id}")))?;
+        let held =
+            HeldRun::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
+        let epoch = held.run().epoch();
+        let update = held.update();
+        let mut writes = vec![Write::AddRecord(fence(id, epoch, self.env.now()))];
+        writes.extend(held.first_writes());
+        if self.epoch(id)? > epoch || self.journal.try_commit(writes).await?.is_err() {
+            return Err(Reason::Replayed.because("the run has been resolved meanwhile: look at it again").into());
+        }
+        warn!(run = %id, by = %signer.name, "took the run over");
+        self.active.handle(id).reach(epoch);
+        self.dismiss_strays(held.run()).await?;
+        held.start();
+        Ok(Ordered { run: id, unreachable: self.peers.tell_all(peer::NEW_EPOCH.bytes(frame(&update))).await })
+    }
+
+    /// Keeps an update of a run's new epoch, which the signatures in it prove.
+    pub async fn receive_epoch(&self, framed: &Bytes) -> Result<(), NotTaken> {
+        let (run, situation) = self.open_update(framed)?;
+        if run.epoch() == 0 {
+            return Err(Reason::Unauthorized.because("the run has not been resolved").into());
+        }
+        let update = RunUpdate::of(&run, &situation);
+        self.supersede(run.id, run.epoch()).await?;
+        self.dismiss_strays(&run).await?;
+        self.active.handle(run.id).show(update.clone());
+        self.journal.commit(vec![Write::SaveUpdate(update)]).await?;
+        Ok(())
+    }
+
+    /// Ends whatever this host holds of a run's earlier epochs, and refuses them from now on.
+    pub(super) async fn supersede(&self, run: RunId, epoch: i64) -> Result<()> {
+        self.journal.post(fence(run, epoch, self.env.now())).await?;
+        self.active.handle(run).reach(epoch);
+        Ok(())
+    }
+
+    /// The latest epoch of a run that this host knows of.
+    pub(super) fn epoch(&self, run: RunId) -> Result<i64> {
+        let known = self.journal.read(|journal| journal.records(&topics::run(run), topics::EPOCHS))?;
+        known.iter().try_fold(0, |latest: i64, (_, json)| Ok(latest.max(serde_json::from_slice(json)?)))
+    }
+
+    /// Refuses a run of an epoch that is over, and learns of one that is new.
+    pub(super) async fn check_epoch(&self, run: &Run) -> Result<(), NotTaken> {
+        match self.epoch(run.id)? {
+            known if known > run.epoch() => Err(Reason::Superseded
+                .because("an operator has resolved the run, and it went on from elsewhere")
+                .into()),
+            known if known < run.epoch() => Ok(self.supersede(run.id, run.epoch()).await?),
+            _ => Ok(()),
+        }
+    }
+}

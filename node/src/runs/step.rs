@@ -1,0 +1,139 @@
+//! One attempt of a step: its turn in the host's queue, its adapters, and the watchdog that may halt it.
+
+use serde_json::Value;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+use tracing::{error, info};
+use wvm_adapters::Prepared;
+use wvm_store::AuditEntry;
+use wvm_types::{Capability, Fault, Name, Outcome, Time, text::printable};
+use wvm_worklet::{
+    custody::{Attempt, Failure, Job, Watchdog},
+    topics,
+    tuples::Load,
+};
+
+use super::HeldRun;
+use crate::{
+    PAUSE_AFTER_FAULT,
+    attempt::{Surroundings, attempt},
+};
+
+/// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
+pub(super) type Changing = Option<TaskTrackerToken>;
+
+impl HeldRun {
+    pub(super) async fn work(
+        &mut self,
+        (job, watchdog): &mut (Job, Watchdog),
+        mut generation: u64,
+        changing: &mut Changing,
+    ) -> Attempt {
+        let manager = self.manager.clone();
+        let hops: Vec<Name> = self.run().hops().take(8).chain([&self.run().origin]).cloned().collect();
+        let rank = watchdog.rank;
+        let mut clock_steps = self.clock_steps;
+        let halt = async {
+            loop {
+                manager.journal.wait(&watchdog.wait, generation).await;
+                let looked_at = manager.journal.generation();
+                let world = manager.world();
+                watchdog.follow_clock(world.clock_steps() - clock_steps);
+                clock_steps = world.clock_steps();
+                let failure = watchdog.check(&world);
+                match (world.check_reads(), failure) {
+                    (Ok(()), Some(failure)) => return failure,
+                    (Ok(()), None) => generation = looked_at,
+                    (Err(why), _) => {
+                        error!("{why:#}");
+                        tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+                    }
+                }
+            }
+        };
+        let mut admission = None;
+        let module = async {
+            let module = manager.modules.load(job.module, &hops).await;
+            admission = Some(manager.junction_slots.acquire(rank).await);
+            module
+        };
+        let mut step = Step { held: self, changing };
+        let mut ended = attempt(manager.modules.sandbox(), module, job, &mut step, halt).await;
+        drop(admission);
+        if step.changing.is_some() {
+            step.held.audit.lock().outcome =
+                Some(ended.result.as_ref().map_or_else(|failure| failure.outcome, |_| Outcome::Ok));
+        }
+        if job.dry_run && ended.result.is_ok() && ended.calls.withheld() {
+            let permits = |need| manager.settings().adapters.permits(&step.held.run().signer, need);
+            if let Err(why) = job.undo_needs.iter().try_for_each(permits) {
+                ended.result = Err(Failure::new(Outcome::Denied, format!("its undo would be denied: {why}")));
+            }
+        }
+        // It may have failed only because the daemon is stopping. Unmarked, it simply runs again after the restart.
+        if step.changing.is_none() && manager.stopping.is_cancelled() { std::future::pending().await } else { ended }
+    }
+}
+
+struct Step<'a> {
+    held: &'a mut HeldRun,
+    changing: &'a mut Changing,
+}
+
+impl Surroundings for Step<'_> {
+    fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        self.held.manager.host().prepare(self.held.run(), call, args)
+    }
+
+    fn now(&self) -> Time {
+        self.held.manager.env.now()
+    }
+
+    async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
+        let manager = self.held.manager.clone();
+        // A junction that was running when the freeze came waits here, for as long as its timeout lets it.
+        while let (generation, Some(_)) = (manager.journal.generation(), manager.host().freeze()) {
+            manager.journal.changed(topics::MAINTENANCE, generation).await;
+        }
+        manager.trust.revocations.check(&self.held.run().signer).map_err(|why| Fault::Denied(why.to_string()))?;
+        if self.changing.is_none() {
+            let token = self.held.manager.changing.token();
+            if self.held.manager.stopping.is_cancelled() {
+                drop(token);
+                return std::future::pending().await;
+            }
+            *self.changing = Some(token);
+        }
+        let run = self.held.run();
+        let entry = AuditEntry {
+            at: manager.env.now(),
+            host: manager.name.clone(),
+            capability: change.clone(),
+            run: run.id,
+            worklet: run.plan.name.clone(),
+            step: run.due_step().unwrap_or_default().into(),
+            undo: run.is_undoing(),
+            signer: run.signer.name.clone(),
+            rule: run.bounds().map(|bounds| format!("{}/{}", bounds.gauge, bounds.rule)),
+            outcome: None,
+        };
+        info!(run = %run.id, worklet = %run.plan.name, step = entry.step, by = %entry.signer, "changing {}", printable(&change.to_string()));
+        manager.host().note_change(change);
+        self.held.audit.lock().begun.push(entry);
+        if self.held.custody.mark(change) {
+            self.held.commit(None).await;
+        }
+        Ok(())
+    }
+
+    fn pages(&self) -> Load {
+        let manager = self.held.manager.clone();
+        Box::new(move |id, key| {
+            let topic_record = manager.journal.read(|journal| journal.first_record(&topics::resident(id), key));
+            topic_record.map(|it| it.map(|(_, body)| body)).map_err(|why| format!("{why:#}"))
+        })
+    }
+
+    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        self.held.manager.host().emit(self.held.run(), kind, data).await
+    }
+}

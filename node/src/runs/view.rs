@@ -1,0 +1,165 @@
+//! This host at one moment, as the pure crates see it.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use anyhow::{Result, anyhow};
+use serde_json::{Value, json};
+use tracing::error;
+use wvm_jacket::TUPLE;
+use wvm_store::{Reader, TupleChange};
+use wvm_types::{Capability, ClockStep, Event, Identity, Kind, Name, Query, Selector, Signer, Time};
+use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
+
+use super::{RunManager, RunSettings};
+use crate::Reading;
+
+pub struct View<'a> {
+    manager: &'a RunManager,
+    settings: Arc<RunSettings>,
+    now: Time,
+    clock_steps: ClockStep,
+    facts: OnceLock<Value>,
+    /// Why the first read of the journal that failed did so.
+    read_error: OnceLock<String>,
+}
+
+impl<'a> View<'a> {
+    fn new(manager: &'a RunManager, Reading { now, steps }: Reading) -> Self {
+        let settings = manager.settings();
+        Self { manager, settings, now, clock_steps: steps, facts: OnceLock::new(), read_error: OnceLock::new() }
+    }
+
+    pub fn clock_steps(&self) -> ClockStep {
+        self.clock_steps
+    }
+
+    /// Fails if a read has failed. The pure crates were then told that nothing was there, so whatever they decided
+    /// must be thrown away.
+    pub fn check_reads(&self) -> Result<()> {
+        self.read_error.get().map_or(Ok(()), |why| Err(anyhow!("{why}")))
+    }
+
+    fn read<T: Default>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
+        self.manager.journal.read(read).unwrap_or_else(|why| {
+            self.read_error.get_or_init(|| format!("{why:#}"));
+            T::default()
+        })
+    }
+}
+
+impl World for View<'_> {
+    fn now(&self) -> Time {
+        self.now
+    }
+
+    fn signer(&self) -> &Signer {
+        &self.settings.signer
+    }
+
+    fn facts(&self) -> Value {
+        self.facts.get_or_init(|| self.settings.adapters.host_variable()).clone()
+    }
+
+    fn locate(&self, query: &Query) -> Result<Vec<Name>, String> {
+        self.manager.tree().hosts(query)
+    }
+
+    fn members(&self, selector: &Selector) -> Vec<Candidate> {
+        let members = self.manager.members.matching(selector).into_iter();
+        members
+            .map(|member| Candidate {
+                identity: member.identity,
+                alive: member.alive && !member.flags.draining,
+                interest: member.flags.interest,
+            })
+            .collect()
+    }
+}
+
+impl Site for View<'_> {
+    fn verifier(&self) -> &Verifier {
+        &self.manager.verifier
+    }
+
+    fn started(&self) -> Time {
+        self.manager.started + self.clock_steps
+    }
+
+    fn is_linked(&self, host: &Name) -> bool {
+        self.manager.peers.is_live(host)
+    }
+
+    fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
+        self.read(|journal| journal.records(topic, prefix))
+    }
+
+    fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
+        self.read(|journal| journal.first_record(topic, prefix))
+    }
+
+    fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {
+        let Some(store) = kind.strip_prefix(TUPLE) else {
+            return self.read(|journal| journal.event(kind, since, which));
+        };
+        let TupleChange { key, position, stamp, writer, tuple } =
+            self.read(|journal| journal.tuple(store, which, self.now))?;
+        let data = json!({"key": key, "value": tuple.map(|tuple| tuple.value)});
+        let event = Event::new(kind, "/stores".into(), position.to_string(), Time::from_millis(stamp), writer, data);
+        Some((position, event.into_value()))
+    }
+
+    fn permits(&self, operator: &Identity, right: &Capability) -> Result<(), String> {
+        self.settings.adapters.permits(operator, right).map_err(|why| why.to_string())
+    }
+
+    fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {
+        self.settings.adapters.guard(reader, "subscribe", kind).map_err(|why| why.to_string())
+    }
+
+    fn freeze(&self, needs: &[Capability]) -> Option<String> {
+        self.manager.host().freeze().filter(|_| needs.iter().any(|need| self.settings.adapters.may_change(need)))
+    }
+
+    fn is_revoked(&self, run: &Run) -> bool {
+        let (revocations, root) = (&self.manager.trust.revocations, run.root());
+        revocations.check(&run.signer).is_err()
+            || run.bounds().is_some()
+                && revocations.latest(Kind::Host, &root.origin).is_some_and(|at| root.launched <= at)
+    }
+
+    fn opening(&self, needs: &[Capability]) -> Option<Time> {
+        match needs.iter().any(|need| self.settings.adapters.may_change(need)) {
+            true => self.settings.maintenance.opening(self.now),
+            false => Some(self.now),
+        }
+    }
+}
+
+impl RunManager {
+    /// This host at this moment, for the pure crates.
+    pub fn world(&self) -> View<'_> {
+        View::new(self, self.env.clock().read())
+    }
+
+    /// This host at the moment of an earlier reading of its clock.
+    pub fn world_at(&self, clock: Reading) -> View<'_> {
+        View::new(self, clock)
+    }
+
+    /// Waits until this host's certificate is in date, since what it signed before that would never verify.
+    pub(super) async fn certified_world(&self) -> View<'_> {
+        loop {
+            let settings = self.settings();
+            let world = self.world();
+            let Err(why) = world.signer().identity.valid_at(world.now()) else { return world };
+            error!("a run waits until this host has joined again and been sent SIGHUP: {why}");
+            while Arc::ptr_eq(&settings, &self.settings()) && world.signer().identity.valid_at(self.env.now()).is_err()
+            {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
