@@ -23,8 +23,11 @@ fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<(
     let refused: Vec<_> = trial.runtime.block_on((&mut answers).take(count.saturating_sub(limit)).collect());
     assert!(refused.iter().all(Result::is_err));
     if count > limit {
-        trial.try_run(&(note("s", "a") + "jacket.priority = 1")).unwrap();
-        trial.order(&["freeze", "a", "--via", "a"]).and(trial.order(&["freeze", "a", "--lift"])).unwrap();
+        // An unoptimised daemon takes seconds to verify the crowd's charters, and a new connection may time out meanwhile.
+        // The crowd keeps its places until the cancellation, so whatever gets through before then had a place of its own.
+        wait_for("an urgent run", || trial.try_run(&(note("s", "a") + "jacket.priority = 1")).is_ok());
+        wait_for("the freeze", || trial.order(&["freeze", "a", "--via", "a"]).is_ok());
+        wait_for("the end of the freeze", || trial.order(&["freeze", "a", "--lift"]).is_ok());
         wait_for("the cancellation", || trial.order(&["cancel", &id.to_string()]).is_ok());
     }
     let rest: Vec<_> = trial.runtime.block_on(answers.collect());
