@@ -19,6 +19,6 @@ pub use credentials::Credentials;
 pub use link::{Link, LinkError, Links, Reply};
 pub use membership::Membership;
 pub use record::{Member, MemberFlags};
-pub use swim::{GOSSIP_BYTES, GOSSIP_PATH, MEMBER_RECORDS_PATH, Swim, SwimInput};
+pub use swim::{Announcement, GOSSIP_BYTES, GOSSIP_PATH, MEMBER_RECORDS_PATH, Moment, Outgoing, Swim, SwimInput};
 pub use tree::Tree;
 pub use wvm_types::{Entry, Found, Sort};

@@ -101,14 +101,14 @@ mod tests {
     use wvm_types::Labels;
 
     use super::*;
-    use crate::{Authority, Enrolment, MemberFlags, clock, new_key, record::Generation};
+    use crate::{Authority, Enrolment, MemberFlags, clock, new_key};
 
     fn members(count: usize) -> impl Iterator<Item = Member> {
         let authority = Authority::new(clock::now()).unwrap();
         (0..count).map(move |number| {
             let host = Enrolment::host(format!("host-{number}").parse().unwrap(), Labels::new());
             let signer = authority.enrol(&host, new_key(), clock::now()).unwrap().signer;
-            Member::sign(&signer, String::new(), MemberFlags::default(), Generation::default())
+            Member::first(&signer, String::new(), MemberFlags::default(), clock::now())
         })
     }
 

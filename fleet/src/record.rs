@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 use foca::{Codec, Header, PostcardCodec};
 use serde::{Deserialize, Serialize};
-use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Trust, TrustError};
+use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Time, Trust, TrustError};
 
 #[derive(Serialize, Deserialize)]
 struct MemberRecord {
@@ -57,16 +57,16 @@ pub(crate) struct Generation {
 }
 
 impl Member {
-    /// The record of a host that has had none before, and asks for nothing.
-    pub fn first(signer: &Signer, address: String) -> Self {
-        Self::sign(signer, address, MemberFlags::default(), Generation::default())
+    /// The record of a host that has had none before.
+    pub fn first(signer: &Signer, address: String, flags: MemberFlags, now: Time) -> Self {
+        Self::sign(signer, address, flags, Generation::default(), now)
     }
 
     /// A new member record, later than the one of generation `after` unless that has a later certificate.
-    pub(crate) fn sign(signer: &Signer, address: String, flags: MemberFlags, after: Generation) -> Self {
+    pub(crate) fn sign(signer: &Signer, address: String, flags: MemberFlags, after: Generation, now: Time) -> Self {
         let certified = signer.identity.not_before.as_millis();
         let least = if after.certified == certified { after.count.saturating_add(1) } else { 0 };
-        let generation = Generation { certified, count: crate::clock::now().as_millis().max(least) };
+        let generation = Generation { certified, count: now.as_millis().max(least) };
         let record =
             signer.sign(&MemberRecord { address: address.clone(), generation: generation.count, flags: flags.clone() });
         Self { identity: signer.identity.clone(), address, alive: true, flags, record, generation }

@@ -1,4 +1,5 @@
-//! Drives SWIM (the foca crate), carrying its packets inside the mutual TLS links.
+//! SWIM (the foca crate) and the swapping of member tables, as a state machine. Its caller gives it the time and its
+//! inputs, and sends what it asks to have sent.
 
 use std::{
     cmp::Reverse,
@@ -8,21 +9,15 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Result, ensure};
 use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use bytes::Bytes;
 use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, OwnedNotification as Notice, State, Timer};
-use http::Method;
-use rand::{rngs::StdRng, seq::IndexedRandom as _};
-use tokio::{
-    sync::{Semaphore, mpsc},
-    time::{Instant, sleep_until},
-};
+use rand::{SeedableRng as _, rngs::StdRng, seq::IndexedRandom as _};
 use tracing::{debug, info};
-use wvm_types::{Signed, Signer, Trust, TrustError, limits};
+use wvm_types::{Signed, Signer, Span, Time, Trust, TrustError, limits};
 
 use crate::{
-    Links, Member, Membership,
+    Member, Membership,
     record::{CheckedCodec, Generation, Id, MemberFlags},
 };
 
@@ -30,12 +25,8 @@ pub const GOSSIP_PATH: &str = "/peer/v1/gossip";
 pub const MEMBER_RECORDS_PATH: &str = "/peer/v1/cards";
 pub const GOSSIP_BYTES: usize = 64 * limits::KIB;
 
-const QUEUE: usize = 256;
 /// More member records than this at once are a large fleet's table, which is no news to its members.
 const RETOLD: usize = 256;
-const SEND_TIMEOUT: Duration = Duration::from_secs(3);
-/// A newcomer to a large fleet is sent megabytes.
-const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
 const SEEK_ALONE: Duration = Duration::from_millis(500);
 const SEEK_JOINED: Duration = Duration::from_secs(20);
 
@@ -43,22 +34,48 @@ pub enum SwimInput {
     Packet(Bytes),
     /// The member records that another host holds, each with whether it is alive.
     Records(Vec<(Signed, bool)>),
-    /// This host's identity, seeds and wishes, after a reload.
-    Renew(Box<Signer>, Vec<String>, MemberFlags),
+    /// What this host says of itself, after a reload.
+    Renew(Box<Announcement>),
+}
+
+/// What a host says of itself, and where it looks for the others.
+pub struct Announcement {
+    pub signer: Signer,
+    pub address: String,
+    pub flags: MemberFlags,
+    pub seeds: Vec<String>,
+}
+
+/// One reading of a host's two clocks.
+#[derive(Clone, Copy)]
+pub struct Moment {
+    pub wall: Time,
+    /// No step of the wall clock moves it.
+    pub steady: Time,
+}
+
+pub enum Outgoing {
+    /// To be posted to [`GOSSIP_PATH`]. It may be lost.
+    Packet(Box<Member>, Bytes),
+    /// To be posted to whichever host is at `address`. The answer is for [`SwimInput::Records`].
+    Swap { address: String, path: String, body: Bytes },
 }
 
 pub struct Swim {
     foca: Foca<Id, CheckedCodec, StdRng, NoCustomBroadcast>,
     runtime: AccumulatingRuntime<Id>,
-    timers: BinaryHeap<Reverse<(Instant, Timer<Id>)>>,
+    rng: StdRng,
+    now: Moment,
+    timers: BinaryHeap<Reverse<(Time, Timer<Id>)>>,
+    /// When tables are next swapped, and how long the pause after that is.
+    seek_at: Time,
+    seek_pause: Duration,
     me: Member,
     signer: Signer,
     seeds: Vec<String>,
     trust: Arc<Trust>,
     table: Arc<Membership>,
-    links: Arc<Links>,
-    inbox: mpsc::Sender<SwimInput>,
-    sending: Arc<Semaphore>,
+    outgoing: Vec<Outgoing>,
 }
 
 fn config(members: usize) -> Config {
@@ -71,58 +88,58 @@ fn config(members: usize) -> Config {
 }
 
 impl Swim {
-    /// Announces this host at `address` and keeps `table` current. `table` may hold members from before a restart.
-    pub fn start(
-        (signer, trust): (Signer, Arc<Trust>),
-        (address, seeds, flags): (String, Vec<String>, MemberFlags),
-        table: Arc<Membership>,
-        links: Arc<Links>,
-    ) -> mpsc::Sender<SwimInput> {
+    /// Announces this host and keeps `table` current. `table` may hold members from before a restart.
+    pub fn new(own: Announcement, trust: Arc<Trust>, table: Arc<Membership>, mut rng: StdRng, now: Moment) -> Self {
+        let Announcement { signer, address, flags, seeds } = own;
         let before = table.get(&signer.identity.name).map(|me| me.generation).unwrap_or_default();
-        let me = Member::sign(&signer, address, flags, before);
+        let me = Member::sign(&signer, address, flags, before, now.wall);
         table.update(me.clone());
-        let (inbox, inputs) = mpsc::channel(QUEUE);
         let mut swim = Self {
-            foca: Foca::new(me.id(), config(1), rand::make_rng(), CheckedCodec(trust.clone())),
+            foca: Foca::new(me.id(), config(1), StdRng::from_rng(&mut rng), CheckedCodec(trust.clone())),
             runtime: AccumulatingRuntime::new(),
             timers: BinaryHeap::new(),
-            inbox: inbox.clone(),
-            sending: Arc::new(Semaphore::new(QUEUE)),
+            seek_at: now.steady,
+            seek_pause: SEEK_ALONE,
+            outgoing: Vec::new(),
+            rng,
+            now,
             me,
             signer,
             seeds,
             trust,
             table,
-            links,
         };
         // Remembered members go to SWIM as they were last seen, so that it finds out which have gone since.
         swim.learn(swim.table.all());
-        tokio::spawn(swim.run(inputs));
-        inbox
+        swim.flush();
+        swim
     }
 
-    async fn run(mut self, mut inputs: mpsc::Receiver<SwimInput>) {
-        let (mut seek_at, mut pause) = (Instant::now(), SEEK_ALONE);
-        loop {
-            self.flush();
-            let timer_at = self.timers.peek().map_or(seek_at, |Reverse((at, _))| *at);
-            tokio::select! {
-                Some(input) = inputs.recv() => self.handle(input),
-                () = sleep_until(timer_at.min(seek_at)) => {
-                    if timer_at < seek_at && let Some(Reverse((_, timer))) = self.timers.pop() {
-                        report(self.foca.handle_timer(timer, &mut self.runtime));
-                        continue;
-                    }
-                    self.seek();
-                    // Quickly at first, so that hosts which start together find each other at once.
-                    seek_at = Instant::now() + pause;
-                    pause = pause.mul_f32(1.3).min(SEEK_JOINED);
-                }
-            }
+    /// When [`Swim::wake`] is next to be called, by the steady clock.
+    pub fn due(&self) -> Time {
+        self.timers.peek().map_or(self.seek_at, |Reverse((at, _))| self.seek_at.min(*at))
+    }
+
+    /// Does the first thing that is due, if any is.
+    pub fn wake(&mut self, now: Moment) {
+        self.now = now;
+        let due = self.due();
+        if due > now.steady {
+            return;
         }
+        if due == self.seek_at {
+            self.seek();
+            // Quickly at first, so that hosts which start together find each other at once.
+            self.seek_at = now.steady + Span::of(self.seek_pause);
+            self.seek_pause = self.seek_pause.mul_f32(1.3).min(SEEK_JOINED);
+        } else if let Some(Reverse((_, timer))) = self.timers.pop() {
+            report(self.foca.handle_timer(timer, &mut self.runtime));
+        }
+        self.flush();
     }
 
-    fn handle(&mut self, input: SwimInput) {
+    pub fn handle(&mut self, input: SwimInput, now: Moment) {
+        self.now = now;
         match input {
             SwimInput::Packet(packet) => report(self.foca.handle_data(&packet, &mut self.runtime)),
             SwimInput::Records(records) => {
@@ -130,15 +147,23 @@ impl Swim {
                     records.into_iter().filter_map(|(record, alive)| Member::open(record, alive, &self.trust).ok());
                 self.learn(members.collect());
             }
-            SwimInput::Renew(signer, seeds, flags) => {
+            SwimInput::Renew(own) => {
+                let Announcement { signer, flags, seeds, .. } = *own;
                 let changed = signer.identity.certificate != self.signer.identity.certificate || flags != self.me.flags;
-                (self.signer, self.seeds, self.me.flags) = (*signer, seeds, flags);
+                self.signer = signer;
+                self.seeds = seeds;
+                self.me.flags = flags;
                 if changed {
                     self.renew(self.me.generation);
                 }
                 self.seek();
             }
         }
+        self.flush();
+    }
+
+    pub fn take_outgoing(&mut self) -> Vec<Outgoing> {
+        std::mem::take(&mut self.outgoing)
     }
 
     fn learn(&mut self, members: Vec<Member>) {
@@ -165,29 +190,21 @@ impl Swim {
     }
 
     fn renew(&mut self, after: Generation) {
-        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.flags.clone(), after);
+        self.me = Member::sign(&self.signer, self.me.address.clone(), self.me.flags.clone(), after, self.now.wall);
         self.table.update(self.me.clone());
         report(self.foca.change_identity(self.me.id(), &mut self.runtime));
     }
 
     /// Swaps member records with the seeds that are not known to be alive and with one member. That joins the
     /// fleet, heals a partition, and fills in whatever gossip has missed.
-    fn seek(&self) {
+    fn seek(&mut self) {
         let members = self.table.all();
         let missing = self.seeds.iter().filter(|seed| !members.iter().any(|it| it.alive && it.address == **seed));
         let others: Vec<_> = members.iter().filter(|it| it.address != self.me.address).collect();
         let summary = Bytes::from(wvm_types::to_json(&(&self.me.record, self.table.summary())));
         let path = format!("{MEMBER_RECORDS_PATH}?{}", BASE64_URL_SAFE_NO_PAD.encode(self.table.checksums()));
-        for address in missing.chain(others.choose(&mut rand::rng()).map(|it| &it.address)) {
-            let (address, path) = (address.clone(), path.clone());
-            let (links, inbox, summary) = (self.links.clone(), self.inbox.clone(), summary.clone());
-            self.spawn(async move {
-                let reply =
-                    links.to_address(&address).await?.request(Method::POST, &path, summary, SWAP_TIMEOUT).await?;
-                ensure!(reply.status.is_success(), "{address} answered {}", reply.status);
-                let records = serde_json::from_slice(&reply.body)?;
-                inbox.send(SwimInput::Records(records)).await.map_err(|_| anyhow::anyhow!("membership has stopped"))
-            });
+        for address in missing.chain(others.choose(&mut self.rng).map(|it| &it.address)) {
+            self.outgoing.push(Outgoing::Swap { address: address.clone(), path: path.clone(), body: summary.clone() });
         }
     }
 
@@ -213,14 +230,13 @@ impl Swim {
             report(self.foca.set_config(config(self.foca.num_members() + 1)));
         }
         while let Some((after, timer)) = self.runtime.to_schedule() {
-            self.timers.push(Reverse((Instant::now() + after, timer)));
+            self.timers.push(Reverse((self.now.steady + Span::of(after), timer)));
         }
         while let Some((to, packet)) = self.runtime.to_send() {
-            let (links, member) = (self.links.clone(), self.member(to, true));
-            self.spawn(async move {
-                links.to_member(&member?).await?.request(Method::POST, GOSSIP_PATH, packet, SEND_TIMEOUT).await?;
-                Ok(())
-            });
+            match self.member(to, true) {
+                Ok(member) => self.outgoing.push(Outgoing::Packet(Box::new(member), packet)),
+                Err(why) => debug!("gossip: {why}"),
+            }
         }
     }
 
@@ -228,16 +244,6 @@ impl Swim {
         match self.table.get(&id.name) {
             Some(known) if known.record == id.record => Ok(Member { alive, ..known }),
             _ => Member::open(id.record, alive, &self.trust),
-        }
-    }
-
-    /// SWIM expects packets to be lost, so one that finds the queue full is dropped.
-    fn spawn(&self, send: impl Future<Output = Result<()>> + Send + 'static) {
-        if let Ok(permit) = self.sending.clone().try_acquire_owned() {
-            tokio::spawn(async move {
-                report(send.await);
-                drop(permit);
-            });
         }
     }
 }

@@ -1,8 +1,8 @@
 //! One attempt of a junction: the sandbox on one side, the step's rights and the record of its calls on the other.
 //!
-//! Steps, probes and `wvm test` all come through here, and differ only in their [`Surroundings`].
+//! Steps, probes and sealed junctions all come through here, and differ only in their [`Surroundings`].
 
-use std::{sync::Arc, time::Duration};
+use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 use serde_json::Value;
@@ -11,13 +11,15 @@ use wvm_adapters::{
     Answer, Interruption, Operation, Prepared, catalogue, check_needs,
     daemon::{self, tuples::TupleStorage},
 };
-use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
+use wvm_sandbox::{Ending, Host, Input, Logs};
 use wvm_types::{Capability, Effect, Fault, Name, Outcome, Span, Time, limits};
 use wvm_worklet::{
     CallResult, Calls, Edit,
     custody::{Attempt, Failure, Job, Success},
     tuples::{Changes, Load, Own},
 };
+
+use crate::Guest;
 
 pub trait Surroundings: Send {
     /// Whether the junction is a step on a route, which it may ask to edit.
@@ -36,10 +38,6 @@ pub trait Surroundings: Send {
         Box::new(|_, _| Ok(None))
     }
 
-    fn sleep(&mut self, duration: Duration) -> impl Future<Output = ()> + Send {
-        tokio::time::sleep(duration)
-    }
-
     fn now(&self) -> Time;
 }
 
@@ -49,8 +47,8 @@ pub fn overran(timeout: Span) -> Failure {
 
 /// Runs a job until it ends, its timeout passes or `halt` says why it must stop.
 pub async fn attempt(
-    (sandbox, memory_bytes): (&Sandbox, usize),
-    module: impl Future<Output = Result<Arc<Module>, String>>,
+    guest: impl Future<Output = Result<Box<dyn Guest>, String>>,
+    memory_bytes: usize,
     job: &Job,
     surroundings: &mut impl Surroundings,
     halt: impl Future<Output = Failure>,
@@ -71,18 +69,17 @@ pub async fn attempt(
     };
     let logs = Logs::default();
     let run = async {
-        let module = module.await.map_err(|why| Failure::new(Outcome::Failed, why))?;
-        let slot = sandbox.slot().await;
+        let guest = guest.await.map_err(|why| Failure::new(Outcome::Failed, why))?;
         let input =
             Input { junction: &job.junction, args: &job.args, state: &job.state, context: &job.context, memory_bytes };
-        gate.deadline.send_replace(Some(Instant::now() + job.timeout.duration()));
         tokio::select! {
             biased;
-            ending = slot.run(module, input, &mut gate, &logs) => Ok(ending),
+            ending = guest.run(input, &mut gate, &logs) => Ok(ending),
             () = passed(watched_deadline) => Err(overran(job.timeout)),
         }
     };
     let ending = tokio::select! {
+        biased;
         ending = run => ending,
         failure = halt => Err(failure),
     };
@@ -120,8 +117,9 @@ async fn passed(mut deadline: watch::Receiver<Option<Instant>>) {
     loop {
         let until = *deadline.borrow_and_update();
         tokio::select! {
-            () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => return,
+            biased;
             _ = deadline.changed() => {}
+            () = tokio::time::sleep_until(until.unwrap_or_else(Instant::now)), if until.is_some() => return,
         }
     }
 }
@@ -150,6 +148,26 @@ impl<S: Surroundings> Gate<'_, S> {
     fn record(&mut self, call: Capability, effect: Option<Effect>, result: CallResult) {
         self.unsettled |= effect == Some(Effect::Change) && result == CallResult::Unfinished;
         self.calls.record(call, effect, result);
+    }
+
+    async fn answer(&mut self, capability: &str, args: Value) -> Result<Value, Fault> {
+        self.last_fault = Some(Outcome::Denied);
+        let call: Capability = capability.parse().map_err(Fault::Denied)?;
+        let answer = self.perform(&call, args).await;
+        let (result, fault) = match &answer {
+            Ok(answer) if !answer.settled => (CallResult::Unfinished, None),
+            Ok(answer) if answer.value["ok"] == false => (CallResult::Failed, None),
+            Ok(_) => (CallResult::Done, None),
+            Err(Fault::Denied(_)) => (CallResult::Denied, Some(Outcome::Denied)),
+            Err(Fault::Failed(_)) => (CallResult::Failed, None),
+            Err(Fault::Timeout(_)) => (CallResult::Unfinished, Some(Outcome::Timeout)),
+        };
+        self.last_fault = fault;
+        let effect = self.under_way.take().map(|(_, effect)| effect);
+        if effect.is_some() || answer.is_err() {
+            self.record(call, effect, result);
+        }
+        answer.map(|answer| answer.value)
     }
 
     async fn perform(&mut self, call: &Capability, args: Value) -> Result<Answer, Fault> {
@@ -219,32 +237,16 @@ impl<S: Surroundings> daemon::Attempt for Gate<'_, S> {
 }
 
 impl<S: Surroundings> Host for Gate<'_, S> {
-    async fn call(&mut self, capability: &str, args: Value) -> Result<Value, Fault> {
-        self.last_fault = Some(Outcome::Denied);
-        let call: Capability = capability.parse().map_err(Fault::Denied)?;
-        let answer = self.perform(&call, args).await;
-        let (result, fault) = match &answer {
-            Ok(answer) if !answer.settled => (CallResult::Unfinished, None),
-            Ok(answer) if answer.value["ok"] == false => (CallResult::Failed, None),
-            Ok(_) => (CallResult::Done, None),
-            Err(Fault::Denied(_)) => (CallResult::Denied, Some(Outcome::Denied)),
-            Err(Fault::Failed(_)) => (CallResult::Failed, None),
-            Err(Fault::Timeout(_)) => (CallResult::Unfinished, Some(Outcome::Timeout)),
-        };
-        self.last_fault = fault;
-        let effect = self.under_way.take().map(|(_, effect)| effect);
-        if effect.is_some() || answer.is_err() {
-            self.record(call, effect, result);
-        }
-        answer.map(|answer| answer.value)
+    fn begin(&mut self) {
+        self.deadline.send_replace(Some(Instant::now() + self.job.timeout.duration()));
     }
 
-    async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
-        if self.job.dry_run { Ok(()) } else { self.surroundings.emit(kind, data).await }
+    fn call<'a>(&'a mut self, capability: &'a str, args: Value) -> BoxFuture<'a, Result<Value, Fault>> {
+        Box::pin(self.answer(capability, args))
     }
 
-    async fn sleep(&mut self, duration: Duration) {
-        self.surroundings.sleep(duration).await;
+    fn emit<'a>(&'a mut self, kind: &'a str, data: Value) -> BoxFuture<'a, Result<(), Fault>> {
+        Box::pin(async move { if self.job.dry_run { Ok(()) } else { self.surroundings.emit(kind, data).await } })
     }
 
     fn now(&self) -> Time {

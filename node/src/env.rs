@@ -4,12 +4,31 @@
 
 use std::sync::Arc;
 
+use anyhow::{Context as _, Result};
+use futures_util::{
+    FutureExt as _,
+    future::{AbortHandle, BoxFuture, abortable},
+};
 use parking_lot::Mutex;
 use rand::{RngExt as _, rngs::StdRng};
-use tokio::{sync::watch, task::JoinHandle};
+use tokio::sync::{oneshot, watch};
 use wvm_types::{ClockStep, Digest, RunId, Span, Time};
 
-use crate::supervisor::Supervisor;
+use crate::{Bug, supervisor::Supervisor};
+
+/// What runs a host's tasks.
+pub trait Tasks: Send + Sync {
+    fn spawn(&self, task: BoxFuture<'static, ()>);
+}
+
+/// A task that is stopped when this is dropped.
+pub(crate) struct OwnedTask(AbortHandle);
+
+impl Drop for OwnedTask {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
 
 /// A wall clock that knows when it has been set.
 pub trait Clock: Send + Sync {
@@ -33,11 +52,22 @@ pub struct Env {
     clock: Arc<dyn Clock>,
     rng: Mutex<StdRng>,
     supervisor: Supervisor,
+    planted: Option<Bug>,
 }
 
 impl Env {
-    pub fn new(clock: Arc<dyn Clock>, rng: StdRng) -> Arc<Self> {
-        Arc::new(Self { clock, rng: Mutex::new(rng), supervisor: Supervisor::default() })
+    pub fn new(clock: Arc<dyn Clock>, rng: StdRng, tasks: Arc<dyn Tasks>) -> Self {
+        Self { clock, rng: Mutex::new(rng), supervisor: Supervisor::new(tasks), planted: None }
+    }
+
+    #[cfg(feature = "planted-bugs")]
+    pub fn with_bug(self, planted: Option<Bug>) -> Self {
+        Self { planted, ..self }
+    }
+
+    /// Whether the simulator has planted this mistake.
+    pub(crate) fn has(&self, bug: Bug) -> bool {
+        cfg!(feature = "planted-bugs") && self.planted == Some(bug)
     }
 
     pub fn clock(&self) -> &dyn Clock {
@@ -77,12 +107,25 @@ impl Env {
     }
 
     /// Starts a task that may end, but must not panic. `what` says what it is for, in the log.
-    pub fn spawn<T: Send + 'static>(
+    pub fn spawn(&self, what: &'static str, task: impl Future<Output: Send> + Send + 'static) {
+        self.supervisor.spawn(what, task);
+    }
+
+    pub(crate) fn spawn_owned(&self, what: &'static str, task: impl Future<Output = ()> + Send + 'static) -> OwnedTask {
+        let (task, handle) = abortable(task);
+        self.spawn(what, task);
+        OwnedTask(handle)
+    }
+
+    /// Gives the result of work that goes on to its end even if its caller has gone.
+    pub fn run_apart<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
         &self,
         what: &'static str,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> JoinHandle<T> {
-        self.supervisor.spawn(what, task)
+        work: F,
+    ) -> impl Future<Output = Result<T>> + use<T, F> {
+        let (reply, answer) = oneshot::channel();
+        self.spawn(what, work.map(|result| drop(reply.send(result))));
+        async move { answer.await.with_context(|| format!("the task for {what} has died")) }
     }
 
     /// Starts a task that must run for as long as the host does.

@@ -1,6 +1,6 @@
 //! The host's journal: the store, with the time of each commit and the waking of whoever waits for one.
 
-use std::{path::Path, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use tracing::error;
@@ -20,10 +20,14 @@ pub struct Journal {
 
 impl Journal {
     /// `on_commit` is told what each commit changed, so that no writer has to tell another part by hand.
-    pub fn open(env: Arc<Env>, path: &Path, on_commit: impl Fn(&Changes) + Send + 'static) -> Result<Arc<Self>> {
+    pub(crate) fn new(
+        env: Arc<Env>,
+        store: Store,
+        on_commit: impl Fn(&Changes) + Send + Sync + 'static,
+    ) -> Result<Arc<Self>> {
         let notifier = Arc::<Notifier>::default();
         let waiters = notifier.clone();
-        let store = Store::open(path, env.now(), move |changes| {
+        store.on_commit(move |changes| {
             waiters.on_commit(changes);
             on_commit(changes);
         })?;

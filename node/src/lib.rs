@@ -1,34 +1,68 @@
-//! The parts of a host that are handed their environment.
+//! All that a host does: runs, gauges, events, names, modules and membership. [`Node`] puts the parts together.
 //!
 //! Each part has private fields, and is given only what it uses. None opens a socket, reads the system's clock or starts
-//! a task by itself, so a test can run several hosts' parts in one process. `clippy.toml` keeps it so.
+//! a task by itself, so the simulator and `wvm test` run this very code. `clippy.toml` keeps it so. Every `select!` is
+//! `biased`, since the simulator could not repeat tokio's own random choice.
 
 pub mod attempt;
 pub mod builtin;
 pub mod runs;
+pub mod sealed;
 
-mod alert_claims;
+mod deployments;
 mod env;
+mod events;
+mod gauges;
+mod guests;
 mod journal;
 mod locks;
+mod machine;
+mod members;
 mod modules;
+mod names;
+mod node;
 mod notifier;
 mod peers;
+mod planted;
 mod priority;
+mod replication;
+mod schemas;
+mod settings;
 mod supervisor;
+mod telemetry;
+#[cfg(test)]
+mod tests;
 mod transport;
 mod tuple_stores;
+mod upkeep;
 
-use self::notifier::WATCH_EVERY;
+use self::{
+    journal::{PAUSE_AFTER_FAULT, retry_forever},
+    locks::{Locks, StepLock},
+    node::Basics,
+    notifier::WATCH_EVERY,
+    priority::PrioritySemaphore,
+    settings::CurrentSettings,
+};
 
 pub use self::{
-    alert_claims::AlertClaims,
-    env::{Clock, Env, Reading},
-    journal::{Journal, PAUSE_AFTER_FAULT, retry_forever},
-    locks::{Locks, StepLock},
-    modules::{ModuleSettings, Modules},
+    deployments::Deployments,
+    env::{Clock, Env, Reading, Tasks},
+    events::{AlertClaims, Events},
+    gauges::{Broker, Gauges, Outbox, PARCEL_BYTES, Parcel, Subscribers},
+    guests::{Guest, Guests},
+    journal::Journal,
+    machine::Machine,
+    members::Members,
+    modules::Modules,
+    names::Names,
+    node::{Node, Platform},
     peers::{Gathered, Peers, QUESTION, TRANSFER},
-    priority::PrioritySemaphore,
+    planted::Bug,
+    replication::ReplicatedMap,
+    schemas::{ReadState, Schemas, Unread, Verdicts},
+    settings::{Limits, Settings},
+    telemetry::Telemetry,
     transport::{Connection, Transport},
     tuple_stores::TupleStores,
 };

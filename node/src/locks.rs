@@ -9,7 +9,7 @@ use wvm_store::{Lease, Write};
 use wvm_types::{Name, RunId, Time};
 use wvm_worklet::custody::Slots;
 
-use crate::{Env, Journal, priority::PriorityQueue, retry_forever};
+use crate::{Bug, Env, Journal, priority::PriorityQueue, retry_forever};
 
 /// The two kinds of lock never meet, even under one name.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -93,7 +93,9 @@ impl Locks {
             () = self.acquire(key, &lease.lock, lease.run, rank, Some(lease.lapses)) => {}
             () = give_up => return false,
         }
-        retry_forever(|| self.journal.commit(vec![Write::SaveLease(lease.clone())])).await;
+        if !self.env.has(Bug::UnsavedLease) {
+            retry_forever(|| self.journal.commit(vec![Write::SaveLease(lease.clone())])).await;
+        }
         true
     }
 

@@ -1,37 +1,30 @@
 //! The modules on this host: getting them from other hosts or a registry, compiling them, and keeping them.
 
-use std::{collections::HashSet, num::NonZeroUsize, path::Path, sync::Arc};
+use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
 
-use anyhow::{Context as _, Result};
+use anyhow::Result;
 use bytes::Bytes;
 use http::StatusCode;
 use lru::LruCache;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use tracing::{debug, info, warn};
 use wvm_protocol::{Chore, Holder, Module as Listed, ModuleQuery, Tended, complaint, peer, routes};
-use wvm_registry::{Error, Pin, Registry, oci::Address};
-use wvm_sandbox::{Module, Sandbox};
+use wvm_registry::{Error, Pin, Registry};
 use wvm_types::{Digest, Name, Span, Time, text::join};
 use wvm_worklet::Run;
 
 use crate::{
-    Env, Peers, QUESTION, TRANSFER, Transport,
+    Basics, CurrentSettings, Env, Guest, Guests, Peers, QUESTION, TRANSFER, Transport,
     builtin::{STD, STD_DIGEST},
+    runs::NotTaken,
 };
 
 /// How many hosts are asked for a module before giving up for now.
 const SOURCES: usize = 32;
 const HINT_AGAIN: Span = Span::minutes(1);
 const HINTS_KEPT: NonZeroUsize = NonZeroUsize::new(4096).expect("not zero");
-
-/// What a reload can change.
-#[derive(Default)]
-pub struct ModuleSettings {
-    pub registries: Vec<Address>,
-    /// The memory that one junction may have.
-    pub junction_bytes: usize,
-    pub compile_time: Span,
-}
+/// How many hosts fetch a bundle before they need it, so that it outlives the host that it was added on.
+const KEEPERS: usize = 2;
 
 pub struct Modules {
     env: Arc<Env>,
@@ -40,54 +33,56 @@ pub struct Modules {
     peers: Arc<Peers>,
     transport: Arc<dyn Transport>,
     registry: Registry,
-    sandbox: Sandbox,
-    settings: RwLock<ModuleSettings>,
+    guests: Arc<dyn Guests>,
+    settings: CurrentSettings,
     /// When each host was last told to fetch each module.
     hints: Mutex<LruCache<(Name, Digest), Time>>,
     _std: Pin,
 }
 
 impl Modules {
-    /// Opens the folder of modules. Nothing is dropped from it until [`Modules::set_budgets`].
-    pub async fn open(
-        env: Arc<Env>,
-        name: Name,
-        peers: Arc<Peers>,
-        transport: Arc<dyn Transport>,
-        dir: &Path,
-    ) -> Result<Arc<Self>> {
-        let registry = Registry::open(dir).context("cannot open the cache of modules")?;
+    /// Nothing is dropped from the registry until [`Modules::keep_within_budget`].
+    pub(crate) async fn open(basics: &Basics, registry: Registry, guests: Arc<dyn Guests>) -> Arc<Self> {
         // Runs and gauges name `std` by its digest, and must still find it after an upgrade has brought another.
         if !registry.has(&STD_DIGEST) {
             registry.write(*STD_DIGEST, STD.clone()).await.unwrap_or_else(|why| warn!("{why}"));
         }
-        Ok(Arc::new(Self {
-            _std: registry.pin(*STD_DIGEST),
-            sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?,
-            settings: RwLock::default(),
+        Arc::new(Self {
+            env: basics.env.clone(),
+            name: basics.name.clone(),
+            peers: basics.peers.clone(),
+            transport: basics.transport.clone(),
+            settings: basics.settings.clone(),
             hints: Mutex::new(LruCache::sparse(HINTS_KEPT)),
-            env,
-            name,
-            peers,
-            transport,
+            _std: registry.pin(*STD_DIGEST),
             registry,
-        }))
+            guests,
+        })
     }
 
-    pub fn configure(&self, settings: ModuleSettings) {
-        self.sandbox.compile_apart(settings.compile_time);
-        *self.settings.write() = settings;
+    /// Bounds the bytes of modules on disk. All that is needed must have been pinned.
+    pub(crate) fn keep_within_budget(&self) {
+        self.registry.set_budget(self.settings.get().limits.module_cache.as_u64());
     }
 
-    /// Bounds the bytes of modules on disk, and of compiled code in memory. All that is needed must have been pinned.
-    pub fn set_budgets(&self, on_disk: u64, compiled: usize) {
-        self.registry.set_budget(on_disk);
-        self.sandbox.set_budget(compiled);
+    /// Refuses a request from an operator until the modules that it names have been uploaded.
+    pub(crate) async fn require(&self, modules: Vec<Digest>) -> Result<(), NotTaken> {
+        let mut missing = Vec::new();
+        for digest in modules {
+            if !self.is_ready(&digest) && self.held(digest).await.is_none() {
+                missing.push(digest);
+            }
+        }
+        if missing.is_empty() { Ok(()) } else { Err(NotTaken::Missing(missing)) }
     }
 
-    /// The sandbox, and the memory that one junction may have.
-    pub fn sandbox(&self) -> (&Sandbox, usize) {
-        (&self.sandbox, self.settings.read().junction_bytes)
+    /// The hosts that are to have a bundle whether they need it or not.
+    pub fn keepers(&self, bundle: Digest) -> Vec<Name> {
+        let mut hosts = self.peers.live_others();
+        hosts.push(self.name.clone());
+        hosts.sort_by_cached_key(|host| Digest::of_parts(&[bundle.as_bytes(), host.as_str().as_bytes()]));
+        hosts.truncate(KEEPERS);
+        hosts
     }
 
     /// Keeps a module on disk until the pin is dropped.
@@ -107,7 +102,7 @@ impl Modules {
 
     /// Whether a module is here and was found whole, so that a run can rely on it without reading it again.
     pub fn is_ready(&self, digest: &Digest) -> bool {
-        *digest == *STD_DIGEST || self.sandbox.is_compiled(digest) && self.registry.has(digest)
+        *digest == *STD_DIGEST || self.guests.is_compiled(digest) && self.registry.has(digest)
     }
 
     /// The bytes of a module. If they are not here, the `likely` hosts are asked first.
@@ -120,9 +115,9 @@ impl Modules {
     }
 
     /// A module, fetched and compiled.
-    pub async fn load(&self, digest: Digest, likely: &[Name]) -> Result<Arc<Module>, String> {
+    pub async fn load(&self, digest: Digest, likely: &[Name]) -> Result<Box<dyn Guest>, String> {
         let bytes = async { Box::pin(self.fetch(digest, likely)).await.map_err(|error| error.to_string()) };
-        self.sandbox.load(digest, bytes).await
+        self.guests.clone().load(digest, Box::pin(bytes)).await
     }
 
     async fn download(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
@@ -156,7 +151,7 @@ impl Modules {
             };
             answers.push(format!("{host}: {why}"));
         }
-        let registries = self.settings.read().registries.clone();
+        let registries = self.settings.get().registries.clone();
         for registry in &registries {
             match self.transport.download(registry, digest).await {
                 Ok(bytes) => {
@@ -222,7 +217,7 @@ impl Modules {
             let (schema, compiled) = bundle(&digest).unzip();
             let bytes = if schema.is_none() { self.registry.peek(digest).await } else { None };
             let junctions = bytes.and_then(|bytes| wvm_sandbox::junctions(&bytes).ok()).unwrap_or_default();
-            let compiled = compiled.unwrap_or_else(|| self.sandbox.is_compiled(&digest));
+            let compiled = compiled.unwrap_or_else(|| self.guests.is_compiled(&digest));
             let holder = Holder { host: self.name.clone(), pinned: stocked.is_kept, in_use: stocked.is_used, compiled };
             listed.push(Listed { digest, bytes: stocked.bytes, schema, junctions, holders: vec![holder] });
         }

@@ -60,6 +60,7 @@ impl Notifier {
         let mut changes: FuturesUnordered<_> =
             wait.topics.iter().map(|topic| self.changed(topic, generation)).collect();
         tokio::select! {
+            biased;
             Some(()) = changes.next() => {}
             () = env.sleep_until(wait.until) => {}
             () = tokio::time::sleep(WATCH_EVERY), if !wait.watches.is_empty() => {}

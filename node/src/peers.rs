@@ -2,10 +2,10 @@
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use futures_util::{StreamExt as _, future::ready, stream};
+use futures_util::{StreamExt as _, stream};
 use rand::seq::SliceRandom as _;
 use wvm_fleet::{LinkError, Member, Membership, Reply};
-use wvm_protocol::{Answer, Empty, Request, complaint};
+use wvm_protocol::{Answer, Request, complaint};
 use wvm_types::Name;
 
 use crate::{Connection, Env, Transport};
@@ -17,8 +17,6 @@ pub const TRANSFER: Duration = Duration::from_secs(60);
 /// How long a member that is believed to be down is given to take a connection.
 const BELIEVED_DOWN: Duration = Duration::from_millis(300);
 const AT_ONCE: usize = 64;
-const TELL_AGAIN: Duration = Duration::from_secs(3);
-const KEEP_TELLING: Duration = Duration::from_secs(3600);
 
 /// What the other members answered, and those that did not.
 pub struct Gathered<A> {
@@ -35,7 +33,7 @@ pub struct Peers {
 }
 
 impl Peers {
-    pub fn new(env: Arc<Env>, name: Name, members: Arc<Membership>, transport: Arc<dyn Transport>) -> Arc<Self> {
+    pub(crate) fn new(env: Arc<Env>, name: Name, members: Arc<Membership>, transport: Arc<dyn Transport>) -> Arc<Self> {
         Arc::new(Self { env, name, members, transport })
     }
 
@@ -111,21 +109,5 @@ impl Peers {
             }
         }
         gathered
-    }
-
-    /// Tells every other member, and gives those that are cut off. For a while it goes on telling them.
-    pub async fn tell_all(self: &Arc<Self>, request: Request<Empty>) -> Vec<Name> {
-        let unreachable = self.gather(request.clone(), QUESTION).await.unreachable;
-        let mut untold = unreachable.clone();
-        let peers = self.clone();
-        let keep_telling = async move {
-            while !untold.is_empty() {
-                tokio::time::sleep(TELL_AGAIN).await;
-                let again = async |host| peers.ask(&host, request.clone(), QUESTION).await.err().map(|_| host);
-                untold = stream::iter(untold).map(again).buffer_unordered(AT_ONCE).filter_map(ready).collect().await;
-            }
-        };
-        self.env.spawn("telling hosts again", tokio::time::timeout(KEEP_TELLING, keep_telling));
-        unreachable
     }
 }

@@ -52,6 +52,7 @@ impl PriorityQueue {
                 None => None,
             };
             tokio::select! {
+                biased;
                 () = notified.notified() => {}
                 () = env.sleep_until(again.unwrap_or_default()), if again.is_some() => {}
             }

@@ -6,28 +6,28 @@
 use std::{panic::AssertUnwindSafe, sync::Arc};
 
 use futures_util::FutureExt as _;
-use tokio::{sync::watch, task::JoinHandle};
+use tokio::sync::watch;
 
-#[derive(Default)]
+use crate::Tasks;
+
 pub struct Supervisor {
+    tasks: Arc<dyn Tasks>,
     /// What became of the first task that died.
     failure: Arc<watch::Sender<Option<String>>>,
 }
 
 impl Supervisor {
-    pub fn spawn<T: Send + 'static>(
-        &self,
-        what: &'static str,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> JoinHandle<T> {
+    pub fn new(tasks: Arc<dyn Tasks>) -> Self {
+        Self { tasks, failure: Arc::default() }
+    }
+
+    pub fn spawn(&self, what: &'static str, task: impl Future<Output: Send> + Send + 'static) {
         let failure = self.failure.clone();
-        #[expect(clippy::disallowed_methods, reason = "this is the supervisor")]
-        tokio::spawn(AssertUnwindSafe(task).catch_unwind().map(move |ended| {
-            ended.unwrap_or_else(|panic| {
+        self.tasks.spawn(Box::pin(AssertUnwindSafe(task).catch_unwind().map(move |ended| {
+            if ended.is_err() {
                 report(&failure, format!("the task for {what} panicked"));
-                std::panic::resume_unwind(panic)
-            })
-        }))
+            }
+        })));
     }
 
     pub fn spawn_service(&self, what: &'static str, task: impl Future<Output = ()> + Send + 'static) {
@@ -52,24 +52,23 @@ fn report(failure: &watch::Sender<Option<String>>, why: String) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::tests::AtOnce;
 
-    #[tokio::test]
-    async fn a_task_that_ends_or_is_aborted_is_no_failure_and_one_that_panics_is() {
-        let tasks = Supervisor::default();
-        assert_eq!(tasks.spawn("a sum", async { 1 + 1 }).await.unwrap(), 2);
-        let waiting = tasks.spawn("a probe", std::future::pending::<()>());
-        waiting.abort();
-        assert!(waiting.await.unwrap_err().is_cancelled());
+    #[test]
+    fn a_task_that_ends_or_is_dropped_is_no_failure_and_one_that_panics_is() {
+        let tasks = Supervisor::new(Arc::new(AtOnce));
+        tasks.spawn("a sum", async { 1 + 1 });
+        tasks.spawn("a probe", std::future::pending::<()>());
         assert_eq!(tasks.failure(), None);
 
-        tasks.spawn("a run", async { panic!("a bug") });
-        assert_eq!(tasks.failed().await, "the task for a run panicked");
+        tasks.spawn("a run", async { panic!("a bug") }.map(|()| ()));
+        assert_eq!(tasks.failure().unwrap(), "the task for a run panicked");
     }
 
-    #[tokio::test]
-    async fn a_service_that_ends_is_a_failure() {
-        let tasks = Supervisor::default();
+    #[test]
+    fn a_service_that_ends_is_a_failure() {
+        let tasks = Supervisor::new(Arc::new(AtOnce));
         tasks.spawn_service("the graph", async {});
-        assert_eq!(tasks.failed().await, "the task for the graph ended");
+        assert_eq!(tasks.failure().unwrap(), "the task for the graph ended");
     }
 }

@@ -17,6 +17,12 @@ pub trait Transport: Send + Sync {
     /// A connection that the member has just answered on, for a request whose arrival must not be left in doubt.
     fn connect_live<'a>(&'a self, member: &'a Member) -> BoxFuture<'a, Result<Box<dyn Connection>, LinkError>>;
 
+    /// A connection to whichever host of the fleet is at `address`.
+    fn connect_to<'a>(&'a self, address: &'a str) -> BoxFuture<'a, Result<Box<dyn Connection>, LinkError>>;
+
+    /// Closes the connections to hosts that have been revoked.
+    fn drop_revoked(&self);
+
     /// Whether [`Transport::connect_live`] would end at once.
     fn is_live(&self, member: &Member) -> bool;
 

@@ -1,14 +1,9 @@
 //! The `store` adapter, and keeping a mirror in step with its owner. Of two writes to a key, the later stands on both.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use futures_util::future::join_all;
-use tokio::sync::watch;
 use tracing::{info, warn};
 use wvm_adapters::daemon::{Transaction, store::Store};
 use wvm_protocol::{
@@ -18,7 +13,7 @@ use wvm_protocol::{
 use wvm_store::{DELETIONS_KEPT, MirrorProgress, TupleChange, TupleStore, TupleWrite, Write};
 use wvm_types::{Effect, Identity, Name, Span, limits};
 
-use crate::{Env, Journal, Peers, TRANSFER};
+use crate::{Basics, CurrentSettings, Env, Journal, Peers, TRANSFER};
 
 const RECONCILE_EVERY: Duration = Duration::from_millis(500);
 /// How old the note of the last reconciliation may be when nothing has changed.
@@ -42,21 +37,24 @@ pub struct TupleStores {
     name: Name,
     journal: Arc<Journal>,
     peers: Arc<Peers>,
-    /// The stores that the host's file names.
-    settings: watch::Sender<BTreeMap<Name, Store>>,
+    settings: CurrentSettings,
 }
 
 impl TupleStores {
-    pub fn new(env: Arc<Env>, name: Name, journal: Arc<Journal>, peers: Arc<Peers>) -> Arc<Self> {
-        Arc::new(Self { env, name, journal, peers, settings: watch::Sender::default() })
-    }
-
-    pub fn configure(&self, stores: BTreeMap<Name, Store>) {
-        self.settings.send_replace(stores);
+    pub(crate) fn new(basics: &Basics) -> Arc<Self> {
+        Arc::new(Self {
+            env: basics.env.clone(),
+            name: basics.name.clone(),
+            journal: basics.journal.clone(),
+            peers: basics.peers.clone(),
+            settings: basics.settings.clone(),
+        })
     }
 
     fn tuple_store(&self, name: &Name) -> TupleStore {
-        let is_mirrored = self.settings.borrow().get(name).is_some_and(|it| it.owner.is_some() || it.mirrors.is_some());
+        let settings = self.settings.get();
+        let is_mirrored =
+            settings.machine.stores().get(name).is_some_and(|it| it.owner.is_some() || it.mirrors.is_some());
         TupleStore { name: name.clone(), host: self.name.clone(), is_mirrored }
     }
 
@@ -86,7 +84,7 @@ impl TupleStores {
     /// The owner's side of a swap. It gives the changes that the mirror has yet to take, or why it refuses.
     pub async fn swap(&self, mirror: &Identity, swap: Swap) -> Result<Result<Vec<MirroredChange>, String>> {
         let Swap { store, taken, changes } = swap;
-        let mirrors = self.settings.borrow().get(&store).and_then(|it| it.mirrors.clone());
+        let mirrors = self.settings.get().machine.stores().get(&store).and_then(|it| it.mirrors.clone());
         if !mirrors.is_some_and(|mirrors| mirrors.matches(mirror)) {
             return Ok(Err(format!(
                 "{} is not among the `mirrors` of [adapters.store.{store}] on {}",
@@ -138,12 +136,13 @@ impl TupleStores {
     }
 
     /// Keeps each mirror on this host in step with its owner.
-    pub async fn reconcile_mirrors(self: Arc<Self>) {
-        let mut settings = self.settings.subscribe();
+    pub(crate) async fn reconcile_mirrors(self: Arc<Self>) {
+        let mut settings = self.settings.changes();
         let mut cut_off = BTreeSet::new();
         loop {
             let owner_of = |(store, settings): (&Name, &Store)| Some((store.clone(), settings.owner.clone()?));
-            let mirrors: Vec<(Name, Name)> = settings.borrow_and_update().iter().filter_map(owner_of).collect();
+            let mirrors: Vec<(Name, Name)> =
+                settings.borrow_and_update().machine.stores().iter().filter_map(owner_of).collect();
             if mirrors.is_empty() {
                 let _ = settings.changed().await;
                 continue;

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use http::Method;
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, value::RawValue};
 use wvm_adapters::daemon::tuples::Tuple;
 use wvm_types::{Blob, Digest, Event, Identity, Name, Path, RunId, Signed, Span, Time};
 use wvm_worklet::{Rank, custody::Reply};
@@ -38,6 +38,13 @@ pub const RUNS: Route<PageQuery, (), Vec<ListedRun>> = get("/peer/v1/runs");
 pub const RUN: Route<(), (), Binary> = get("/peer/v1/runs/{id}");
 pub const LOAD: Route<(), (), f64> = get("/peer/v1/load");
 
+/// A digest of each collection of the replicated map, by the collection's name.
+pub const SUMMARIES: Route<(), (), BTreeMap<String, Digest>> = get("/peer/v1/map");
+/// The answer has the documents that the caller lacks, as many as fit in a page.
+pub const MISSING: Route<(), Holdings, Vec<Replica>> = post("/peer/v1/map/missing");
+/// Says that the caller has a document which it could not push, so that the host compares its map with the caller's.
+pub const NUDGE: Route<(), (), Empty> = post("/peer/v1/map/nudges");
+
 pub const RESIDENTS: Route<ResidentQuery, (), Vec<Resident>> = get("/peer/v1/residents");
 pub const ORDER_RESIDENT: Route<(), Signed, Option<Resident>> = post("/peer/v1/residents");
 /// Hands a resident over. The body is its snapshot.
@@ -45,13 +52,15 @@ pub const DELIVER_RESIDENT: Route<(), Binary, Empty> = post("/peer/v1/arrivals")
 pub const OFFER_MESSAGE: Route<(), ForOperator<Offer>, Taken> = post("/peer/v1/messages");
 /// The answer is why the host will not heed an operator's binding, if it will not.
 pub const PUSH_BINDINGS: Route<(), Vec<Signed>, Option<String>> = post("/peer/v1/bindings");
-pub const COMPARE_BINDINGS: Route<(), Comparison, Option<Vec<Signed>>> = post("/peer/v1/bindings/sync");
+/// Hosts of release 0.1 compare their bindings here, and have no [`SUMMARIES`].
+pub const COMPARE_BINDINGS: Route<(), Comparison, Option<Vec<Box<RawValue>>>> = post("/peer/v1/bindings/sync");
 pub const SWAP_TUPLES: Route<(), Swap, Vec<MirroredChange>> = post("/peer/v1/mirrors");
 
 pub const GAUGES: Route<(), (), Vec<GaugeStatus>> = get("/peer/v1/gauges");
 /// Switches, schemas and directives spread by it too.
 pub const PUSH_GAUGE: Route<(), Signed, Empty> = post("/peer/v1/gauges");
-pub const COMPARE_GAUGES: Route<(), GaugeVersions, Vec<Signed>> = post("/peer/v1/gauges/sync");
+/// Hosts of release 0.1 compare their gauges here.
+pub const COMPARE_GAUGES: Route<(), Versions, Vec<Box<RawValue>>> = post("/peer/v1/gauges/sync");
 pub const GRAPH: Route<(), (), HostGraph> = get("/peer/v1/graph");
 pub const SAMPLE: Route<(), ForOperator<Sample>, Option<Sampled>> = post("/peer/v1/samples");
 /// The body is a signed parcel of events, and the answer is how far the sender's outbox has been taken.
@@ -81,8 +90,26 @@ impl<T: Clone> ForOperator<T> {
     }
 }
 
-/// When each gauge that a host has was issued, and the digest of its signature.
-pub type GaugeVersions = BTreeMap<Name, (Time, Digest)>;
+/// Of two documents with one key, the one with the greater version stands. The digest settles a tie.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Version(pub Time, pub Option<Digest>);
+
+pub type Versions = BTreeMap<String, Version>;
+
+/// What a host has of one collection of the replicated map.
+#[derive(Serialize, Deserialize)]
+pub struct Holdings {
+    pub collection: String,
+    pub versions: Versions,
+}
+
+/// One document of the replicated map, on its way to a host that lacks it.
+#[derive(Serialize, Deserialize)]
+pub struct Replica {
+    pub version: Version,
+    pub document: Box<RawValue>,
+}
+
 /// When each binding that a host has was made, by its key.
 pub type BindingVersions = BTreeMap<String, Time>;
 

@@ -2,13 +2,14 @@
 
 use std::{
     collections::{HashMap, HashSet},
-    path::{Path, PathBuf},
     sync::Arc,
 };
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use wvm_types::Digest;
+
+use crate::Medium;
 
 /// A module on disk.
 pub struct Stocked {
@@ -20,7 +21,7 @@ pub struct Stocked {
 }
 
 pub(crate) struct Index {
-    dir: PathBuf,
+    medium: Medium,
     sizes: LruCache<Digest, u64>,
     pins: HashMap<Digest, usize>,
     pub kept: HashSet<Digest>,
@@ -29,9 +30,9 @@ pub(crate) struct Index {
 }
 
 impl Index {
-    pub fn new(dir: &Path) -> Self {
+    pub fn new(medium: Medium) -> Self {
         let (sizes, pins) = (LruCache::unbounded(), HashMap::new());
-        Self { dir: dir.to_owned(), sizes, pins, kept: HashSet::new(), total_bytes: 0, budget_bytes: u64::MAX }
+        Self { medium, sizes, pins, kept: HashSet::new(), total_bytes: 0, budget_bytes: u64::MAX }
     }
 
     pub fn set_budget(&mut self, bytes: u64) {
@@ -61,8 +62,7 @@ impl Index {
 
     pub fn remove(&mut self, digest: &Digest) {
         self.total_bytes -= self.sizes.pop(digest).unwrap_or(0);
-        // A file that cannot be removed is counted again at the next start.
-        let _ = std::fs::remove_file(self.dir.join(digest.to_string()));
+        self.medium.remove(digest);
     }
 
     /// The latest always stays: it was stored for a launch that is about to pin it.

@@ -4,14 +4,9 @@ pub mod oci;
 
 mod index;
 mod login;
+mod medium;
 
-use std::{
-    collections::HashMap,
-    fs,
-    io::{self, Write as _},
-    path::{Path, PathBuf},
-    sync::Arc,
-};
+use std::{collections::HashMap, io, sync::Arc};
 
 use bytes::Bytes;
 use parking_lot::Mutex;
@@ -20,10 +15,11 @@ use tracing::warn;
 use wvm_types::{Digest, limits};
 
 use crate::index::Index;
-pub use crate::index::{Pin, Stocked};
+pub use crate::{
+    index::{Pin, Stocked},
+    medium::Medium,
+};
 
-/// Ends the name of an empty file, which says that the module of that digest is to stay.
-const KEPT: &str = ".pinned";
 const UNSAVED_BYTES: usize = 2 * limits::MODULE_BYTES;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -39,7 +35,7 @@ pub enum Error {
 type Fetch = Arc<OnceCell<Result<Bytes, Error>>>;
 
 pub struct Registry {
-    dir: PathBuf,
+    medium: Medium,
     index: Arc<Mutex<Index>>,
     fetches: Mutex<HashMap<Digest, Fetch>>,
     /// Those that the disk had no room for, the latest last. The worklet that frees it may need one.
@@ -47,27 +43,15 @@ pub struct Registry {
 }
 
 impl Registry {
-    /// Takes stock of `dir`. Nothing is dropped until [`Registry::set_budget`], so that pins can be put back first.
-    pub fn open(dir: &Path) -> io::Result<Self> {
-        fs::create_dir_all(dir)?;
-        let (mut found, mut index) = (Vec::new(), Index::new(dir));
-        for entry in fs::read_dir(dir)? {
-            let entry = entry?;
-            let (name, metadata) = (entry.file_name().to_string_lossy().into_owned(), entry.metadata()?);
-            match name.parse::<Digest>() {
-                Ok(digest) => found.push((metadata.modified()?, digest, metadata.len())),
-                Err(_) if name.starts_with(".tmp") => fs::remove_file(entry.path())?,
-                Err(_) => index.kept.extend(name.strip_suffix(KEPT).and_then(|it| it.parse::<Digest>().ok())),
-            }
+    /// Takes stock. Nothing is dropped until [`Registry::set_budget`], so that pins can be put back first.
+    pub fn open(medium: Medium) -> io::Result<Self> {
+        let contents = medium.list()?;
+        let mut index = Index::new(medium.clone());
+        index.kept.extend(contents.kept);
+        for (digest, bytes) in contents.sizes {
+            index.add(digest, bytes);
         }
-        found.sort();
-        found.into_iter().for_each(|(_, digest, bytes)| index.add(digest, bytes));
-        Ok(Self {
-            dir: dir.to_owned(),
-            index: Arc::new(Mutex::new(index)),
-            fetches: Mutex::default(),
-            unsaved: Mutex::default(),
-        })
+        Ok(Self { medium, index: Arc::new(Mutex::new(index)), fetches: Mutex::default(), unsaved: Mutex::default() })
     }
 
     pub fn set_budget(&self, bytes: u64) {
@@ -88,9 +72,7 @@ impl Registry {
         let Some(it) = self.stock().into_iter().find(|it| it.digest == digest && it.is_kept != is_kept) else {
             return Ok(None);
         };
-        let mark = self.dir.join(format!("{digest}{KEPT}"));
-        let marked = if is_kept { fs::write(mark, []) } else { fs::remove_file(mark) };
-        marked.and_then(|()| fs::File::open(&self.dir)?.sync_all()).map_err(|why| Error::Passing(why.to_string()))?;
+        self.medium.mark(digest, is_kept).map_err(|why| Error::Passing(why.to_string()))?;
         let kept = &mut self.index.lock().kept;
         _ = if is_kept { kept.insert(digest) } else { kept.remove(&digest) };
         Ok(Some(it.bytes))
@@ -104,8 +86,8 @@ impl Registry {
     }
 
     /// A module's file, unchecked. This does not count as a use.
-    pub async fn peek(&self, digest: Digest) -> Option<Vec<u8>> {
-        tokio::fs::read(self.dir.join(digest.to_string())).await.ok()
+    pub async fn peek(&self, digest: Digest) -> Option<Bytes> {
+        self.medium.read(digest, |_, _| true).await
     }
 
     /// Whether it is believed to be on disk. Only reading it finds damage.
@@ -119,29 +101,18 @@ impl Registry {
             let (_, bytes) = self.unsaved.lock().iter().find(|(its, _)| *its == digest)?.clone();
             return self.write(digest, bytes.clone()).await.ok().map(|()| bytes);
         }
-        let path = self.dir.join(digest.to_string());
-        let read = tokio::task::spawn_blocking(move || fs::read(path).ok().filter(|bytes| Digest::of(bytes) == digest));
-        let bytes = read.await.ok()?;
+        let bytes = self.medium.read(digest, |digest, bytes| Digest::of(bytes) == digest).await;
         if bytes.is_none() {
             warn!(module = %digest.short(), "the cached module is missing or damaged, and will be fetched again");
             self.index.lock().remove(&digest);
         }
-        bytes.map(Bytes::from)
+        bytes
     }
 
     /// Stores a module, if it is the one that `digest` names: durably, or in memory for as long as the disk is full.
     pub async fn write(&self, digest: Digest, bytes: Bytes) -> Result<(), Error> {
         check(digest, &bytes)?;
-        let (dir, copy) = (self.dir.clone(), bytes.clone());
-        let write = tokio::task::spawn_blocking(move || {
-            fs::create_dir_all(&dir)?;
-            let mut file = tempfile::NamedTempFile::new_in(&dir)?;
-            file.write_all(&copy)?;
-            file.as_file().sync_all()?;
-            file.persist(dir.join(digest.to_string()))?;
-            fs::File::open(dir)?.sync_all()
-        });
-        let written = write.await.unwrap_or_else(|error| Err(error.into()));
+        let written = self.medium.write(digest, bytes.clone()).await;
         let mut unsaved = self.unsaved.lock();
         unsaved.retain(|(its, _)| *its != digest);
         match written {
@@ -190,7 +161,10 @@ pub fn check(digest: Digest, bytes: &[u8]) -> Result<(), Error> {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+    use std::{
+        fs,
+        sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    };
 
     use super::*;
 
@@ -202,7 +176,7 @@ mod tests {
     async fn many_who_wait_share_one_fetch_and_damage_is_mended() {
         let dir = tempfile::tempdir().unwrap();
         let (registry, fetched, (digest, bytes)) =
-            (Registry::open(dir.path()).unwrap(), AtomicUsize::new(0), module(1));
+            (Registry::open(Medium::Folder(dir.path().into())).unwrap(), AtomicUsize::new(0), module(1));
         let get = || {
             registry.get(digest, async {
                 fetched.fetch_add(1, Relaxed);
@@ -222,7 +196,7 @@ mod tests {
     #[tokio::test]
     async fn wrong_bytes_are_never_stored() {
         let dir = tempfile::tempdir().unwrap();
-        let registry = Registry::open(dir.path()).unwrap();
+        let registry = Registry::open(Medium::Folder(dir.path().into())).unwrap();
         let got = registry.get(module(1).0, async { Ok(module(2).1) }).await;
         assert!(matches!(got, Err(Error::Final(why)) if why.contains("not the bytes")));
         assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
@@ -231,7 +205,7 @@ mod tests {
     #[tokio::test]
     async fn the_budget_drops_the_least_used_and_never_what_is_pinned() {
         let dir = tempfile::tempdir().unwrap();
-        let registry = Registry::open(dir.path()).unwrap();
+        let registry = Registry::open(Medium::Folder(dir.path().into())).unwrap();
         registry.set_budget(250);
         let pins = [1, 2].map(|byte| registry.pin(module(byte).0));
         for (digest, bytes) in (1..=4).map(module) {

@@ -1,28 +1,34 @@
 //! One run of one junction, in a fresh instance on a thread of its own.
 
-use std::{sync::Arc, time::Duration};
-
-use serde_json::Value;
-use tokio::{
-    runtime::Handle,
-    sync::{OwnedSemaphorePermit, mpsc},
-    task::JoinHandle,
+use std::{
+    sync::Arc,
+    time::{Duration, Instant},
 };
+
+use futures_util::future::BoxFuture;
+use serde_json::Value;
+use tokio::{runtime::Handle, sync::mpsc, task::JoinHandle};
 use wasmtime::{Engine, Store, Trap, UpdateDeadline};
 use wvm_types::{Fault, Time, limits};
 
 use crate::{
-    Logs, Module,
-    guest::{Guest, Request, exports::wvm::junction::guest},
+    Logs, Module, Sandbox,
+    guest::{Exchange, Guest, Request, exports::wvm::junction::guest},
 };
+
+/// How long a guest may compute before [`Module::run_in_step`] lets the clock move, by as much.
+const STEP: Duration = Duration::from_secs(1);
+/// How often a blocked thread looks whether its guest has something to say.
+const LOOK_EVERY: Duration = Duration::from_micros(50);
 
 /// What a junction's imports lead to.
 pub trait Host: Send {
-    fn call(&mut self, capability: &str, args: Value) -> impl Future<Output = Result<Value, Fault>> + Send;
+    /// The junction has had its turn, and starts now.
+    fn begin(&mut self);
 
-    fn emit(&mut self, kind: &str, data: Value) -> impl Future<Output = Result<(), Fault>> + Send;
+    fn call<'a>(&'a mut self, capability: &'a str, args: Value) -> BoxFuture<'a, Result<Value, Fault>>;
 
-    fn sleep(&mut self, duration: Duration) -> impl Future<Output = ()> + Send;
+    fn emit<'a>(&'a mut self, kind: &'a str, data: Value) -> BoxFuture<'a, Result<(), Fault>>;
 
     fn now(&self) -> Time;
 }
@@ -43,22 +49,18 @@ pub enum Ending {
     Failed { error: String, output: Value },
 }
 
-/// Leave to run one junction. It is given back when the guest's thread has really ended.
-pub struct Slot(pub(crate) OwnedSemaphorePermit);
-
-impl Slot {
-    /// Runs the junction. Dropping the future stops it, even in a loop that calls nothing.
-    pub async fn run(self, module: Arc<Module>, input: Input<'_>, host: &mut impl Host, logs: &Logs) -> Ending {
-        let (sender, requests) = mpsc::channel(1);
-        let guest = Guest::new(sender, logs.clone(), input.memory_bytes);
-        let input = guest::Input {
-            junction: input.junction.to_owned(),
-            args: input.args.to_string(),
-            state: input.state.to_string(),
-            context: input.context.to_string(),
-        };
+impl Sandbox {
+    /// Runs a junction once fewer than the limit are running. Dropping the future stops it, even in a loop that calls nothing.
+    pub async fn run(&self, module: Arc<Module>, input: Input<'_>, host: &mut dyn Host, logs: &Logs) -> Ending {
+        let slot = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
+        host.begin();
         let engine = module.linked.engine().clone();
-        let thread = tokio::task::spawn_blocking(move || (enter(&module, guest, &input), self.0).0);
+        let (work, requests) = prepare(module, &input, logs);
+        let thread = tokio::task::spawn_blocking(move || {
+            // The slot is given back only when the guest has really ended.
+            let _slot = slot;
+            work()
+        });
         let mut running = Running { engine, thread: Some(thread) };
         // Declared after `running`, so that it is closed before the guest is interrupted to look at it.
         let mut requests = requests;
@@ -66,14 +68,76 @@ impl Slot {
             let _ = reply.send(answer(request, host).await);
         }
         let thread = running.thread.take().expect("it is taken only here and when dropped");
-        let ending = thread.await.unwrap_or_else(|error| Err(format!("the sandbox failed: {error}")));
-        ending.unwrap_or_else(|error| Ending::Failed { error, output: Value::Null })
+        thread.await.unwrap_or_else(|error| failure(format!("the sandbox failed: {error}")))
+    }
+}
+
+impl Module {
+    /// Runs a junction under a clock that jumps. The caller's thread is blocked while the guest computes, so nothing else
+    /// happens meanwhile, and a test goes the same way each time.
+    pub async fn run_in_step(self: Arc<Self>, input: Input<'_>, host: &mut dyn Host, logs: &Logs) -> Ending {
+        host.begin();
+        let engine = self.linked.engine().clone();
+        let (work, requests) = prepare(self, &input, logs);
+        let mut running = RunningInStep { engine, thread: Some(std::thread::spawn(work)) };
+        // Declared after `running`, for the same reason as in `Sandbox::run`.
+        let mut requests = requests;
+        let mut since = Instant::now();
+        loop {
+            match requests.try_recv() {
+                Ok((request, reply)) => drop(reply.send(answer(request, host).await)),
+                Err(mpsc::error::TryRecvError::Disconnected) => break,
+                Err(_) if since.elapsed() >= STEP => tokio::time::sleep(STEP).await,
+                Err(_) => {
+                    std::thread::sleep(LOOK_EVERY);
+                    continue;
+                }
+            }
+            since = Instant::now();
+        }
+        let thread = running.thread.take().expect("it is taken only here and when dropped");
+        thread.join().unwrap_or_else(|_| failure("the sandbox failed".into()))
+    }
+}
+
+/// The work of a guest's thread, and the requests that it will make.
+fn prepare(
+    module: Arc<Module>,
+    input: &Input<'_>,
+    logs: &Logs,
+) -> (impl FnOnce() -> Ending + use<>, mpsc::Receiver<Exchange>) {
+    let (sender, requests) = mpsc::channel(1);
+    let guest = Guest::new(sender, logs.clone(), input.memory_bytes);
+    let input = guest::Input {
+        junction: input.junction.to_owned(),
+        args: input.args.to_string(),
+        state: input.state.to_string(),
+        context: input.context.to_string(),
+    };
+    (move || enter(&module, guest, &input).unwrap_or_else(failure), requests)
+}
+
+fn failure(error: String) -> Ending {
+    Ending::Failed { error, output: Value::Null }
+}
+
+struct RunningInStep {
+    engine: Engine,
+    thread: Option<std::thread::JoinHandle<Ending>>,
+}
+
+impl Drop for RunningInStep {
+    fn drop(&mut self) {
+        while self.thread.as_ref().is_some_and(|thread| !thread.is_finished()) {
+            self.engine.increment_epoch();
+            std::thread::sleep(LOOK_EVERY);
+        }
     }
 }
 
 struct Running {
     engine: Engine,
-    thread: Option<JoinHandle<Result<Ending, String>>>,
+    thread: Option<JoinHandle<Ending>>,
 }
 
 impl Drop for Running {
@@ -91,7 +155,7 @@ impl Drop for Running {
     }
 }
 
-async fn answer(request: Request, host: &mut impl Host) -> Result<String, Fault> {
+async fn answer(request: Request, host: &mut dyn Host) -> Result<String, Fault> {
     match request {
         Request::Call { capability, args } => {
             let args = parse("the call's arguments", &args, limits::CALL_BYTES).map_err(Fault::Failed)?;
@@ -102,7 +166,7 @@ async fn answer(request: Request, host: &mut impl Host) -> Result<String, Fault>
             host.emit(&kind, data).await.map(|()| String::new())
         }
         Request::Sleep { milliseconds } => {
-            host.sleep(Duration::from_millis(milliseconds).min(limits::LONGEST_SPAN.duration())).await;
+            tokio::time::sleep(Duration::from_millis(milliseconds).min(limits::LONGEST_SPAN.duration())).await;
             Ok(String::new())
         }
         Request::Now => Ok(host.now().as_millis().to_string()),

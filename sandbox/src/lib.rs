@@ -21,7 +21,7 @@ use crate::{
 pub use compiler::{COMPILE, compile_input};
 pub use contents::{junctions, notes};
 pub use guest::Logs;
-pub use instance::{Ending, Host, Input, Slot};
+pub use instance::{Ending, Host, Input};
 
 /// A compiled component, linked and ready to instantiate. The cache keeps it for as long as anyone holds it.
 pub struct Module {
@@ -65,7 +65,7 @@ impl Sandbox {
     }
 
     /// The compiled module. `source` is awaited only if it must be compiled, and once however many ask.
-    pub async fn load<B: AsRef<[u8]> + Send + 'static>(
+    pub async fn module<B: AsRef<[u8]> + Send + 'static>(
         &self,
         digest: Digest,
         source: impl Future<Output = Result<B, String>>,
@@ -79,11 +79,6 @@ impl Sandbox {
             compiled.map_err(|why| format!("module {} cannot be used: {why}", digest.short()))
         };
         self.cache.get_or(digest, compile).await
-    }
-
-    /// Waits until fewer than the limit of junctions are running.
-    pub async fn slot(&self) -> Slot {
-        Slot(self.slots.clone().acquire_owned().await.expect("the semaphore is never closed"))
     }
 }
 

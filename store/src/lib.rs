@@ -1,4 +1,4 @@
-//! A host's journal: one SQLite file.
+//! A host's journal: one SQLite file, or for a simulated host the same database in memory.
 //!
 //! A caller describes a commit as a [`Batch`], and [`Store::commit`] says what it changed. Reads are the methods of
 //! [`Reader`]. No connection leaves this crate, and it reads no clock.
@@ -7,7 +7,9 @@ pub mod backup;
 
 mod batch;
 mod checksums;
+mod file;
 mod high_water;
+mod memory;
 mod opening;
 mod reserve;
 mod tables;
@@ -15,25 +17,22 @@ mod tables;
 mod tests;
 mod writer;
 
-use std::{
-    panic::{AssertUnwindSafe, catch_unwind},
-    path::{Path, PathBuf},
-    sync::{Arc, OnceLock, mpsc},
-};
+use std::sync::{Arc, OnceLock, mpsc};
 
 use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
-use wvm_types::{Time, limits};
+use wvm_types::limits;
 
 use self::{
     checksums::Suspects,
-    writer::{Job, Queued, Writer},
+    writer::{Job, Queued},
 };
 
 pub use self::{
     batch::{Batch, Changes, Condition, Conflict, Write},
+    memory::{MemoryDisk, MemoryWriter},
     reserve::Room,
     tables::{
         audit::{AuditEntry, AuditNotes},
@@ -52,15 +51,19 @@ pub use self::{
 };
 
 pub struct Store {
-    path: PathBuf,
     queue: mpsc::SyncSender<Job>,
     /// One permit for each batch that may wait in the queue, so that sending one never blocks.
     queue_places: Arc<Semaphore>,
-    /// The two reading connections. Both are `None` once the store is closed.
-    lookups: Mutex<Option<Connection>>,
-    scans: Arc<Mutex<Option<Connection>>>,
+    medium: Medium,
     shared: Arc<Shared>,
 }
+
+enum Medium {
+    File(Box<file::Readers>),
+    Memory(memory::Handle),
+}
+
+type OnCommit = Box<dyn Fn(&Changes) + Send + Sync>;
 
 /// Read access to the journal. Each table's file adds its queries. A row that fails its checksum is never returned.
 #[derive(Clone, Copy)]
@@ -68,7 +71,7 @@ pub struct Reader<'a> {
     db: &'a Connection,
 }
 
-/// What the readers and the writer's thread tell each other.
+/// What the readers and the writer tell each other.
 #[derive(Default)]
 struct Shared {
     /// Why the latest commit failed, if it did.
@@ -77,6 +80,7 @@ struct Shared {
     corruption: OnceLock<String>,
     suspects: Arc<Suspects>,
     reserve: reserve::Level,
+    on_commit: OnceLock<OnCommit>,
 }
 
 impl Shared {
@@ -88,32 +92,26 @@ impl Shared {
 }
 
 impl Store {
-    /// Opens or creates a journal. `on_commit` is called with the changes of every batch, in the order of the commits
-    /// and before the batch's caller is answered, even if that caller has gone.
-    pub fn open(path: &Path, now: Time, on_commit: impl Fn(&Changes) + Send + 'static) -> Result<Self> {
-        let open = || {
-            let shared = Arc::<Shared>::default();
-            let writer = Writer::open(path, now, shared.clone(), Box::new(on_commit))?;
-            let lookups = opening::reader(path, shared.suspects.clone())?;
-            let scans = opening::reader(path, shared.suspects.clone())?;
-            // Past the batches, there is room for the request to close.
-            let (queue, jobs) = mpsc::sync_channel(limits::JOURNAL_QUEUE + 1);
-            let watched = shared.clone();
-            std::thread::Builder::new().name("journal".into()).spawn(move || {
-                if catch_unwind(AssertUnwindSafe(|| writer.run(&jobs))).is_err() {
-                    *watched.commit_error.lock() = Some("its writer has died: restart the daemon".into());
-                }
-            })?;
-            anyhow::Ok(Self {
-                path: path.to_owned(),
-                queue,
-                queue_places: Arc::new(Semaphore::new(limits::JOURNAL_QUEUE)),
-                lookups: Mutex::new(Some(lookups)),
-                scans: Arc::new(Mutex::new(Some(scans))),
-                shared,
-            })
-        };
-        open().with_context(|| format!("cannot open the journal {}", path.display()))
+    /// Gives a store, and the other end of its queue for the writer.
+    fn new(medium: Medium, shared: Arc<Shared>) -> (Self, mpsc::Receiver<Job>) {
+        // Past the batches, there is room for the request to close.
+        let (queue, jobs) = mpsc::sync_channel(limits::JOURNAL_QUEUE + 1);
+        let queue_places = Arc::new(Semaphore::new(limits::JOURNAL_QUEUE));
+        (Self { queue, queue_places, medium, shared }, jobs)
+    }
+
+    /// Has `listener` called with the changes of every batch, in the order of the commits and before the batch's caller
+    /// is answered, even if that caller has gone. A store has one listener.
+    pub fn on_commit(&self, listener: impl Fn(&Changes) + Send + Sync + 'static) -> Result<()> {
+        self.shared.on_commit.set(Box::new(listener)).ok().context("the journal has a listener already")
+    }
+
+    /// If the writer has gone, the job is dropped with its reply, which tells its caller.
+    fn enqueue(&self, job: Job) {
+        let _ = self.queue.send(job);
+        if let Medium::Memory(memory) = &self.medium {
+            memory.wake_writer();
+        }
     }
 
     /// Applies a batch whole or not at all, and returns once it is on disk. A conflict is an error.
@@ -125,15 +123,16 @@ impl Store {
     pub async fn try_commit(&self, batch: Batch) -> Result<Result<Changes, Conflict>> {
         let place = self.queue_places.clone().acquire_owned().await?;
         let (reply, answer) = oneshot::channel();
-        // If the writer has gone, the job is dropped with its `reply`, which the next line reports.
-        let _ = self.queue.send(Job::Commit(Queued { batch, reply, _place: place }));
+        self.enqueue(Job::Commit(Queued { batch, reply, _place: place }));
         answer.await.context("the journal has stopped")?.context("cannot write to the journal")
     }
 
     /// A lookup by key, which is quick enough for any thread.
     pub fn read<T>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
-        let connection = self.lookups.lock();
-        self.note_read(connection.as_ref().context(CLOSED).and_then(|db| read(Reader { db })))
+        self.note_read(match &self.medium {
+            Medium::File(readers) => readers.look_up(read),
+            Medium::Memory(memory) => memory.disk.read(read),
+        })
     }
 
     /// A read that may take a while. All its queries see the journal as it was at one moment.
@@ -141,13 +140,10 @@ impl Store {
         &self,
         read: impl FnOnce(Reader<'_>) -> Result<T> + Send + 'static,
     ) -> Result<T> {
-        let connection = self.scans.clone();
-        let scan = move || {
-            let connection = connection.lock();
-            let snapshot = connection.as_ref().context(CLOSED)?.unchecked_transaction()?;
-            read(Reader { db: &snapshot })
-        };
-        self.note_read(tokio::task::spawn_blocking(scan).await?)
+        self.note_read(match &self.medium {
+            Medium::File(readers) => readers.scan(read).await,
+            Medium::Memory(memory) => memory.disk.read(read),
+        })
     }
 
     fn note_read<T>(&self, result: Result<T>) -> Result<T> {
@@ -160,7 +156,10 @@ impl Store {
     }
 
     pub fn room(&self) -> Room {
-        self.shared.reserve.room(&self.path)
+        match &self.medium {
+            Medium::File(readers) => self.shared.reserve.room(&readers.path),
+            Medium::Memory(_) => Room::Ample,
+        }
     }
 
     /// Ends when a read has met a row that fails its checksum. The next commit sets such rows aside.
@@ -170,11 +169,11 @@ impl Store {
 
     /// Finishes the commits that are queued, and leaves the whole journal in its one file.
     pub async fn close(&self) -> Result<()> {
-        self.lookups.lock().take();
-        let scans = self.scans.clone();
-        tokio::task::spawn_blocking(move || drop(scans.lock().take())).await?;
+        if let Medium::File(readers) = &self.medium {
+            readers.close().await?;
+        }
         let (reply, answer) = oneshot::channel();
-        let _ = self.queue.send(Job::Close(reply));
+        self.enqueue(Job::Close(reply));
         answer.await.context(CLOSED)?
     }
 }

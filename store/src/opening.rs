@@ -68,6 +68,15 @@ pub fn writer(path: &Path, suspects: Arc<Suspects>) -> Result<Connection> {
     open().or_else(|why| if is_corruption(&why) { Err(why).context(CORRUPT) } else { Err(why) })
 }
 
+/// Its pages are small, since a test may have thousands of hosts whose tables are nearly all empty.
+pub fn in_memory(suspects: Arc<Suspects>) -> Result<Connection> {
+    let mut db = connect(Path::new(":memory:"), OpenFlags::default())?;
+    db.execute_batch("PRAGMA page_size = 1024")?;
+    migrate(&mut db)?;
+    checksums::install(&db, suspects)?;
+    Ok(db)
+}
+
 /// Folds the write-ahead log into the file. SQLite then deletes the log, unless another program has the journal open.
 pub fn close(db: Connection) -> Result<()> {
     let is_blocked: bool = db.query_row("PRAGMA wal_checkpoint(FULL)", [], |row| row.get(0))?;

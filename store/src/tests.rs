@@ -30,7 +30,9 @@ impl Journal {
         let notified = Arc::<Mutex<Vec<String>>>::default();
         let seen = notified.clone();
         let on_commit = move |changes: &Changes| seen.lock().extend(changes.topics.clone());
-        Self { store: Store::open(&dir.path().join("journal.db"), NOW, on_commit).unwrap(), notified, dir }
+        let store = Store::open(&dir.path().join("journal.db"), NOW).unwrap();
+        store.on_commit(on_commit).unwrap();
+        Self { store, notified, dir }
     }
 
     fn new() -> Self {
@@ -224,6 +226,6 @@ fn a_journal_from_a_later_release_is_left_alone() {
     let path = dir.path().join("journal");
     Connection::open(&path).unwrap().execute_batch("PRAGMA user_version = 99").unwrap();
     let before = fs::read(&path).unwrap();
-    assert!(format!("{:#}", Store::open(&path, NOW, |_| {}).err().unwrap()).contains("upgrade wvm"));
+    assert!(format!("{:#}", Store::open(&path, NOW).err().unwrap()).contains("upgrade wvm"));
     assert_eq!(fs::read(&path).unwrap(), before);
 }

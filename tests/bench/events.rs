@@ -10,11 +10,8 @@ use std::{
 
 use anyhow::{Context as _, Error, Result, ensure};
 use serde_json::{Value, json};
-use wvm::{
-    author::{GaugeFiles, Own},
-    local::Fleet,
-    operator::Operator,
-};
+use wvm::{local::Fleet, operator::Operator};
+use wvm_author::{GaugeFiles, Own};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
 use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
 use wvm_protocol::{ByHost, Gauges, HostGraph, routes};

@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Error, Result, ensure};
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
 use http_body_util::{BodyExt as _, Empty};
 use hyper::{body::Incoming, server::conn::http2, service::service_fn};
@@ -56,15 +57,15 @@ pub async fn link(fleet: &Fleet, file: Option<PathBuf>) -> Result<Link> {
 struct Nowhere;
 
 impl Host for Nowhere {
-    async fn call(&mut self, _: &str, _: Value) -> Result<Value, Fault> {
-        Err(Fault::Denied("there are no adapters".into()))
+    fn begin(&mut self) {}
+
+    fn call<'a>(&'a mut self, _: &'a str, _: Value) -> BoxFuture<'a, Result<Value, Fault>> {
+        Box::pin(async { Err(Fault::Denied("there are no adapters".into())) })
     }
 
-    async fn emit(&mut self, _: &str, _: Value) -> Result<(), Fault> {
-        Err(Fault::Denied("there are no events".into()))
+    fn emit<'a>(&'a mut self, _: &'a str, _: Value) -> BoxFuture<'a, Result<(), Fault>> {
+        Box::pin(async { Err(Fault::Denied("there are no events".into())) })
     }
-
-    async fn sleep(&mut self, _: Duration) {}
 
     fn now(&self) -> Time {
         clock::now()
@@ -92,11 +93,11 @@ pub async fn hop(fleet: &Fleet) -> Result<Value> {
         median(async || Ok(db.prepare_cached("INSERT INTO floor VALUES (?)")?.execute([&body[..]]).map(drop)?)).await?;
 
     let (sandbox, empty) = (Sandbox::new(usize::MAX).map_err(Error::msg)?, json!({}));
-    let module = sandbox.load(*STD_DIGEST, async { Ok(STD.clone()) }).await.map_err(Error::msg)?;
+    let module = sandbox.module(*STD_DIGEST, async { Ok(STD.clone()) }).await.map_err(Error::msg)?;
     let context = json!({"run": "r", "step": "s", "attempt": 1, "dry_run": false, "host": "h", "labels": {}});
     let instance = median(async || {
         let input = Input { junction: "echo", args: &empty, state: &empty, context: &context, memory_bytes: 64 << 20 };
-        let ending = sandbox.slot().await.run(module.clone(), input, &mut Nowhere, &Logs::default()).await;
+        let ending = sandbox.run(module.clone(), input, &mut Nowhere, &Logs::default()).await;
         ensure!(matches!(ending, Ending::Succeeded { .. }), "{ending:?}");
         Ok(())
     })

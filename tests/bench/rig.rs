@@ -10,10 +10,10 @@ use std::{
 use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 use wvm::{
-    author::{Own, Worklet},
     local::{Fleet, Host},
     operator::Operator,
 };
+use wvm_author::{Own, Worklet};
 use wvm_fleet::Enrolment;
 use wvm_protocol::new_run_id;
 use wvm_types::Span;

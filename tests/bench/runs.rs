@@ -10,11 +10,8 @@ use std::{
 use anyhow::{Result, ensure};
 use futures_util::future::try_join_all;
 use serde_json::{Value, json};
-use wvm::{
-    author::{GaugeFiles, Own, Worklet},
-    local::Fleet,
-    operator::Operator,
-};
+use wvm::{local::Fleet, operator::Operator};
+use wvm_author::{GaugeFiles, Own, Worklet};
 use wvm_node::builtin::STD;
 use wvm_protocol::routes;
 use wvm_types::Span;

@@ -4,7 +4,7 @@ use std::{hint::black_box, path::Path, process::Command, time::Instant};
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
-use wvm::author::{BundleFiles, Own, Trial};
+use wvm_author::{BundleFiles, Own, Trial};
 
 const EVENTS: usize = 20_000;
 const ROUNDS: usize = 5;

@@ -10,11 +10,8 @@ use std::{
 
 use anyhow::{Context as _, Result, ensure};
 use serde_json::{Value, json};
-use wvm::{
-    author::{GaugeFiles, Own},
-    local::Fleet,
-    operator::Operator,
-};
+use wvm::{local::Fleet, operator::Operator};
+use wvm_author::{GaugeFiles, Own};
 use wvm_protocol::routes;
 use wvm_types::Span;
 use wvm_worklet::Status;

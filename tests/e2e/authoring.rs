@@ -2,7 +2,7 @@
 
 use std::{fs, process::Command};
 
-use wvm::author::is_fresh;
+use wvm_author::is_fresh;
 
 use crate::harness::*;
 use wvm_node::builtin::STD;

@@ -11,10 +11,8 @@ use std::{
 use rand::{RngExt as _, SeedableRng as _, rngs::StdRng};
 use rustix::process::Signal;
 use tokio::sync::Semaphore;
-use wvm::{
-    author::{Own, Worklet},
-    operator::{Operator, Trouble},
-};
+use wvm::operator::{Operator, Trouble};
+use wvm_author::{Own, Worklet};
 use wvm_types::{Digest, Object, RunId};
 
 use crate::{harness::*, namespaces::Namespace};

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use http::Method;
 use serde_json::{Value, json};
-use wvm::author::{GaugeFiles, Own, Worklet};
+use wvm_author::{GaugeFiles, Own, Worklet};
 use wvm_fleet::{Credentials, LinkError, Links, clock};
 use wvm_gauges::Deployment;
 use wvm_types::{Digest, Event, Object, Selector, Signed, Signer, Span, Time, limits};

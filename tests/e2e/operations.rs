@@ -5,7 +5,10 @@ use std::{collections::BTreeSet, process::Command};
 use futures_util::FutureExt as _;
 use serde_json::{Value, json};
 use wvm_adapters::{Interruption, Prepared, catalogue};
-use wvm_node::attempt::{Surroundings, attempt};
+use wvm_node::{
+    Guests as _,
+    attempt::{Surroundings, attempt},
+};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Digest, Effect, Fault, Span};
 use wvm_worklet::custody::Job;
@@ -179,8 +182,8 @@ fn the_sdk_has_a_typed_call_for_every_operation() {
     let job = Job::new((digest, "every_call".into()), (json!({}), json!({})), context, Span::minutes(5));
     let job = Job { needs: callable.iter().map(need).collect(), dry_run: true, ..job };
     let (sandbox, mut examples) = (Sandbox::new(usize::MAX).unwrap(), Examples::default());
-    let load = sandbox.load(digest, async { Ok(bytes::Bytes::from(module)) });
-    let run = attempt((&sandbox, 64 << 20), load, &job, &mut examples, std::future::pending());
+    let load = std::sync::Arc::new(sandbox).load(digest, Box::pin(async { Ok(module.into()) }));
+    let run = attempt(load, 64 << 20, &job, &mut examples, std::future::pending());
     let ended = TestFleet::empty().runtime.block_on(run);
 
     let answers = ended.result.unwrap().output;

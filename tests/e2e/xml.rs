@@ -4,7 +4,7 @@ use std::{fs, path::Path, process::Command};
 
 use serde_json::{Value, json};
 use tempfile::TempDir;
-use wvm::author::{BundleFiles, Own, Trial};
+use wvm_author::{BundleFiles, Own, Trial};
 use wvm_schemas::{Reason, Rejection};
 
 use crate::harness::*;

@@ -125,6 +125,8 @@ pub const ALIAS_TARGETS: usize = 32;
 pub const ALIAS_DEPTH: usize = 16;
 /// The places that one lookup may come to.
 pub const LOOKUP_STEPS: usize = 1_000_000;
+/// The cancellations, resolutions and amendments that hosts pass on to those that missed them.
+pub const BROADCASTS: u32 = 10_000;
 /// Those of the fleet, and of one signer.
 pub const BINDINGS: usize = 200_000;
 pub const BINDINGS_SIGNED: usize = 20_000;

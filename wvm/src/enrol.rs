@@ -13,9 +13,9 @@ use wvm_types::{Identity, Kind, Labels, Name, text};
 
 use crate::{
     config::{self, HostFile},
-    files::folder_of,
     operator::{self, Operator, Trouble},
 };
+use wvm_author::files::folder_of;
 
 const AUTHORITY_FILE: &str = "authority.key";
 const EXAMPLES: &str = r#"

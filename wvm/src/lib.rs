@@ -2,7 +2,6 @@
 //!
 //! What is public here serves the tests and the benchmark. It is not an interface that releases keep.
 
-pub mod author;
 pub mod cli;
 pub mod local;
 pub mod operator;
@@ -13,7 +12,5 @@ mod console;
 mod daemon;
 mod doctor;
 mod enrol;
-mod files;
-mod operate;
 mod pidfile;
 mod profile;

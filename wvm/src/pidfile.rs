@@ -27,7 +27,7 @@ pub fn hold(path: &Path) -> Result<File> {
         std::thread::sleep(POLL);
     }
     let pid = holder(path).map_or(0, Pid::as_raw_pid);
-    bail!("{} is in use by process {pid}: stop that first", crate::files::folder_of(path).display())
+    bail!("{} is in use by process {pid}: stop that first", wvm_author::files::folder_of(path).display())
 }
 
 pub fn holder(path: &Path) -> Option<Pid> {

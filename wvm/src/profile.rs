@@ -7,7 +7,7 @@ use serde::Deserialize;
 use wvm_types::{Name, Object, Problems};
 use wvm_worklet::Plan;
 
-use crate::files;
+use wvm_author::files;
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]

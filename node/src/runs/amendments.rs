@@ -5,21 +5,22 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use tokio::time::Instant;
 use wvm_adapters::daemon::runs::{Edits, Glimpse};
-use wvm_protocol::{Amended, Fate, PageQuery, Runs, peer};
+use wvm_protocol::{Amended, Fate, PageQuery, Runs};
+use wvm_store::Write;
 use wvm_types::{Name, Outcome, Signed, limits, to_json};
 use wvm_worklet::{
     Amendment, Editor, HostAmendment, Reason, Run,
     topics::{self, TopicRecord},
 };
 
-use super::{NotTaken, RunManager, held::REMEMBER, search::Found};
+use super::{Broadcast, NotTaken, RunManager, held::REMEMBER, search::Found};
 
 /// How long an editor waits to hear what became of its edits, unless it says.
 const PATIENCE: Duration = Duration::from_secs(10);
 
 impl RunManager {
-    /// Keeps an amendment, for the run if it is here and in case it comes.
-    pub async fn note_amendment(&self, signed: &Signed) -> Result<(), NotTaken> {
+    /// Verifies an amendment. Gives its key as a broadcast, and the writes that keep it for the run, here or to come.
+    pub(super) fn admit_amendment(&self, signed: &Signed) -> Result<(String, Vec<Write>), NotTaken> {
         let Amendment { run, at, .. } = self.verifier.proposal(signed)?.amendment;
         let key = format!("{}{:020}/{}", topics::AMENDMENTS, at.as_millis(), signed.digest());
         let topic_record =
@@ -30,7 +31,7 @@ impl RunManager {
                 .because(format!("a run is sent at most {} amendments", limits::AMENDMENTS))
                 .into());
         }
-        Ok(self.journal.post(topic_record).await.map(drop)?)
+        Ok((format!("amendment/{}", signed.digest()), vec![Write::Optional(vec![Write::AddRecord(topic_record)])]))
     }
 
     /// Spreads an amendment and waits for the run to record it. With `only`, the run must be of that worklet.
@@ -48,8 +49,9 @@ impl RunManager {
         }
         let mut unreachable = Vec::new();
         if fate(&found.run, &signed).is_none() {
-            self.note_amendment(&signed).await?;
-            unreachable = self.peers.tell_all(peer::AMEND.json(&signed)).await;
+            let broadcast = Broadcast::Amendment(signed.clone());
+            self.take_broadcast(&broadcast).await?;
+            unreachable = self.push(&broadcast).await;
         }
         while fate(&found.run, &signed).is_none() && Instant::now() < until {
             found = self.watch(id, Some(found.run.visits().count()), until).await?.ok_or_else(unknown)?;
@@ -61,12 +63,12 @@ impl RunManager {
     /// Signs edits for a worklet that runs here, or else for this host's application.
     pub fn sign_amendment(&self, Edits { run, edits }: Edits, worklet: Option<Name>) -> Signed {
         let amendment = Amendment { run, edits, at: self.env.now() };
-        self.settings().signer.sign(&HostAmendment { amendment, worklet })
+        self.settings.get().signer.sign(&HostAmendment { amendment, worklet })
     }
 
     /// The runs in flight that such an outsider may edit.
     pub async fn glimpses(&self, query: PageQuery, worklet: Option<&Name>) -> Result<Runs<Glimpse>> {
-        let me = self.settings().signer.identity.clone();
+        let me = self.settings.get().signer.identity.clone();
         let editor = worklet.map_or(Editor::App(&me), |name| Editor::Worklet(name, &me));
         self.page(&PageQuery { unfinished: true, ..query }, |found: &Found| found.run.glimpse(editor)).await
     }

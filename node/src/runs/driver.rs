@@ -12,7 +12,7 @@ use wvm_worklet::{
 };
 
 use super::{HeldRun, step::Changing};
-use crate::{Connection, PAUSE_AFTER_FAULT, StepLock};
+use crate::{Bug, Connection, PAUSE_AFTER_FAULT, StepLock};
 
 /// How long a run waits in memory before it is parked.
 const LINGER: Duration = Duration::from_secs(2);
@@ -55,7 +55,7 @@ impl HeldRun {
             manager.modules.hint_prefetch(self.run(), self.run().hosts_ahead(&manager.world(), HOSTS_AHEAD));
         }
         manager
-            .host()
+            .names
             .see_to_export(self.run(), self.custody.phase().placement().map_or(0, |placement| placement.moves));
         self.manager.clone().env.spawn("a run", async move {
             let id = self.run().id;
@@ -183,6 +183,9 @@ impl HeldRun {
                 },
                 Next::Report(host) => Box::pin(self.report(&host)).await,
             };
+            if let (true, Input::Unanswered(why)) = (manager.env.has(Bug::SilenceMeansNo), &input) {
+                input = Input::NotSent(why.clone());
+            }
             let is_superseded = matches!(&input, Input::Refused(refusal) if refusal.reason == Reason::Superseded);
             if is_superseded && self.run().resident().is_none() {
                 // The later epoch ends this task.
@@ -193,9 +196,10 @@ impl HeldRun {
     }
 
     async fn sleep(&self, until: Time, generation: u64) -> Input {
-        let mut members = self.manager.members.changes();
+        let mut members = self.manager.members.table().changes();
         let wait = self.custody.wait(until);
         tokio::select! {
+            biased;
             () = self.manager.journal.wait(&wait, generation) => {}
             // The host that it waits for may be back.
             _ = members.changed() => {}
@@ -227,7 +231,7 @@ impl HeldRun {
         for (place, record) in
             fresh.filter(|(_, it)| !was_joining && (it.control.is_none() || it.outcome != Outcome::Ok))
         {
-            self.manager.host().note_step(run, place);
+            self.manager.telemetry.note_step(run, place);
             let why = record.error.as_ref().map(|error| format!(": {}", printable(error))).unwrap_or_default();
             info!(run = %run.id, worklet = %run.plan.name, "step {} {}{why}", record.step, record.outcome);
         }

@@ -7,7 +7,6 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tracing::error;
 use wvm_jacket::ENDED;
-use wvm_protocol::peer;
 use wvm_store::Write;
 use wvm_types::{Event, Name, Span, Time};
 use wvm_worklet::{
@@ -15,14 +14,19 @@ use wvm_worklet::{
     topics::{self, RecordChange, TopicRecord},
 };
 
-use super::RunManager;
+use super::{Broadcast, RunManager};
 
-const ASKING_LASTS: Span = Span::minutes(60);
 const ASK_AGAIN: Span = Span::minutes(5);
 
 /// When the fleet was last asked about each worklet.
 #[derive(Default)]
 pub struct Asked(Mutex<HashMap<Name, Time>>);
+
+/// The key of a host's asking as a broadcast, and the write that keeps the asking until then.
+pub(super) fn admit_asking(worklet: &Name, by: &Name, keep_until: Time) -> (String, Vec<Write>) {
+    let record = TopicRecord { topic: topics::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
+    (format!("awaited/{worklet}/{by}"), vec![Write::ChangeRecords(RecordChange::Put(record))])
+}
 
 impl RunManager {
     /// Asks about each worklet whose end one of these topics waits for.
@@ -32,8 +36,9 @@ impl RunManager {
             let now = self.env.steady();
             self.asked.0.lock().retain(|_, asked| now < *asked + ASK_AGAIN);
             if !self.asked.0.lock().contains_key(&worklet) {
-                self.note_awaited(&worklet, &self.name).await?;
-                self.peers.tell_all(peer::AWAIT_ENDINGS.json(&worklet)).await;
+                let broadcast = Broadcast::Awaited { worklet: worklet.clone(), by: self.name.clone() };
+                self.take_broadcast(&broadcast).await?;
+                self.push(&broadcast).await;
                 self.asked.0.lock().insert(worklet, now);
             }
         }
@@ -53,13 +58,6 @@ impl RunManager {
         self.await_endings(&awaited).await
     }
 
-    pub async fn note_awaited(&self, worklet: &Name, by: &Name) -> Result<()> {
-        let keep_until = self.env.now() + ASKING_LASTS;
-        let topic_record =
-            TopicRecord { topic: topics::awaited(worklet), key: by.to_string(), body: Vec::new(), keep_until };
-        self.journal.commit(vec![Write::ChangeRecords(RecordChange::Put(topic_record))]).await.map(drop)
-    }
-
     /// Raises the event of a run's end if this host has asked for that, and says whether it did.
     pub(super) async fn announce_ending(&self, run: &Run, situation: &Situation) -> Result<bool> {
         if run.verdict().is_none() || run.is_dry() {
@@ -74,6 +72,6 @@ impl RunManager {
         let data = json!({"run": run.id, "status": report.status, "error": report.error});
         let (kind, source) = (format!("{ENDED}{}", run.plan.name), format!("/runs/{}", run.id));
         let event = Event::new(&kind, source, run.epoch().to_string(), self.env.now(), self.name.clone(), data);
-        self.host().ingest(vec![event.in_chain(run.chain_length())]).await.map(|()| true)
+        self.events.ingest(vec![event.in_chain(run.chain_length())]).await.map(|()| true)
     }
 }

@@ -12,6 +12,7 @@ use wvm_types::{Digest, Name, Span, to_json};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{HeldRun, RunManager};
+use crate::Bug;
 
 /// How long a refusal stands, in case an earlier copy of the delivery is still on its way.
 pub(super) const REMEMBER_REFUSAL: Span = Span::days(1);
@@ -61,6 +62,11 @@ impl RunManager {
             Ok(Incoming { held, mut writes }) => {
                 let keep_until = held.keep_until();
                 writes.insert(0, Write::Claim { key: key.clone(), answer: to_json(&()), keep_until });
+                if self.env.has(Bug::AcknowledgeFirst) {
+                    let journal = self.journal.clone();
+                    self.env.spawn("a late commit", async move { journal.commit(writes).await.map(|_| held.start()) });
+                    return Ok(());
+                }
                 let refusal = match self.journal.try_commit(writes).await? {
                     Ok(_) => {
                         held.start();

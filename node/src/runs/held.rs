@@ -100,7 +100,7 @@ impl HeldRun {
             _ if run.trail.is_empty() => (80, "a new run without a `priority`"),
             _ => (90, "a run without a `priority`"),
         };
-        let most = manager.settings().max_runs;
+        let most = manager.settings.get().limits.runs;
         let limit = match self.room.is_none() || manager.active.is_past(percent, most) {
             true => format!("{most} runs or {}", limits::size(limits::BYTES_HELD)),
             false if manager.parked.is_full() => format!("{} parked runs", limits::RUNS_PARKED),
@@ -201,12 +201,12 @@ impl HeldRun {
         };
         if row.update.summary.is_final() && self.run().origin == self.manager.name {
             self.retry_forever(|| self.manager.journal.commit(writes())).await;
-            self.manager.host().note_ending(self.run());
+            self.manager.telemetry.note_update(self.run());
             self.show(row.update.clone());
         } else if self.run().resident().is_some() {
             self.retry_forever(|| self.manager.journal.commit(writes())).await;
             if self.run().export().is_some() {
-                self.manager.host().review_exports();
+                self.manager.names.review_exports();
             }
         } else {
             self.show(row.update.clone());

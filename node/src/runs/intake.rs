@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use anyhow::Result;
 use tracing::warn;
 use wvm_store::{RuleLaunch, Write};
-use wvm_types::{Digest, Name, RunId, Signed, text::printable};
+use wvm_types::{Name, RunId, Signed, text::printable};
 use wvm_worklet::{Reason, Refusal, Run, wire::Parcel};
 
 use super::{HeldRun, NotTaken, RunManager, handover::Incoming};
@@ -19,7 +19,7 @@ impl RunManager {
         let run = self.verifier.launch(charter, None, &self.world())?;
         let id = run.id;
         let held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;
-        self.require(held.run().charter.modules.values().copied().collect()).await?;
+        self.modules.require(held.run().charter.modules.values().copied().collect()).await?;
         let mut writes =
             vec![Write::Claim { key: format!("launch/{id}"), answer: Vec::new(), keep_until: held.keep_until() }];
         writes.extend(held.first_writes());
@@ -32,20 +32,9 @@ impl RunManager {
         Ok(id)
     }
 
-    /// Refuses a request from an operator until the modules that it names have been uploaded.
-    pub async fn require(&self, modules: Vec<Digest>) -> Result<(), NotTaken> {
-        let mut missing = Vec::new();
-        for digest in modules {
-            if !self.modules.is_ready(&digest) && self.modules.held(digest).await.is_none() {
-                missing.push(digest);
-            }
-        }
-        if missing.is_empty() { Ok(()) } else { Err(NotTaken::Missing(missing)) }
-    }
-
     pub fn refuse(&self, refusal: Refusal, sender: &Name) -> NotTaken {
         warn!(from = %sender, "refused a worklet: {}", printable(&refusal.message));
-        self.host().note_refusal(refusal.reason);
+        self.telemetry.note_refusal(refusal.reason);
         refusal.into()
     }
 
@@ -62,7 +51,7 @@ impl RunManager {
 
     async fn admit(self: &Arc<Self>, parcel: Parcel, sender: &Name) -> Result<Incoming, NotTaken> {
         let run = self.verifier.admit(parcel, sender, &self.world())?;
-        self.host().check_template(&run)?;
+        self.deployments.check_template(&run)?;
         self.check_epoch(&run).await?;
         let held = HeldRun::take(self, run).map_err(NotTaken::Busy)?;
         self.fetch_modules(&held).await?;

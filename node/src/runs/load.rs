@@ -14,7 +14,7 @@ const PATIENCE: Duration = Duration::from_millis(500);
 impl RunManager {
     /// The load average lags, so the junctions that are running count too. It is for each processor.
     pub fn load(&self) -> f64 {
-        let facts = self.settings().adapters.host_variable();
+        let facts = self.settings.get().machine.facts();
         let busy = facts["load1"].as_f64().unwrap_or_default() + self.junction_slots.taken() as f64;
         (100.0 * busy / facts["cpus"].as_f64().unwrap_or_default().max(1.0)).round() / 100.0
     }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
+use wvm_gauges::Signal;
 use wvm_jacket::MESSAGE;
 use wvm_protocol::peer::{Offer, Taken};
 use wvm_store::{Condition, Conflict, Reader, ResidentSummary, Write};
@@ -12,6 +13,7 @@ use wvm_types::{Attributes, Capability, Event, Identity, Path, RunId, Span, limi
 use wvm_worklet::{custody::receipt, topics};
 
 use super::RunManager;
+use crate::names;
 
 pub const LONGEST_HOLD: Span = Span::seconds(10);
 
@@ -88,14 +90,16 @@ impl RunManager {
             ("sender".into(), json!(sender.name)),
             ("resident".into(), json!(resident)),
         ]);
-        let allowed = self.settings().adapters.permits(&sender, &Capability::on_name(("messages", "send"), &name));
+        let allowed = self.settings.get().machine.permits(&sender, &Capability::on_name(("messages", "send"), &name));
         if let Err(why) = allowed.map_err(|why| why.to_string()).and_then(|()| event.check()) {
             return Ok(Taken::Refused(why));
         }
         match self.queue_message(resident, name, &receipt, &event).await? {
             Queued::Now(name, attributes) => {
-                let event = Event { kind: format!("{MESSAGE}{name}"), ..event };
-                self.host().observe_message(event, attributes).await?;
+                let mut event = Event { kind: format!("{MESSAGE}{name}"), ..event };
+                let attributes = names::attributes(&self.settings.get().signer.identity, &attributes);
+                event.attributes.insert("attributes".into(), json!(attributes));
+                self.graph.observe(Signal::arisen(event)).await?;
             }
             Queued::Not(Taken::Queued) => {}
             Queued::Not(other) => return Ok(other),

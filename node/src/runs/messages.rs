@@ -66,8 +66,7 @@ impl RunManager {
                 limits::KEY_BYTES
             ));
         }
-        let mut changes = self.names.clone();
-        changes.mark_unchanged();
+        let mut changes = self.names.changes();
         let recipients = loop {
             match self.recipients(&to, (all, &id, resident)) {
                 Err(_)

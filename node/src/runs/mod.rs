@@ -2,6 +2,8 @@
 
 mod active;
 mod amendments;
+mod broadcasts;
+mod calls;
 mod clones;
 mod decisions;
 mod driver;
@@ -9,7 +11,6 @@ mod endings;
 mod full_disk;
 mod handover;
 mod held;
-mod host;
 mod intake;
 mod load;
 mod mailbox;
@@ -24,46 +25,33 @@ mod sending;
 mod step;
 mod view;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use anyhow::Result;
-use parking_lot::RwLock;
-use tokio::sync::watch;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use wvm_adapters::Adapters;
-use wvm_fleet::{Membership, Tree};
-use wvm_jacket::Calendar;
-use wvm_types::{Name, Signer, Time, Trust};
+use wvm_fleet::Tree;
+use wvm_types::{Name, Time, Trust};
 use wvm_worklet::Verifier;
 
 use self::{active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter};
-use crate::{Env, Journal, Locks, Modules, Peers, PrioritySemaphore};
-
-pub use self::{
-    handover::NotTaken, held::HeldRun, host::Host, parked::ParkedRuns, search::Found, sending::frame, view::View,
+use crate::{
+    Basics, CurrentSettings, Deployments, Env, Events, Journal, Locks, Members, Modules, Names, Peers,
+    PrioritySemaphore, Telemetry, TupleStores, gauges::GraphQueue, replication::Replicator,
 };
 
-/// What a reload or a renewed certificate can change.
-pub struct RunSettings {
-    pub signer: Signer,
-    pub adapters: Arc<Adapters>,
-    pub maintenance: Calendar,
-    /// How many runs may be in memory, and how many of their junctions may run at once.
-    pub max_runs: usize,
-    pub max_junctions: usize,
-}
+pub use self::{broadcasts::Broadcast, handover::NotTaken, search::Found, sending::frame, view::View};
+pub(crate) use self::{calls::CallSource, held::HeldRun, parked::ParkedRuns};
 
-/// The other parts that runs use.
-pub struct RunParts {
-    pub env: Arc<Env>,
-    pub trust: Arc<Trust>,
-    pub members: Arc<Membership>,
-    pub journal: Arc<Journal>,
-    pub peers: Arc<Peers>,
+/// The other parts that runs use, besides the [`Basics`].
+pub(crate) struct RunParts {
+    pub members: Arc<Members>,
     pub modules: Arc<Modules>,
+    pub tuple_stores: Arc<TupleStores>,
+    pub deployments: Arc<Deployments>,
+    pub names: Arc<Names>,
+    pub events: Arc<Events>,
     /// The journal must tell it of each commit.
     pub parked: Arc<ParkedRuns>,
-    pub names: watch::Receiver<Arc<Tree>>,
 }
 
 /// How many runs this host has in custody.
@@ -78,15 +66,19 @@ pub struct RunManager {
     name: Name,
     env: Arc<Env>,
     trust: Arc<Trust>,
-    members: Arc<Membership>,
+    verifier: Arc<Verifier>,
+    settings: CurrentSettings,
     journal: Arc<Journal>,
     peers: Arc<Peers>,
+    replicator: Arc<Replicator>,
+    telemetry: Arc<dyn Telemetry>,
+    graph: GraphQueue,
+    members: Arc<Members>,
     modules: Arc<Modules>,
-    names: watch::Receiver<Arc<Tree>>,
-    /// The rest of the host uses the runs too, and so is given only at [`RunManager::start`].
-    host: OnceLock<Box<dyn Host>>,
-    settings: RwLock<Arc<RunSettings>>,
-    verifier: Verifier,
+    tuple_stores: Arc<TupleStores>,
+    deployments: Arc<Deployments>,
+    names: Arc<Names>,
+    events: Arc<Events>,
     active: Arc<ActiveRuns>,
     parked: Arc<ParkedRuns>,
     locks: Arc<Locks>,
@@ -102,37 +94,41 @@ pub struct RunManager {
 }
 
 impl RunManager {
-    pub fn new(parts: RunParts, settings: RunSettings) -> Result<Arc<Self>> {
-        let RunParts { env, trust, members, journal, peers, modules, parked, names } = parts;
-        let junction_slots = PrioritySemaphore::new(env.clone());
-        junction_slots.set_limit(settings.max_junctions);
-        Ok(Arc::new(Self {
-            name: settings.signer.identity.name.clone(),
-            host: OnceLock::new(),
-            settings: RwLock::new(Arc::new(settings)),
-            verifier: Verifier::new(trust.clone()),
+    pub(crate) fn open(basics: &Basics, parts: RunParts) -> Result<Arc<Self>> {
+        let RunParts { members, modules, tuple_stores, deployments, names, events, parked } = parts;
+        let manager = Self {
+            name: basics.name.clone(),
+            env: basics.env.clone(),
+            trust: basics.trust.clone(),
+            verifier: basics.verifier.clone(),
+            settings: basics.settings.clone(),
+            journal: basics.journal.clone(),
+            peers: basics.peers.clone(),
+            replicator: basics.replicator.clone(),
+            telemetry: basics.telemetry.clone(),
+            graph: basics.graph.clone(),
             active: Arc::default(),
-            locks: Locks::open(env.clone(), journal.clone())?,
+            locks: Locks::open(basics.env.clone(), basics.journal.clone())?,
+            junction_slots: PrioritySemaphore::new(basics.env.clone()),
             full_disk: FullDiskLimiter::default(),
             asked: Asked::default(),
-            started: env.steady(),
+            started: basics.env.steady(),
             stopping: CancellationToken::new(),
             changing: TaskTracker::new(),
-            junction_slots,
-            env,
-            trust,
             members,
-            journal,
-            peers,
             modules,
+            tuple_stores,
+            deployments,
             names,
+            events,
             parked,
-        }))
+        };
+        manager.follow_settings();
+        Ok(Arc::new(manager))
     }
 
-    pub fn configure(&self, settings: RunSettings) {
-        self.junction_slots.set_limit(settings.max_junctions);
-        *self.settings.write() = Arc::new(settings);
+    pub(crate) fn follow_settings(&self) {
+        self.junction_slots.set_limit(self.settings.get().limits.junctions);
     }
 
     pub fn verifier(&self) -> &Verifier {
@@ -163,15 +159,7 @@ impl RunManager {
         self.changing.len()
     }
 
-    fn settings(&self) -> Arc<RunSettings> {
-        self.settings.read().clone()
-    }
-
-    fn host(&self) -> &dyn Host {
-        &**self.host.get().expect("no run is taken before the start")
-    }
-
     fn tree(&self) -> Arc<Tree> {
-        self.names.borrow().clone()
+        self.names.tree()
     }
 }

@@ -161,14 +161,14 @@ impl RunManager {
     async fn admit_resident(self: &Arc<Self>, resident: VerifiedResident) -> Result<Incoming, NotTaken> {
         let VerifiedResident { run, work, topic_records } = resident;
         let refuse = |why: String| NotTaken::from(Reason::Unauthorized.because(why));
-        if self.host().is_draining() {
+        if self.members.is_draining() {
             return Err(refuse(format!("{} is being drained", self.name)));
         }
         let mut needs = run.resident_step().map_or(Ok(Vec::new()), |step| step.needs(&run.params)).map_err(refuse)?;
         needs.retain(|need| catalogue::operation(need).is_none_or(Operation::takes_a_grant));
         needs.extend(run.export().map(|(name, _)| Capability::on_name(("names", "bind"), name)));
         for need in &needs {
-            self.settings().adapters.permits(&run.signer, need).map_err(|why| refuse(why.to_string()))?;
+            self.settings.get().machine.permits(&run.signer, need).map_err(|why| refuse(why.to_string()))?;
         }
         let id = run.resident().context("it is no resident")?;
         let visit = format!("resident/{id}/{}", work.placement.moves);

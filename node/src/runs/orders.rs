@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::Result;
 use bytes::Bytes;
 use tracing::warn;
-use wvm_protocol::{Cancellation, Ordered, peer};
+use wvm_protocol::{Cancellation, Ordered};
 use wvm_store::{RunUpdate, Write};
 use wvm_types::{RunId, Signed, Span, Time, to_json};
 use wvm_worklet::{
@@ -13,7 +13,7 @@ use wvm_worklet::{
     topics::{self, TopicRecord},
 };
 
-use super::{HeldRun, NotTaken, RunManager, frame};
+use super::{Broadcast, HeldRun, NotTaken, RunManager, frame};
 
 const REMEMBER: Span = Span::days(90);
 
@@ -23,26 +23,30 @@ fn fence(run: RunId, epoch: i64, now: Time) -> TopicRecord {
     TopicRecord { topic: topics::run(run), key, body: to_json(&epoch), keep_until: now + REMEMBER }
 }
 
+fn epoch_key(run: &Run) -> String {
+    format!("epoch/{}/{}", run.id, run.epoch())
+}
+
 impl RunManager {
-    /// Records a cancellation, for the run if it is here and in case it comes.
-    pub async fn cancel(&self, signed: Signed) -> Result<RunId, NotTaken> {
-        let ((Cancellation { run }, signer), now) = (self.trust.open(&signed).map_err(Refusal::from)?, self.env.now());
-        signer.valid_at(now).map_err(Refusal::from)?;
-        self.journal
-            .post(TopicRecord {
-                topic: topics::run(run),
-                key: topics::CANCEL.into(),
-                body: to_json(&signed),
-                keep_until: now + REMEMBER,
-            })
-            .await?;
-        Ok(run)
+    /// Verifies a cancellation. Gives its key as a broadcast, and the writes that keep it for the run, here or to come.
+    pub(super) fn admit_cancellation(&self, signed: &Signed) -> Result<(String, Vec<Write>), Refusal> {
+        let (Cancellation { run }, signer) = self.trust.open(signed)?;
+        let now = self.env.now();
+        signer.valid_at(now)?;
+        let record = TopicRecord {
+            topic: topics::run(run),
+            key: topics::CANCEL.into(),
+            body: to_json(signed),
+            keep_until: now + REMEMBER,
+        };
+        Ok((format!("cancellation/{run}"), vec![Write::Optional(vec![Write::AddRecord(record)])]))
     }
 
     pub async fn cancel_everywhere(self: Arc<Self>, signed: Signed) -> Result<Ordered, NotTaken> {
-        let request = peer::CANCEL.json(&signed);
-        let run = self.cancel(signed).await?;
-        Ok(Ordered { run, unreachable: self.peers.tell_all(request).await })
+        let (Cancellation { run }, _) = self.trust.open(&signed).map_err(Refusal::from)?;
+        let broadcast = Broadcast::Cancellation(signed);
+        self.take_broadcast(&broadcast).await?;
+        Ok(Ordered { run, unreachable: self.push(&broadcast).await })
     }
 
     /// The cancellation of this run, or of a run that it descends from.
@@ -65,9 +69,10 @@ impl RunManager {
         let held =
             HeldRun::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
         let epoch = held.run().epoch();
-        let update = held.update();
+        let broadcast = Broadcast::Epoch(frame(&held.update()).to_vec().into());
         let mut writes = vec![Write::AddRecord(fence(id, epoch, self.env.now()))];
         writes.extend(held.first_writes());
+        writes.push(broadcast.first_listing(epoch_key(held.run()), self.env.now()));
         if self.epoch(id)? > epoch || self.journal.try_commit(writes).await?.is_err() {
             return Err(Reason::Replayed.because("the run has been resolved meanwhile: look at it again").into());
         }
@@ -75,11 +80,12 @@ impl RunManager {
         self.active.handle(id).reach(epoch);
         self.dismiss_strays(held.run()).await?;
         held.start();
-        Ok(Ordered { run: id, unreachable: self.peers.tell_all(peer::NEW_EPOCH.bytes(frame(&update))).await })
+        Ok(Ordered { run: id, unreachable: self.push(&broadcast).await })
     }
 
-    /// Keeps an update of a run's new epoch, which the signatures in it prove.
-    pub async fn receive_epoch(&self, framed: &Bytes) -> Result<(), NotTaken> {
+    /// Ends the earlier epochs of a run, whose new one the signatures in the update prove. Gives the update's key as a
+    /// broadcast, and the write that keeps it.
+    pub(super) async fn admit_epoch(&self, framed: &Bytes) -> Result<(String, Vec<Write>), NotTaken> {
         let (run, situation) = self.open_update(framed)?;
         if run.epoch() == 0 {
             return Err(Reason::Unauthorized.because("the run has not been resolved").into());
@@ -88,8 +94,7 @@ impl RunManager {
         self.supersede(run.id, run.epoch()).await?;
         self.dismiss_strays(&run).await?;
         self.active.handle(run.id).show(update.clone());
-        self.journal.commit(vec![Write::SaveUpdate(update)]).await?;
-        Ok(())
+        Ok((epoch_key(&run), vec![Write::SaveUpdate(update)]))
     }
 
     /// Ends whatever this host holds of a run's earlier epochs, and refuses them from now on.

@@ -22,8 +22,8 @@ use wvm_worklet::{
     topics,
 };
 
-use super::{HeldRun, Host, RunManager, active::RunHandle};
-use crate::{PAUSE_AFTER_FAULT, WATCH_EVERY, retry_forever};
+use super::{HeldRun, RunManager, active::RunHandle};
+use crate::{Bug, PAUSE_AFTER_FAULT, WATCH_EVERY, retry_forever};
 
 /// Parked runs wait on these topics, which nothing touches, so that their modules are known and stay pinned.
 const MODULE: &str = "module/";
@@ -68,10 +68,11 @@ impl HeldRun {
         awaited.extend(wait.watches.iter().map(Watch::topic));
         awaited.extend(modules.clone().map(|digest| format!("{MODULE}{digest}")));
         let row = self.row();
+        let until = if manager.env.has(Bug::NoAlarm) { self.keep_until() } else { wait.until };
         let writes = || {
             let mut writes = vec![Write::SaveCustody(row.clone())];
             writes.extend(row.run_update().cloned().map(Write::SaveUpdate));
-            writes.push(Write::Park { custody: row.key.clone(), until: wait.until, topics: awaited.clone(), seen });
+            writes.push(Write::Park { custody: row.key.clone(), until, topics: awaited.clone(), seen });
             writes
         };
         self.retry_forever(|| manager.journal.commit_unhurried(writes())).await;
@@ -88,8 +89,7 @@ impl HeldRun {
 
 impl RunManager {
     /// Resumes every run that was in a task's hands when the host stopped, and starts waking the parked ones.
-    pub fn start(self: &Arc<Self>, host: Box<dyn Host>) -> Result<()> {
-        anyhow::ensure!(self.host.set(host).is_ok(), "the runs have been started before");
+    pub(crate) fn start(self: &Arc<Self>) -> Result<()> {
         self.parked.count.store(self.journal.read(|journal| journal.count_parked())? as isize, Ordering::Relaxed);
         self.pin_parked()?;
         for key in self.journal.read(|journal| journal.active_custodies())? {
@@ -165,6 +165,7 @@ impl RunManager {
         let next = self.journal.read(|journal| journal.next_wake())?;
         if next.is_none_or(|next| next > self.env.now()) {
             tokio::select! {
+                biased;
                 () = self.parked.due_sooner.notified() => {}
                 () = self.env.sleep_until(next.unwrap_or_default()), if next.is_some() => {}
             }

@@ -12,7 +12,7 @@ use wvm_store::{RunUpdate, Write};
 use wvm_types::{Name, RunId, Signed, to_json};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
 
-use super::{HeldRun, NotTaken, RunManager};
+use super::{Broadcast, HeldRun, NotTaken, RunManager};
 use crate::{Connection, QUESTION, TRANSFER};
 
 /// A run that passes through more quickly than this sends no progress home.
@@ -99,6 +99,7 @@ impl RunManager {
                 None => true,
             };
             tokio::select! {
+                biased;
                 _ = latest.changed() => {}
                 () = tokio::time::sleep(UPDATE_RETRY), if !told => {}
             }
@@ -109,7 +110,7 @@ impl RunManager {
         let answer =
             self.peers.ask(origin, peer::UPDATE.bytes(frame(update)), QUESTION).await.map_err(anyhow::Error::msg)?;
         if let Some(cancellation) = answer {
-            self.cancel(cancellation).await?;
+            self.take_broadcast(&Broadcast::Cancellation(cancellation)).await?;
         }
         Ok(())
     }
@@ -137,7 +138,7 @@ impl RunManager {
         if self.journal.commit(vec![Write::SaveUpdate(update.clone())]).await?.has_kept_update {
             self.active.handle(run.id).show(update);
             if situation.custodian != self.name {
-                self.host().note_ending(run);
+                self.telemetry.note_update(run);
             }
         }
         if run.verdict().is_none() {

@@ -12,9 +12,9 @@ use wvm_worklet::{
     tuples::Load,
 };
 
-use super::HeldRun;
+use super::{CallSource, HeldRun};
 use crate::{
-    PAUSE_AFTER_FAULT,
+    Bug, PAUSE_AFTER_FAULT,
     attempt::{Surroundings, attempt},
 };
 
@@ -50,6 +50,8 @@ impl HeldRun {
                 }
             }
         };
+        job.dry_run &= !manager.env.has(Bug::WetRun);
+        manager.telemetry.note_attempt(&self.custody, job);
         let mut admission = None;
         let module = async {
             let module = manager.modules.load(job.module, &hops).await;
@@ -57,14 +59,17 @@ impl HeldRun {
             module
         };
         let mut step = Step { held: self, changing };
-        let mut ended = attempt(manager.modules.sandbox(), module, job, &mut step, halt).await;
+        let mut ended = attempt(module, manager.settings.get().limits.junction_bytes(), job, &mut step, halt).await;
         drop(admission);
+        if manager.env.has(Bug::ForgottenCalls) && ended.result.is_err() {
+            ended.calls = Default::default();
+        }
         if step.changing.is_some() {
             step.held.audit.lock().outcome =
                 Some(ended.result.as_ref().map_or_else(|failure| failure.outcome, |_| Outcome::Ok));
         }
         if job.dry_run && ended.result.is_ok() && ended.calls.withheld() {
-            let permits = |need| manager.settings().adapters.permits(&step.held.run().signer, need);
+            let permits = |need| manager.settings.get().machine.permits(&step.held.run().signer, need);
             if let Err(why) = job.undo_needs.iter().try_for_each(permits) {
                 ended.result = Err(Failure::new(Outcome::Denied, format!("its undo would be denied: {why}")));
             }
@@ -79,9 +84,27 @@ struct Step<'a> {
     changing: &'a mut Changing,
 }
 
+impl Step<'_> {
+    fn call_source(&self) -> CallSource {
+        let run = self.held.run();
+        CallSource {
+            runs: self.held.manager.clone(),
+            signer: run.signer.clone(),
+            source: format!("/runs/{}", run.id),
+            chain: run.chain_length(),
+            worklet: Some(run.plan.name.clone()),
+        }
+    }
+}
+
 impl Surroundings for Step<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        self.held.manager.host().prepare(self.held.run(), call, args)
+        let prepared = self.call_source().prepare(call, args, None)?;
+        if self.held.manager.env.has(Bug::HastyUndo) && self.held.run().is_undoing() {
+            drop(self.held.manager.env.run_apart("a hasty undo", prepared.perform));
+            return Ok(Prepared { perform: Box::pin(std::future::ready(Ok(Value::Null.into()))), ..prepared });
+        }
+        Ok(prepared)
     }
 
     fn now(&self) -> Time {
@@ -91,7 +114,7 @@ impl Surroundings for Step<'_> {
     async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
         let manager = self.held.manager.clone();
         // A junction that was running when the freeze came waits here, for as long as its timeout lets it.
-        while let (generation, Some(_)) = (manager.journal.generation(), manager.host().freeze()) {
+        while let (generation, Some(_)) = (manager.journal.generation(), manager.deployments.freeze()) {
             manager.journal.changed(topics::MAINTENANCE, generation).await;
         }
         manager.trust.revocations.check(&self.held.run().signer).map_err(|why| Fault::Denied(why.to_string()))?;
@@ -117,9 +140,9 @@ impl Surroundings for Step<'_> {
             outcome: None,
         };
         info!(run = %run.id, worklet = %run.plan.name, step = entry.step, by = %entry.signer, "changing {}", printable(&change.to_string()));
-        manager.host().note_change(change);
+        manager.telemetry.note_change(change);
         self.held.audit.lock().begun.push(entry);
-        if self.held.custody.mark(change) {
+        if self.held.custody.mark(change) && !manager.env.has(Bug::UnsavedMark) {
             self.held.commit(None).await;
         }
         Ok(())
@@ -134,6 +157,6 @@ impl Surroundings for Step<'_> {
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
-        self.held.manager.host().emit(self.held.run(), kind, data).await
+        self.call_source().emit(kind, data).await
     }
 }

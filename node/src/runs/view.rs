@@ -13,12 +13,12 @@ use wvm_store::{Reader, TupleChange};
 use wvm_types::{Capability, ClockStep, Event, Identity, Kind, Name, Query, Selector, Signer, Time};
 use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
 
-use super::{RunManager, RunSettings};
-use crate::Reading;
+use super::RunManager;
+use crate::{Reading, Settings};
 
 pub struct View<'a> {
     manager: &'a RunManager,
-    settings: Arc<RunSettings>,
+    settings: Arc<Settings>,
     now: Time,
     clock_steps: ClockStep,
     facts: OnceLock<Value>,
@@ -28,7 +28,7 @@ pub struct View<'a> {
 
 impl<'a> View<'a> {
     fn new(manager: &'a RunManager, Reading { now, steps }: Reading) -> Self {
-        let settings = manager.settings();
+        let settings = manager.settings.get();
         Self { manager, settings, now, clock_steps: steps, facts: OnceLock::new(), read_error: OnceLock::new() }
     }
 
@@ -60,15 +60,15 @@ impl World for View<'_> {
     }
 
     fn facts(&self) -> Value {
-        self.facts.get_or_init(|| self.settings.adapters.host_variable()).clone()
+        self.facts.get_or_init(|| self.settings.machine.facts()).clone()
     }
 
     fn locate(&self, query: &Query) -> Result<Vec<Name>, String> {
-        self.manager.tree().hosts(query)
+        self.settings.machine.locate(query).unwrap_or_else(|| self.manager.tree().hosts(query))
     }
 
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
-        let members = self.manager.members.matching(selector).into_iter();
+        let members = self.manager.members.table().matching(selector).into_iter();
         members
             .map(|member| Candidate {
                 identity: member.identity,
@@ -112,15 +112,15 @@ impl Site for View<'_> {
     }
 
     fn permits(&self, operator: &Identity, right: &Capability) -> Result<(), String> {
-        self.settings.adapters.permits(operator, right).map_err(|why| why.to_string())
+        self.settings.machine.permits(operator, right).map_err(|why| why.to_string())
     }
 
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {
-        self.settings.adapters.guard(reader, "subscribe", kind).map_err(|why| why.to_string())
+        self.settings.machine.guard(reader, "subscribe", kind).map_err(|why| why.to_string())
     }
 
     fn freeze(&self, needs: &[Capability]) -> Option<String> {
-        self.manager.host().freeze().filter(|_| needs.iter().any(|need| self.settings.adapters.may_change(need)))
+        self.manager.deployments.freeze().filter(|_| needs.iter().any(|need| self.settings.machine.may_change(need)))
     }
 
     fn is_revoked(&self, run: &Run) -> bool {
@@ -131,7 +131,7 @@ impl Site for View<'_> {
     }
 
     fn opening(&self, needs: &[Capability]) -> Option<Time> {
-        match needs.iter().any(|need| self.settings.adapters.may_change(need)) {
+        match needs.iter().any(|need| self.settings.machine.may_change(need)) {
             true => self.settings.maintenance.opening(self.now),
             false => Some(self.now),
         }
@@ -145,18 +145,19 @@ impl RunManager {
     }
 
     /// This host at the moment of an earlier reading of its clock.
-    pub fn world_at(&self, clock: Reading) -> View<'_> {
+    pub(crate) fn world_at(&self, clock: Reading) -> View<'_> {
         View::new(self, clock)
     }
 
     /// Waits until this host's certificate is in date, since what it signed before that would never verify.
     pub(super) async fn certified_world(&self) -> View<'_> {
         loop {
-            let settings = self.settings();
+            let settings = self.settings.get();
             let world = self.world();
             let Err(why) = world.signer().identity.valid_at(world.now()) else { return world };
             error!("a run waits until this host has joined again and been sent SIGHUP: {why}");
-            while Arc::ptr_eq(&settings, &self.settings()) && world.signer().identity.valid_at(self.env.now()).is_err()
+            while Arc::ptr_eq(&settings, &self.settings.get())
+                && world.signer().identity.valid_at(self.env.now()).is_err()
             {
                 tokio::time::sleep(Duration::from_secs(1)).await;
             }

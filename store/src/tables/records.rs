@@ -40,6 +40,17 @@ impl Reader<'_> {
         rows.collect()
     }
 
+    /// The keys of up to `count` of a topic's records whose time has not passed, each with that time, the latest first.
+    pub fn record_times(self, topic: &str, now: Time, count: u32) -> Result<Vec<(String, Time)>> {
+        let mut select = self.db.prepare_cached(
+            "SELECT key, keep_until FROM mail WHERE topic = ? AND keep_until > ? ORDER BY keep_until DESC, key LIMIT ?",
+        )?;
+        let rows = select.query_and_then(params![topic, now.as_millis(), count], |row| {
+            Ok((row.get(0)?, Time::from_millis(row.get(1)?)))
+        })?;
+        rows.collect()
+    }
+
     pub fn count_messages(self, resident: RunId) -> Result<usize> {
         Ok(self.mailbox(resident)?.messages)
     }

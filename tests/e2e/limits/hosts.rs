@@ -3,7 +3,7 @@
 use std::{io::Write as _, net::TcpStream};
 
 use futures_util::stream::FuturesUnordered;
-use wvm::author::{Own, Worklet};
+use wvm_author::{Own, Worklet};
 use wvm_gauges::Directive;
 use wvm_types::{Object, to_json};
 

@@ -1,112 +1,199 @@
-//! What stands in for the sandbox. It does as its arguments say, takes its time, and tells the ledger what it changed.
+//! What stands in for the sandbox and the adapters. A junction does as its arguments say and takes its time, and an
+//! adapter tells the ledger what it changed.
 
-use rand::RngExt as _;
-use serde_json::json;
-use wvm_types::{Effect, Outcome, RunId, Span, Time};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, Weak},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use serde_json::{Value, json};
+use tokio::time::sleep;
+use wvm_adapters::{Answer, Caller, Interruption, Prepared, Store};
+use wvm_node::{Guest, Guests, Machine, Telemetry};
+use wvm_sandbox::{Ending, Host, Input, Logs};
+use wvm_testfleet::current_task;
+use wvm_types::{Capability, Digest, Effect, Fault, Identity, Name};
 use wvm_worklet::{
-    CallResult, Calls, World as _,
-    custody::{Attempt, Failure, Input, Job, Success, Wait, Watchdog},
+    Run,
+    custody::{Custody, Job},
 };
 
 use crate::{
-    driver::Task,
-    ledger::{Deed, End},
-    sim::{Bug, Sim},
+    cast::START,
+    ledger::{Change, End},
+    sim::Sim,
 };
 
-/// How often a junction fails, unless its arguments say.
+/// How often a change fails, unless its junction's arguments say.
 const FAILS: f64 = 0.06;
 
-pub struct Running {
-    job: Job,
-    watchdog: Watchdog,
-    /// When it comes to its change, when it ends, and when its timeout does, on the true clock.
-    changes_at: Option<Time>,
-    ends_at: Time,
-    overruns_at: Time,
-    /// The places in the ledger of its change and of its hold on a lock.
-    deed: Option<usize>,
-    pub lock: Option<(usize, RunId)>,
+/// What the checkers need to know of a junction that is about to run.
+pub struct Attempt {
+    pub run: Run,
+    pub round: u32,
+    pub needs: Vec<Capability>,
+    pub is_undo: bool,
+    pub is_dry: bool,
 }
 
-impl Sim<'_> {
-    pub fn begin(&mut self, mut task: Task, (mut job, watchdog): (Job, Watchdog)) {
-        job.dry_run &= !self.has(Bug::WetRun);
-        let (host, run) = (task.at.host, task.custody.run());
-        self.ledger.check_authority(&self.cast.hosts[host].identity, run, &job, self.view(host).now());
-        let lock = self.ledger.start_junction((host, task.holder()), run, self.now);
-        let changes_at = self.now + Span::millis(self.dice.random_range(0..30));
+impl Attempt {
+    pub fn of(custody: &Custody, job: &Job) -> Self {
+        Self {
+            run: custody.run().clone(),
+            round: custody.phase().rounds().0,
+            needs: job.needs.clone(),
+            is_undo: job.junction == "undo",
+            is_dry: job.dry_run,
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct SimulatedMachine {
+    pub sim: Weak<Sim>,
+    pub host: usize,
+}
+
+/// Calls a function when it is dropped, as it is in a crash.
+struct OnDrop<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for OnDrop<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
+}
+
+impl SimulatedMachine {
+    fn sim(&self) -> Arc<Sim> {
+        self.sim.upgrade().expect("no host outlives the simulation")
+    }
+}
+
+impl Sim {
+    fn attempt(&self) -> Arc<Attempt> {
+        self.attempts.lock()[&current_task()].clone()
+    }
+
+    async fn change(self: Arc<Self>, host: usize, attempt: Arc<Attempt>, fails: f64) -> Result<Answer, Fault> {
+        self.may_crash(host).await;
+        // A command takes a moment to start.
+        sleep(Duration::from_millis(self.roll(0..if attempt.is_undo { 300 } else { 3 }))).await;
+        let change = Change::of(host, &attempt, self.now());
+        tracing::info!("changes: {change:?}");
+        let place = self.ledger.lock().begin_change(change);
+        let _unless_ended = OnDrop(|| self.ledger.lock().end_change(place, End::Unknown, self.now()));
+        self.may_crash(host).await;
         let most = if self.chance(0.2) { 4000 } else { 100 };
-        let (ends_at, overruns_at) =
-            (changes_at + Span::millis(self.dice.random_range(1..most)), self.now + job.timeout);
-        let changes_at = (job.args["reads"] != true).then_some(changes_at);
-        task.running = Some(Running { job, watchdog, changes_at, ends_at, overruns_at, deed: None, lock });
-        self.attend(task);
+        sleep(Duration::from_millis(self.roll(1..most))).await;
+        let has_failed = self.chance(fails);
+        // If it has not helped, its `ensure` may call for another attempt.
+        let has_helped = !has_failed && self.chance(0.8);
+        self.ledger.lock().end_change(place, if has_helped { End::Succeeded } else { End::Failed }, self.now());
+        if has_failed { Err(Fault::Failed("it failed".into())) } else { Ok(json!({"has_helped": has_helped}).into()) }
     }
 
-    /// Looks at a junction that is running.
-    pub fn attend(&mut self, mut task: Task) {
-        let (host, Some(mut it)) = (task.at.host, task.running.take()) else { return };
-        let overran = || (self.now >= it.overruns_at).then(|| Failure::new(Outcome::Timeout, "it overran"));
-        let halt = it.watchdog.check(&self.view(host)).or_else(overran);
-        if halt.is_none() && !it.job.dry_run && it.changes_at.take_if(|time| self.now >= *time).is_some() {
-            let is_marked = task.custody.mark(&it.job.needs[0]) && !self.has(Bug::UnsavedMark);
-            if self.crashes(host) || is_marked && self.commit(&task, None) && self.crashes(host) {
-                return;
-            }
-            let deed = Deed::of(host, &task.custody, &it.job, self.now);
-            self.trace(host, format_args!("  changes: {deed:?}"));
-            match deed.is_undo && self.has(Bug::HastyUndo) {
-                true => self.within(Span::seconds(1), |sim| _ = sim.ledger.change(deed)),
-                false => it.deed = Some(self.ledger.change(deed)),
-            }
-            if self.crashes(host) {
-                return;
-            }
+    async fn junction(&self, host: usize, input: Input<'_>, calls: &mut dyn Host) -> Result<Value, Fault> {
+        calls.begin();
+        let attempt = self.attempt();
+        let task = current_task();
+        {
+            let mut ledger = self.ledger.lock();
+            ledger.check_authority(&self.cast.hosts[host].identity, &attempt, calls.now());
+            ledger.check_breaker(host, &attempt);
+            ledger.start_junction(host, task, &attempt.run, self.now());
         }
-        if halt.is_some() || self.now >= it.ends_at {
-            let attempt = self.end(&it, halt);
-            return self.resume(task, Input::Ended(attempt));
+        let _until_it_stops = OnDrop(|| self.ledger.lock().stop_junction(host, task));
+        sleep(Duration::from_millis(self.roll(1..30))).await;
+        let args = input.args;
+        let mut answer = Value::Null;
+        if args["reads"] != true {
+            answer = calls.call(&attempt.needs[0].to_string(), json!({"fails": args["fails"]})).await?;
         }
-        let next = it.changes_at.filter(|time| *time > self.now).unwrap_or(it.ends_at).min(it.overruns_at);
-        let until = it.watchdog.wait.until.min(self.view(host).now() + next.since(self.now));
-        let wait = Wait { until, ..it.watchdog.wait.clone() };
-        task.running = Some(it);
-        self.wait(task, &wait);
+        if args["edit"].is_object() {
+            calls.call("route.edit", args["edit"].clone()).await?;
+        }
+        if args["moves"] == true {
+            calls.call("resident.move", json!({"to": self.name(self.any_host())})).await?;
+        }
+        Ok(json!({"ok": answer["has_helped"] != false}))
+    }
+}
+
+impl Telemetry for SimulatedMachine {
+    fn note_attempt(&self, custody: &Custody, job: &Job) {
+        self.sim().attempts.lock().insert(current_task(), Arc::new(Attempt::of(custody, job)));
+    }
+}
+
+impl Guests for SimulatedMachine {
+    fn is_compiled(&self, _: &Digest) -> bool {
+        false
     }
 
-    fn end(&mut self, it: &Running, halt: Option<Failure>) -> Attempt {
-        let Running { job, deed, .. } = it;
-        let (fails, is_ok) = (self.chance(job.args["fails"].as_f64().unwrap_or(FAILS)), self.chance(0.8));
-        let (end, call) = match () {
-            _ if halt.is_some() => (End::Unknown, CallResult::Unfinished),
-            _ if fails => (End::Failed, CallResult::Failed),
-            _ if is_ok => (End::Succeeded, CallResult::Done),
-            // Its `ensure` may call for another attempt.
-            _ => (End::Failed, CallResult::Done),
+    fn load<'a>(
+        self: Arc<Self>,
+        _: Digest,
+        source: BoxFuture<'a, Result<Bytes, String>>,
+    ) -> BoxFuture<'a, Result<Box<dyn Guest>, String>> {
+        Box::pin(async move { source.await.map(|_| Box::new(Self::clone(&self)) as Box<dyn Guest>) })
+    }
+}
+
+impl Guest for SimulatedMachine {
+    fn run<'a>(&'a self, input: Input<'a>, host: &'a mut dyn Host, _: &'a Logs) -> BoxFuture<'a, Ending> {
+        Box::pin(async move {
+            let state = json!({"count": input.state["count"].as_u64().unwrap_or(0) + 1});
+            match self.sim().junction(self.host, input, host).await {
+                Ok(output) => Ending::Succeeded { output, state: Some(state) },
+                Err(fault) => Ending::Failed { error: fault.to_string(), output: Value::Null },
+            }
+        })
+    }
+}
+
+impl Machine for SimulatedMachine {
+    /// `exec.run` makes a change, and any other call is the probe's look at this host's health.
+    fn prepare(&self, _: Caller<'_>, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        let sim = self.sim();
+        let is_change = self.may_change(call);
+        let perform: BoxFuture<'static, _> = match is_change {
+            true => Box::pin(sim.clone().change(self.host, sim.attempt(), args["fails"].as_f64().unwrap_or(FAILS))),
+            false => Box::pin(std::future::ready(Ok(
+                json!({"ok": !sim.ledger.lock().unhealthy.contains(&self.host)}).into()
+            ))),
         };
-        let mut calls = Calls::default();
-        match deed {
-            Some(_) if fails && self.has(Bug::ForgottenCalls) => {}
-            Some(_) => calls.record(job.needs[0].clone(), Some(Effect::Change), call),
-            None if job.dry_run && it.changes_at.is_some() => {
-                calls.record(job.needs[0].clone(), Some(Effect::Change), CallResult::Withheld);
-            }
-            None => {}
-        }
-        deed.iter().for_each(|deed| self.ledger.settle(*deed, end, self.now));
-        self.ledger.stop_junction(it);
-        let state = Some(json!({"count": job.state["count"].as_u64().unwrap_or(0) + 1}));
-        let failure = halt.or_else(|| fails.then(|| Failure::new(Outcome::Failed, "it failed")));
-        let destination = self.any_host();
-        Attempt {
-            result: failure.map_or(Ok(Success { output: json!({"ok": is_ok}), state }), Err),
-            unsettled: calls.unsettled(),
-            calls,
-            logs: Vec::new(),
-            edits: Vec::from_iter(serde_json::from_value(job.args["edit"].clone()).ok()),
-            tuples: Default::default(),
-            move_to: (job.args["moves"] == true).then(|| self.name(destination).clone()),
-        }
+        Ok(Prepared {
+            effect: if is_change { Effect::Change } else { Effect::Read },
+            dry_run_answer: Value::Null,
+            interruption: Interruption::Stops,
+            has_own_timeout: false,
+            perform,
+        })
+    }
+
+    fn permits(&self, _: &Identity, _: &Capability) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn guard(&self, _: &Identity, _: &str, _: &str) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn may_change(&self, need: &Capability) -> bool {
+        need.adapter() == "exec"
+    }
+
+    fn stores(&self) -> &BTreeMap<Name, Store> {
+        const { &BTreeMap::new() }
+    }
+
+    fn facts(&self) -> Value {
+        let sim = self.sim();
+        let load = (sim.now().since(START).as_millis() / 2000 + 3 * self.host as i64) % 10;
+        let me = &sim.cast.hosts[self.host].identity;
+        json!({"load1": load as f64, "cpus": 1, "name": me.name, "labels": me.labels})
     }
 }

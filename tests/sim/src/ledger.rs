@@ -3,17 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
-use wvm_types::{Digest, Identity, RunId, Selector, Time};
-use wvm_worklet::{
-    Run, Status,
-    custody::{Custody, Job, Phase},
-};
+use wvm_types::{Digest, Identity, RunId, Selector, Time, to_json};
+use wvm_worklet::{Report, Run, custody::Phase};
 
-use crate::{
-    cast::number,
-    junction::Running,
-    sim::{Address, Sim},
-};
+use crate::{cast::number, gauge, junction::Attempt};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Check {
@@ -25,6 +18,11 @@ pub enum Check {
     WithinCharter,
     EndsOrExplains,
     HonestReport,
+    NoEventLost,
+    NoRecoveryLost,
+    WithinBudget,
+    MembersAgree,
+    MapsAgree,
     Panic,
 }
 
@@ -56,7 +54,7 @@ pub enum End {
 
 /// A change that was begun on a host.
 #[derive(Debug)]
-pub struct Deed {
+pub struct Change {
     run: RunId,
     epoch: i64,
     /// The step and its pass.
@@ -65,25 +63,26 @@ pub struct Deed {
     round: u32,
     host: usize,
     is_whole: bool,
-    pub is_undo: bool,
+    is_undo: bool,
     began: Time,
     ended: Option<Time>,
     end: End,
 }
 
-impl Deed {
-    pub fn of(host: usize, custody: &Custody, job: &Job, began: Time) -> Self {
-        let (run, key) = (custody.run(), custody.run().visit_key().unwrap_or_default());
+impl Change {
+    pub fn of(host: usize, attempt: &Attempt, began: Time) -> Self {
+        let run = &attempt.run;
+        let key = run.visit_key().unwrap_or_default();
         let mut parts = key.split('/').skip(2).map(str::to_owned);
         Self {
             run: run.id,
             epoch: run.epoch(),
             visit: parts.next().zip(parts.next()).unwrap_or_default(),
             resident: run.resident(),
-            round: custody.phase().rounds().0,
+            round: attempt.round,
             host,
             is_whole: run.is_whole(),
-            is_undo: job.junction == "undo",
+            is_undo: attempt.is_undo,
             began,
             ended: None,
             end: End::Unknown,
@@ -102,8 +101,25 @@ pub struct Ledger {
     pub counts: Counts,
     /// That of every run of this seed.
     pub manifest: Value,
-    /// Each with its origin, and whether it is dry.
-    pub launched: BTreeMap<RunId, (usize, bool)>,
+    /// A digest of all that has been committed and when, by which two tellings of a seed are compared.
+    pub story: Option<Digest>,
+    /// The runs that have been acknowledged or committed, each with its origin.
+    pub launched: BTreeMap<RunId, usize>,
+    pub dry: BTreeSet<RunId>,
+    /// The custodies that are on each host's disk, by the host and their key.
+    pub held: BTreeMap<(usize, String), Run>,
+    /// The cancellations that have been acknowledged.
+    pub cancelled: BTreeSet<RunId>,
+    /// The host that will never come back.
+    pub lost: Option<usize>,
+    pub has_gauge: bool,
+    /// The hosts whose probe finds trouble.
+    pub unhealthy: BTreeSet<usize>,
+    /// The ids of the events that have been acknowledged, each with its host.
+    pub pings: BTreeMap<String, usize>,
+    /// The runs that a rule has launched on each host, and those of other hosts' rules that have worked on each.
+    dispatched: BTreeMap<usize, BTreeSet<RunId>>,
+    let_in: BTreeMap<usize, BTreeSet<RunId>>,
     /// What operators have done that gives a run more leeway.
     pub asked: BTreeSet<Digest>,
     pub approved: BTreeSet<(RunId, String)>,
@@ -112,17 +128,17 @@ pub struct Ledger {
     pub restored: BTreeSet<RunId>,
     pub copies: BTreeSet<RunId>,
     /// The digest of each trail that has been committed, by run, epoch and length.
-    pub heads: BTreeMap<(RunId, i64, usize), Digest>,
+    heads: BTreeMap<(RunId, i64, usize), Digest>,
     /// Who is at work on each run, clone and resident.
     custodians: BTreeMap<String, (usize, String)>,
-    deeds: Vec<Deed>,
-    /// The junctions under each host's lock, with the slots that each believes in.
-    inside: BTreeMap<(usize, RunId), u64>,
+    changes: Vec<Change>,
+    /// The junctions under each host's lock, by host and task, with the slots that each believes in.
+    inside: BTreeMap<(usize, u64), u64>,
     /// From the first junction of each run until its last.
     spans: BTreeMap<RunId, (Time, Time)>,
 }
 
-fn copy_of(run: &Run) -> String {
+pub fn copy_of(run: &Run) -> String {
     match (run.resident(), run.branch()) {
         (Some(resident), _) => format!("resident {resident}"),
         (_, Some(host)) => format!("the clone of {} for {host} from {}", run.id, run.fork_point().short()),
@@ -136,7 +152,12 @@ fn slots(lock: &Value) -> u64 {
 
 impl Ledger {
     pub fn breach(&mut self, check: Check, why: String) {
+        tracing::info!("BREACH of {check:?}: {why}");
         self.breach.get_or_insert((check, why));
+    }
+
+    pub fn note_story(&mut self, what: &impl serde::Serialize) {
+        self.story = Some(Digest::of(&to_json(&(self.story, what))));
     }
 
     /// A step as it was written, so that no checker rests on how the product reads it.
@@ -147,32 +168,72 @@ impl Ledger {
     }
 
     /// Never two custodians in an epoch, and so never two trails.
-    pub fn hold(&mut self, at: &Address, custody: &Custody) {
-        let (run, me) = (custody.run(), (at.host, at.key.clone()));
+    pub fn hold(&mut self, me: (usize, String), run: &Run, phase: &Phase) {
+        if self.held.insert(me.clone(), run.clone()).is_none() {
+            self.note_arrival(me.0, run, phase);
+        }
         let known = (1..=run.trail.len()).rev().filter(|_| run.is_whole()).find_map(|length| {
             Some((length, self.heads.insert((run.id, run.epoch(), length), run.head_after(length))?))
         });
         if known.is_some_and(|(length, head)| head != run.head_after(length)) {
             self.breach(Check::OneCustodian, format!("{} has two trails", copy_of(run)));
         }
-        let is_leaving = custody.phase().work().is_some_and(|work| work.passage().is_some());
-        if is_leaving || matches!(custody.phase(), Phase::Sending(_) | Phase::Reporting { .. } | Phase::Released) {
-            return self.let_go(at, run);
+        let is_leaving = phase.work().is_some_and(|work| work.passage().is_some());
+        if is_leaving || matches!(phase, Phase::Sending(_) | Phase::Reporting { .. } | Phase::Released) {
+            return self.let_go(&me, run);
         }
         if let Some((other, _)) = self.custodians.insert(copy_of(run), me.clone()).filter(|other| *other != me) {
-            self.breach(Check::OneCustodian, format!("h{} and h{other} both have {}", at.host, copy_of(run)));
+            self.breach(Check::OneCustodian, format!("h{} and h{other} both have {}", me.0, copy_of(run)));
         }
     }
 
-    pub fn let_go(&mut self, at: &Address, run: &Run) {
-        if self.custodians.get(&copy_of(run)).is_some_and(|(host, key)| (*host, key) == (at.host, &at.key)) {
+    fn note_arrival(&mut self, host: usize, run: &Run, phase: &Phase) {
+        let has_moved = phase.placement().is_some_and(|placement| placement.moves > 0);
+        self.counts.note(if has_moved { "moves" } else { "custodies" });
+        self.counts
+            .note_if(run.is_whole() && run.parent().is_some() && run.epoch() > 1, "resolved children sent to undo");
+        if run.parent().is_none() && number(&run.origin) == Some(host) {
+            self.launched.insert(run.id, host);
+            if run.bounds().is_some() {
+                let dispatched = self.dispatched.entry(host).or_default();
+                self.counts.note_if(dispatched.insert(run.id), "runs that rules launched");
+                if dispatched.len() > gauge::BUDGET {
+                    self.breach(Check::WithinBudget, format!("the rule on h{host} has launched more than its budget"));
+                }
+            }
+        }
+    }
+
+    pub fn release(&mut self, me: &(usize, String)) {
+        if let Some(run) = self.held.remove(me) {
+            self.let_go(me, &run);
+        }
+    }
+
+    fn let_go(&mut self, me: &(usize, String), run: &Run) {
+        if self.custodians.get(&copy_of(run)) == Some(me) {
             self.custodians.remove(&copy_of(run));
         }
     }
 
+    /// No host works for more runs of other hosts' rules than the breaker allows. An operator's orders do not count.
+    pub fn check_breaker(&mut self, host: usize, Attempt { run, is_undo, .. }: &Attempt) {
+        let root = run.root();
+        let is_ordered =
+            run.resident().is_some() || self.resolved.contains(&run.id) || self.resolved.contains(&root.id);
+        if run.bounds().is_some() && !is_undo && !is_ordered && number(&root.origin) != Some(host) {
+            let let_in = self.let_in.entry(host).or_default();
+            let_in.insert(root.id);
+            if let_in.len() > gauge::BREAKER {
+                self.breach(Check::WithinBudget, format!("h{host} has worked for more runs than the breaker allows"));
+            }
+        }
+    }
+
     /// No authority beyond the charter.
-    pub fn check_authority(&mut self, host: &Identity, run: &Run, job: &Job, now: Time) {
-        let (id, is_undo) = (run.due_step().unwrap_or_default(), job.junction == "undo");
+    pub fn check_authority(&mut self, host: &Identity, attempt: &Attempt, now: Time) {
+        let &Attempt { ref run, is_undo, .. } = attempt;
+        let id = run.due_step().unwrap_or_default();
         let (step, reroute) = (self.step(id), &self.manifest["reroute"]);
         let is_among = |hosts: &Value| match hosts {
             Value::String(it) if it.contains(['$', '/']) || it == "origin" => true,
@@ -183,16 +244,16 @@ impl Ledger {
         let is_ordered = run.resident().zip(number(&host.name)).is_some_and(|it| self.ordered.contains(&it));
         let is_rerouted = id == "s1" && reroute["steps"].is_array() && is_among(&reroute["hosts"]);
         let needs = if is_undo { &step["undo"]["needs"] } else { &step["needs"] };
-        let is_dry = self.launched[&run.root().id].1;
+        let is_dry = self.dry.contains(&run.root().id);
         let wrongs = [
             (
                 !(is_among(&step["on"]) && is_among(&step["within"]) || is_ordered || is_rerouted),
                 "on a host that it is not for",
             ),
-            (serde_json::json!(job.needs) != *needs, "with other rights"),
+            (serde_json::json!(attempt.needs) != *needs, "with other rights"),
             (step["approval"].is_object() && !is_dry && !self.approved.contains(&(run.id, id.into())), "unapproved"),
             (step["if"] == "params.never", "against its guard"),
-            (job.dry_run != is_dry, "in earnest"),
+            (attempt.is_dry != is_dry, "in earnest"),
             (now >= if is_undo { run.last_moment() } else { run.expires }, "too late"),
         ];
         if let Some((_, how)) = wrongs.iter().find(|(is_wrong, _)| *is_wrong) {
@@ -200,128 +261,94 @@ impl Ledger {
         }
     }
 
-    /// No lock over its slots. Gives the junction's place under its step's lock.
-    pub fn start_junction(&mut self, place: (usize, RunId), run: &Run, now: Time) -> Option<(usize, RunId)> {
+    /// No lock over its slots.
+    pub fn start_junction(&mut self, host: usize, task: u64, run: &Run, now: Time) {
         if run.is_whole() && !run.is_dry() && run.parent().is_none() {
             self.spans.entry(run.id).or_insert((now, now)).1 = now;
         }
-        let lock = &self.step(run.due_step()?)["jacket"]["lock"];
-        let (host, most) = (place.0, (!lock.is_null() && !run.is_dry()).then(|| slots(lock))?);
-        self.inside.insert(place, most);
+        let lock = &self.step(run.due_step().unwrap_or_default())["jacket"]["lock"];
+        if lock.is_null() || run.is_dry() {
+            return;
+        }
+        self.inside.insert((host, task), slots(lock));
         let inside = Vec::from_iter(self.inside.iter().filter(|((its, _), _)| *its == host).map(|(_, most)| *most));
         if inside.iter().any(|most| inside.len() as u64 > *most) {
             self.breach(Check::WithinSlots, format!("{} junctions hold the lock of h{host}", inside.len()));
         }
-        Some(place)
     }
 
-    pub fn stop_junction(&mut self, running: &Running) {
-        running.lock.iter().for_each(|place| _ = self.inside.remove(place));
+    pub fn stop_junction(&mut self, host: usize, task: u64) {
+        self.inside.remove(&(host, task));
     }
 
-    pub fn crash(&mut self, host: usize, now: Time) {
-        self.inside.retain(|(its, _), _| *its != host);
-        self.deeds.iter_mut().filter(|deed| deed.host == host).for_each(|deed| _ = deed.ended.get_or_insert(now));
-    }
-
-    /// No unsafe change repeated, and undo in reverse order. Gives the deed's place.
-    pub fn change(&mut self, deed: Deed) -> usize {
-        self.counts.note(if deed.is_undo { "undos" } else { "changes" });
-        let step = self.step(&deed.visit.0);
+    /// No unsafe change repeated, and undo in reverse order. Gives the change's place.
+    pub fn begin_change(&mut self, change: Change) -> usize {
+        self.counts.note(if change.is_undo { "undos" } else { "changes" });
+        let step = self.step(&change.visit.0);
         let is_one = step["visit"].is_null() && !step["on"].is_array() && !step["on"].is_object();
-        let is_restored = deed.resident.is_some_and(|it| self.restored.contains(&it));
-        let earlier = || self.deeds.iter().filter(|it| it.run == deed.run);
+        let is_restored = change.resident.is_some_and(|it| self.restored.contains(&it));
+        let earlier = || self.changes.iter().filter(|it| it.run == change.run);
         // A visit that is reassigned begins again at its first round.
         let has_rounds = ["repeat", "every", "cron"].iter().any(|key| !step["jacket"][key].is_null());
         let starts_over = has_rounds && step["on_failure"] == "reassign";
-        let repeats = |it: &&Deed| {
-            (it.epoch, &it.visit, it.resident, it.round) == (deed.epoch, &deed.visit, deed.resident, deed.round)
-                && (it.host == deed.host || is_one || deed.resident.is_some())
+        let repeats = |it: &&Change| {
+            (it.epoch, &it.visit, it.resident, it.round) == (change.epoch, &change.visit, change.resident, change.round)
+                && (it.host == change.host || is_one || change.resident.is_some())
                 && it.end != End::Failed
-                && !(starts_over && it.host != deed.host && it.end == End::Succeeded)
+                && !(starts_over && it.host != change.host && it.end == End::Succeeded)
         };
         let repeated =
-            earlier().find(repeats).filter(|_| !deed.is_undo && step["jacket"]["idempotent"] != true && !is_restored);
+            earlier().find(repeats).filter(|_| !change.is_undo && step["jacket"]["idempotent"] != true && !is_restored);
         // What this undoes began after another change had ended, and that has been undone already.
-        let began = earlier().filter(|it| deed.undoes(it) && it.resident.is_none()).map(|it| it.began).min();
+        let began = earlier().filter(|it| change.undoes(it) && it.resident.is_none()).map(|it| it.began).min();
         // A resident works beside its run, and counts as of when the run comes back for it.
-        let is_older = |it: &Deed| {
+        let is_older = |it: &Change| {
             it.resident.is_none()
                 && it.ended.zip(began).is_some_and(|(ended, began)| ended < began)
-                && (it.is_whole || it.visit != deed.visit)
+                && (it.is_whole || it.visit != change.visit)
         };
         let overtaken =
             earlier().filter(|undo| undo.is_undo).find(|undo| earlier().any(|it| undo.undoes(it) && is_older(it)));
-        let undone = earlier().find(|it| it.is_undo && deed.is_whole && !deed.is_undo);
-        let disorder = overtaken.or(undone).filter(|_| !self.resolved.contains(&deed.run));
+        let undone = earlier().find(|it| it.is_undo && change.is_whole && !change.is_undo);
+        let disorder = overtaken.or(undone).filter(|_| !self.resolved.contains(&change.run));
         let found = [(Check::NoRepeat, repeated), (Check::UndoInOrder, disorder)];
-        let found = found.iter().find_map(|(check, it)| Some((*check, format!("{deed:?} came after {:?}", (*it)?))));
+        let found = found.iter().find_map(|(check, it)| Some((*check, format!("{change:?} came after {:?}", (*it)?))));
         self.breach = self.breach.take().or(found);
-        self.deeds.push(deed);
-        self.deeds.len() - 1
+        self.changes.push(change);
+        self.changes.len() - 1
     }
 
-    pub fn settle(&mut self, deed: usize, end: End, now: Time) {
-        (self.deeds[deed].end, self.deeds[deed].ended) = (end, Some(now));
+    /// Notes how a change has ended, unless that is known.
+    pub fn end_change(&mut self, place: usize, end: End, now: Time) {
+        if let Some(change) = self.changes.get_mut(place).filter(|change| change.ended.is_none()) {
+            change.end = end;
+            change.ended = Some(now);
+        }
     }
 
     /// A run that did not succeed has undone each change, or else says that it remains.
-    fn check_report(&mut self, run: &Run, report: &wvm_worklet::Report) {
-        let deeds = || {
-            self.deeds.iter().filter(|it| it.run == run.id && it.resident.is_none_or(|it| !self.copies.contains(&it)))
+    pub fn check_report(&mut self, run: &Run, report: &Report) {
+        let changes = || {
+            self.changes.iter().filter(|it| it.run == run.id && it.resident.is_none_or(|it| !self.copies.contains(&it)))
         };
-        let is_told = |deed: &Deed| {
-            let mut remains = report.remains_changed.iter().filter(|it| it.step == deed.visit.0);
-            remains.any(|it| number(&it.host) == Some(deed.host) || deed.resident.is_some())
+        let is_told = |change: &Change| {
+            let mut remains = report.remains_changed.iter().filter(|it| it.step == change.visit.0);
+            remains.any(|it| number(&it.host) == Some(change.host) || change.resident.is_some())
         };
-        let is_undone = |deed: &Deed| deeds().any(|it| it.undoes(deed) && it.began >= deed.began);
-        if let Some(hidden) = deeds().find(|it| !it.is_undo && !is_told(it) && !is_undone(it)) {
+        let is_undone = |change: &Change| changes().any(|it| it.undoes(change) && it.began >= change.began);
+        if let Some(hidden) = changes().find(|it| !it.is_undo && !is_told(it) && !is_undone(it)) {
             self.breach(Check::HonestReport, format!("the run is {} and says nothing of {hidden:?}", report.status));
         }
     }
-}
 
-impl Sim<'_> {
-    /// Once the faults are long over: no run is lost, and each has ended or says what it waits for.
-    pub fn audit(&mut self) {
-        let (ledger, hosts) = (&mut self.ledger, &self.hosts);
-        let stays = Vec::from_iter(hosts.iter().flat_map(|host| host.disk.stays.values()));
-        for stay in &stays {
-            if stay.run.last_moment() < self.now + wvm_types::Span::days(1) || stay.situation.waiting_for.is_none() {
-                let why = format!(
-                    "{} is still on {}, waiting for {:?}",
-                    copy_of(&stay.run),
-                    stay.situation.custodian,
-                    stay.situation.waiting_for
-                );
-                ledger.breach(Check::EndsOrExplains, why);
-            }
-        }
-        let reports = hosts.iter().enumerate().flat_map(|(index, host)| {
-            host.disk.news.values().filter(move |(run, _)| number(&run.origin) == Some(index))
-        });
-        let mut unended = BTreeSet::from_iter(ledger.launched.keys().copied());
-        for (run, situation) in reports.filter(|(run, _)| run.verdict().is_some()) {
-            let report = run.report(situation);
-            ledger.counts.note_if(unended.remove(&run.id), &format!("ended as {}", report.status));
-            if report.status != Status::Succeeded && !ledger.resolved.contains(&run.id) {
-                ledger.check_report(run, &report);
-            }
-        }
-        for id in unended {
-            match stays.iter().any(|stay| stay.run.id == id && stay.run.is_whole()) {
-                true => ledger.counts.note("runs that never expire and still wait"),
-                false => {
-                    ledger.breach(Check::NothingLost, format!("no host has run {id}, and its origin has no report"))
-                }
-            }
-        }
+    /// No more runs at once than the fleet's lock has slots.
+    pub fn check_fleet_lock(&mut self) {
         let spans =
-            Vec::from_iter(ledger.spans.iter().filter(|(id, _)| !ledger.resolved.contains(id)).map(|(_, span)| *span));
+            Vec::from_iter(self.spans.iter().filter(|(id, _)| !self.resolved.contains(id)).map(|(_, span)| *span));
         let most =
             spans.iter().map(|(began, _)| spans.iter().filter(|(from, to)| from <= began && began <= to).count()).max();
-        if ledger.manifest["lock"].is_object() && most.unwrap_or(0) as u64 > slots(&ledger.manifest["lock"]) {
-            ledger.breach(Check::WithinSlots, format!("{most:?} runs held the fleet's lock at once"));
+        if self.manifest["lock"].is_object() && most.unwrap_or(0) as u64 > slots(&self.manifest["lock"]) {
+            self.breach(Check::WithinSlots, format!("{most:?} runs held the fleet's lock at once"));
         }
     }
 }

@@ -9,14 +9,18 @@ use wvm_worklet::{
     wire::Parcel,
 };
 
-use crate::sim::Sim;
+use crate::{junction::Attempt, sim::Sim};
 
-impl Sim<'_> {
-    pub fn lie(&mut self, liar: usize, run: &Run) {
+impl Sim {
+    pub fn lie(&self, liar: usize, run: &Run) {
         let (mut envelope, signer) = (run.envelope().clone(), &self.cast.hosts[liar]);
-        let Some(last) = envelope.trail.pop().filter(|_| self.chance(self.weather.lies)) else { return };
+        let lies = self.weather.lock().lies;
+        let Some(last) = envelope.trail.pop().filter(|_| self.chance(lies)) else { return };
         let mut entry: Value = serde_json::from_slice(&last.body).expect("an entry is JSON");
         let victim = self.any_host();
+        let [Some(liars_node), Some(victims_node)] = [liar, victim].map(|host| self.fleet.node(self.name(host))) else {
+            return;
+        };
         let lies = [
             ("outcome", json!(["ok", "skipped", "failed", "undone", "interrupted"])),
             ("output", json!([null, 0, 3, 99, -1, {"epoch": i64::MAX}, {"host": self.name(victim), "moves": 1}])),
@@ -48,32 +52,28 @@ impl Sim<'_> {
                 json!([[{"remove": "s1"}], [{"insert": "spare", "on": self.name(victim)}], [{"replace": "s1", "with": "s0"}]]),
             ),
         ];
-        for (key, values) in
-            lies.sample(&mut self.dice, 2).take(1 + self.now.as_millis() as usize % 2).collect::<Vec<_>>()
-        {
-            entry["record"][key] =
-                values.as_array().and_then(|it| it.choose(&mut self.dice)).cloned().unwrap_or_default();
+        for _ in 0..self.roll(1..=2) {
+            let (key, values) = &lies[self.roll(0..lies.len())];
+            let value = values.as_array().and_then(|values| values.choose(&mut *self.dice.lock()));
+            entry["record"][key] = value.cloned().unwrap_or_default();
         }
         if self.chance(0.6) {
             entry["next"] = json!([self.name(victim)]);
         }
         envelope.trail.push(signer.sign(&serde_json::from_value::<Entry>(entry).expect("it is still an entry")));
         if let Ok(opened) = self.cast.verifier.open_envelope(envelope.clone()) {
-            let custody = Custody::take(opened, &self.view(liar));
+            let custody = Custody::take(opened, &liars_node.runs().world());
             custody.run().report(custody.situation());
         }
-        let Ok(run) = self.cast.verifier.admit(Parcel::Whole(envelope), self.name(liar), &self.view(victim)) else {
-            return self.ledger.counts.note("forgeries refused");
+        let world = victims_node.runs().world();
+        let Ok(run) = self.cast.verifier.admit(Parcel::Whole(envelope), self.name(liar), &world) else {
+            return self.count("forgeries refused");
         };
-        self.ledger.counts.note("lies that stayed within the charter");
-        let mut custody = Custody::take(run, &self.view(victim));
-        if let Next::Run(job) = custody.handle(Input::Wake, &self.view(victim)).next {
-            self.ledger.check_authority(
-                &self.cast.hosts[victim].identity,
-                custody.run(),
-                &job.0,
-                self.view(victim).now(),
-            );
+        self.count("lies that stayed within the charter");
+        let mut custody = Custody::take(run, &world);
+        if let Next::Run(job) = custody.handle(Input::Wake, &world).next {
+            let attempt = Attempt::of(&custody, &job.0);
+            self.ledger.lock().check_authority(&self.cast.hosts[victim].identity, &attempt, world.now());
         }
     }
 }

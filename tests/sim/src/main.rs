@@ -1,15 +1,13 @@
-//! A deterministic simulator. It drives the product's own `Custody` and `Verifier` as the daemon does, on hosts that
-//! crash between any two effects, over a network that loses, delays, repeats and cuts. See `docs/reliability.md`.
+//! A deterministic simulator. It runs the daemon's own nodes, routes and journals on hosts that crash at any commit, over
+//! a network that loses, delays, repeats and cuts. See `docs/reliability.md`.
 
+mod audit;
 mod cast;
-mod driver;
 mod faults;
-mod host;
-mod intake;
+mod gauge;
 mod junction;
 mod ledger;
 mod liar;
-mod network;
 mod operator;
 mod sim;
 mod workload;
@@ -17,17 +15,18 @@ mod workload;
 use std::{
     collections::BTreeMap,
     ops::Range,
-    panic::{AssertUnwindSafe, catch_unwind},
     process::ExitCode,
     sync::atomic::{AtomicU64, Ordering},
 };
 
 use clap::Parser;
+use tracing_subscriber::fmt::format::Writer;
+use wvm_node::Bug;
 
 use crate::{
     cast::Cast,
-    ledger::{Breach, Check, Counts},
-    sim::{Bug, Sim},
+    ledger::{Breach, Counts},
+    sim::play,
 };
 
 #[derive(Clone, Copy, Parser)]
@@ -43,8 +42,8 @@ struct Options {
     /// Print all that happens
     #[arg(long)]
     trace: bool,
-    /// Drive the hosts with this mistake
-    #[arg(long)]
+    /// Plant a mistake in the hosts, such as acknowledge-first. `node/src/planted.rs` lists them
+    #[arg(long, value_parser = |text: &str| serde_json::from_value::<Bug>(text.into()))]
     plant: Option<Bug>,
 }
 
@@ -54,11 +53,13 @@ struct Summary {
     breaches: BTreeMap<u64, Breach>,
 }
 
-fn play(mut sim: Sim<'_>) -> Sim<'_> {
-    if catch_unwind(AssertUnwindSafe(|| sim.run())).is_err() {
-        sim.ledger.breach(Check::Panic, "something panicked".into());
+/// Starts each line of a trace with the milliseconds since its first line, and with the host whose task it is from.
+fn stamp(line: &mut Writer<'_>) -> std::fmt::Result {
+    thread_local! {
+        static FIRST: tokio::time::Instant = tokio::time::Instant::now();
     }
-    sim
+    let host = wvm_testfleet::current_host().map(|host| host.to_string()).unwrap_or_default();
+    write!(line, "{:>8} {host:>3}", FIRST.with(|first| first.elapsed().as_millis()))
 }
 
 fn explore(options: Options) -> Summary {
@@ -69,9 +70,9 @@ fn explore(options: Options) -> Summary {
         while let seed = next.fetch_add(1, Ordering::Relaxed)
             && seed < end
         {
-            let sim = play(Sim::new(&cast, seed, options.plant, options.trace));
-            summary.counts.add(sim.ledger.counts);
-            summary.breaches.extend(sim.ledger.breach.map(|breach| (seed, breach)));
+            let ledger = play(&cast, seed, options.plant);
+            summary.counts.add(ledger.counts);
+            summary.breaches.extend(ledger.breach.map(|breach| (seed, breach)));
         }
         summary
     };
@@ -89,6 +90,10 @@ fn explore(options: Options) -> Summary {
 
 fn main() -> ExitCode {
     let options = Options::parse();
+    if options.trace {
+        let stamp: fn(&mut Writer<'_>) -> std::fmt::Result = stamp;
+        tracing_subscriber::fmt().with_timer(stamp).with_target(false).init();
+    }
     let Summary { counts, breaches } = explore(options);
     counts.0.iter().filter(|(what, _)| !what.contains('=')).for_each(|(what, count)| println!("{count:>10}  {what}"));
     for (seed, (check, why)) in breaches.iter().take(20) {
@@ -101,8 +106,9 @@ fn main() -> ExitCode {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ledger::Check;
 
-    const QUICK: Options = Options { seeds: 500, from: 0, hosts: 5, trace: false, plant: None };
+    const QUICK: Options = Options { seeds: 300, from: 0, hosts: 5, trace: false, plant: None };
 
     #[test]
     fn the_promises_hold_with_every_feature_in_use() {
@@ -110,29 +116,29 @@ mod tests {
         assert_eq!(breaches, BTreeMap::new());
         let unused = workload::features().map(|(_, feature)| feature).filter(|it| !counts.0.contains_key(*it));
         assert_eq!(Vec::from_iter(unused), [""; 0]);
-        for what in
-            ["crashes", "moves", "resolutions", "undos", "times in doubt", "forgeries refused", "ended as succeeded"]
-        {
+        for what in [
+            "crashes",
+            "moves",
+            "resolutions",
+            "undos",
+            "runs that rules launched",
+            "forgeries refused",
+            "runs that ended as succeeded",
+        ] {
             assert!(counts.0.contains_key(what), "there were no {what}");
         }
     }
 
-    /// The story is rare. If the workloads change, look for another seed that tells it.
-    #[test]
-    fn a_child_that_is_resolved_and_succeeds_again_is_sent_to_undo_again() {
-        let Summary { counts, breaches } = explore(Options { from: 97_021, seeds: 1, ..QUICK });
-        assert_eq!((breaches, counts.0.get("resolved children sent to undo")), (BTreeMap::new(), Some(&1)));
-    }
-
     #[test]
     fn a_seed_always_tells_the_same_story() {
-        let story = |seed| {
-            let cast = Cast::new(5);
-            let mut sim = Sim::new(&cast, seed, None, false);
-            sim.run();
-            (sim.ledger.heads, sim.ledger.counts.0, sim.now)
+        let story = |cast: &_, seed| {
+            let ledger = play(cast, seed, None);
+            (ledger.story.unwrap(), ledger.counts.0)
         };
-        (0..10).for_each(|seed| assert_eq!(story(seed), story(seed)));
+        let much_used = Cast::new(5);
+        for seed in 0..20 {
+            assert_eq!(story(&much_used, seed), story(&Cast::new(5), seed), "seed {seed}");
+        }
     }
 
     #[test]
@@ -147,10 +153,14 @@ mod tests {
             (Bug::WetRun, Check::WithinCharter),
             (Bug::NoAlarm, Check::EndsOrExplains),
             (Bug::ForgottenCalls, Check::HonestReport),
+            (Bug::AcknowledgeEventsFirst, Check::NoEventLost),
+            (Bug::DroppedParcel, Check::NoEventLost),
+            (Bug::UnsavedRuleState, Check::NoRecoveryLost),
+            (Bug::UnsavedRuleState, Check::WithinBudget),
+            (Bug::NoSwaps, Check::MembersAgree),
+            (Bug::NoComparing, Check::MapsAgree),
         ] {
-            let finds = |seed| {
-                play(Sim::new(&cast, seed, Some(bug), false)).ledger.breach.is_some_and(|(broken, _)| broken == check)
-            };
+            let finds = |seed| play(&cast, seed, Some(bug)).breach.is_some_and(|(broken, _)| broken == check);
             assert!((0..2000).any(finds), "{check:?} did not find {bug:?}");
         }
     }

@@ -1,184 +1,199 @@
-//! What people and gauges do meanwhile: launch, decide, cancel, resolve, reroute, move, restore, drain and freeze.
+//! What people do meanwhile, through the hosts' routes: launch, decide, cancel, resolve, reroute, move, restore, bind,
+//! drain and freeze.
 
-use rand::{RngExt as _, seq::IndexedRandom as _};
-use serde_json::{Value, json};
-use wvm_jacket::{MESSAGE, TUPLE};
-use wvm_types::{Digest, Event, Object, RunId, Selector, Span, to_json};
+use anyhow::Result;
+use rand::seq::IndexedRandom as _;
+use serde_json::json;
+use wvm_adapters::daemon::tuples::Tuple;
+use wvm_fleet::{Author, Binding, Meaning};
+use wvm_gauges::{Deployment, Directive};
+use wvm_protocol::{Binary, Cancellation, Drain, RunQuery, WaitQuery, routes};
+use wvm_testfleet::CallError;
+use wvm_types::{Digest, Effect, Object, RunId, Signed, Span, Time, to_json};
 use wvm_worklet::{
-    Amendment, Bounds, Cause, Charter, Decision, Mandate, PlacementOrder, Resolution, Run, World as _,
-    custody::{Arrival, Custody, Input, Order, Verb, receipt},
-    topics::{self, RecordChange},
+    Amendment, Charter, Decision, Mandate, PlacementOrder, Resolution, Run,
+    custody::{Arrival, Order, Verb},
 };
 
 use crate::{
     cast::{START, name},
-    driver::topic_record,
-    sim::{Happening, STORM, Sim},
+    sim::Sim,
     workload,
 };
 
-impl Sim<'_> {
-    pub fn plan_operators(&mut self) {
-        let (manifest, features) = workload::compose(&mut self.dice, self.hosts.len());
-        features.iter().for_each(|feature| self.ledger.counts.note(feature));
-        self.trace(0, format_args!("{manifest}"));
-        self.ledger.manifest = manifest;
-        for _ in 0..self.dice.random_range(1..=3) {
-            self.within(Span::seconds(3), |sim| sim.launch());
+/// What the simulated junctions are fetched as.
+const MODULE: &[u8] = b"a module";
+
+impl Sim {
+    /// What is done before the storm: choosing the worklet, binding its name, and for some seeds applying the gauge.
+    pub async fn prepare(&self) -> Result<()> {
+        let (manifest, features) = workload::compose(&mut *self.dice.lock(), self.cast.hosts.len());
+        for feature in features {
+            self.count(feature);
         }
-        for _ in 0..self.dice.random_range(0..40) {
-            let span = if self.chance(0.5) { Span::seconds(10) } else { STORM };
-            self.within(span, |sim| _ = sim.meddle());
+        tracing::info!("{manifest}");
+        self.ledger.lock().manifest = manifest;
+        self.insist(routes::BIND.json(&self.sign_primary(1, START - Span::minutes(60)))).await?;
+        if self.chance(0.4) {
+            self.upload(0).await?;
+            self.call(0, routes::APPLY.json(&self.sign_gauge()?)).await?;
+            self.ledger.lock().has_gauge = true;
+        }
+        Ok(())
+    }
+
+    pub fn plan_operators(&self) {
+        let has_gauge = self.ledger.lock().has_gauge;
+        for _ in 0..self.roll(usize::from(!has_gauge)..=3) {
+            self.within(Span::seconds(3), async |sim| sim.launch().await);
+        }
+        for _ in 0..self.roll(0..40) {
+            let span = if self.chance(0.5) { Span::seconds(10) } else { self.storm };
+            self.within(span, async |sim| Box::pin(sim.meddle()).await);
+        }
+        for _ in 0..if has_gauge { self.roll(5..40) } else { 0 } {
+            self.within(Span::of(self.storm.duration().mul_f32(0.99)), async |sim| sim.trouble().await);
         }
     }
 
-    fn launch(&mut self) {
-        let (host, target, dry_run) = (self.any_host(), self.any_host(), self.chance(0.05));
-        let (id, now, origin) =
-            (Digest::of(&self.ticket().to_le_bytes()).into(), self.view(host).now(), self.name(host));
-        let params = Object::from_iter([("host".into(), json!(self.name(target)))]);
-        let (mandate, params, cause) = if dry_run || self.chance(0.8) {
-            (Mandate::Once { id, origin: origin.clone(), dry_run }, params, None)
-        } else {
-            let (rate, gauge, rule) = ("9/1h".parse().expect("it is a rate"), name("g"), name("r"));
-            let (launchers, open, until) = (Selector::Host(origin.clone()), vec!["host".into()], START + Span::days(1));
-            let bounds =
-                Bounds { gauge, rule, action: String::new(), launchers, open, budget: rate, breaker: rate, until };
-            let event = Event::new("t", "/".into(), id.to_string(), now, origin.clone(), Value::Null);
-            (
-                Mandate::Template(bounds),
-                Object::new(),
-                Some(Cause { key: "k".into(), event, events: Vec::new(), params }),
-            )
-        };
-        let plan = workload::plan(&self.ledger.manifest).expect("it was composed to be valid");
-        let modules = plan.modules().into_iter().map(|key| (key, Digest::of(b""))).collect();
-        let charter =
-            self.cast.operators[0].sign(&Charter { manifest: plan.manifest, modules, params, issued: now, mandate });
-        if let Ok(run) = self.cast.verifier.launch(charter, cause, &self.view(host))
-            && !self.crashes(host)
-        {
-            self.ledger.launched.insert(run.id, (host, dry_run));
-            self.ledger.counts.note("runs");
-            self.adopt(host, run);
-        }
+    async fn upload(&self, host: usize) -> Result<(), CallError> {
+        self.call(host, routes::UPLOAD_MODULE.at(Digest::of(MODULE)).bytes(MODULE)).await.map(drop)
     }
 
-    fn adopt(&mut self, host: usize, run: Run) {
-        let task = self.task(host, Custody::take(run, &self.view(host)));
-        self.commit(&task, task.custody.claim());
-        self.start(task, Input::Wake);
+    pub fn sign_charter(&self, params: Object, issued: Time, mandate: Mandate) -> Signed {
+        let plan = workload::plan(&self.ledger.lock().manifest).expect("it was composed to be valid");
+        let modules = plan.modules().into_iter().map(|key| (key, Digest::of(MODULE))).collect();
+        self.cast.operators[0].sign(&Charter { manifest: plan.manifest, modules, params, issued, mandate })
+    }
+
+    /// Has `/services/db` lead to a host.
+    fn sign_primary(&self, host: usize, at: Time) -> Vec<Signed> {
+        let target = format!("/hosts/{}", self.name(host)).parse().expect("it is a query");
+        let name = "/services/db".parse().expect("it is a name");
+        let meaning = Some(Meaning::Alias(vec![target]));
+        vec![self.cast.operators[0].sign(&Binding { name, at, until: None, author: Author::Operator, meaning })]
+    }
+
+    /// The time on a host's clock, which an operator who works there signs with.
+    fn time_on(&self, host: usize) -> Time {
+        self.fleet.node(self.name(host)).map_or(self.now(), |node| node.env().now())
+    }
+
+    async fn launch(&self) -> Result<(), CallError> {
+        let host = self.any_host();
+        let id = Digest::of(&self.roll(0..u64::MAX).to_le_bytes()).into();
+        let dry_run = self.chance(0.05);
+        let params = Object::from_iter([("host".into(), json!(self.name(self.any_host())))]);
+        let mandate = Mandate::Once { id, origin: self.name(host).clone(), dry_run };
+        let charter = self.sign_charter(params, self.time_on(host), mandate);
+        self.ledger.lock().dry.extend(dry_run.then_some(id));
+        self.upload(host).await?;
+        self.call(host, routes::LAUNCH.query(&RunQuery::default()).json(&charter)).await?;
+        self.count("runs that operators launched");
+        self.ledger.lock().launched.insert(id, host);
+        Ok(())
     }
 
     /// Has each operator decide, sooner or later, if the run waits for that.
-    pub fn ask_people(&mut self, host: usize, run: &Run) {
-        let Some(approval) = run.awaited_approval().filter(|_| self.ledger.asked.insert(run.point())) else { return };
+    pub fn ask_people(&self, run: &Run) {
+        let Some(approval) = run.awaited_approval() else { return };
+        if !self.ledger.lock().asked.insert(run.point()) {
+            return;
+        }
         let input = Object::from_iter(approval.input.names().map(|name| (name.to_string(), json!(1))));
-        for operator in &self.cast.operators {
-            let (approve, delay, at) = (self.chance(0.9), self.dice.random_range(0..20_000), self.view(host).now());
-            let decision =
-                Decision { run: run.id, point: run.point(), approve, input: input.clone(), reason: None, at };
-            let (signed, key) =
-                (operator.sign(&decision), format!("{}{}", topics::decisions(run.point()), operator.identity.name));
-            if self.chance(0.8) && self.cast.verifier.decision(run, &signed).is_ok() {
-                self.ledger.approved.extend(approve.then(|| (run.id, run.due_step().unwrap_or_default().to_owned())));
-                self.after(
-                    delay,
-                    Happening::TopicRecord(host, topic_record(topics::run(run.id), key, to_json(&signed))),
-                );
-            }
+        for operator in self.cast.operators.iter().filter(|_| self.chance(0.8)) {
+            let approve = self.chance(0.9);
+            let decision = Decision {
+                run: run.id,
+                point: run.point(),
+                approve,
+                input: input.clone(),
+                reason: None,
+                at: self.now(),
+            };
+            let signed = operator.sign(&decision);
+            let approved = (run.id, run.due_step().unwrap_or_default().to_owned());
+            self.within(Span::seconds(20), async move |sim| {
+                sim.ledger.lock().approved.extend(approve.then_some(approved));
+                sim.insist(routes::DECIDE.json(&signed)).await
+            });
         }
     }
 
-    pub fn raise(&mut self, host: usize, kind: &str, data: Value) {
-        let event = Event::new(
-            kind,
-            "/".into(),
-            self.ticket().to_string(),
-            self.view(host).now(),
-            self.name(host).clone(),
-            data,
-        );
-        self.hosts[host].disk.events.push(event);
-        self.ring(host, &topics::event(kind));
+    /// A copy of a run that some host holds. It is a resident more often than by chance.
+    fn choose_custody(&self) -> Option<(usize, Run)> {
+        let ledger = self.ledger.lock();
+        let all = Vec::from_iter(&ledger.held);
+        let residents = Vec::from_iter(all.iter().copied().filter(|(_, run)| run.resident().is_some()));
+        let among = if residents.is_empty() || self.chance(0.4) { all } else { residents };
+        among.choose(&mut *self.dice.lock()).map(|((host, _), run)| (*host, (*run).clone()))
     }
 
-    /// Does one thing to the fleet, or to a copy of a run that some host holds.
-    fn meddle(&mut self) -> Option<()> {
+    /// Does one thing to the fleet, or to a copy of a run.
+    async fn meddle(&self) -> Result<()> {
+        let Some((host, run)) = self.choose_custody() else { return Ok(()) };
         let other = self.any_host();
-        let up = self.hosts.iter().enumerate().filter(|(_, host)| host.is_up);
-        let stays = Vec::from_iter(
-            up.flat_map(|(index, host)| host.disk.stays.iter().map(move |(key, it)| (index, key, &it.run))),
-        );
-        let residents = Vec::from_iter(stays.iter().filter(|(.., run)| run.resident().is_some()).copied());
-        let among = if residents.is_empty() || self.dice.random_bool(0.4) { stays } else { residents };
-        let (host, key, run) =
-            among.choose(&mut self.dice).map(|(host, key, run)| (*host, key.to_string(), (*run).clone()))?;
-        match (self.dice.random_range(0..40), run.resident()) {
-            (0, _) => self.tell_all(&topic_record(topics::run(run.id), topics::CANCEL.into(), Vec::new())),
-            (1 | 2, _) => self.resolve(other, run.id)?,
-            (3..=5, _) => self.reroute(&run, other),
-            (6 | 7, _) => {
-                self.primary = other;
-                (0..self.hosts.len()).for_each(|host| self.ring(host, topics::NAMES));
+        match (self.roll(0..40), run.resident()) {
+            (0, _) => {
+                let signed = self.cast.operators[0].sign(&Cancellation { run: run.id });
+                self.call(other, routes::CANCEL.json(&signed)).await?;
+                self.count("cancellations");
+                self.ledger.lock().cancelled.insert(run.id);
             }
-            (8, _) => {
-                self.post(host, topic_record(topics::DRAIN.into(), topics::DRAIN.into(), Vec::new()));
-                self.ring(host, topics::NAMES);
-            }
-            (9, _) => {
-                self.hosts[host].is_frozen = true;
-                self.within(Span::seconds(20), move |sim| {
-                    sim.hosts[host].is_frozen = false;
-                    sim.ring(host, topics::MAINTENANCE);
-                });
-            }
-            (10..=29, Some(id)) => self.order((host, &key), id, other)?,
-            (roll, _) => {
-                self.raise(host, ["go", "go", "stop", &format!("{TUPLE}jobs")][roll % 4], json!({"ok": roll % 3 > 0}))
-            }
+            (1 | 2, _) => self.resolve(other, run.id).await?,
+            (3..=5, _) => self.reroute(run.id, other).await?,
+            (6 | 7, _) => drop(self.call(host, routes::BIND.json(&self.sign_primary(other, self.now()))).await?),
+            (8, _) => _ = self.call(host, routes::DRAIN.json(&Drain { draining: true })).await?,
+            (9, _) => self.freeze(host, other).await?,
+            (10..=29, Some(id)) => self.order(host, id, other).await?,
+            (roll, _) if roll % 4 == 3 => self.put_tuple(host).await?,
+            (roll, _) => drop(self.emit(host, ["go", "go", "stop"][roll % 4], json!({"ok": roll % 3 > 0})).await),
         }
-        Some(())
+        Ok(())
+    }
+
+    async fn put_tuple(&self, host: usize) -> Result<()> {
+        let Some(node) = self.fleet.node(self.name(host)) else { return Ok(()) };
+        let tuple = Tuple { value: json!(self.now()), expires: None };
+        node.tuple_stores()
+            .perform(&name("jobs"), Effect::Change, Box::new(|store, _| store.set("job", Some(tuple))))
+            .await
+    }
+
+    /// Freezes a host through another, and thaws it later.
+    async fn freeze(&self, host: usize, through: usize) -> Result<(), CallError> {
+        let request = |directive: Directive, issued: Time| {
+            let deployment = Deployment::removal(directive.name(), issued);
+            let deployment = Deployment { directive: Some(directive), ..deployment };
+            routes::ISSUE_DIRECTIVE.json(&self.cast.operators[0].sign(&deployment))
+        };
+        let host = Some(self.name(host).clone());
+        // Both are dated well before any host's clock, and in their order.
+        let issued = self.now() - Span::minutes(30);
+        let thaw = request(Directive::Thaw { host: host.clone() }, issued + Span::millis(1));
+        self.within(Span::seconds(20), async |sim| sim.insist(thaw).await);
+        self.call(through, request(Directive::Freeze { host, reason: None }, issued)).await.map(drop)
     }
 
     /// Takes the run over from the latest that the hosts which answer know of it.
-    fn resolve(&mut self, host: usize, id: RunId) -> Option<()> {
-        let answering = Vec::from_iter((0..self.hosts.len()).filter(|it| self.dice.random_bool(0.8) || *it == host));
-        let disks = answering.iter().map(|it| &self.hosts[*it]).filter(|it| it.is_up).map(|it| &it.disk);
-        let known = disks.flat_map(|disk| {
-            let held = disk.stays.values().filter(|it| it.run.id == id && it.run.is_whole());
-            held.map(|it| (&it.run, &it.situation)).chain(disk.news.get(&id).map(|(run, situation)| (run, situation)))
-        });
-        let run = known.max_by_key(|(run, situation)| run.rank(situation))?.0.clone();
-        let (at, retry) = (self.view(host).now(), self.chance(0.6));
-        let resolution = Resolution { run: id, point: run.point(), host: self.name(host).clone(), retry, at };
-        let run = self.cast.verifier.resolve(run, self.cast.operators[0].sign(&resolution), &self.view(host)).ok()?;
-        if !self.hosts[host].is_up || self.hosts[host].disk.epoch(&run) >= run.epoch() {
-            return None;
-        }
-        self.trace(host, format_args!("resolves {id} from {}", run.trail.len()));
-        self.ledger.counts.note("resolutions");
-        self.ledger.resolved.insert(id);
-        self.supersede(host, &run, run.epoch());
-        self.tell_all(&topic_record(
-            topics::run(id),
-            format!("{}{}", topics::EPOCHS, run.epoch()),
-            to_json(&run.epoch()),
-        ));
-        for other in 0..self.hosts.len() {
-            let stays =
-                self.hosts[other].disk.stays.values().filter(|it| it.run.id == id && it.run.epoch() < run.epoch());
-            for resident in Vec::from_iter(stays.filter_map(|it| it.run.resident()).filter(|it| !run.will_collect(*it)))
-            {
-                self.tell(host, other, Order { resident, verb: Verb::Cancel, at }.topic_record(self.name(host), at));
-            }
-        }
-        self.adopt(host, run);
-        Some(())
+    async fn resolve(&self, host: usize, id: RunId) -> Result<()> {
+        let report = self.call(host, routes::RUN.at(id).query(&RunQuery::default())).await?;
+        let point = self.cast.verifier.open(&report.receipt.unwrap_or_default())?.point();
+        let resolution = Resolution {
+            run: id,
+            point,
+            host: self.name(host).clone(),
+            retry: self.chance(0.6),
+            at: self.time_on(host),
+        };
+        self.ledger.lock().resolved.insert(id);
+        self.call(host, routes::RESOLVE.json(&self.cast.operators[0].sign(&resolution))).await?;
+        self.count("resolutions");
+        Ok(())
     }
 
-    fn reroute(&mut self, run: &Run, host: usize) {
-        let (on, at) = (self.name(host), self.now);
+    async fn reroute(&self, run: RunId, host: usize) -> Result<()> {
+        let on = self.name(host);
         let edits = [
             json!({"insert": "spare", "on": on}),
             json!({"insert": "spare", "before": "s1"}),
@@ -187,60 +202,49 @@ impl Sim<'_> {
             json!({"redirect": "s1", "on": on}),
             json!({"set": {"note": 1}}),
         ];
-        let edits = Vec::from_iter(edits.choose(&mut self.dice).and_then(|it| serde_json::from_value(it.clone()).ok()));
-        let signed = self.cast.operators[1].sign(&Amendment { run: run.id, edits, at });
-        let key = format!("{}{:020}/{}", topics::AMENDMENTS, at.as_millis(), signed.digest());
-        self.tell_all(&topic_record(topics::run(run.id), key, to_json(&signed)));
+        let edit = serde_json::from_value(edits[self.roll(0..edits.len())].clone())?;
+        let signed = self.cast.operators[1].sign(&Amendment { run, edits: vec![edit], at: self.now() });
+        self.call(host, routes::AMEND.query(&WaitQuery { wait: Some(Span::ZERO) }).json(&signed)).await?;
+        Ok(())
     }
 
     /// A message, an order or a placement order for a resident.
-    fn order(&mut self, (host, key): (usize, &str), resident: RunId, other: usize) -> Option<()> {
-        let (topic, at, operator) = (topics::resident(resident), self.view(host).now(), &self.cast.operators[0]);
-        let has = |key: &str| self.hosts[host].disk.read(&topic, key).next().is_some();
-        if [topics::LEAVING, topics::PLACEMENT_ORDER, topics::END].into_iter().any(has) {
-            return None;
-        }
-        let saved = self.pack(host, &self.hosts[host].disk.stays[key])?.encode();
-        let placement_order = |verb, host: Option<usize>, saved: Option<&[u8]>| {
-            let host = host.map(|host| self.name(host).clone());
-            operator.sign(&PlacementOrder { resident, verb, at, host, checkpoint: saved.map(Digest::of) })
+    async fn order(&self, host: usize, resident: RunId, other: usize) -> Result<()> {
+        let operator = &self.cast.operators[0];
+        let place = async |at: usize, verb, to: Option<usize>, checkpoint: &[u8]| {
+            let order = PlacementOrder {
+                resident,
+                verb,
+                at: self.time_on(at),
+                host: to.map(|to| self.name(to).clone()),
+                checkpoint: (!checkpoint.is_empty()).then(|| Digest::of(checkpoint)),
+            };
+            let signed = operator.sign(&order);
+            {
+                let mut ledger = self.ledger.lock();
+                let placed = if verb == Arrival::Copied { signed.digest().into() } else { resident };
+                ledger.ordered.extend(to.map(|to| (placed, to)));
+                ledger.copies.extend((verb == Arrival::Copied).then_some(placed));
+                ledger.restored.extend((verb == Arrival::Restored).then_some(placed));
+            }
+            self.call(at, routes::PLACE_RESIDENT.bytes([&to_json(&signed), &b"\n"[..], checkpoint].concat())).await
         };
-        let [moved, copied, restored] = [
-            placement_order(Arrival::Moved, Some(other), None),
-            placement_order(Arrival::Copied, Some(other), Some(&saved)),
-            placement_order(Arrival::Restored, None, Some(&saved)),
-        ];
-        match self.dice.random_range(0..16) {
-            0..=3 => {
-                self.ledger.ordered.insert((resident, other));
-                self.post(host, topic_record(topic, topics::PLACEMENT_ORDER.into(), to_json(&moved)));
-            }
-            4 if self.hosts[other].is_up => {
-                let copy = self.cast.verifier.admit_copy(&copied, &saved, &self.view(other)).ok()?;
-                self.ledger.ordered.insert((copy.run.resident()?, other));
-                self.ledger.copies.extend(copy.run.resident());
-                self.house(other, copy)?.ok()?;
-            }
-            5 => {
-                self.ledger.restored.insert(resident);
-                self.hosts[host].disk.perform(&RecordChange::Put(topic_record(
-                    topic.clone(),
-                    topics::CHECKPOINT.into(),
-                    saved,
-                )));
-                self.post(host, topic_record(topic, topics::PLACEMENT_ORDER.into(), to_json(&restored)));
-            }
+        let checkpoint = async || self.call(host, routes::CHECKPOINT.at(resident)).await.map(|Binary(bytes)| bytes);
+        match self.roll(0..16) {
+            0..=3 => _ = place(host, Arrival::Moved, Some(other), &[]).await?,
+            4 => _ = place(other, Arrival::Copied, Some(other), &checkpoint().await?).await?,
+            5 => _ = place(host, Arrival::Restored, None, &checkpoint().await?).await?,
             roll @ 6..=9 => {
                 let verb = [Verb::Pause, Verb::Resume, Verb::Wake, Verb::Cancel][roll - 6];
-                self.post(host, Order { resident, verb, at }.topic_record(&operator.identity.name, at));
+                let order = operator.sign(&Order { resident, verb, at: self.now() });
+                self.call(other, routes::ORDER_RESIDENT.json(&order)).await?;
             }
             _ => {
-                let id = self.ticket().to_string();
-                let key = format!("{}{id:0>20}/{}", topics::MESSAGES, receipt(&operator.identity.name, &id));
-                let event = Event::new(MESSAGE, "/".into(), id, at, self.name(host).clone(), Value::Null);
-                self.post(host, topic_record(topic, key, to_json(&event)));
+                let to = if self.chance(0.5) { "/services/x".into() } else { format!("/residents/{resident}") };
+                let message = serde_json::from_value(json!({"to": to, "reply": false, "timeout": "2s"}))?;
+                self.call(other, routes::SEND.json(&message)).await?;
             }
         }
-        Some(())
+        Ok(())
     }
 }

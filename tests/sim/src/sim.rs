@@ -1,153 +1,200 @@
-//! The fleet, its clock, and the queue of what is to happen.
+//! One seed: a fleet starts in calm weather, goes through a storm of faults and operators, and is audited as it settles.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    fmt,
-    rc::Rc,
+    sync::{Arc, Weak},
+    time::Duration,
 };
 
-use rand::{RngExt as _, SeedableRng as _, rngs::Xoshiro256PlusPlus};
+use parking_lot::Mutex;
+use rand::{RngExt as _, SeedableRng as _, distr::uniform::SampleRange, rngs::Xoshiro256PlusPlus};
+use tokio::time::sleep;
+use wvm_fleet::MemberFlags;
+use wvm_node::Bug;
+use wvm_protocol::{Answer, Request};
+use wvm_testfleet::{CallError, Discovery, Scheduler, TestFleet};
 use wvm_types::{Name, Span, Time};
-use wvm_worklet::{custody::Input, topics::TopicRecord};
 
 use crate::{
-    cast::{Cast, START},
+    cast::{Cast, START, name},
     faults::Weather,
-    host::{Host, View},
+    junction::Attempt,
     ledger::{Check, Ledger},
-    network::Request,
 };
 
-/// How long faults and operators are at work.
-pub const STORM: Span = Span::seconds(60);
 /// By then all that can expire has, and its grace has run out.
 const END: Span = Span::minutes(30);
+const AUDIT_EVERY: Duration = Duration::from_secs(4);
 /// For each host.
-const MOST_HAPPENINGS: usize = 20_000;
+const MOST_TURNS: u64 = 1_000_000;
 
-/// A mistake that a daemon could make in driving custody.
-#[derive(Clone, Copy, Debug, PartialEq, clap::ValueEnum)]
-pub enum Bug {
-    /// Takes a request that was not answered for one that was not sent
-    SilenceMeansNo,
-    /// Acknowledges a worklet before committing it
-    AcknowledgeFirst,
-    /// Begins a change without committing its mark
-    UnsavedMark,
-    /// Goes on before an undo has taken effect
-    HastyUndo,
-    /// Keeps the leases of locks in memory alone
-    UnsavedLease,
-    /// Runs the junctions of a dry run in earnest
-    WetRun,
-    /// Does not wake a parked run at its time
-    NoAlarm,
-    /// Leaves the calls of an attempt that failed out of its record
-    ForgottenCalls,
+pub struct Sim {
+    pub cast: Arc<Cast>,
+    pub fleet: Arc<TestFleet>,
+    pub bug: Option<Bug>,
+    pub dice: Mutex<Xoshiro256PlusPlus>,
+    /// How long faults and operators are at work.
+    pub storm: Span,
+    pub weather: Mutex<Weather>,
+    /// The links that are cut, each from its first host to its second.
+    pub cuts: Mutex<BTreeSet<(usize, usize)>>,
+    /// The attempt that each task is making, by the task's number.
+    pub attempts: Mutex<BTreeMap<u64, Arc<Attempt>>>,
+    pub ledger: Arc<Mutex<Ledger>>,
+    /// Each task that is yet to do something to the fleet has a clone.
+    actors: Arc<()>,
+    pub me: Weak<Self>,
 }
 
-/// A task at one of its turns. What is addressed to an earlier turn, or to an earlier life of the host, is dropped.
-#[derive(Clone, Debug)]
-pub struct Address {
-    pub host: usize,
-    pub key: String,
-    pub ticket: u64,
+/// Tells one seed's story, and gives its ledger.
+pub fn play(cast: &Arc<Cast>, seed: u64, bug: Option<Bug>) -> Ledger {
+    let ledger = Arc::<Mutex<Ledger>>::default();
+    let story = |scheduler| Sim::new(cast.clone(), scheduler, seed, bug, ledger.clone()).run();
+    let ended = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| {
+        Scheduler::run(Some(seed), MOST_TURNS * cast.hosts.len() as u64, story)
+    }));
+    let mut ledger = std::mem::take(&mut *ledger.lock());
+    match ended {
+        Ok(Ok(Ok(()))) => {}
+        Ok(Ok(Err(why))) => ledger.breach(Check::Panic, format!("{why:#}")),
+        Ok(Err(why)) => ledger.breach(Check::EndsOrExplains, format!("{why:#}")),
+        Err(_) => ledger.breach(Check::Panic, "something panicked".into()),
+    }
+    ledger
 }
 
-pub enum Happening {
-    Turn(Address, Input),
-    Arrival(Rc<Request>),
-    TopicRecord(usize, TopicRecord),
-    /// Whatever else is to happen later.
-    Call(Box<dyn FnOnce(&mut Sim<'_>)>),
-}
-
-pub struct Sim<'a> {
-    pub cast: &'a Cast,
-    pub dice: Xoshiro256PlusPlus,
-    /// The true time. Each host has its own.
-    pub now: Time,
-    pub hosts: Vec<Host>,
-    pub weather: Weather,
-    /// From the first host to the second.
-    pub cuts: BTreeSet<(usize, usize)>,
-    /// The host that `/services/db` leads to.
-    pub primary: usize,
-    pub ledger: Ledger,
-    bug: Option<Bug>,
-    traces: bool,
-    queue: BTreeMap<(Time, u64), Happening>,
-    tickets: u64,
-}
-
-impl<'a> Sim<'a> {
-    pub fn new(cast: &'a Cast, seed: u64, bug: Option<Bug>, traces: bool) -> Self {
+impl Sim {
+    fn new(
+        cast: Arc<Cast>,
+        scheduler: Arc<Scheduler>,
+        seed: u64,
+        bug: Option<Bug>,
+        ledger: Arc<Mutex<Ledger>>,
+    ) -> Arc<Self> {
         let mut dice = Xoshiro256PlusPlus::seed_from_u64(seed);
-        let weather = Weather::choose(&mut dice);
-        let hosts = cast.hosts.iter().map(|_| Host::new(&weather, &mut dice)).collect();
-        let (cuts, ledger, queue) = Default::default();
-        Self { cast, dice, now: START, hosts, weather, cuts, primary: 1, ledger, bug, traces, queue, tickets: 0 }
+        Arc::new_cyclic(|me: &Weak<Self>| {
+            let mut fleet =
+                TestFleet::new(scheduler, me.clone(), cast.trust.clone(), START, Discovery::Gossip).with_seed(seed);
+            for (index, signer) in cast.hosts.iter().enumerate() {
+                let interest = Vec::from_iter((index == 2).then(|| name("w"))).into();
+                fleet.add_host(signer.clone(), MemberFlags { interest, ..MemberFlags::default() }, true);
+            }
+            Self {
+                fleet: Arc::new(fleet),
+                storm: Span::seconds([10, 25, 60][dice.random_range(0..3)]),
+                dice: Mutex::new(dice),
+                weather: Mutex::default(),
+                cuts: Mutex::default(),
+                attempts: Mutex::default(),
+                actors: Arc::default(),
+                me: me.clone(),
+                cast,
+                bug,
+                ledger,
+            }
+        })
     }
 
-    pub fn run(&mut self) {
+    async fn run(self: Arc<Self>) -> anyhow::Result<()> {
+        let weather = Weather::choose(&mut *self.dice.lock());
+        for host in 0..self.cast.hosts.len() {
+            self.fleet.step_clock(self.name(host), self.roll(-weather.skew..=weather.skew));
+            self.fleet.start(self.name(host)).await?;
+        }
+        while self.find_disagreement().is_some() && self.now() < START + Span::minutes(1) {
+            sleep(Duration::from_millis(250)).await;
+        }
+        self.prepare().await?;
+
+        *self.weather.lock() = weather;
         self.plan_faults();
         self.plan_operators();
-        for _ in 0..MOST_HAPPENINGS * self.hosts.len() {
-            let next =
-                self.queue.pop_first().filter(|((time, _), _)| *time < START + END && self.ledger.breach.is_none());
-            let Some(((time, _), happening)) = next else { return self.audit() };
-            self.now = time;
-            match happening {
-                Happening::Turn(address, input) => self.turn(&address, input),
-                Happening::Arrival(request) => self.arrive(&request),
-                Happening::TopicRecord(host, topic_record) if self.hosts[host].is_up => self.post(host, topic_record),
-                // Whoever tells all hosts goes on trying.
-                Happening::TopicRecord(..) => self.after(3000, happening),
-                Happening::Call(call) => call(self),
-            }
+        sleep(self.storm.duration()).await;
+        *self.weather.lock() = Weather::default();
+        self.ledger.lock().unhealthy.clear();
+
+        self.settle(Self::audit).await?;
+        if self.chance(0.2) {
+            self.lose_a_host();
+            self.settle(|sim| Ok(sim.find_disagreement())).await?;
         }
-        self.ledger.breach(Check::EndsOrExplains, "it goes round and round".into());
+        if let Some(why) = self.fleet.task_failure() {
+            self.ledger.lock().breach(Check::Panic, why);
+        }
+        self.ledger.lock().note_story(&(self.now(), self.fleet.scheduler().turns()));
+        Ok(())
     }
 
-    pub fn ticket(&mut self) -> u64 {
-        self.tickets += 1;
-        self.tickets
+    /// Waits until `audit` finds nothing amiss. What it still finds at the end is a breach.
+    async fn settle(&self, audit: impl Fn(&Self) -> anyhow::Result<Option<(Check, String)>>) -> anyhow::Result<()> {
+        let end = self.now() + END;
+        while self.ledger.lock().breach.is_none() {
+            let is_over = self.now() >= end;
+            if is_over || Arc::strong_count(&self.actors) == 1 {
+                match audit(self)? {
+                    None => break,
+                    Some((check, why)) if is_over => self.ledger.lock().breach(check, why),
+                    Some(_) => {}
+                }
+            }
+            sleep(AUDIT_EVERY).await;
+        }
+        Ok(())
     }
 
-    pub fn after(&mut self, millis: i64, happening: Happening) {
-        let place = (Time::from_millis(self.now.as_millis().saturating_add(millis.max(0))), self.ticket());
-        self.queue.insert(place, happening);
+    /// The true time. Each host has its own.
+    pub fn now(&self) -> Time {
+        self.fleet.now()
     }
 
-    /// Calls this at some time within a span from now.
-    pub fn within(&mut self, span: Span, call: impl FnOnce(&mut Sim<'_>) + 'static) {
-        let millis = self.dice.random_range(0..=span.as_millis());
-        self.after(millis, Happening::Call(Box::new(call)));
+    /// Does something at some time within a span from now. The audit waits for it.
+    pub fn within<F: Future + Send>(&self, span: Span, act: impl FnOnce(Arc<Self>) -> F + Send + 'static) {
+        let Some(sim) = self.me.upgrade() else { return };
+        let delay = Duration::from_millis(self.roll(0..=span.as_millis().unsigned_abs()));
+        let actor = self.actors.clone();
+        self.fleet.scheduler().spawn(async move {
+            sleep(delay).await;
+            act(sim).await;
+            drop(actor);
+        });
     }
 
-    pub fn chance(&mut self, share: f64) -> bool {
-        self.dice.random_bool(share)
+    pub fn roll<T: rand::distr::uniform::SampleUniform>(&self, range: impl SampleRange<T>) -> T {
+        self.dice.lock().random_range(range)
     }
 
-    pub fn any_host(&mut self) -> usize {
-        self.dice.random_range(0..self.hosts.len())
+    pub fn chance(&self, share: f64) -> bool {
+        share > 0.0 && self.dice.lock().random_bool(share)
     }
 
-    pub fn has(&self, bug: Bug) -> bool {
-        self.bug == Some(bug)
+    pub fn any_host(&self) -> usize {
+        self.roll(0..self.cast.hosts.len())
     }
 
-    pub fn name(&self, host: usize) -> &'a Name {
+    pub fn name(&self, host: usize) -> &Name {
         &self.cast.hosts[host].identity.name
     }
 
-    pub fn view(&self, host: usize) -> View<'_> {
-        View { sim: self, index: host }
+    pub fn count(&self, what: &str) {
+        self.ledger.lock().counts.note(what);
     }
 
-    pub fn trace(&self, host: usize, what: fmt::Arguments<'_>) {
-        if self.traces {
-            println!("{:>8} h{host} {what}", self.now.since(START).as_millis());
+    /// Sends a request as the first operator.
+    pub async fn call<A: Answer>(&self, host: usize, request: Request<A>) -> Result<A, CallError> {
+        let path = request.path.clone();
+        let answer = self.fleet.call(&self.cast.operators[0].identity, self.name(host), request).await;
+        tracing::info!("asked h{host} for {path}: {:?}", answer.as_ref().map(|_| ()));
+        answer
+    }
+
+    /// Sends a request to one host after another until one has done it or refused it.
+    pub async fn insist<A: Answer>(&self, request: Request<A>) -> Result<A, CallError> {
+        loop {
+            match self.call(self.any_host(), request.clone()).await {
+                Err(CallError::Unknown(_)) => {}
+                answer => return answer,
+            }
+            sleep(Duration::from_secs(1)).await;
         }
     }
 }

@@ -12,13 +12,11 @@ use wvm_types::{
 };
 
 use super::{Exit, Output, paint, render};
-use crate::{
-    author::{
-        BUILT_FILE, BundleFiles, GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, build, run_tests,
-        scaffold,
-    },
-    config::HostFile,
-    files,
+use crate::config::HostFile;
+use wvm_author::files;
+use wvm_author::{
+    BUILT_FILE, BundleFiles, GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, build, run_tests,
+    scaffold,
 };
 
 #[derive(Args)]

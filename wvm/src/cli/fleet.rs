@@ -222,7 +222,7 @@ pub struct Join {
 impl Join {
     pub(super) async fn main(self) -> Result<Exit> {
         let token = if self.token == "-" {
-            crate::files::text("/dev/stdin".as_ref(), wvm_types::limits::FILE_BYTES)?
+            wvm_author::files::text("/dev/stdin".as_ref(), wvm_types::limits::FILE_BYTES)?
         } else {
             self.token
         };

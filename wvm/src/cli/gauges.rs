@@ -16,10 +16,8 @@ use wvm_types::{
 };
 
 use super::{Exit, Remote, paint};
-use crate::{
-    author::{GaugeFiles, Own},
-    operator::Operator,
-};
+use crate::operator::Operator;
+use wvm_author::{GaugeFiles, Own};
 
 const FIRST_SAMPLES: Duration = Duration::from_secs(3);
 

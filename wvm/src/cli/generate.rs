@@ -80,7 +80,7 @@ impl Generate {
                 println!("{}", String::from_utf8(script)?);
                 return Ok(Exit::Succeeded);
             }
-            Self::Openapi => crate::daemon::openapi(),
+            Self::Openapi => wvm_api::openapi(),
             Self::Operations => json!({"operations": Value::from_iter(operations().map(describe))}),
             Self::WorkletSchema => schema::<wvm_worklet::Manifest>(),
             Self::GaugeSchema => schema::<wvm_gauges::GaugeSpec>(),

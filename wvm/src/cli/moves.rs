@@ -17,10 +17,8 @@ use wvm_types::{
 use wvm_worklet::{PlacementOrder, VerifiedResident, Verifier, custody::Arrival, topics, wire::Snapshot};
 
 use super::{Exit, Remote, names::look_up, paint};
-use crate::{
-    files,
-    operator::{Operator, Trouble},
-};
+use crate::operator::{Operator, Trouble};
+use wvm_author::files;
 
 const LOOK_EVERY: Duration = Duration::from_millis(20);
 /// How long one that follows a name is given to leave a drained host. It does so only if the name has another.

@@ -13,7 +13,7 @@ use wvm_types::{
 use wvm_worklet::{Step, Target, Visit};
 
 use super::{Exit, Remote, paint, runs::Launch};
-use crate::author::{
+use wvm_author::{
     Own,
     chart::{Edge, Stop, chart, describe_target},
 };

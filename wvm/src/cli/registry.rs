@@ -10,7 +10,7 @@ use wvm_registry::oci::{self, Address, Layer};
 use wvm_types::text::{join, printable};
 
 use super::{Exit, Output};
-use crate::author::{BundleFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, artifact};
+use wvm_author::{BundleFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, artifact};
 
 #[derive(Args)]
 pub struct Push {

@@ -12,10 +12,10 @@ use wvm_worklet::{Report, Status};
 
 use super::{Exit, Follower, Remote, given, paint, pair, render, stop_signal};
 use crate::{
-    author::{Own, Worklet},
     operator::{Operator, Trouble},
     profile,
 };
+use wvm_author::{Own, Worklet};
 
 /// A worklet and its parameters.
 #[derive(Args)]

@@ -19,11 +19,9 @@ use wvm_types::{
 };
 
 use super::{Exit, Remote, gauges::warn_pending, paint};
-use crate::{
-    author::{BundleFiles, Own, Trial},
-    files,
-    operator::Operator,
-};
+use crate::operator::Operator;
+use wvm_author::files;
+use wvm_author::{BundleFiles, Own, Trial};
 
 #[derive(Args)]
 pub struct Schema {
@@ -145,7 +143,7 @@ async fn show(remote: &Remote, name: &str) -> Result<Exit> {
     remote.output.show(&shown, |_| {
         println!("{} ({})", paint::bold(&listing), listing.digest.short());
         describe(&bundle);
-        for (name, text) in [(&crate::author::SCHEMA_FILE.to_owned(), &own)].into_iter().chain(&files) {
+        for (name, text) in [(&wvm_author::SCHEMA_FILE.to_owned(), &own)].into_iter().chain(&files) {
             println!("\n{}", paint::bold(printable(name)));
             text.lines().for_each(|line| println!("  {}", printable(&line.replace('\t', "    "))));
         }

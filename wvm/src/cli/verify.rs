@@ -14,7 +14,7 @@ use wvm_types::{
 use wvm_worklet::{Report, Run, Situation, Stage, Status, Verifier};
 
 use super::{Exit, Home, Output, paint};
-use crate::files;
+use wvm_author::files;
 
 #[derive(Args)]
 pub struct Verify {

@@ -2,14 +2,15 @@
 
 mod listener;
 
+use bytesize::ByteSize;
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
     sync::Arc,
 };
+use wvm_node::Limits;
 
 use anyhow::Result;
-use bytesize::ByteSize;
 use schemars::JsonSchema;
 use serde::Deserialize;
 use wvm_adapters::{AdaptersSpec, Grant, SecretSource, Secrets};
@@ -19,7 +20,7 @@ use wvm_types::{Export, Labels, Name, Problems, Several, Short, Span, limits};
 
 use self::listener::ListenerSpec;
 pub use self::listener::{Endpoint, Listening};
-use crate::files;
+use wvm_author::files;
 
 pub const DEFAULT_PORT: u16 = 7400;
 /// In the state folder: the hosts that `wvm join` heard of, for a file that has no `peers`.
@@ -134,40 +135,6 @@ impl Nats {
             _ if self.user.is_some() != self.password.is_some() => Err("`user` and `password` go together".into()),
             Some(ca) if !ca.is_file() => Err(format!("there is no file {}", ca.display())),
             _ => self.servers().map(drop),
-        }
-    }
-}
-
-#[derive(Clone, Copy, Deserialize, JsonSchema)]
-#[serde(default, deny_unknown_fields)]
-pub struct Limits {
-    #[schemars(with = "String")]
-    pub module_cache: ByteSize,
-    #[schemars(with = "String")]
-    pub compiled_cache: ByteSize,
-    #[schemars(with = "String")]
-    pub junction_memory: ByteSize,
-    /// The processor time that compiling one module may take.
-    pub compile_time: Span,
-    /// How many steps run at once.
-    pub junctions: usize,
-    /// How many runs are held in memory.
-    pub runs: usize,
-    pub history: Span,
-    pub audit: Span,
-}
-
-impl Default for Limits {
-    fn default() -> Self {
-        Self {
-            module_cache: ByteSize::mib(256),
-            compiled_cache: ByteSize::mib(64),
-            junction_memory: ByteSize::mib(64),
-            compile_time: Span::minutes(1),
-            junctions: limits::JUNCTIONS_RUNNING,
-            runs: limits::RUNS_HELD,
-            history: Span::days(30),
-            audit: Span::days(365),
         }
     }
 }

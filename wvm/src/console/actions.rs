@@ -19,7 +19,8 @@ use wvm_types::{Name, Object, Power, RunId, Span};
 use wvm_worklet::{Amendment, Edit, Report};
 
 use super::{Console, Problem, shelf};
-use crate::{author::chart::chart, operator::Answer};
+use crate::operator::Answer;
+use wvm_author::chart::chart;
 
 type Shared = State<Arc<Console>>;
 type Reply<T> = Result<Json<T>, Problem>;

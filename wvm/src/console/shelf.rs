@@ -6,7 +6,7 @@ use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 use wvm_types::limits;
 
-use crate::author::{MANIFEST_FILE, Own, Worklet};
+use wvm_author::{MANIFEST_FILE, Own, Worklet};
 
 fn paths(places: &[PathBuf]) -> Vec<PathBuf> {
     let has_one = |dir: &Path| dir.join(MANIFEST_FILE).is_file();

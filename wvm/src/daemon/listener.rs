@@ -1,9 +1,9 @@
 //! Accepts connections: mutual TLS and HTTP/2 for the fleet, plain HTTP/1.1 for ingest and metrics.
 
-use std::{net::SocketAddr, sync::Arc, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use anyhow::Result;
-use axum::Router;
+use axum::{Router, body::Body};
 use hyper::{
     server::conn::{http1, http2},
     service::{Service as _, service_fn},
@@ -20,21 +20,15 @@ use tokio::{
 };
 use tokio_util::sync::CancellationToken;
 use tracing::{debug, warn};
+use wvm_api::{Caller, Server};
 use wvm_fleet::tls;
-use wvm_types::{Identity, limits};
+use wvm_types::limits;
 
-use super::Node;
+use super::Daemon;
 
 const HANDSHAKE: Duration = Duration::from_secs(5);
 const KEEP_ALIVE: Duration = Duration::from_secs(30);
 const STREAMS: u32 = 1024;
-
-/// Who is at the other end of a connection.
-#[derive(Clone)]
-pub struct Caller {
-    pub identity: Arc<Identity>,
-    pub address: SocketAddr,
-}
 
 /// A listener's connections, the longest silent first: those that may be anybody's, and those of members.
 type Crowd = Mutex<[LruCache<u64, CancellationToken>; 2]>;
@@ -90,36 +84,44 @@ pub(super) async fn accept_all<F: Future<Output = ()> + Send + 'static>(
     }
 }
 
-pub async fn serve_fleet(node: Arc<Node>, listener: TcpListener, router: Router) {
+pub async fn serve_fleet(daemon: Arc<Daemon>, listener: TcpListener) {
+    let server = Arc::new(Server::new(daemon.node.clone()));
     accept_all(listener, |stream, address, place| {
-        let (node, router) = (node.clone(), router.clone());
+        let daemon = daemon.clone();
+        let server = server.clone();
         async move {
-            converse(&node, (stream, address, place), router).await.unwrap_or_else(|why| debug!(%address, "{why:#}"))
+            converse(&daemon, (stream, address, place), server).await.unwrap_or_else(|why| debug!(%address, "{why:#}"))
         }
     })
     .await;
 }
 
-async fn converse(node: &Node, (stream, address, place): (TcpStream, SocketAddr, Place), router: Router) -> Result<()> {
-    let stream = timeout(HANDSHAKE, node.settings().acceptor.accept(stream)).await?.inspect_err(|error| {
+async fn converse(
+    daemon: &Daemon,
+    (stream, address, place): (TcpStream, SocketAddr, Place),
+    server: Arc<Server>,
+) -> Result<()> {
+    let stream = timeout(HANDSHAKE, daemon.settings().acceptor.accept(stream)).await?.inspect_err(|error| {
         // A port check that just hangs up is not worth a warning.
         if error.kind() == std::io::ErrorKind::InvalidData {
             warn!(%address, "refused a connection that showed no valid certificate of this fleet: {error}");
         }
     })?;
-    let (caller, router) =
-        (Caller { identity: tls::peer(stream.get_ref().1, &node.trust)?, address }, TowerToHyperService::new(router));
-    let (identity, mut revoked) = (caller.identity.clone(), node.revoked.subscribe());
-    let service = service_fn(move |mut request: http::Request<_>| {
+    let node = &daemon.node;
+    let identity = tls::peer(stream.get_ref().1, node.trust())?;
+    let caller = Caller { identity: identity.clone(), address };
+    let mut revoked = node.deployments().revocations();
+    let service = service_fn(move |request: http::Request<_>| {
         place.keep(true);
-        request.extensions_mut().insert(caller.clone());
-        router.call(request)
+        let server = server.clone();
+        let caller = caller.clone();
+        async move { Ok::<_, Infallible>(server.answer(caller, request.map(Body::new)).await) }
     });
     let mut builder = http2::Builder::new(TokioExecutor::new());
     builder.timer(TokioTimer::new()).keep_alive_interval(KEEP_ALIVE).max_concurrent_streams(STREAMS);
     // One who comes afterwards is let in, so that each request can be told why it is refused.
     let shut_out =
-        async { while revoked.changed().await.is_ok() && node.trust.revocations.check(&identity).is_ok() {} };
+        async { while revoked.changed().await.is_ok() && node.trust().revocations.check(&identity).is_ok() {} };
     tokio::select! {
         ended = builder.serve_connection(TokioIo::new(stream), service) => Ok(ended?),
         () = shut_out => Ok(()),

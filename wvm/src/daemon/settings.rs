@@ -3,38 +3,33 @@
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
 use anyhow::{Context as _, Result, bail, ensure};
+use parking_lot::RwLock;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 use wvm_adapters::{Adapters, HostState};
 use wvm_fleet::{Authority, Credentials, Enrolment, MemberFlags, RENEW_WITHIN, clock, tls};
-use wvm_jacket::Calendar;
-use wvm_node::runs::RunSettings;
-use wvm_registry::oci::Address;
-use wvm_types::{Attributes, Digest, Kind, Labels, Path, Short, text::join};
+use wvm_types::{Digest, Kind, Labels, Short, text::join};
 
-use super::Node;
-use crate::config::{Endpoint, HostFile, Limits, Listening, Nats};
+use crate::config::{Endpoint, HostFile, Listening, Nats};
 
 /// In the state folder: a note of each command that is running.
 pub const COMMANDS_DIR: &str = "commands";
 
+/// The settings that are in force.
+pub type Current = Arc<RwLock<Arc<Settings>>>;
+
 #[derive(Clone)]
 pub struct Settings {
     pub fixed: Fixed,
+    /// Those that the node is given.
+    pub node: wvm_node::Settings,
     pub credentials: Credentials,
     pub acceptor: TlsAcceptor,
-    pub authority: Option<Arc<Authority>>,
     pub adapters: Arc<Adapters>,
-    pub peers: Vec<String>,
-    pub flags: MemberFlags,
-    pub limits: Limits,
-    pub maintenance: Calendar,
-    pub exports: Vec<(Path, Attributes)>,
     pub ingest_token: Option<String>,
     pub idle_grants: Vec<String>,
     pub traces: Option<String>,
     pub listeners: Vec<Arc<Listening>>,
-    pub registries: Vec<Address>,
 }
 
 /// What only a restart can change.
@@ -65,8 +60,8 @@ impl Fixed {
 }
 
 impl Settings {
-    /// On a reload, `running` is the daemon, which knows who has been revoked and has logs open.
-    pub fn new(file: HostFile, running: Option<&Node>) -> Result<Self> {
+    /// On a reload, `running` has the settings in force, which know who has been revoked and which logs are open.
+    pub fn new(file: HostFile, running: Option<&Self>) -> Result<Self> {
         let dir = file.identity_dir();
         ensure!(
             Credentials::exist_in(&dir),
@@ -74,6 +69,11 @@ impl Settings {
             dir.display()
         );
         let mut credentials = Credentials::load(&dir)?;
+        if let Some(running) = running {
+            let is_same_fleet = credentials.trust.certificate() == running.credentials.trust.certificate();
+            ensure!(is_same_fleet, "the identity is that of another fleet");
+            credentials.trust = running.credentials.trust.clone();
+        }
         let authority =
             file.authority.as_ref().map(|key| Authority::load(key, credentials.trust.clone())).transpose()?;
         let certified = credentials.signer.identity.clone();
@@ -108,49 +108,51 @@ impl Settings {
             ),
             _ => certified.valid_at(now).context("run `wvm invite` and `wvm join` again to renew it")?,
         }
-        let (fixed, peers) = (Fixed::of(&file), file.seeds());
+        let (fixed, seeds) = (Fixed::of(&file), file.seeds());
         let idle_grants = file.adapters.idle_grants(&file.grant);
         idle_grants.iter().for_each(|idle| warn!("{idle}"));
         let state = HostState {
             identity: credentials.signer.identity.clone(),
-            revocations: running.map_or(&credentials.trust, |node| &node.trust).revocations.clone(),
+            revocations: credentials.trust.revocations.clone(),
             command_notes: file.state_dir.join(COMMANDS_DIR),
             cursor_key: Digest::of_parts(&[b"cursors of files.follow", credentials.signer.key.as_bytes()]),
-            open_logs: running.map(|node| node.settings().adapters.open_logs().clone()).unwrap_or_default(),
+            open_logs: running.map(|running| running.adapters.open_logs().clone()).unwrap_or_default(),
         };
-        let adapters = file.adapters.build(file.grant, state);
-        Ok(Self {
-            acceptor: tls::acceptor(&credentials)?,
-            ingest_token: file.ingest.map(|ingest| ingest.token),
-            idle_grants,
-            traces: file.telemetry.traces,
-            listeners: file.listeners,
-            registries: file.registries.to_vec(),
-            peers,
+        let adapters = Arc::new(file.adapters.build(file.grant, state));
+        let node = wvm_node::Settings {
+            signer: credentials.signer.clone(),
+            address: fixed.address.clone(),
             flags: MemberFlags {
                 interest: file.interest.to_vec().into(),
                 brokered: fixed.nats.is_some(),
                 draining: false,
                 enrols: authority.is_some(),
             },
-            exports: file.export.iter().filter_map(|Short(export)| export.parse().ok()).collect(),
-            limits: file.limits,
-            maintenance: file.maintenance,
-            fixed,
-            credentials,
             authority: authority.map(Arc::new),
-            adapters: adapters.into(),
+            machine: adapters.clone(),
+            maintenance: file.maintenance,
+            exports: file.export.iter().filter_map(|Short(export)| export.parse().ok()).collect(),
+            registries: file.registries.to_vec(),
+            limits: file.limits,
+            seeds,
+        };
+        Ok(Self {
+            acceptor: tls::acceptor(&credentials)?,
+            ingest_token: file.ingest.map(|ingest| ingest.token),
+            traces: file.telemetry.traces,
+            listeners: file.listeners,
+            idle_grants,
+            fixed,
+            node,
+            credentials,
+            adapters,
         })
     }
 
-    pub fn for_runs(&self) -> RunSettings {
-        RunSettings {
-            signer: self.credentials.signer.clone(),
-            adapters: self.adapters.clone(),
-            maintenance: self.maintenance.clone(),
-            max_runs: self.limits.runs,
-            max_junctions: self.limits.junctions,
-        }
+    /// The same settings with a renewed certificate.
+    pub fn with_credentials(&self, credentials: Credentials) -> Result<Self> {
+        let node = wvm_node::Settings { signer: credentials.signer.clone(), ..self.node.clone() };
+        Ok(Self { acceptor: tls::acceptor(&credentials)?, node, credentials, ..self.clone() })
     }
 }
 

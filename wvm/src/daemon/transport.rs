@@ -27,6 +27,14 @@ impl Transport for TlsTransport {
         self.0.to_live_member(member).map_ok(boxed).boxed()
     }
 
+    fn connect_to<'a>(&'a self, address: &'a str) -> BoxFuture<'a, Result<Box<dyn Connection>, LinkError>> {
+        self.0.to_address(address).map_ok(boxed).boxed()
+    }
+
+    fn drop_revoked(&self) {
+        self.0.drop_revoked();
+    }
+
     fn is_live(&self, member: &Member) -> bool {
         self.0.is_live(member)
     }

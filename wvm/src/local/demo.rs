@@ -21,12 +21,12 @@ use super::{
     free_port,
 };
 use crate::{
-    author::{GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own},
     cli::{Follower, paint, stop_signal},
     console,
     operator::Operator,
     pidfile,
 };
+use wvm_author::{GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own};
 
 const HOSTS: [(&str, &str); 3] = [("lb-1", "lb"), ("web-1", "web"), ("web-2", "web")];
 const VICTIM: &str = "web-1";

@@ -3,7 +3,6 @@
 mod orders;
 
 use std::{
-    collections::BTreeMap,
     path::{Path, PathBuf},
     time::Duration,
 };
@@ -15,11 +14,13 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use wvm_fleet::{Credentials, Link, LinkError, Links, RENEW_WITHIN, Reply, clock, files::write_private};
 use wvm_protocol::{self as protocol, Hosts, Problem, Request, RunQuery, complaint, routes};
-use wvm_types::{Digest, Kind, Name, Object, Problems, RunId, Signed, Signer, Span, text::join, to_json};
+use wvm_types::{Kind, Name, Object, Problems, RunId, Signed, Signer, Span, text::join, to_json};
 use wvm_worklet::Report;
 
 pub use self::orders::Answer;
-use crate::{author::Worklet, config::check_address, files};
+use crate::config::check_address;
+use wvm_author::files;
+use wvm_author::{Uploads, Worklet};
 
 const HOSTS_FILE: &str = "operator.toml";
 /// The members last seen, tried after those of [`HOSTS_FILE`].
@@ -30,9 +31,6 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 const LONG_REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 const RENEWAL: Duration = Duration::from_secs(3);
 const LAUNCH_TRIES: u32 = 3;
-
-/// The bytes of the modules that a document names.
-pub type Uploads = BTreeMap<Digest, Bytes>;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {

@@ -3,10 +3,11 @@
 use std::{collections::BTreeMap, fmt::Write as _};
 
 use parking_lot::Mutex;
+use wvm_node::Node;
 use wvm_types::{Time, text::join};
 use wvm_worklet::Record;
 
-use crate::daemon::Node;
+use super::Monitoring;
 
 /// A metric's name, labels and help. The metric is a counter if its name ends in `_total`.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
@@ -94,32 +95,36 @@ impl Metrics {
     }
 }
 
-impl Node {
-    async fn readings(&self) -> Series {
+impl Monitoring {
+    async fn readings(&self, node: &Node) -> Series {
         let (gauges, settings, mut series) =
-            (self.gauge_status().await.unwrap_or_default(), self.settings(), self.metrics.counters.lock().clone());
+            (node.gauges().status().await.unwrap_or_default(), node.settings(), self.metrics.counters.lock().clone());
         let mut set = |family, labels: &[&str], value: f64| add(&mut series, family, labels, value);
         let (flag, seconds) = (|is: bool| f64::from(u8::from(is)), |time: Time| time.as_millis() as f64 / 1000.0);
         set(&Family("build_info", &["version"], "Always 1."), &[env!("CARGO_PKG_VERSION")], 1.0);
         set(
             &Family("start_time_seconds", &[], "When the daemon started."),
             &[],
-            seconds(wvm_worklet::Site::started(&self.runs.world())),
+            seconds(wvm_worklet::Site::started(&node.runs().world())),
         );
-        set(&Family("ready", &[], "Whether it can take work."), &[], flag(self.unready().is_none()));
-        set(&Family("frozen", &[], "Whether changes are frozen here."), &[], flag(self.freeze().is_some()));
+        set(&Family("ready", &[], "Whether it can take work."), &[], flag(node.unready().is_none()));
+        set(
+            &Family("frozen", &[], "Whether changes are frozen here."),
+            &[],
+            flag(node.deployments().freeze().is_some()),
+        );
         let is_reloaded = self.refused_reload.read().is_none();
         set(&Family("last_reload_successful", &[], "Whether the last SIGHUP was taken."), &[], flag(is_reloaded));
-        let until = settings.credentials.signer.identity.not_after;
+        let until = settings.signer.identity.not_after;
         set(&Family("certificate_expiry_time_seconds", &[], "When its certificate ends."), &[], seconds(until));
-        let runs = self.runs.census();
+        let runs = node.runs().census();
         for (state, count) in [("active", runs.active), ("in-doubt", runs.in_doubt), ("parked", runs.parked)] {
             set(&Family("runs_held", &["state"], "Runs in this host's custody."), &[state], count as f64);
         }
-        if let Ok(losses) = self.count_journal_losses() {
+        if let Ok(losses) = node.count_journal_losses() {
             set(&Family("journal_losses", &[], "Losses of the journal in the past week."), &[], losses.into());
         }
-        let members = self.members.all();
+        let members = node.members().table().all();
         for (state, is_up) in [("up", true), ("down", false)] {
             let count = members.iter().filter(|it| it.alive == is_up).count();
             set(&Family("members", &["state"], "Hosts, as this one believes them to be."), &[state], count as f64);
@@ -158,20 +163,20 @@ impl Node {
                 );
             }
         }
-        for (host, link) in self.gauges.outbox.status() {
+        for (host, link) in node.outbox().status() {
             set(&LINK_WAITING, &[host.as_str()], link.waiting as f64);
             set(&LINK_DROPPED, &[host.as_str()], link.dropped as f64);
         }
-        for dropped in self.schemas.dropped_datagrams.read(self.env.now()) {
+        for dropped in self.dropped_datagrams.read(node.env().now()) {
             set(&LISTENER_DROPPED, &[&dropped.listener], dropped.count as f64);
         }
         series
     }
 
     /// Every label's value is a name or a word of ours, so none needs escaping.
-    pub(super) async fn exposition(&self) -> String {
+    pub(super) async fn exposition(&self, node: &Node) -> String {
         let mut text = String::new();
-        for (Family(name, labels, help), series) in self.readings().await {
+        for (Family(name, labels, help), series) in self.readings(node).await {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             let _ = writeln!(text, "# HELP wvm_{name} {help}\n# TYPE wvm_{name} {kind}");
             for (values, value) in series {

@@ -8,7 +8,7 @@ use tracing::warn;
 use wvm_types::{Digest, RunId, Time, text};
 use wvm_worklet::{Run, Status};
 
-use crate::daemon::Node;
+use super::Monitoring;
 
 pub const SPANS_WAITING: usize = 2048;
 const GATHER: Duration = Duration::from_millis(200);
@@ -70,10 +70,10 @@ pub(super) fn of_run(run: &Run) -> Value {
     span
 }
 
-impl Node {
+impl Monitoring {
     /// Tracing never holds a run up.
     pub(super) fn trace(&self, span: impl FnOnce() -> Value) {
-        if self.settings().traces.is_some() && self.spans.try_send(span()).is_err() {
+        if self.settings.read().traces.is_some() && self.spans.try_send(span()).is_err() {
             self.metrics.count_dropped_spans(1);
         }
     }
@@ -97,7 +97,7 @@ impl Node {
     }
 
     async fn post_spans(&self, client: &mut Option<(String, reqwest::Client)>, spans: &[Value]) -> reqwest::Result<()> {
-        let Some(url) = self.settings().traces.clone() else { return Ok(()) };
+        let Some(url) = self.settings.read().traces.clone() else { return Ok(()) };
         let (url, client) = match client.take().filter(|(known, _)| *known == url) {
             Some(known) => client.insert(known),
             None => {

@@ -1,0 +1,167 @@
+//! A worklet as its author has it: a checked manifest and its modules.
+
+use std::{
+    collections::{BTreeSet, btree_map::Entry},
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Result, ensure};
+use wvm_fleet::clock;
+use wvm_node::builtin::{STD, STD_DIGEST};
+use wvm_registry::oci;
+use wvm_types::{Name, Object, Problems, RunId, Time, limits};
+use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MODULE, Step, is_reference};
+
+use crate::{
+    BUILT_FILE, artifact,
+    junctions::{self, Own},
+    lint,
+};
+use crate::{Uploads, files};
+
+pub const MANIFEST_FILE: &str = "worklet.toml";
+
+pub struct Worklet {
+    /// Those on this machine that it was made from, its manifest first.
+    pub files: Vec<PathBuf>,
+    pub plan: Plan,
+    pub modules: Modules,
+    pub uploads: Uploads,
+    /// What the descriptors show to be wrong in its file, and in those of its children.
+    lints: Vec<String>,
+}
+
+impl Worklet {
+    /// `path` is a manifest, the folder of one, or a reference.
+    pub fn load(path: &Path, own: Own) -> Result<Self> {
+        Ok(Self::load_within(path, own, (1, &mut 0))?.0)
+    }
+
+    /// Where the worklet is that a file in `dir` names, if it is anywhere.
+    pub(crate) fn locate(dir: &Path, name: &str) -> Result<PathBuf, String> {
+        match dir.join(name) {
+            _ if is_reference(name) => name.parse::<oci::Address>().map(|_| name.into()),
+            path if path.exists() => Ok(path),
+            path => Err(format!(
+                "there is no {}: give a worklet's folder or file, relative to this file, or an oci:// reference",
+                path.display()
+            )),
+        }
+    }
+
+    /// `files` counts those of the whole family. The manifest comes with its children bundled.
+    fn load_within(path: &Path, own: Own, (generation, files): (usize, &mut usize)) -> Result<(Self, Manifest)> {
+        if let Some(reference) = path.to_str().filter(|it| is_reference(it)) {
+            let (pulled, dir) = (artifact::resolve(reference)?, tempfile::tempdir()?);
+            let is_worklet = pulled.entry.is_some() && artifact::layer(&pulled, oci::BUNDLE).is_none();
+            ensure!(is_worklet, "{reference} is not a worklet");
+            let (worklet, manifest) =
+                Self::load_within(&artifact::unpack(&pulled, dir.path())?, own, (generation, files))?;
+            return Ok((Self { files: Vec::new(), ..worklet }, manifest));
+        }
+        let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
+        let (source, dir) = (files::source(&file)?, files::folder_of(&file));
+        let is_gauge = source
+            .load(|table: toml::Table| Ok(["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key))))?;
+        ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
+        let (mut modules, mut uploads, mut made_from) = (Modules::new(), Uploads::new(), vec![file.clone()]);
+        let mut lints = Vec::new();
+        // A child's mistakes are in a file of its own, so they pass through as the inner error.
+        let (plan, manifest) = source.load(|mut manifest: Manifest| {
+            *files += BTreeSet::from_iter(manifest.children().into_iter().map(|(path, _)| path)).len();
+            check_children(&manifest, dir, (generation, *files))?;
+            for (path, _) in manifest.children() {
+                let Entry::Vacant(place) = manifest.bundled.entry(path) else { continue };
+                let (child, bundle) = match Self::load_within(
+                    &Self::locate(dir, place.key()).unwrap_or_default(),
+                    own,
+                    (generation + 1, files),
+                ) {
+                    Ok(loaded) => loaded,
+                    Err(why) => return Ok(Err(why)),
+                };
+                modules.extend(child.modules.iter().map(|(key, digest)| (Plan::module_key(place.key(), key), *digest)));
+                uploads.extend(child.uploads);
+                made_from.extend(child.files);
+                lints.extend(child.lints);
+                place.insert(bundle);
+            }
+            let mut problems = Problems::default();
+            let plan = Plan::compile(manifest.clone(), &mut problems);
+            junctions::check(plan.actions(), &mut problems);
+            problems.finish(Ok((plan, manifest)))
+        })??;
+        let its_own = junctions::modules(&Vec::from_iter(plan.actions()), (&source, dir), own)?;
+        made_from.extend(its_own.0.contains_key(OWN_MODULE).then(|| dir.join(BUILT_FILE)));
+        modules.extend(its_own.0);
+        uploads.extend(its_own.1);
+        lints.extend(source.warnings(lint::worklet(&serde_json::to_value(&manifest)?)));
+        Ok((Self { files: made_from, plan, modules, uploads, lints }, manifest))
+    }
+
+    /// A worklet that has no file, and uses `std` alone.
+    pub(crate) fn of_std(manifest: &serde_json::Value) -> Result<Self> {
+        let plan = Plan::new(serde::Deserialize::deserialize(manifest)?).map_err(|why| anyhow::anyhow!("{why}"))?;
+        let (modules, uploads) = ([(STD_MODULE.into(), *STD_DIGEST)].into(), [(*STD_DIGEST, STD.clone())].into());
+        Ok(Self { files: Vec::new(), plan, modules, uploads, lints: Vec::new() })
+    }
+
+    /// What is allowed, and probably not meant.
+    pub fn warnings(&self) -> Vec<String> {
+        let has_expiry = serde_json::from_str(self.plan.manifest.get()).is_ok_and(|it: Manifest| it.expires.is_some());
+        let endless =
+            self.plan.steps.iter().filter(|step| !has_expiry && step.jacket.schedule.outlasts(self.plan.expires));
+        let warn = |step: &Step| {
+            format!(
+                "the schedule of step {} may go on past the default expiry of {}: set `expires`",
+                step.id, self.plan.expires
+            )
+        };
+        endless.map(warn).chain(self.lints.clone()).collect()
+    }
+
+    pub(crate) fn lints(&self) -> &[String] {
+        &self.lints
+    }
+
+    /// Whether a module is left out, because it has yet to be built.
+    pub fn lacks_a_module(&self) -> bool {
+        self.plan.modules().iter().any(|key| !self.modules.contains_key(key))
+    }
+
+    pub fn charter(&self, params: Object, issued: Time, mandate: Mandate) -> Charter {
+        Charter { manifest: self.plan.manifest.clone(), modules: self.modules.clone(), params, issued, mandate }
+    }
+
+    /// The charter of one run.
+    pub fn charter_for(&self, params: Object, id: RunId, origin: Name, dry_run: bool) -> Charter {
+        self.charter(params, clock::now(), Mandate::Once { id, origin, dry_run })
+    }
+}
+
+fn check_children(manifest: &Manifest, dir: &Path, (generation, files): (usize, usize)) -> Result<(), Problems> {
+    let mut problems = Problems::default();
+    if !manifest.bundled.is_empty() {
+        problems.add("bundled", "`bundled` is filled in from the children's own files: remove it");
+    }
+    for (child, place) in manifest.children() {
+        problems.take(place, Worklet::locate(dir, &child));
+    }
+    if let Some((_, place)) = manifest.children().pop() {
+        problems.take(place, check_family(generation, files));
+    }
+    problems.finish(())
+}
+
+fn check_family(generation: usize, files: usize) -> Result<(), String> {
+    match () {
+        _ if generation >= limits::GENERATIONS => Err(format!(
+            "a family has at most {} generations, so a worklet cannot be its own child",
+            limits::GENERATIONS
+        )),
+        _ if files > limits::BUNDLED => {
+            Err(format!("a worklet and its children use at most {} others", limits::BUNDLED))
+        }
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,54 @@
+//! The queue of work for the one task that owns the graph.
+
+use anyhow::{Context as _, Result, ensure};
+use tokio::sync::{mpsc, oneshot};
+use wvm_gauges::{Audience, Signal};
+
+use super::Engine;
+
+const QUEUE: usize = 256;
+
+/// It is told how the commit went.
+pub type Reply = Box<dyn FnOnce(Result<(), String>) + Send>;
+pub type Work = Box<dyn FnOnce(&mut Engine) -> Reply + Send>;
+
+#[derive(Clone)]
+pub struct GraphQueue(mpsc::Sender<Work>);
+
+impl GraphQueue {
+    /// Gives the queue, and its other end for [`Engine::serve`].
+    pub fn new() -> (Self, mpsc::Receiver<Work>) {
+        let (sender, receiver) = mpsc::channel(QUEUE);
+        (Self(sender), receiver)
+    }
+
+    /// Has the engine do something, and returns once all that came of it is on disk.
+    pub async fn act<T: Send + 'static>(&self, work: impl FnOnce(&mut Engine) -> T + Send + 'static) -> Result<T> {
+        let (reply, answer) = oneshot::channel();
+        let work: Work = Box::new(move |engine| {
+            let value = work(engine);
+            Box::new(move |outcome| drop(reply.send(outcome.map(|()| value))))
+        });
+        ensure!(self.0.send(work).await.is_ok(), "the gauges have stopped");
+        answer.await.context("the gauges have stopped")?.map_err(anyhow::Error::msg)
+    }
+
+    /// Has the graph see an event that is not kept. It waits for room in the queue, and for nothing else.
+    pub async fn observe(&self, signal: Signal) -> Result<()> {
+        let work: Work = Box::new(|engine| {
+            engine.graph.take(signal, Audience::AllBut(&[]), &mut engine.host);
+            Box::new(drop)
+        });
+        self.0.send(work).await.ok().context("the gauges have stopped")
+    }
+
+    /// Has gauges and subscribers read what their names now find.
+    pub async fn follow_names(&self) -> Result<()> {
+        self.act(Engine::follow_names).await
+    }
+
+    /// Starts and stops gauges until those that match this host are running.
+    pub async fn reconcile(&self) -> Result<()> {
+        self.act(Engine::reconcile).await
+    }
+}

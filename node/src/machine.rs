@@ -1,0 +1,57 @@
+//! The machine under a host: its adapters, behind its grants. A test puts scripted answers in its place.
+
+use std::collections::BTreeMap;
+
+use serde_json::Value;
+use wvm_adapters::{Adapters, Caller, Prepared, Store};
+use wvm_types::{Capability, Fault, Identity, Name, Query};
+
+pub trait Machine: Send + Sync {
+    /// Checks a call against the grants, and then its arguments. Nothing is done until the call is performed.
+    fn prepare(&self, caller: Caller<'_>, call: &Capability, args: Value) -> Result<Prepared, Fault>;
+
+    /// Whether `signer` could make a call with some arguments or other.
+    fn permits(&self, signer: &Identity, call: &Capability) -> Result<(), Fault>;
+
+    /// Refuses an operator who may not `publish` or `subscribe` to events of this type.
+    fn guard(&self, operator: &Identity, operation: &str, kind: &str) -> Result<(), Fault>;
+
+    /// Whether a call that this right covers would be a change.
+    fn may_change(&self, need: &Capability) -> bool;
+
+    fn stores(&self) -> &BTreeMap<Name, Store>;
+
+    /// The value of `host` in conditions.
+    fn facts(&self) -> Value;
+
+    /// The hosts that a step's name leads to, if a test has scripted that. Otherwise the name tree says.
+    fn locate(&self, _query: &Query) -> Option<Result<Vec<Name>, String>> {
+        None
+    }
+}
+
+impl Machine for Adapters {
+    fn prepare(&self, caller: Caller<'_>, call: &Capability, args: Value) -> Result<Prepared, Fault> {
+        Adapters::prepare(self, caller, call, args)
+    }
+
+    fn permits(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
+        Adapters::permits(self, signer, call)
+    }
+
+    fn guard(&self, operator: &Identity, operation: &str, kind: &str) -> Result<(), Fault> {
+        Adapters::guard(self, operator, operation, kind)
+    }
+
+    fn may_change(&self, need: &Capability) -> bool {
+        Adapters::may_change(self, need)
+    }
+
+    fn stores(&self) -> &BTreeMap<Name, Store> {
+        Adapters::stores(self)
+    }
+
+    fn facts(&self) -> Value {
+        self.host_variable()
+    }
+}

@@ -1,0 +1,191 @@
+//! Keeps the table of members: drives SWIM, stores what it learns, and tells the fleet how this host stands.
+
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use anyhow::{Context as _, Result, ensure};
+use bytes::Bytes;
+use http::Method;
+use rand::{SeedableRng as _, rngs::StdRng};
+use tokio::sync::{Semaphore, mpsc};
+use tracing::{debug, error};
+use wvm_fleet::{Announcement, GOSSIP_PATH, Member, MemberFlags, Membership, Moment, Outgoing, Swim, SwimInput};
+use wvm_store::{MemberRow, Write};
+use wvm_types::{Digest, Signed, Time, Trust};
+use wvm_worklet::topics::{self, RecordChange, TopicRecord};
+
+use crate::{Basics, Bug, CurrentSettings, Env, Journal, QUESTION, Transport};
+
+/// How many inputs may wait for SWIM, and how many of its messages may be on their way. More are lost, as on a network.
+const QUEUE: usize = 256;
+const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
+const SAVE_PAUSE: Duration = Duration::from_millis(250);
+
+pub struct Members {
+    env: Arc<Env>,
+    trust: Arc<Trust>,
+    settings: CurrentSettings,
+    journal: Arc<Journal>,
+    table: Arc<Membership>,
+    transport: Arc<dyn Transport>,
+    inbox: mpsc::Sender<SwimInput>,
+    sending: Arc<Semaphore>,
+    is_draining: AtomicBool,
+}
+
+impl Members {
+    /// Reads back the members that were known when the host stopped. The receiver is for [`Members::join`].
+    pub(crate) fn open(basics: &Basics) -> Result<(Arc<Self>, mpsc::Receiver<SwimInput>)> {
+        for MemberRow { record, alive, .. } in basics.journal.read(|journal| journal.members())? {
+            if let Ok(member) = Member::open(record, alive, &basics.trust) {
+                basics.members.update(member);
+            }
+        }
+        let is_draining = basics.journal.read(|journal| journal.first_record(topics::DRAIN, topics::DRAIN))?.is_some();
+        let (inbox, inputs) = mpsc::channel(QUEUE);
+        let members = Self {
+            env: basics.env.clone(),
+            trust: basics.trust.clone(),
+            settings: basics.settings.clone(),
+            journal: basics.journal.clone(),
+            table: basics.members.clone(),
+            transport: basics.transport.clone(),
+            sending: Arc::new(Semaphore::new(QUEUE)),
+            is_draining: is_draining.into(),
+            inbox,
+        };
+        Ok((Arc::new(members), inputs))
+    }
+
+    pub fn table(&self) -> &Membership {
+        &self.table
+    }
+
+    pub fn is_draining(&self) -> bool {
+        self.is_draining.load(Ordering::Relaxed)
+    }
+
+    pub(crate) async fn set_draining(&self, is_on: bool) -> Result<()> {
+        let change = match is_on {
+            true => RecordChange::Put(TopicRecord {
+                topic: topics::DRAIN.into(),
+                key: topics::DRAIN.into(),
+                body: Vec::new(),
+                keep_until: Time::from_millis(i64::MAX),
+            }),
+            false => RecordChange::Remove(topics::DRAIN.into(), String::new()),
+        };
+        self.journal.commit(vec![Write::ChangeRecords(change)]).await?;
+        self.is_draining.store(is_on, Ordering::Relaxed);
+        self.announce().await
+    }
+
+    fn announcement(&self) -> Announcement {
+        let settings = self.settings.get();
+        Announcement {
+            signer: settings.signer.clone(),
+            address: settings.address.clone(),
+            flags: MemberFlags { draining: self.is_draining(), ..settings.flags.clone() },
+            seeds: settings.seeds.clone(),
+        }
+    }
+
+    /// Tells the fleet how this host now stands.
+    pub(crate) async fn announce(&self) -> Result<()> {
+        self.inbox.send(SwimInput::Renew(Box::new(self.announcement()))).await.ok().context("membership has stopped")
+    }
+
+    /// Takes a packet of gossip, and says whether there was room for it.
+    pub fn take_packet(&self, packet: Bytes) -> bool {
+        self.inbox.try_send(SwimInput::Packet(packet)).is_ok()
+    }
+
+    /// Takes another host's own record, and gives the records in which its table differs from this one.
+    pub fn swap_records(&self, theirs: Signed, summary: Digest, checksums: &[u8]) -> Vec<(Signed, bool)> {
+        if summary != self.table.summary() {
+            let _ = self.inbox.try_send(SwimInput::Records(vec![(theirs, true)]));
+        }
+        self.table.records_for(summary, checksums)
+    }
+
+    fn moment(&self) -> Moment {
+        let clock = self.env.clock().read();
+        Moment { wall: clock.now, steady: clock.now - clock.steps }
+    }
+
+    /// Puts this host in its own table, and starts looking for the others.
+    pub(crate) fn join(self: &Arc<Self>, inputs: mpsc::Receiver<SwimInput>) {
+        let rng = self.env.with_rng(StdRng::from_rng);
+        let swim = Swim::new(self.announcement(), self.trust.clone(), self.table.clone(), rng, self.moment());
+        self.env.spawn_service("membership", self.clone().gossip(Box::new(swim), inputs));
+        self.env.spawn_service("storing the members", self.clone().store_changes());
+    }
+
+    async fn gossip(self: Arc<Self>, mut swim: Box<Swim>, mut inputs: mpsc::Receiver<SwimInput>) {
+        loop {
+            for outgoing in swim.take_outgoing() {
+                self.send(outgoing);
+            }
+            let pause = swim.due().since(self.env.steady()).duration();
+            // An acknowledgement that is waiting counts before the timer that would give up on it.
+            match tokio::time::timeout(pause, inputs.recv()).await {
+                Ok(Some(input)) => swim.handle(input, self.moment()),
+                Ok(None) => return,
+                Err(_) => swim.wake(self.moment()),
+            }
+        }
+    }
+
+    fn send(self: &Arc<Self>, outgoing: Outgoing) {
+        let Ok(permit) = self.sending.clone().try_acquire_owned() else { return };
+        let members = self.clone();
+        self.env.spawn("gossip", async move {
+            members.exchange(outgoing).await.unwrap_or_else(|why| debug!("gossip: {why:#}"));
+            drop(permit);
+        });
+    }
+
+    async fn exchange(&self, outgoing: Outgoing) -> Result<()> {
+        match outgoing {
+            Outgoing::Packet(member, packet) => {
+                self.transport.connect(&member).await?.request(Method::POST, GOSSIP_PATH, packet, QUESTION).await?;
+                Ok(())
+            }
+            Outgoing::Swap { .. } if self.env.has(Bug::NoSwaps) && self.table.all().len() > 1 => Ok(()),
+            Outgoing::Swap { address, path, body } => {
+                let connection = self.transport.connect_to(&address).await?;
+                let reply = connection.request(Method::POST, &path, body, SWAP_TIMEOUT).await?;
+                ensure!(reply.status.is_success(), "{address} answered {}", reply.status);
+                let records = SwimInput::Records(serde_json::from_slice(&reply.body)?);
+                self.inbox.send(records).await.ok().context("membership has stopped")
+            }
+        }
+    }
+
+    async fn store_changes(self: Arc<Self>) {
+        let mut changes = self.table.changes();
+        let mut stored = HashMap::new();
+        loop {
+            let mut changed = Vec::new();
+            for member in self.table.all() {
+                let name = member.identity.name.clone();
+                let state = (member.record.signature.clone(), member.alive);
+                if stored.insert(name.clone(), state.clone()) != Some(state) {
+                    changed.push(MemberRow { name, record: member.record, alive: member.alive });
+                }
+            }
+            if let Err(why) = self.journal.commit_unhurried(vec![Write::SaveMembers(changed)]).await {
+                error!("{why:#}");
+                stored.clear();
+            }
+            tokio::time::sleep(SAVE_PAUSE).await;
+            let _ = changes.changed().await;
+        }
+    }
+}

@@ -1,0 +1,100 @@
+//! A journal in memory, for simulated hosts. The tables and the writes are the same as in a file.
+//!
+//! It has no thread. Whoever opens it decides when the queued batches are committed, or that they fail.
+
+use std::sync::{Arc, mpsc};
+
+use anyhow::Result;
+use parking_lot::Mutex;
+use rusqlite::Connection;
+use tokio::sync::Notify;
+use wvm_types::Time;
+
+use crate::{
+    Medium, Reader, Shared, Store, Write,
+    batch::Transaction,
+    checksums::Suspects,
+    opening,
+    writer::{Job, Writer, split},
+};
+
+/// What a file would hold. It outlasts the stores that are opened on it, and so a simulated crash.
+#[derive(Clone)]
+pub struct MemoryDisk {
+    db: Arc<Mutex<Connection>>,
+    suspects: Arc<Suspects>,
+}
+
+impl MemoryDisk {
+    pub fn new() -> Result<Self> {
+        let suspects = Arc::<Suspects>::default();
+        Ok(Self { db: Arc::new(Mutex::new(opening::in_memory(suspects.clone())?)), suspects })
+    }
+
+    /// Reads what has been committed, whether a store is open or not.
+    pub fn read<T>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
+        read(Reader { db: &self.db.lock() })
+    }
+
+    /// Opens the journal, as a host does when it starts.
+    pub fn open(&self, now: Time) -> Result<(Store, MemoryWriter)> {
+        Transaction::new(&self.db.lock(), now).interrupt_audit()?;
+        let handle = Handle { disk: self.clone(), queued: Arc::default() };
+        let shared = Arc::new(Shared { suspects: self.suspects.clone(), ..Shared::default() });
+        let (store, jobs) = Store::new(Medium::Memory(handle.clone()), shared.clone());
+        Ok((store, MemoryWriter { handle, shared, jobs, taken: Vec::new() }))
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct Handle {
+    pub disk: MemoryDisk,
+    queued: Arc<Notify>,
+}
+
+impl Handle {
+    pub fn wake_writer(&self) {
+        self.queued.notify_one();
+    }
+}
+
+/// The writer of a journal in memory. If it is dropped, what is queued is lost, as in a crash.
+pub struct MemoryWriter {
+    handle: Handle,
+    shared: Arc<Shared>,
+    jobs: mpsc::Receiver<Job>,
+    /// The jobs of the next transaction.
+    taken: Vec<Job>,
+}
+
+impl MemoryWriter {
+    /// Waits until something is queued, and takes all that is for the next transaction.
+    pub async fn take_queued(&mut self) {
+        self.taken.extend(self.jobs.try_iter());
+        while self.taken.is_empty() {
+            self.handle.queued.notified().await;
+            self.taken.extend(self.jobs.try_iter());
+        }
+    }
+
+    /// The writes of the next transaction.
+    pub fn writes(&self) -> impl Iterator<Item = &Write> {
+        self.taken.iter().flat_map(|job| match job {
+            Job::Commit(queued) => queued.batch.writes.as_slice(),
+            Job::Close(_) => &[],
+        })
+    }
+
+    /// Commits what was taken, or if the disk has a `fault` fails it.
+    pub fn finish(&mut self, fault: Option<anyhow::Error>) {
+        let (queued, close) = split(self.taken.drain(..));
+        let mut writer = Writer { db: &mut self.handle.disk.db.lock(), shared: &self.shared, file: None };
+        match fault {
+            Some(why) => writer.fail(&why, queued.into_iter().map(|one| one.reply).collect()),
+            None => writer.commit_and_reply(queued),
+        }
+        if let Some(reply) = close {
+            let _ = reply.send(Ok(()));
+        }
+    }
+}

@@ -1,0 +1,62 @@
+//! A run goes from `a` to `b` through the real tasks and the real journals (promises 1 and 3).
+
+use serde_json::json;
+use wvm_node::builtin::STD_DIGEST;
+use wvm_protocol::{RunQuery, routes};
+use wvm_types::{Digest, RunId};
+use wvm_worklet::{Charter, Mandate, Plan, Status};
+
+use crate::rig::{Rig, START, name, until, with_fleet};
+
+/// Launches on `a` a run that waits on `b` for an hour before its junction.
+pub async fn launch(rig: &Rig) -> RunId {
+    let step = json!({"id": "s", "on": "b", "run": "std#echo", "reach": "1m", "jacket": {"delay": "1h"}});
+    let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": [step]})).unwrap();
+    let plan = Plan::new(manifest).unwrap();
+    let id = Digest::of(b"run").into();
+    let charter = Charter {
+        modules: plan.modules().into_iter().map(|key| (key, *STD_DIGEST)).collect(),
+        manifest: plan.manifest,
+        params: Default::default(),
+        issued: START,
+        mandate: Mandate::Once { id, origin: name("a"), dry_run: false },
+    };
+    rig.call("a", routes::LAUNCH.query(&RunQuery::default()).json(&rig.operator.sign(&charter))).await;
+    id
+}
+
+pub fn status(rig: &Rig, host: &str, id: RunId) -> Status {
+    rig.node(host).runs().known(id).unwrap().unwrap().report(false).status
+}
+
+/// The custodies that a host has on its disk.
+pub fn custodies(rig: &Rig, host: &str) -> usize {
+    let count = |journal: wvm_store::Reader<'_>| Ok(journal.active_custodies()?.len() + journal.count_parked()?);
+    rig.fleet.disk(&name(host)).unwrap().read(count).unwrap()
+}
+
+#[test]
+fn a_delivery_whose_answer_is_lost_is_in_doubt_and_is_taken_once() {
+    with_fleet(&["a", "b"], async |rig| {
+        rig.node("a").peers().ask(&name("b"), routes::PING, wvm_node::QUESTION).await.unwrap();
+        rig.cut("b", "a");
+        let id = launch(rig).await;
+        until(|| status(rig, "a", id) == Status::InDoubt).await;
+        assert_eq!((custodies(rig, "a"), custodies(rig, "b")), (1, 1));
+
+        rig.mend();
+        until(|| custodies(rig, "a") == 0).await;
+        assert_eq!(custodies(rig, "b"), 1);
+    });
+}
+
+#[test]
+fn a_run_that_was_never_sent_fails_at_its_sender_and_is_nowhere_else() {
+    with_fleet(&["a", "b"], async |rig| {
+        rig.crash("b");
+        until(|| rig.node("a").peers().live_others().is_empty()).await;
+        let id = launch(rig).await;
+        until(|| status(rig, "a", id) == Status::Failed).await;
+        assert_eq!((custodies(rig, "a"), custodies(rig, "b")), (0, 0));
+    });
+}
