@@ -31,6 +31,11 @@ impl MemoryDisk {
         Ok(Self { db: Arc::new(Mutex::new(opening::in_memory(suspects.clone())?)), suspects })
     }
 
+    /// Empties it for another test, which is quicker than making a new one.
+    pub fn erase(&self) -> Result<()> {
+        opening::erase(&self.db.lock())
+    }
+
     /// Reads what has been committed, whether a store is open or not.
     pub fn read<T>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
         read(Reader { db: &self.db.lock() })

@@ -1,8 +1,8 @@
 //! Opening and closing the journal's file. One that is corrupt, another program's or a later release's is left as it is.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::{Arc, LazyLock}};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, anyhow, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
 use wvm_types::limits;
 
@@ -14,6 +14,8 @@ use crate::{
 /// One script for each version, which brings the version before up to it.
 const MIGRATIONS: [&str; 3] =
     [include_str!("schema-1.sql"), include_str!("schema-2.sql"), include_str!("schema-3.sql")];
+/// The rows of a new journal in memory.
+const FIRST_ROWS: &str = "INSERT INTO journal VALUES (0, 0, 0)";
 /// "WVM1", which tells a journal from another program's database.
 const APPLICATION_ID: i32 = 0x5756_4d31;
 /// Reading a larger journal through would make the start slow, so damage in one is found when it is met.
@@ -39,7 +41,9 @@ fn connect(path: &Path, flags: OpenFlags) -> Result<Connection> {
     let db = Connection::open_with_flags(path, flags)?;
     // Dropping the connection would otherwise write to a file that may be damaged, and give the log's room away.
     db.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
-    db.set_prepared_statement_cache_capacity(96);
+    // A statement with `LIMIT ?` would otherwise be compiled again each time that it is given its parameters.
+    db.set_db_config(DbConfig::SQLITE_DBCONFIG_ENABLE_QPSG, true)?;
+    db.set_prepared_statement_cache_capacity(128);
     db.execute_batch("PRAGMA synchronous = FULL; PRAGMA cache_size = -1024; PRAGMA temp_store = MEMORY")?;
     Ok(db)
 }
@@ -70,11 +74,30 @@ pub fn writer(path: &Path, suspects: Arc<Suspects>) -> Result<Connection> {
 
 /// Its pages are small, since a test may have thousands of hosts whose tables are nearly all empty.
 pub fn in_memory(suspects: Arc<Suspects>) -> Result<Connection> {
-    let mut db = connect(Path::new(":memory:"), OpenFlags::default())?;
+    /// The statements that make the tables as the migrations leave them, which is much quicker than migrating.
+    static TABLES: LazyLock<Result<String, String>> = LazyLock::new(|| latest_tables().map_err(|why| format!("{why:#}")));
+    let db = connect(Path::new(":memory:"), OpenFlags::default())?;
     db.execute_batch("PRAGMA page_size = 1024")?;
-    migrate(&mut db)?;
+    db.execute_batch(TABLES.as_ref().map_err(|why| anyhow!("{why}"))?)?;
+    db.execute_batch(FIRST_ROWS)?;
     checksums::install(&db, suspects)?;
     Ok(db)
+}
+
+fn latest_tables() -> Result<String> {
+    let mut db = Connection::open_in_memory()?;
+    migrate(&mut db)?;
+    let sql = "SELECT group_concat(sql, ';' ORDER BY rowid) FROM sqlite_schema WHERE name NOT LIKE 'sqlite%'";
+    Ok(db.query_row(sql, [], |row| row.get(0))?)
+}
+
+/// Makes a journal in memory as it was when it was new.
+pub fn erase(db: &Connection) -> Result<()> {
+    let mut tables = db.prepare_cached("SELECT name FROM sqlite_schema WHERE type = 'table'")?;
+    for table in tables.query_map([], |row| row.get(0))?.collect::<Result<Vec<String>, _>>()? {
+        db.prepare_cached(&format!("DELETE FROM {table}"))?.execute([])?;
+    }
+    Ok(db.execute_batch(FIRST_ROWS)?)
 }
 
 /// Folds the write-ahead log into the file. SQLite then deletes the log, unless another program has the journal open.

@@ -17,6 +17,8 @@ use wvm_types::limits;
 use crate::{opening::file_bytes, tables::events};
 
 const RESERVE_BYTES: u64 = limits::RESERVE_BYTES as u64;
+/// SQLite's default, which every journal's file has.
+const PAGE_BYTES: u64 = 4096;
 const REPLENISHED_BELOW: u64 = RESERVE_BYTES / 2;
 const KEPT_FOR_CLEANING: u64 = RESERVE_BYTES / 4;
 /// With less than this free a disk counts as full, since it might fill while the reserve is being written.
@@ -73,8 +75,8 @@ impl Level {
 }
 
 pub fn free_bytes(db: &Connection) -> Result<u64> {
-    let number = |pragma| db.prepare_cached(pragma)?.query_row([], |row| row.get::<_, u32>(0).map(u64::from));
-    Ok(number("PRAGMA freelist_count")? * number("PRAGMA page_size")?)
+    let pages: u32 = db.prepare_cached("PRAGMA freelist_count")?.query_row([], |row| row.get(0))?;
+    Ok(u64::from(pages) * PAGE_BYTES)
 }
 
 /// A disk that cannot be asked does not count as full. Its writes fail by themselves.

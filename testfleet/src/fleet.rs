@@ -65,6 +65,13 @@ impl TestFleet {
         self.hosts.insert(name, Host::new(signer, flags));
     }
 
+    /// Erases a disk that an earlier test has used, and gives it to a host that has yet to start.
+    pub fn reuse_disk(&self, host: &Name, disk: MemoryDisk) -> Result<()> {
+        disk.erase()?;
+        *self.host(host)?.disk.lock() = Some(disk);
+        Ok(())
+    }
+
     /// Puts a module on every host's disk.
     pub fn stock(&self, digest: Digest, bytes: &Bytes) {
         for host in self.hosts.values() {

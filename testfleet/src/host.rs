@@ -33,7 +33,7 @@ pub(crate) struct Host {
     pub signer: Signer,
     flags: MemberFlags,
     /// It is made when it is first needed.
-    disk: Mutex<Option<MemoryDisk>>,
+    pub disk: Mutex<Option<MemoryDisk>>,
     pub modules: Arc<Mutex<BTreeMap<Digest, (Bytes, bool)>>>,
     pub clock_error_ms: Arc<AtomicI64>,
     pub running: Mutex<Option<Arc<Running>>>,

@@ -15,7 +15,8 @@ fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
     fleet.add("old", "fleet=test", "");
     fleet.start("new");
     // The wrapper is given this build's path first, and drops it.
-    fleet.start_under("old", &format!("sh -c 'shift; exec {released} \"$@\"' sh"));
+    let as_released = format!("sh -c 'shift; exec {released} \"$@\"' sh");
+    fleet.start_under("old", &as_released);
     assert_eq!(fleet.count("old", "PRAGMA user_version"), Some(2));
     wait_for("the two to meet", || {
         ["new", "old"]
@@ -49,6 +50,30 @@ fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
         fleet.wvm(&["freeze", other, "--via", via]).code(0);
         fleet.wvm(&["doctor", "--via", other]).code(1).says("freeze");
         fleet.wvm(&["freeze", other, "--lift", "--via", via]).code(0);
+    }
+
+    // Each in turn is down while the other takes a cancellation, a gauge and a binding.
+    for (away, via) in [("old", "new"), ("new", "old")] {
+        let waiting = format!("[[step]]\nid = 's'\non = '{away}'\nrun = 'std#echo'\njacket.delay = '30m'");
+        let run = fleet.run(&waiting, &["--via", away, "--detach"])["id"].as_str().unwrap().to_owned();
+        fleet.kill(away);
+        fleet.wvm(&["cancel", &run, "--via", via]);
+        fleet.write(
+            "gauge.toml",
+            &format!("name = 'while-{away}'\non = '*'\n[[rule]]\nid = 'r'\nfrom = 'alerts'\nemit = 'e'"),
+        );
+        fleet.wvm(&["apply", "gauge.toml", "--via", via]);
+        fleet.wvm(&["bind", &format!("/services/while-{away}"), "/hosts/new", "--via", via]);
+        if away == "old" {
+            fleet.start_under(away, &as_released)
+        } else {
+            fleet.start(away)
+        }
+        wait_for("the cancellation", || fleet.wvm(&["status", &run, "--via", away]).stdout.contains("cancelled"));
+        let has = |table: &str, key: &str| {
+            fleet.count(away, &format!("SELECT count(*) FROM {table} WHERE {key} LIKE '%while-{away}'")) == Some(1)
+        };
+        wait_for("the gauge and the binding", || has("gauges", "name") && has("bindings", "key"));
     }
     fleet.wvm(&["doctor"]).code(0);
 }

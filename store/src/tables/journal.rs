@@ -12,7 +12,7 @@ fn position(row: &Row<'_>) -> rusqlite::Result<Position> {
 
 impl Reader<'_> {
     pub(crate) fn position(self) -> Result<Position> {
-        Ok(self.db.query_row("SELECT id, commits FROM journal", [], position)?)
+        Ok(self.db.prepare_cached("SELECT id, commits FROM journal")?.query_row([], position)?)
     }
 
     /// The sum of all the steps that this host's clock has been seen to take.
@@ -24,8 +24,8 @@ impl Reader<'_> {
 
 impl Transaction<'_> {
     pub fn advance_position(&self) -> Result<Position> {
-        let mut advance = self.db.prepare_cached("UPDATE journal SET commits = commits + 1 RETURNING id, commits")?;
-        Ok(advance.query_row([], position)?)
+        self.execute("UPDATE journal SET commits = commits + 1", [])?;
+        self.reader().position()
     }
 
     /// The time of arrival to give a row, by the clock as the journal knows it. A batch may come just before or after the

@@ -20,9 +20,14 @@ impl Sim {
             return Ok(());
         };
         tracing::info!("has {key} with {} entries, waiting for {waiting_for:?}", envelope.trail.len());
-        let run = self.cast.verifier.open_envelope(envelope)?;
-        let run = branch.into_iter().fold(run, Run::into_clone);
-        let run = resident.into_iter().fold(run, Run::into_resident);
+        let known = self.ledger.lock().held.get(&(host, key.clone())).cloned();
+        let run = match known.filter(|run| run.envelope().trail == envelope.trail) {
+            Some(run) => run,
+            None => {
+                let run = self.cast.verifier.open_envelope(envelope)?;
+                resident.into_iter().fold(branch.into_iter().fold(run, Run::into_clone), Run::into_resident)
+            }
+        };
         {
             let mut ledger = self.ledger.lock();
             ledger.note_story(&(self.now(), host, &key, run.point()));

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use wvm_fleet::Enrolment;
+use wvm_store::MemoryDisk;
 use wvm_testfleet::Identities;
 use wvm_types::{Name, Signer, Span, Time, Trust};
 use wvm_worklet::Verifier;
@@ -12,6 +13,8 @@ pub const START: Time = Time::from_millis(1_900_000_000_000);
 
 pub struct Cast {
     pub hosts: Vec<Signer>,
+    /// One for each host. Each seed starts by erasing them.
+    pub disks: Vec<MemoryDisk>,
     /// The first signs the charters.
     pub operators: Vec<Signer>,
     pub trust: Arc<Trust>,
@@ -40,6 +43,7 @@ impl Cast {
         };
         Arc::new(Self {
             hosts: (0..count).map(host).collect(),
+            disks: (0..count).map(|_| MemoryDisk::new().expect("SQLite has memory")).collect(),
             operators: ["one", "two", "three"].map(|it| enrol(Enrolment::operator(name(it), [name("ops")]))).into(),
             verifier: Verifier::new(identities.trust().clone()),
             trust: identities.trust().clone(),

@@ -98,6 +98,7 @@ impl Sim {
     async fn run(self: Arc<Self>) -> anyhow::Result<()> {
         let weather = Weather::choose(&mut *self.dice.lock());
         for host in 0..self.cast.hosts.len() {
+            self.fleet.reuse_disk(self.name(host), self.cast.disks[host].clone())?;
             self.fleet.step_clock(self.name(host), self.roll(-weather.skew..=weather.skew));
             self.fleet.start(self.name(host)).await?;
         }
