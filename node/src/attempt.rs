@@ -80,8 +80,9 @@ pub async fn attempt(
     };
     let ending = tokio::select! {
         biased;
-        ending = run => ending,
+        // No junction starts after its deadline, which may have passed during a slow commit.
         failure = halt => Err(failure),
+        ending = run => ending,
     };
     if let Some(Unstoppable { change, longest }) = gate.unstoppable.take() {
         // It must not land after its undo.

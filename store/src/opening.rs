@@ -1,6 +1,9 @@
 //! Opening and closing the journal's file. One that is corrupt, another program's or a later release's is left as it is.
 
-use std::{path::Path, sync::{Arc, LazyLock}};
+use std::{
+    path::Path,
+    sync::{Arc, LazyLock},
+};
 
 use anyhow::{Context as _, Result, anyhow, ensure};
 use rusqlite::{Connection, ErrorCode, OpenFlags, config::DbConfig};
@@ -75,7 +78,8 @@ pub fn writer(path: &Path, suspects: Arc<Suspects>) -> Result<Connection> {
 /// Its pages are small, since a test may have thousands of hosts whose tables are nearly all empty.
 pub fn in_memory(suspects: Arc<Suspects>) -> Result<Connection> {
     /// The statements that make the tables as the migrations leave them, which is much quicker than migrating.
-    static TABLES: LazyLock<Result<String, String>> = LazyLock::new(|| latest_tables().map_err(|why| format!("{why:#}")));
+    static TABLES: LazyLock<Result<String, String>> =
+        LazyLock::new(|| latest_tables().map_err(|why| format!("{why:#}")));
     let db = connect(Path::new(":memory:"), OpenFlags::default())?;
     db.execute_batch("PRAGMA page_size = 1024")?;
     db.execute_batch(TABLES.as_ref().map_err(|why| anyhow!("{why}"))?)?;

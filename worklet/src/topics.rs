@@ -6,7 +6,10 @@
 //! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `placement_order`, `checkpoint`, `leaving`, `moved/MOVES` |
 //! | [`awaited`] | Each host that is to be told when a run of that worklet ends |
 
-use wvm_types::{Digest, Name, RunId, Time};
+use wvm_types::{Digest, Name, RunId, Span, Time};
+
+/// How long after a run's last moment its deliveries, its visits and its children's reports are still recognised.
+pub const REMEMBER: Span = Span::days(30);
 
 pub const CANCEL: &str = "cancel";
 pub const AMENDMENTS: &str = "amendment/";

@@ -8,6 +8,7 @@ use wvm_types::Name;
 use wvm_worklet::topics::MAINTENANCE;
 
 use super::Deployments;
+use crate::retry_forever;
 
 impl Deployments {
     /// The directives that are in force, the earliest first.
@@ -57,12 +58,15 @@ impl Deployments {
 
     pub(super) async fn enforce(&self, directive: &Directive) -> Result<()> {
         let void = self.apply_directives();
-        let Directive::Revoke { .. } = directive else { return self.journal.touch(MAINTENANCE).await };
-        self.revoked.send_replace(());
-        let mut writes: Vec<Write> = void.into_iter().map(Write::RemoveGauge).collect();
-        // Runs are not kept by who signed or launched them, so each must look for itself.
-        writes.push(Write::WakeAll);
-        self.journal.commit(writes).await?;
-        self.graph.reconcile().await
+        let is_revocation = matches!(directive, Directive::Revoke { .. });
+        if is_revocation {
+            self.revoked.send_replace(());
+        }
+        // Runs are not kept by who signed or launched them, so after a revocation each must look for itself.
+        let wake = || if is_revocation { Write::WakeAll } else { Write::Touch(MAINTENANCE.into()) };
+        // The directive is in force and is not taken a second time, so nothing else would wake the runs that it frees.
+        retry_forever(|| self.journal.commit(void.iter().cloned().map(Write::RemoveGauge).chain([wake()]).collect()))
+            .await;
+        if is_revocation { self.graph.reconcile().await } else { Ok(()) }
     }
 }

@@ -10,10 +10,10 @@ use wvm_store::Write;
 use wvm_types::{Name, Outcome, Signed, limits, to_json};
 use wvm_worklet::{
     Amendment, Editor, HostAmendment, Reason, Run,
-    topics::{self, TopicRecord},
+    topics::{self, REMEMBER, TopicRecord},
 };
 
-use super::{Broadcast, NotTaken, RunManager, held::REMEMBER, search::Found};
+use super::{Broadcast, NotTaken, RunManager, search::Found};
 
 /// How long an editor waits to hear what became of its edits, unless it says.
 const PATIENCE: Duration = Duration::from_secs(10);

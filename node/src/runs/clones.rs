@@ -8,10 +8,10 @@ use wvm_types::Name;
 use wvm_worklet::{
     Reason, Run,
     custody::Input,
-    topics::{self, TopicRecord},
+    topics::{self, REMEMBER, TopicRecord},
 };
 
-use super::{HeldRun, NotTaken, RunManager, held::REMEMBER};
+use super::{HeldRun, NotTaken, RunManager};
 use crate::QUESTION;
 
 impl HeldRun {

@@ -7,10 +7,11 @@ use futures_util::TryFutureExt as _;
 use parking_lot::Mutex;
 use wvm_registry::Pin;
 use wvm_store::{AuditNotes, CustodyRow, ResidentProfile, RunUpdate, Write};
-use wvm_types::{ClockStep, Span, Time, limits};
+use wvm_types::{ClockStep, Time, limits};
 use wvm_worklet::{
     Run, Situation, Stage,
     custody::{Custody, Phase, Work},
+    topics::REMEMBER,
 };
 
 use super::{
@@ -18,9 +19,6 @@ use super::{
     active::{Room, RunHandle},
 };
 use crate::retry_forever;
-
-/// How long after a run's last moment its deliveries and visits are still recognised.
-pub(super) const REMEMBER: Span = Span::days(30);
 
 pub struct HeldRun {
     pub(super) manager: Arc<RunManager>,

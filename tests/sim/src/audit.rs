@@ -61,7 +61,7 @@ impl Sim {
             let waiting_for = stored.context("a custody has vanished")??.waiting_for;
             // One that never expires is given as long as the others to end.
             let is_endless =
-                run.last_moment() > self.now() + Span::days(1) && self.now() > run.launched + Span::minutes(5);
+                run.last_moment() > self.now() + Span::days(1) && self.now() > run.launched + Span::minutes(2);
             if !is_endless || waiting_for.is_none() {
                 let why = format!("{} is still on h{host}, waiting for {waiting_for:?}", copy_of(run));
                 return Ok(Some((Check::EndsOrExplains, why)));

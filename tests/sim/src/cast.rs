@@ -44,7 +44,9 @@ impl Cast {
         Arc::new(Self {
             hosts: (0..count).map(host).collect(),
             disks: (0..count).map(|_| MemoryDisk::new().expect("SQLite has memory")).collect(),
-            operators: ["one", "two", "three"].map(|it| enrol(Enrolment::operator(name(it), [name("ops")]))).into(),
+            operators: ["one", "two", "three"]
+                .map(|it| enrol(Enrolment::operator(name(it), [name("ops"), name("admin")])))
+                .into(),
             verifier: Verifier::new(identities.trust().clone()),
             trust: identities.trust().clone(),
         })

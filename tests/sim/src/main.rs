@@ -141,27 +141,28 @@ mod tests {
         }
     }
 
+    /// Each search starts at a seed that has shown its bug. That only saves time: if the stories change, it goes on.
     #[test]
     fn each_checker_finds_the_bug_that_is_planted_for_it() {
         let cast = Cast::new(5);
-        for (bug, check) in [
-            (Bug::SilenceMeansNo, Check::OneCustodian),
-            (Bug::AcknowledgeFirst, Check::NothingLost),
-            (Bug::UnsavedMark, Check::NoRepeat),
-            (Bug::HastyUndo, Check::UndoInOrder),
-            (Bug::UnsavedLease, Check::WithinSlots),
-            (Bug::WetRun, Check::WithinCharter),
-            (Bug::NoAlarm, Check::EndsOrExplains),
-            (Bug::ForgottenCalls, Check::HonestReport),
-            (Bug::AcknowledgeEventsFirst, Check::NoEventLost),
-            (Bug::DroppedParcel, Check::NoEventLost),
-            (Bug::UnsavedRuleState, Check::NoRecoveryLost),
-            (Bug::UnsavedRuleState, Check::WithinBudget),
-            (Bug::NoSwaps, Check::MembersAgree),
-            (Bug::NoComparing, Check::MapsAgree),
+        for (bug, check, first) in [
+            (Bug::SilenceMeansNo, Check::OneCustodian, 7),
+            (Bug::AcknowledgeFirst, Check::NothingLost, 3),
+            (Bug::UnsavedMark, Check::NoRepeat, 1),
+            (Bug::HastyUndo, Check::UndoInOrder, 0),
+            (Bug::UnsavedLease, Check::WithinSlots, 97),
+            (Bug::WetRun, Check::WithinCharter, 4),
+            (Bug::NoAlarm, Check::EndsOrExplains, 1),
+            (Bug::ForgottenCalls, Check::HonestReport, 0),
+            (Bug::AcknowledgeEventsFirst, Check::NoEventLost, 7),
+            (Bug::DroppedParcel, Check::NoEventLost, 2),
+            (Bug::UnsavedRuleState, Check::NoRecoveryLost, 3),
+            (Bug::UnsavedRuleState, Check::WithinBudget, 33),
+            (Bug::NoSwaps, Check::MembersAgree, 100),
+            (Bug::NoComparing, Check::MapsAgree, 3),
         ] {
             let finds = |seed| play(&cast, seed, Some(bug)).breach.is_some_and(|(broken, _)| broken == check);
-            assert!((0..2000).any(finds), "{check:?} did not find {bug:?}");
+            assert!((first..first + 1000).any(finds), "{check:?} did not find {bug:?}");
         }
     }
 }

@@ -81,7 +81,7 @@ impl Sim {
             }
             Self {
                 fleet: Arc::new(fleet),
-                storm: Span::seconds([10, 25, 60][dice.random_range(0..3)]),
+                storm: Span::seconds([10, 20, 45][dice.random_range(0..3)]),
                 dice: Mutex::new(dice),
                 weather: Mutex::default(),
                 cuts: Mutex::default(),

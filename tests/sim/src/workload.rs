@@ -37,7 +37,7 @@ pub fn compose(dice: &mut impl Rng, hosts: usize) -> (Value, Vec<&'static str>) 
     let (count, mut child) = (dice.random_range(2..=4), [step("c0"), step("c1")]);
     (child[0]["on"], child[1]["on"]) = (json!("role=web"), json!("h0"));
     let mut manifest = json!({
-        "name": "w", "expires": "5m", "undo_grace": "5m",
+        "name": "w", "expires": "2m", "undo_grace": "2m",
         "params": {"host": {"type": "host"}, "never": {"type": "bool", "default": false}},
         "step": Vec::from_iter((0..count).map(|index| step(&format!("s{index}")))),
     });

@@ -66,12 +66,8 @@ impl Custody {
         let (topic, key) = (topics::run(self.run.id), topics::revoked(child.id, child.epoch()));
         site.first_topic_record(&topic, &key).is_none().then(|| {
             // It lasts as long as the child's report, which would otherwise be revoked again.
-            self.record_changes.push(RecordChange::Put(TopicRecord {
-                topic,
-                key,
-                body: Vec::new(),
-                keep_until: child.last_moment(),
-            }));
+            let keep_until = child.last_moment().max(self.run.last_moment()).max(site.now()) + topics::REMEMBER;
+            self.record_changes.push(RecordChange::Put(TopicRecord { topic, key, body: Vec::new(), keep_until }));
             child.clone().revoke(site)
         })
     }
