@@ -51,8 +51,8 @@ pub use self::{
 };
 
 pub struct Store {
-    queue: mpsc::SyncSender<Job>,
-    /// One permit for each batch that may wait in the queue, so that sending one never blocks.
+    queue: mpsc::Sender<Job>,
+    /// One permit for each batch that may wait in the queue, which is what bounds it.
     queue_places: Arc<Semaphore>,
     medium: Medium,
     shared: Arc<Shared>,
@@ -94,8 +94,7 @@ impl Shared {
 impl Store {
     /// Gives a store, and the other end of its queue for the writer.
     fn new(medium: Medium, shared: Arc<Shared>) -> (Self, mpsc::Receiver<Job>) {
-        // Past the batches, there is room for the request to close.
-        let (queue, jobs) = mpsc::sync_channel(limits::JOURNAL_QUEUE + 1);
+        let (queue, jobs) = mpsc::channel();
         let queue_places = Arc::new(Semaphore::new(limits::JOURNAL_QUEUE));
         (Self { queue, queue_places, medium, shared }, jobs)
     }

@@ -49,6 +49,11 @@ pub struct Subscribers {
     by_id: Mutex<HashMap<String, Subscriber>>,
 }
 
+fn condition(wish: &Subscribe) -> Result<Option<Expression>, NotTaken> {
+    let when = wish.when.as_ref().map(|when| Expression::parse(when, &Vocabulary::default().with(&["event", "now"])));
+    Ok(when.transpose().map_err(|why| Reason::Malformed.because(why))?)
+}
+
 impl Subscribers {
     pub(crate) fn new(basics: &Basics, deployments: Arc<Deployments>, names: Arc<Names>) -> Arc<Self> {
         Arc::new(Self {
@@ -102,14 +107,7 @@ impl Subscribers {
         drop(tokio::time::timeout(wait.min(2 * RENEW), arrived.notified()).await);
         take().map(|(delivery, _)| delivery)
     }
-}
 
-fn condition(wish: &Subscribe) -> Result<Option<Expression>, NotTaken> {
-    let when = wish.when.as_ref().map(|when| Expression::parse(when, &Vocabulary::default().with(&["event", "now"])));
-    Ok(when.transpose().map_err(|why| Reason::Malformed.because(why))?)
-}
-
-impl Subscribers {
     pub async fn subscribe(self: Arc<Self>, reader: Arc<Identity>, mut wish: Subscribe) -> Result<Delivery, NotTaken> {
         if wish.from.is_empty() {
             wish.from = self.sources_for(condition(&wish)?).into();

@@ -23,6 +23,14 @@ use crate::{
     runs::NotTaken,
 };
 
+pub fn save_binding(bound: &Bound) -> Write {
+    Write::SaveBinding { key: bound.key(), signed: bound.signed.clone() }
+}
+
+fn no_room() -> String {
+    format!("the fleet takes {} bindings, and {} from one signer", limits::BINDINGS, limits::BINDINGS_SIGNED)
+}
+
 impl Names {
     /// This signer's, which are next to each other.
     pub(super) fn signed_by(&self, signer: &Name) -> Vec<Arc<Bound>> {
@@ -49,17 +57,7 @@ impl Names {
             *known = if known.binding.at < bound.binding.at { bound.clone() } else { known.clone() };
         }
     }
-}
 
-pub fn save_binding(bound: &Bound) -> Write {
-    Write::SaveBinding { key: bound.key(), signed: bound.signed.clone() }
-}
-
-fn no_room() -> String {
-    format!("the fleet takes {} bindings, and {} from one signer", limits::BINDINGS, limits::BINDINGS_SIGNED)
-}
-
-impl Names {
     /// It is dated after the one that it replaces, whatever the clocks say.
     pub(super) fn sign_binding(
         &self,

@@ -51,6 +51,9 @@ pub fn with_fleet(hosts: &[&str], test: impl AsyncFnOnce(&Rig)) {
             rig.start(host).await;
         }
         until(|| hosts.iter().all(|host| rig.node(host).peers().live_others().len() == hosts.len() - 1)).await;
+        // A host that crashed before it had stored the members would know only its seed, which a test may crash too.
+        let stored = |host: &str| rig.fleet.disk(&name(host)).unwrap().read(|journal| journal.members()).unwrap().len();
+        until(|| hosts.iter().all(|host| stored(host) == hosts.len())).await;
         test(&rig).await;
         assert_eq!(rig.fleet.task_failure(), None);
     };

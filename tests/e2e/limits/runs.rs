@@ -129,7 +129,8 @@ fn a_page_of_large_runs() {
 fn the_hosts_of_a_step() {
     let trial = Trial::offline();
     trial.write("w/worklet.toml", "name = 'w'\n[[step]]\nid = 's'\non = '*'\nvisit = 'all'\nrun = 'std#echo'");
-    trial.both("4096", (4000, 20_000), |n| {
+    // Each host of a test is a whole node, so 4,000 would not fit in the trial's memory. 500 are two waves.
+    trial.both("4096", (500, 20_000), |n| {
         let hosts = each(n, "\n", |it| format!("hosts.h{it} = {{}}"));
         trial.write("w/tests/t.toml", &format!("expect.status = 'succeeded'\n{hosts}"));
         trial.order(&["test", "w"])

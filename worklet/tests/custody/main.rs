@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used)]
 
+mod children;
 mod clock;
 mod rig;
 mod travel;

@@ -8,7 +8,7 @@ use wvm_types::{Capability, ClockStep, Digest, Effect, Identity, Name, Outcome, 
 use wvm_worklet::{
     CallResult, Calls, Candidate, Charter, Mandate, Plan, Run, Site, Verifier, Which, World,
     custody::{Attempt, Custody, Failure, Input, Next, Phase, Success},
-    topics,
+    topics::{self, RecordChange, TopicRecord},
     wire::Parcel,
 };
 
@@ -25,7 +25,7 @@ pub struct Hosts {
     here: Name,
     signers: BTreeMap<Name, Signer>,
     verifier: Verifier,
-    records: Vec<(String, String)>,
+    pub records: Vec<TopicRecord>,
     /// When the one event arrived, if it has.
     pub event: Option<Time>,
 }
@@ -69,8 +69,8 @@ impl Site for Hosts {
     }
 
     fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
-        let found = self.records.iter().filter(|(its, key)| its == topic && key.starts_with(prefix));
-        found.map(|(_, key)| (key.clone(), Vec::new())).collect()
+        let found = self.records.iter().filter(|it| it.topic == topic && it.key.starts_with(prefix));
+        found.map(|it| (it.key.clone(), it.body.clone())).collect()
     }
 
     fn event(&self, _: &str, since: Time, _: Which) -> Option<(i64, Value)> {
@@ -92,6 +92,8 @@ pub struct Rig {
     committed: (Run, Phase),
     /// The call of the latest attempt.
     running: Option<Capability>,
+    /// The clones or children of the latest fork.
+    pub forked: Vec<Run>,
 }
 
 /// A step on a host that makes the change `exec.run:ID`, with more keys.
@@ -104,6 +106,10 @@ pub fn step(id: &str, on: &str, more: Value) -> Value {
 impl Rig {
     /// Launches a worklet of these steps on `a`. It expires after a day.
     pub fn launch(steps: &[Value]) -> Self {
+        Self::launch_manifest(json!({"name": "w", "expires": "1d", "step": steps}))
+    }
+
+    pub fn launch_manifest(manifest: Value) -> Self {
         let born = START - Span::days(2);
         let authority = Authority::new(born).unwrap();
         let enrol = |who: Enrolment| authority.enrol(&who, new_key(), born).unwrap().signer;
@@ -116,8 +122,7 @@ impl Rig {
             records: Vec::new(),
             event: None,
         };
-        let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": steps})).unwrap();
-        let plan = Plan::new(manifest).unwrap();
+        let plan = Plan::new(serde_json::from_value(manifest).unwrap()).unwrap();
         let charter = Charter {
             modules: plan.modules().into_iter().map(|key| (key, Digest::of(b"module"))).collect(),
             manifest: plan.manifest,
@@ -127,11 +132,18 @@ impl Rig {
         };
         let signed = enrol(Enrolment::operator(name("operator"), [])).sign(&charter);
         let custody = Custody::take(hosts.verifier.launch(signed, None, &hosts).unwrap(), &hosts);
-        Self { committed: (custody.run().clone(), custody.phase().clone()), hosts, custody, running: None }
+        let committed = (custody.run().clone(), custody.phase().clone());
+        Self { committed, hosts, custody, running: None, forked: Vec::new() }
     }
 
     fn commit(&mut self) {
         self.committed = (self.custody.run().clone(), self.custody.phase().clone());
+        for change in self.custody.record_changes() {
+            match change {
+                RecordChange::Put(record) => self.hosts.records.push(record.clone()),
+                RecordChange::Remove(..) => panic!("no test expects this"),
+            }
+        }
     }
 
     /// Gives custody an input, and drives it until it needs something from outside. That is given in words.
@@ -154,6 +166,11 @@ impl Rig {
                 Next::Connect(host) => return format!("connect {host}"),
                 Next::Send(host) => return format!("send {host}"),
                 Next::Report(host) => return format!("report {host}"),
+                Next::Fork(runs) => {
+                    self.commit();
+                    self.forked = runs;
+                    return "fork".into();
+                }
                 Next::Release => return "release".into(),
                 _ => panic!("no test expects this"),
             };
@@ -214,7 +231,13 @@ impl Rig {
     }
 
     pub fn cancel(&mut self) {
-        self.hosts.records.push((topics::run(self.custody.run().id), topics::CANCEL.into()));
+        let run = self.custody.run();
+        self.hosts.records.push(TopicRecord {
+            topic: topics::run(run.id),
+            key: topics::CANCEL.into(),
+            body: Vec::new(),
+            keep_until: run.last_moment(),
+        });
     }
 
     pub fn set_clock_by(&mut self, seconds: i64) -> String {
