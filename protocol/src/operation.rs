@@ -47,6 +47,11 @@ pub struct Health {
     pub journal_loss_count: u32,
     #[serde(default)]
     pub journal_losses: Vec<JournalLoss>,
+    /// How many runs are in doubt that it holds or answers for, and some of those.
+    #[serde(default)]
+    pub in_doubt_count: usize,
+    #[serde(default)]
+    pub runs_in_doubt: Vec<RunId>,
 }
 
 /// A record that was damaged and set aside, or commits that have gone.

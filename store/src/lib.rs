@@ -45,7 +45,7 @@ pub use self::{
         losses::Loss,
         members::MemberRow,
         outbox::{Movement, OutboxChange},
-        runs::{RunSummary, RunUpdate},
+        runs::{RunSummary, RunUpdate, Unfinished},
         tuples::{DELETIONS_KEPT, MirrorProgress, TupleChange, TupleStore, TupleWrite},
     },
 };

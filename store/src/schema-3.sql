@@ -21,6 +21,11 @@ ALTER TABLE audit ADD COLUMN checksum INTEGER;
 ALTER TABLE custody ADD COLUMN clock_steps INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE custody ADD COLUMN set_back INTEGER NOT NULL DEFAULT 0;
 
+-- The host that launched a run, for as long as this host has not seen the run end. A row of an earlier version has none until
+-- it is next written.
+ALTER TABLE runs ADD COLUMN unended_origin TEXT;
+CREATE INDEX unended_runs ON runs (unended_origin, over) WHERE unended_origin IS NOT NULL;
+
 -- The one row about the journal itself. `clock_steps` is the sum of the steps of this host's clock, in milliseconds.
 CREATE TABLE journal (
     id INTEGER NOT NULL,

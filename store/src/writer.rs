@@ -61,14 +61,14 @@ impl Writer<'_> {
             Err(why) => return self.fail(&why, replies),
         };
         *self.shared.commit_error.lock() = None;
-        if let Some(((_, high_water), position)) = self.file.zip(position) {
-            high_water.set(position);
-        }
         for (outcome, reply) in outcomes.into_iter().zip(replies) {
             if let Ok(Ok(changes)) = &outcome {
                 self.announce(changes);
             }
             let _ = reply.send(outcome);
+        }
+        if let Some(((_, high_water), position)) = self.file.zip(position) {
+            high_water.set(position);
         }
     }
 

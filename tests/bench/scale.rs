@@ -50,7 +50,7 @@ fn lengthen(host: &Path) -> Result<()> {
              LIMIT (SELECT count(*) FROM once) / (SELECT count(*) FROM runs);
          CREATE TEMP TABLE ids AS WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {FINISHED})
              SELECT n, lower(hex(randomblob(10))) AS new FROM up;
-         INSERT INTO runs SELECT new, name, launched - {FINISHED} + n, rank, over FROM last, ids;
+         INSERT INTO runs SELECT new, name, launched - {FINISHED} + n, rank, over, unended_origin FROM last, ids;
          INSERT INTO news SELECT new, situation, envelope FROM last, ids;
          INSERT INTO once SELECT iif(key LIKE 'delivery/%', substr(key, 1, length(key) - 20) || new, replace(key, id, new)),
              answer, keep_until FROM last, keys, ids WHERE true ON CONFLICT DO NOTHING;

@@ -51,6 +51,7 @@ mod schemas;
 mod servers;
 mod sickness;
 mod standing;
+mod stranded;
 mod streams;
 mod systemd;
 mod telemetry;

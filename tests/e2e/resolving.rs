@@ -16,7 +16,7 @@ fn stranded(gate: &str) -> (TestFleet, String) {
 #[test]
 fn a_run_whose_custodian_is_gone_is_failed_and_undone_and_says_what_is_unknown() {
     let (mut fleet, id) = stranded(&gate("lost"));
-    has(&fleet.await_status(&id, "waiting")["waiting_for"], "lost, which had it last and does not answer");
+    has(&fleet.await_status(&id, "in-doubt")["waiting_for"], "lost, which had it last and does not answer");
     fleet.wvm(&["resolve", &id]).code(2);
     fleet
         .wvm(&["resolve", &id, "--fail", "--via", "z"])

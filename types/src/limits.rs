@@ -127,6 +127,8 @@ pub const ALIAS_DEPTH: usize = 16;
 pub const LOOKUP_STEPS: usize = 1_000_000;
 /// The cancellations, resolutions and amendments that hosts pass on to those that missed them.
 pub const BROADCASTS: u32 = 10_000;
+/// The runs on other hosts that one host looks for when a member goes down or starts again.
+pub const RUNS_LOOKED_FOR: u32 = 1000;
 /// Those of the fleet, and of one signer.
 pub const BINDINGS: usize = 200_000;
 pub const BINDINGS_SIGNED: usize = 20_000;

@@ -185,6 +185,16 @@ impl Findings {
         if let more @ 1.. = (it.journal_loss_count as usize).saturating_sub(it.journal_losses.len()) {
             self.add(&it.host, format!("its journal has {more} more losses"), "read its log");
         }
+        let fix = "`wvm status` says what it waits for. If that host will not come back, `wvm resolve` it";
+        for about in it.runs_in_doubt.iter().map(|run| format!("run {run}")) {
+            // While a run's origin is down, each host that passed it on reports it.
+            if self.0.iter().all(|finding| finding.about != about) {
+                self.add(about, "it is in doubt", fix);
+            }
+        }
+        if let more @ 1.. = it.in_doubt_count.saturating_sub(it.runs_in_doubt.len()) {
+            self.add(&it.host, format!("it knows of {more} more runs in doubt"), "`wvm runs --unfinished` lists them");
+        }
         for dropped in it.dropped_datagrams.iter().filter(|dropped| is_recent(dropped.noticed)) {
             self.add(
                 &it.host,

@@ -12,6 +12,7 @@ const TRIED: usize = 16;
 /// How long a loss of the journal stays a finding, and how many are listed one by one.
 const LOSS_SHOWN: Span = Span::days(7);
 const LOSSES_LISTED: usize = 20;
+const RUNS_LISTED: usize = 20;
 
 impl Node {
     /// Why it cannot take work, if it cannot.
@@ -45,7 +46,10 @@ impl Node {
     pub async fn health(&self) -> Health {
         let (settings, now) = (self.settings(), self.basics.env.now());
         let losses = self.journal_losses().await;
-        let unready = self.unready().or(losses.as_ref().err().map(|why| format!("{why:#}")));
+        let in_doubt = self.runs.census().map(|census| census.in_doubt);
+        let failed_read = losses.as_ref().err().or(in_doubt.as_ref().err());
+        let unready = self.unready().or(failed_read.map(|why| format!("{why:#}")));
+        let in_doubt = in_doubt.unwrap_or_default();
         let (journal_loss_count, journal_losses) = losses.unwrap_or_default();
         let tried = self.basics.peers.sample(TRIED);
         let reach = async |host: &wvm_types::Name| {
@@ -65,6 +69,8 @@ impl Node {
             cannot_reach,
             journal_loss_count,
             journal_losses,
+            in_doubt_count: in_doubt.len(),
+            runs_in_doubt: in_doubt.into_iter().take(RUNS_LISTED).collect(),
         };
         self.basics.telemetry.complete_health(&mut health);
         health

@@ -162,6 +162,7 @@ impl Node {
         self.start_work(graph_work, clock_steps)?;
         self.outbox.start_senders();
         self.replicated_map.start();
+        env.spawn_service("watching for stranded runs", self.runs.clone().watch_for_stranded_runs());
         env.spawn_service("the mirrors of stores", self.tuple_stores.clone().reconcile_mirrors());
         env.spawn_service("setting damage aside", journal.clone().set_damage_aside());
         let follow_clock = upkeep::follow_clock(env.clone(), journal.clone(), self.names.clone(), clock_steps);

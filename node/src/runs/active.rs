@@ -60,11 +60,12 @@ impl ActiveRuns {
         Arc::strong_count(&self.tally) - 1 > runs * percent / 100 || bytes > limits::BYTES_HELD / 100 * percent
     }
 
-    /// How many runs are in this host's hands, and how many of those are in doubt.
-    pub fn census(&self, me: &Name) -> (usize, usize) {
+    /// Of the runs in this host's hands, how many are not in doubt, and which are.
+    pub fn census(&self, me: &Name) -> (usize, Vec<RunId>) {
         let all: Vec<_> = self.entries.lock().values().filter_map(|entry| entry.latest()).collect();
         let held = all.iter().filter(|it| !it.summary.is_final() && it.situation.custodian == *me);
-        (held.clone().count(), held.filter(|it| it.situation.in_doubt).count())
+        let (in_doubt, others): (Vec<_>, Vec<_>) = held.partition(|it| it.situation.in_doubt);
+        (others.len(), in_doubt.iter().map(|it| it.summary.id).collect())
     }
 
     pub async fn has_room_for(&self, runs: u32) {

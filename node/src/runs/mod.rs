@@ -23,17 +23,19 @@ mod restored;
 mod search;
 mod sending;
 mod step;
+mod stranded;
 mod view;
 
 use std::sync::Arc;
 
 use anyhow::Result;
+use parking_lot::Mutex;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use wvm_fleet::Tree;
-use wvm_types::{Name, Time, Trust};
+use wvm_types::{Name, RunId, Time, Trust};
 use wvm_worklet::Verifier;
 
-use self::{active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter};
+use self::{active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter, stranded::StrandedRuns};
 use crate::{
     Basics, CurrentSettings, Deployments, Env, Events, Journal, Locks, Members, Modules, Names, Peers,
     PrioritySemaphore, Telemetry, TupleStores, gauges::GraphQueue, replication::Replicator,
@@ -54,10 +56,11 @@ pub(crate) struct RunParts {
     pub parked: Arc<ParkedRuns>,
 }
 
-/// How many runs this host has in custody.
+/// The runs that this host has in custody.
 pub struct Census {
     pub active: usize,
-    pub in_doubt: usize,
+    /// With the stranded ones that it answers for.
+    pub in_doubt: Vec<RunId>,
     pub parked: usize,
 }
 
@@ -85,6 +88,7 @@ pub struct RunManager {
     junction_slots: PrioritySemaphore,
     full_disk: FullDiskLimiter,
     asked: Asked,
+    stranded: Mutex<StrandedRuns>,
     /// When the host started, by [`Env::steady`].
     started: Time,
     /// Once this is cancelled, no attempt begins a first change.
@@ -112,6 +116,7 @@ impl RunManager {
             junction_slots: PrioritySemaphore::new(basics.env.clone()),
             full_disk: FullDiskLimiter::default(),
             asked: Asked::default(),
+            stranded: Mutex::default(),
             started: basics.env.steady(),
             stopping: CancellationToken::new(),
             changing: TaskTracker::new(),
@@ -135,9 +140,12 @@ impl RunManager {
         &self.verifier
     }
 
-    pub fn census(&self) -> Census {
-        let (held, in_doubt) = self.active.census(&self.name);
-        Census { active: held - in_doubt, in_doubt, parked: self.parked.count() }
+    pub fn census(&self) -> Result<Census> {
+        let (active, mut in_doubt) = self.active.census(&self.name);
+        in_doubt.extend(self.stranded_runs()?);
+        in_doubt.sort();
+        in_doubt.dedup();
+        Ok(Census { active, in_doubt, parked: self.parked.count() })
     }
 
     /// From now on no attempt begins a first change.

@@ -11,7 +11,7 @@ use wvm_protocol::{
     Binary, Cursor, PageQuery, Runs,
     peer::{self, ListedRun},
 };
-use wvm_store::{RunSummary, RunUpdate};
+use wvm_store::{RunSummary, RunUpdate, Unfinished};
 use wvm_types::{Name, RunId, limits};
 use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
@@ -27,10 +27,29 @@ const LOOK_AGAIN: Duration = Duration::from_millis(400);
 pub struct Found {
     pub(super) run: Run,
     situation: Situation,
+    /// Whether the host that had it last does not answer, or has lost it.
+    pub(super) is_stranded: bool,
 }
 
 impl Found {
-    fn rank(&self) -> Rank {
+    fn new(run: Run, situation: Situation) -> Self {
+        Self { run, situation, is_stranded: false }
+    }
+
+    /// Puts a run that has not ended in doubt, since no host that answers has it.
+    fn strand(&mut self, waiting_for: String) {
+        if self.run.verdict().is_none() {
+            self.is_stranded = true;
+            self.situation.in_doubt = true;
+            self.situation.waiting_for = Some(waiting_for);
+        }
+    }
+
+    fn strand_with_silent_custodian(&mut self) {
+        self.strand(format!("{}, which had it last and does not answer", self.situation.custodian));
+    }
+
+    pub(super) fn rank(&self) -> Rank {
         self.run.rank(&self.situation)
     }
 
@@ -65,7 +84,7 @@ impl RunManager {
     fn latest(&self, id: RunId) -> Result<Option<Found>> {
         let shown = self.active.handle(id).latest();
         let open = |(situation, envelope): (Situation, Envelope)| {
-            anyhow::Ok(Found { run: self.verifier.open_envelope(envelope)?, situation })
+            anyhow::Ok(Found::new(self.verifier.open_envelope(envelope)?, situation))
         };
         let is_final = shown.as_ref().is_some_and(|update| update.summary.is_final());
         let shown =
@@ -74,20 +93,19 @@ impl RunManager {
             return Ok(shown);
         }
         let mut found = later(self.journal.read(|journal| journal.run_update(id))?.map(open).transpose()?, shown);
-        if let Some(Found { situation, run }) = &mut found
-            && situation.custodian == self.name
-            && run.verdict().is_none()
+        if let Some(found) = &mut found
+            && found.situation.custodian == self.name
+            && found.run.verdict().is_none()
             && self.journal.read(|journal| journal.has_lost_custody(id))?
         {
-            situation.in_doubt = true;
-            situation.waiting_for = Some(format!("`wvm resolve`, since its record on {} was damaged", self.name));
+            found.strand(format!("`wvm resolve`, since its record on {} was damaged", self.name));
         }
         Ok(found)
     }
 
     fn read_found(&self, id: RunId, framed: Result<Binary, String>) -> Option<Found> {
         let (run, situation) = self.open_update(&framed.ok()?.0).ok()?;
-        (run.id == id).then_some(Found { run, situation })
+        (run.id == id).then(|| Found::new(run, situation))
     }
 
     async fn known_to(&self, host: &Name, id: RunId) -> Option<Found> {
@@ -119,8 +137,7 @@ impl RunManager {
             }
         };
         if is_lost {
-            found.situation.waiting_for = Some(format!("`wvm resolve`, since {custodian} had it last and has lost it"));
-            found.situation.in_doubt = true;
+            found.strand(format!("`wvm resolve`, since {custodian} had it last and has lost it"));
         }
     }
 
@@ -149,8 +166,8 @@ impl RunManager {
             silent.extend(framed.is_err().then_some(host));
             best = later(best, self.read_found(id, framed));
         }
-        if let Some(Found { situation, .. }) = best.as_mut().filter(|it| silent.contains(&it.situation.custodian)) {
-            situation.waiting_for = Some(format!("{}, which had it last and does not answer", situation.custodian));
+        if let Some(found) = best.as_mut().filter(|it| silent.contains(&it.situation.custodian)) {
+            found.strand_with_silent_custodian();
         }
         // A host that hangs would cost a second timeout, so only one that has just answered is asked again.
         let is_asked_again = |host: &Name| *host == self.name || self.peers.is_live(host);
@@ -195,8 +212,11 @@ impl RunManager {
     pub async fn summaries(&self, query: &PageQuery) -> Result<Vec<ListedRun>> {
         let (name, before, count) =
             (query.name.clone(), query.before.map(|Cursor(time, id)| (time, id)), query.count() + 1);
-        let only_held = query.unfinished;
-        let page = self.journal.scan(move |journal| journal.runs(name.as_ref(), only_held, before, count)).await?;
+        let only = match query.unfinished {
+            true => Some(Unfinished { origin: self.name.clone(), others: self.stranded_runs()? }),
+            false => None,
+        };
+        let page = self.journal.scan(move |journal| journal.runs(name.as_ref(), only.as_ref(), before, count)).await?;
         let listed = |RunSummary { id, name, launched, rank, over }| ListedRun { id, name, launched, rank, over };
         Ok(page.into_iter().map(listed).collect())
     }
@@ -220,17 +240,20 @@ impl RunManager {
         let silent = &unreachable.clone();
         let fetch = |(cursor, host): (Cursor, Name)| async move {
             let mut found = self.known_to(&host, cursor.1).await;
-            let is_hearsay =
-                |it: &&mut Found| it.situation.custodian != host && !silent.contains(&it.situation.custodian);
-            if let Some(found) = found.as_mut().filter(is_hearsay) {
-                self.note_if_lost(found).await;
+            let is_hearsay = |it: &&mut Found| it.situation.custodian != host && it.run.verdict().is_none();
+            match found.as_mut().filter(is_hearsay) {
+                None => {}
+                // A host that has passed a run on leaves it out of this list, and may know more than the origin does.
+                Some(_) if query.unfinished => found = later(found, self.find(cursor.1).await?),
+                Some(it) if silent.contains(&it.situation.custodian) => it.strand_with_silent_custodian(),
+                Some(it) => self.note_if_lost(it).await,
             }
-            (cursor, found, host)
+            anyhow::Ok((cursor, found, host))
         };
         let mut fetched = pin!(stream::iter(listed).map(fetch).buffered(16));
         let (mut runs, mut bytes, mut seen, mut last) = (Vec::new(), 0, 0, None);
         while bytes < limits::PAGE_BYTES
-            && let Some((cursor, found, host)) = fetched.next().await
+            && let Some((cursor, found, host)) = fetched.next().await.transpose()?
         {
             (seen, last) = (seen + 1, Some(cursor));
             match found {

@@ -175,7 +175,7 @@ impl Reader<'_> {
 
 impl Transaction<'_> {
     pub fn save_custody(&self, row: &CustodyRow) -> Result<()> {
-        let RunUpdate { summary, situation, envelope } = &row.update;
+        let RunUpdate { summary, origin, situation, envelope } = &row.update;
         self.execute(
             "REPLACE INTO custody VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,
                  checksum(?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12), ?11, ?12)",
@@ -197,7 +197,7 @@ impl Transaction<'_> {
         if row.run_update().is_some() {
             // Only a report that is stored ranks as final, since nothing replaces that.
             let rank = Rank(summary.rank.0 - i64::from(summary.is_final()));
-            self.list_run(&RunSummary { rank, ..summary.clone() })?;
+            self.list_run(&RunSummary { rank, ..summary.clone() }, origin)?;
         }
         Ok(())
     }

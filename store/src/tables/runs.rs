@@ -10,10 +10,18 @@ use wvm_worklet::{Rank, Run, Situation, wire::Envelope};
 use super::{from_json, pages::PagedEnvelope, parse};
 use crate::{Reader, batch::Transaction};
 
+/// Which runs a list is to have, if not all: those in this host's custody, or that were when it was set aside, and these.
+pub struct Unfinished {
+    /// The runs that this origin has not seen end.
+    pub origin: Name,
+    pub others: Vec<RunId>,
+}
+
 /// A run at one moment.
 #[derive(Clone)]
 pub struct RunUpdate {
     pub summary: RunSummary,
+    pub origin: Name,
     pub situation: Situation,
     pub envelope: Arc<PagedEnvelope>,
 }
@@ -44,7 +52,7 @@ impl RunUpdate {
             rank: run.rank(situation),
             over: run.ended().unwrap_or(run.last_moment()),
         };
-        Self { summary, situation: situation.clone(), envelope: PagedEnvelope::of(run) }
+        Self { summary, origin: run.origin.clone(), situation: situation.clone(), envelope: PagedEnvelope::of(run) }
     }
 }
 
@@ -62,24 +70,39 @@ impl Reader<'_> {
         Ok(select.exists(params![id.to_string(), Rank::ENDED, now.as_millis()])?)
     }
 
-    /// A page of runs, the latest launched first, from just before the run at `before`. With `only_held` it has only
-    /// those that are in this host's custody, or were when that was set aside.
+    /// How far a run has come, as far as this host knows.
+    pub fn run_rank(self, id: RunId) -> Result<Option<Rank>> {
+        let mut select = self.db.prepare_cached("SELECT rank FROM runs WHERE id = ?")?;
+        select.query_and_then([id.to_string()], |row| Ok(Rank(row.get(0)?)))?.next().transpose()
+    }
+
+    /// A page of runs, the latest launched first, from just before the run at `before`.
     pub fn runs(
         self,
         name: Option<&Name>,
-        only_held: bool,
+        only: Option<&Unfinished>,
         before: Option<(Time, RunId)>,
         count: usize,
     ) -> Result<Vec<RunSummary>> {
-        let held = "id IN (SELECT run FROM custody WHERE branch IS NULL AND resident IS NULL
-                           UNION SELECT run FROM losses WHERE source = 'custody') AND";
-        let held = if only_held { held } else { "" };
+        let among = match only {
+            None => "coalesce(?5, ?6) IS NULL",
+            Some(_) => {
+                "id IN (SELECT run FROM custody WHERE branch IS NULL AND resident IS NULL
+                        UNION SELECT run FROM losses WHERE source = 'custody'
+                        UNION SELECT id FROM runs WHERE unended_origin = ?5
+                        UNION SELECT value FROM json_each(?6))"
+            }
+        };
         let mut select = self.db.prepare_cached(&format!(
             "SELECT id, name, launched, rank, over FROM runs
-             WHERE {held} (launched, id) < (?1, ?2) AND (?3 IS NULL OR name = ?3) ORDER BY launched DESC, id DESC LIMIT ?4",
+             WHERE {among} AND (launched, id) < (?1, ?2) AND (?3 IS NULL OR name = ?3)
+             ORDER BY launched DESC, id DESC LIMIT ?4",
         ))?;
         let (time, id) = before.map_or((i64::MAX, String::new()), |(time, id)| (time.as_millis(), id.to_string()));
-        let rows = select.query_and_then(params![time, id, name.map(Name::as_str), count as i64], |row| {
+        let origin = only.map(|only| only.origin.as_str());
+        let others = only.map(|only| serde_json::to_string(&only.others)).transpose()?;
+        let parameters = params![time, id, name.map(Name::as_str), count as i64, origin, others];
+        let rows = select.query_and_then(parameters, |row| {
             Ok(RunSummary {
                 id: parse(row, 0)?,
                 name: parse(row, 1)?,
@@ -90,29 +113,49 @@ impl Reader<'_> {
         })?;
         rows.collect()
     }
+
+    /// The latest `count` runs that have left `me`, and for which it must answer. They are those that it launched and has not
+    /// seen end, and those that may still be at work and whose origin and last known custodian are both `down`.
+    pub fn runs_away(self, me: &Name, down: &[Name], now: Time, count: u32) -> Result<Vec<RunId>> {
+        let mut select = self.db.prepare_cached(
+            "WITH down AS (SELECT value FROM json_each(?2))
+             SELECT id FROM (
+                 SELECT id, launched FROM runs WHERE unended_origin = ?1
+                 UNION ALL
+                 SELECT id, launched FROM runs CROSS JOIN intact_news ON id = run
+                 WHERE unended_origin IN down AND over > ?3 AND situation ->> 'custodian' IN down
+             )
+             WHERE NOT EXISTS (SELECT 1 FROM custody WHERE stay > id AND stay < id || '0' AND branch IS NULL AND resident IS NULL)
+             ORDER BY launched DESC, id DESC LIMIT ?4",
+        )?;
+        let parameters = params![me.as_str(), serde_json::to_string(down)?, now.as_millis(), count];
+        select.query_and_then(parameters, |row| parse(row, 0))?.collect()
+    }
 }
 
 impl Transaction<'_> {
     /// Lists a run, and says whether this summary is as late as any that is known of it.
-    pub(super) fn list_run(&self, summary: &RunSummary) -> Result<bool> {
+    pub(super) fn list_run(&self, summary: &RunSummary, origin: &Name) -> Result<bool> {
+        let id = summary.id.to_string();
+        let over = summary.over.as_millis();
+        let unended_origin = (!summary.is_final()).then_some(origin.as_str());
         let changed = self.execute(
-            "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5)
-             ON CONFLICT DO UPDATE SET rank = excluded.rank, over = excluded.over
-             WHERE excluded.rank > rank OR excluded.rank = rank AND NOT ?6",
-            params![
-                summary.id.to_string(),
-                summary.name.as_str(),
-                summary.launched.as_millis(),
-                summary.rank.0,
-                summary.over.as_millis(),
-                summary.is_final()
-            ],
+            "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+             ON CONFLICT DO UPDATE SET rank = excluded.rank WHERE excluded.rank > rank OR excluded.rank = rank AND ?6 NOTNULL",
+            params![id, summary.name.as_str(), summary.launched.as_millis(), summary.rank.0, over, unended_origin],
         )?;
+        if changed == 1 {
+            // These seldom change. Setting them in the statement above would write a page of their index at every commit.
+            self.execute(
+                "UPDATE runs SET over = ?2, unended_origin = ?3 WHERE id = ?1 AND (over, unended_origin) IS NOT (?2, ?3)",
+                params![id, over, unended_origin],
+            )?;
+        }
         Ok(changed == 1)
     }
 
-    pub fn save_update(&mut self, RunUpdate { summary, situation, envelope }: &RunUpdate) -> Result<()> {
-        if self.list_run(summary)? {
+    pub fn save_update(&mut self, RunUpdate { summary, origin, situation, envelope }: &RunUpdate) -> Result<()> {
+        if self.list_run(summary, origin)? {
             self.execute(
                 "REPLACE INTO news VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))",
                 params![

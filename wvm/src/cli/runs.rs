@@ -167,9 +167,11 @@ impl Cancel {
             return Ok(Exit::Failed);
         }
         if run.status == Status::InDoubt || run.custodian.is_some_and(|custodian| untold.contains(&custodian)) {
-            paint::warn(
-                "the cancellation is recorded, but the host that has the run has not heard, and may go on with it",
-            );
+            paint::warn(format_args!(
+                "the cancellation is recorded, but the host that has the run has not heard, and may go on with it. \
+                 If that host is gone for good: wvm resolve {} --fail",
+                self.id
+            ));
             return Ok(Exit::Unknown);
         }
         Ok(Exit::Succeeded)
@@ -204,8 +206,8 @@ impl List {
         };
         self.remote.output.show(&self.remote.operator().await?.call(routes::RUNS.query(&query)).await?, |page| {
             paint::warn_unreachable(&page.unreachable);
-            if page.runs.is_empty() {
-                return println!("No runs.");
+            if page.runs.is_empty() && page.next.is_none() {
+                return println!("No runs{}.", if page.unreachable.is_empty() { "" } else { " on the hosts that answered" });
             }
             let row = |run: &Report| {
                 let by = run.cause.as_ref().map_or(run.signer.to_string(), |cause| format!("gauge {}", cause.gauge));

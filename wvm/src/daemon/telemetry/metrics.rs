@@ -117,9 +117,16 @@ impl Monitoring {
         set(&Family("last_reload_successful", &[], "Whether the last SIGHUP was taken."), &[], flag(is_reloaded));
         let until = settings.signer.identity.not_after;
         set(&Family("certificate_expiry_time_seconds", &[], "When its certificate ends."), &[], seconds(until));
-        let runs = node.runs().census();
-        for (state, count) in [("active", runs.active), ("in-doubt", runs.in_doubt), ("parked", runs.parked)] {
-            set(&Family("runs_held", &["state"], "Runs in this host's custody."), &[state], count as f64);
+        if let Ok(runs) = node.runs().census() {
+            let family = &Family(
+                "runs_held",
+                &["state"],
+                "Runs in its custody, and in doubt those that it sent to a host that is gone.",
+            );
+            for (state, count) in [("active", runs.active), ("in-doubt", runs.in_doubt.len()), ("parked", runs.parked)]
+            {
+                set(family, &[state], count as f64);
+            }
         }
         if let Ok(losses) = node.count_journal_losses() {
             set(&Family("journal_losses", &[], "Losses of the journal in the past week."), &[], losses.into());

@@ -1,0 +1,86 @@
+//! Notices the runs that no host is moving on, because their custodian is down or has lost them.
+//!
+//! The origin answers for each run that it launched. While the origin is down too, each host that passed the run on does.
+//! They look whenever the members change, since a host that dies or is rebuilt changes its record.
+
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
+
+use anyhow::Result;
+use futures_util::{StreamExt as _, TryStreamExt as _, stream};
+use tokio::time::{Instant, sleep, timeout};
+use tracing::{error, warn};
+use wvm_store::Write;
+use wvm_types::{Name, RunId, limits};
+use wvm_worklet::Rank;
+
+use super::RunManager;
+
+/// How long a host that has just changed its record is given to take requests.
+const SETTLE: Duration = Duration::from_secs(1);
+/// How often the runs are looked for again while a member is down or a run is stranded.
+const LOOK_AGAIN: Duration = Duration::from_secs(15);
+const AT_ONCE: usize = 16;
+
+/// The stranded runs, each with how far it had come.
+pub(super) type StrandedRuns = BTreeMap<RunId, Rank>;
+
+impl RunManager {
+    /// The runs that were stranded at the last look, and of which nothing later has been heard.
+    pub(super) fn stranded_runs(&self) -> Result<Vec<RunId>> {
+        let stranded = self.stranded.lock().clone();
+        let mut still = Vec::new();
+        for (id, rank) in stranded {
+            if self.journal.read(|journal| journal.run_rank(id))?.is_some_and(|known| known <= rank) {
+                still.push(id);
+            }
+        }
+        Ok(still)
+    }
+
+    pub(crate) async fn watch_for_stranded_runs(self: Arc<Self>) {
+        let mut changes = self.members.table().changes();
+        loop {
+            sleep(SETTLE).await;
+            changes.mark_unchanged();
+            let members = self.members.table().all().into_iter();
+            let down: Vec<Name> = members.filter(|it| !it.alive).map(|it| it.identity.name.clone()).collect();
+            let began = Instant::now();
+            let looked = self.look_for_stranded_runs(down.clone()).await;
+            if let Err(why) = &looked {
+                error!("cannot look for stranded runs: {why:#}");
+            }
+            // In a fleet whose members change all the time, looking takes at most half of it.
+            sleep(began.elapsed()).await;
+            if looked.is_ok() && down.is_empty() && self.stranded.lock().is_empty() {
+                let _ = changes.changed().await;
+            } else {
+                let _ = timeout(LOOK_AGAIN, changes.changed()).await;
+            }
+        }
+    }
+
+    async fn look_for_stranded_runs(&self, down: Vec<Name>) -> Result<()> {
+        let me = self.name.clone();
+        let now = self.env.now();
+        let away =
+            self.journal.scan(move |journal| journal.runs_away(&me, &down, now, limits::RUNS_LOOKED_FOR)).await?;
+        let looks = stream::iter(away).map(|id| Box::pin(self.look_for(id))).buffer_unordered(AT_ONCE);
+        let stranded: Vec<Option<(RunId, Rank)>> = looks.try_collect().await?;
+        *self.stranded.lock() = stranded.into_iter().flatten().collect();
+        Ok(())
+    }
+
+    /// Gives the run with its rank if it is stranded.
+    async fn look_for(&self, id: RunId) -> Result<Option<(RunId, Rank)>> {
+        let Some(found) = self.find(id).await? else { return Ok(None) };
+        if found.run.verdict().is_some() && found.run.origin != self.name {
+            // Only the origin is sent a run's report. Any other host keeps it now, so that it need not look again.
+            self.journal.commit_unhurried(vec![Write::SaveUpdate(found.update())]).await?;
+        }
+        if found.is_stranded && !self.stranded.lock().contains_key(&id) {
+            let awaited = found.update().situation.waiting_for.unwrap_or_default();
+            warn!(run = %id, worklet = %found.run.plan.name, "it is in doubt, and waits for {awaited}");
+        }
+        Ok(found.is_stranded.then(|| (id, found.rank())))
+    }
+}
