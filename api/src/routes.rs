@@ -79,6 +79,7 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(peer::DECIDE, runs::decide);
     all.add(peer::RUNS, runs::summaries);
     all.add(peer::RUN, runs::known);
+    all.add(peer::IS_RESOLVING, runs::is_resolving);
     all.add(peer::LOAD, runs::load);
 
     all.add(peer::RESIDENTS, residents::list_here);

@@ -101,6 +101,10 @@ pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
     Ok(frame(&node.runs().known(id)?.ok_or_else(|| unknown(id))?.update()))
 }
 
+pub async fn is_resolving(node: Shared, Path(id): Path<String>) -> Result<Json<bool>> {
+    Ok(Json(node.runs().is_resolving(id.parse().map_err(Error::bad)?)))
+}
+
 pub async fn summaries(node: Shared, uri: Uri) -> Result<Json<Vec<ListedRun>>> {
     Ok(Json(node.runs().summaries(&query::<PageQuery>(&uri)?).await?))
 }

@@ -36,6 +36,8 @@ pub const AWAIT_ENDINGS: Route<(), Name, Empty> = post("/peer/v1/awaited");
 pub const RUNS: Route<PageQuery, (), Vec<ListedRun>> = get("/peer/v1/runs");
 /// The answer is the latest update that the host has.
 pub const RUN: Route<(), (), Binary> = get("/peer/v1/runs/{id}");
+/// The answer is whether the host is taking the run over for an operator just now.
+pub const IS_RESOLVING: Route<(), (), bool> = get("/peer/v1/runs/{id}/resolving");
 pub const LOAD: Route<(), (), f64> = get("/peer/v1/load");
 
 /// A digest of each collection of the replicated map, by the collection's name.

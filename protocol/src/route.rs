@@ -86,8 +86,8 @@ impl<Q, B, A> Route<Q, B, A> {
 
     /// Fills in the parameter of its path, which is an id or a digest, and so needs no escaping.
     pub fn at(mut self, parameter: impl fmt::Display) -> Self {
-        if let Some((before, _)) = self.path.split_once('{') {
-            self.path = format!("{before}{parameter}").into();
+        if let Some(((before, _), (_, after))) = self.path.split_once('{').zip(self.path.split_once('}')) {
+            self.path = format!("{before}{parameter}{after}").into();
         }
         self
     }

@@ -22,11 +22,12 @@ mod residents;
 mod restored;
 mod search;
 mod sending;
+mod sole_resolver;
 mod step;
 mod stranded;
 mod view;
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -88,6 +89,8 @@ pub struct RunManager {
     junction_slots: PrioritySemaphore,
     full_disk: FullDiskLimiter,
     asked: Asked,
+    /// The runs that this host is taking over for an operator.
+    resolving: Mutex<BTreeSet<RunId>>,
     stranded: Mutex<StrandedRuns>,
     /// When the host started, by [`Env::steady`].
     started: Time,
@@ -116,6 +119,7 @@ impl RunManager {
             junction_slots: PrioritySemaphore::new(basics.env.clone()),
             full_disk: FullDiskLimiter::default(),
             asked: Asked::default(),
+            resolving: Mutex::default(),
             stranded: Mutex::default(),
             started: basics.env.steady(),
             stopping: CancellationToken::new(),

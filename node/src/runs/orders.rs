@@ -62,6 +62,7 @@ impl RunManager {
     /// Takes a run over from the latest that any host knows of it.
     pub async fn resolve(self: Arc<Self>, signed: Signed) -> Result<Ordered, NotTaken> {
         let (Resolution { run: id, .. }, signer) = self.trust.open(&signed).map_err(Refusal::from)?;
+        let _resolving = self.become_sole_resolver(id).await?;
         let found = self
             .find(id)
             .await?

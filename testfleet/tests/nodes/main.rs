@@ -4,6 +4,7 @@
 
 mod handover;
 mod replication;
+mod resolving;
 mod rig;
 
 use std::{sync::Arc, time::Duration};
