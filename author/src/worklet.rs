@@ -130,7 +130,14 @@ impl Worklet {
     }
 
     pub fn charter(&self, params: Object, issued: Time, mandate: Mandate) -> Charter {
-        Charter { manifest: self.plan.manifest.clone(), modules: self.modules.clone(), params, issued, mandate }
+        Charter {
+            manifest: self.plan.manifest.clone(),
+            modules: self.modules.clone(),
+            params,
+            issued,
+            mandate,
+            rerun: None,
+        }
     }
 
     /// The charter of one run.

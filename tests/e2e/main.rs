@@ -42,6 +42,7 @@ mod probes;
 mod recipes;
 mod registry;
 mod rerouting;
+mod reruns;
 mod residents;
 mod resolving;
 mod routes;

@@ -1,13 +1,13 @@
 //! The two documents that start a run: an operator's charter, and a host's launch under it.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, sync::Arc};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use wvm_types::{Blob, Digest, Document, Event, Kind, Name, Object, Rate, RunId, Selector, Signed, Time, is_default};
 
-use crate::Modules;
+use crate::{Modules, Rerun};
 
 /// All the authority that a run has. A host that does not know one of its keys refuses it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -19,6 +19,8 @@ pub struct Charter {
     pub params: Object,
     pub issued: Time,
     pub mandate: Mandate,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rerun: Option<Arc<Rerun>>,
 }
 
 impl Document for Charter {

@@ -65,7 +65,7 @@ impl Run {
             _ if let Some(given) = self.route.edits.hosts_of(step) => given.into(),
             _ if let Some(bound) = self.bound.get(&self.plan.steps[step].id) => bound.into(),
             Target::Here => std::slice::from_ref(&self.here).into(),
-            Target::Origin => std::slice::from_ref(&self.origin).into(),
+            Target::Origin => std::slice::from_ref(self.first_origin()).into(),
             Target::Step(earlier) => self.route.visited.get(earlier).map_or(&[][..], Vec::as_slice).into(),
             Target::Names(names) if names.reads_only(&["params", "event"]) && names.is_repeatable() => {
                 target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()

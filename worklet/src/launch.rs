@@ -2,20 +2,22 @@
 
 use std::sync::Arc;
 
-use serde_json::{Value, json};
+use serde_json::Value;
 use wvm_jacket::Expression;
 use wvm_types::{Digest, Identity, Kind, Name, Object, Outcome, RunId, Selector, Signed, Time, limits};
 
 use crate::{
     Cause, Charter, Child, ControlStep, Descent, Entry, Halt, Launch, Mandate, Plan,
-    Reason::{Expired, Forged, TooLarge, Unauthorized},
-    Record, Refusal, Run, Status, Step, Verifier, World,
+    Reason::{Expired, Forged, Malformed, TooLarge, Unauthorized},
+    Record, Refusal, Rerun, Run, Status, Step, Verifier, World,
     route::Route,
     verifier::{check_clock, check_dates, check_host},
     wire::Envelope,
 };
 
-const FIRST_STATE: &[u8] = b"{}";
+fn first_state(rerun: Option<&Rerun>) -> &[u8] {
+    rerun.map_or("{}", |rerun| rerun.state.get()).as_bytes()
+}
 
 /// A run that another descends from.
 #[derive(Clone)]
@@ -82,8 +84,9 @@ impl Verifier {
         let mut launch =
             Launch { charter: charter.digest(), at: world.now(), cause, parent, certificates, bound, next: Vec::new() };
         // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
-        let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: FIRST_STATE.into() };
+        let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: Default::default() };
         let mut run = self.begin(draft, &launch, &world.signer().identity)?;
+        run.envelope.state = first_state(run.rerun()).into();
         launch.next = run.choose_next(world);
         run.envelope.launch = world.signer().sign(&launch);
         if launch.parent.is_none() {
@@ -118,6 +121,14 @@ impl Verifier {
             };
             return Err(Unauthorized.because(why));
         }
+        let rerun = charter.rerun.as_deref();
+        let event = match &cause {
+            Some(cause) => cause.event.to_value(),
+            None => rerun.map(|rerun| rerun.event.clone()).unwrap_or_default(),
+        };
+        // A child has its parent's charter and event, and begins as any run does.
+        let rerun = rerun.filter(|_| launch.parent.is_none());
+        let state = first_state(rerun);
         Ok(Run {
             id,
             expires,
@@ -125,21 +136,21 @@ impl Verifier {
             signer,
             origin: origin.name.clone(),
             launched: launch.at,
-            event: cause.as_ref().map_or(Value::Null, |cause| cause.event.to_value()),
+            event,
             cause,
             ancestors,
             bundle,
             params: params.into(),
-            state: json!({}),
+            state: serde_json::from_slice(state).map_err(|why| Malformed.because(why))?,
             trail: Vec::new(),
             witnesses: vec![origin.name.clone()],
             witness: origin.name.clone(),
-            here: origin.name.clone(),
+            here: rerun.map_or(&origin.name, |rerun| &rerun.here).clone(),
             head: envelope.launch.digest(),
             fork_point: envelope.launch.digest(),
             heads: Vec::new(),
-            signed_state: Digest::of(FIRST_STATE),
-            route: Route::new(&plan),
+            signed_state: Digest::of(state),
+            route: Route::new(&plan, rerun).map_err(|why| Unauthorized.because(why))?,
             stays: None,
             bound: launch.bound.clone(),
             plan,
@@ -200,7 +211,7 @@ fn terms(
     let mut given = charter.params.clone();
     let start = match (&charter.mandate, &launch.cause) {
         (Mandate::Once { origin: named, .. }, None) if *named == origin.name => charter.issued,
-        (Mandate::Template(bounds), Some(cause)) if bounds.launchers.matches(origin) => {
+        (Mandate::Template(bounds), Some(cause)) if bounds.launchers.matches(origin) && charter.rerun.is_none() => {
             if launch.at > bounds.until {
                 let why = format!("gauge {} was signed until {}: apply it again", bounds.gauge, bounds.until);
                 return Err(Expired.because(why));

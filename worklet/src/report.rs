@@ -69,6 +69,8 @@ pub struct Report {
     pub origin: Name,
     pub parent: Option<RunId>,
     pub cause: Option<Trigger>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub rerun: Option<RerunOf>,
     pub launched: Time,
     pub expires: Time,
     pub ended: Option<Time>,
@@ -85,6 +87,13 @@ pub struct Report {
     /// The signed envelope, from which `wvm verify` derives all of the above again.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub receipt: Option<Blob>,
+}
+
+/// The run that this one repeats, and the step that it begins at.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct RerunOf {
+    pub of: RunId,
+    pub from: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -171,6 +180,7 @@ impl Run {
             origin: self.origin.clone(),
             parent: self.parent(),
             cause,
+            rerun: self.rerun().map(|rerun| RerunOf { of: rerun.of, from: rerun.from.clone() }),
             launched: self.launched,
             expires: self.expires,
             ended: self.ended(),

@@ -102,7 +102,8 @@ impl RunManager {
     /// Fetches a run's modules before it is acknowledged, since this host may then be the only one left that needs them.
     pub(super) async fn fetch_modules(&self, held: &HeldRun) -> Result<(), NotTaken> {
         let run = held.run();
-        let hops: Vec<Name> = run.hops().take(HOPS_ASKED).chain([&run.origin]).cloned().collect();
+        let earlier = run.rerun().into_iter().flat_map(|rerun| [&rerun.here, &rerun.origin]);
+        let hops: Vec<Name> = run.hops().take(HOPS_ASKED).chain([&run.origin]).chain(earlier).cloned().collect();
         for digest in run.charter.modules.values().filter(|digest| !self.modules.is_ready(digest)) {
             self.modules.fetch(*digest, &hops).await.map_err(|error| match error {
                 ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),

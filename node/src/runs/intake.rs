@@ -19,7 +19,11 @@ impl RunManager {
         let run = self.verifier.launch(charter, None, &self.world())?;
         let id = run.id;
         let held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;
-        self.modules.require(held.run().charter.modules.values().copied().collect()).await?;
+        match held.run().rerun() {
+            // Its operator has no files to upload, and the hosts of the earlier run have its modules.
+            Some(_) => self.fetch_modules(&held).await?,
+            None => self.modules.require(held.run().charter.modules.values().copied().collect()).await?,
+        }
         let mut writes =
             vec![Write::Claim { key: format!("launch/{id}"), answer: Vec::new(), keep_until: held.keep_until() }];
         writes.extend(held.first_writes());

@@ -20,6 +20,7 @@ pub async fn launch(rig: &Rig) -> RunId {
         params: Default::default(),
         issued: START,
         mandate: Mandate::Once { id, origin: name("a"), dry_run: false },
+        rerun: None,
     };
     rig.call("a", routes::LAUNCH.query(&RunQuery::default()).json(&rig.operator.sign(&charter))).await;
     id

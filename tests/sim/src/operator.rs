@@ -63,7 +63,7 @@ impl Sim {
     pub fn sign_charter(&self, params: Object, issued: Time, mandate: Mandate) -> Signed {
         let plan = workload::plan(&self.ledger.lock().manifest).expect("it was composed to be valid");
         let modules = plan.modules().into_iter().map(|key| (key, Digest::of(MODULE))).collect();
-        self.cast.operators[0].sign(&Charter { manifest: plan.manifest, modules, params, issued, mandate })
+        self.cast.operators[0].sign(&Charter { manifest: plan.manifest, modules, params, issued, mandate, rerun: None })
     }
 
     /// Has `/services/db` lead to a host.

@@ -62,9 +62,9 @@ impl Route {
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
             Cursor::Finished => Cursor::Finished,
-            Cursor::Locking { .. } if record.outcome == Outcome::Ok => self.enter(plan, 0),
+            Cursor::Locking { .. } if record.outcome == Outcome::Ok => self.enter(plan, self.start),
             Cursor::Locking { .. } => {
-                (self.ending, self.abandoned) = (Some((place, record.halt)), Some((0, Vec::new())));
+                (self.ending, self.abandoned) = (Some((place, record.halt)), Some((self.start, Vec::new())));
                 Cursor::Finished
             }
             Cursor::Undoing { change } => {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use wvm_types::{Name, Outcome};
 
 use self::{edits::Edits, residents::Then};
-use crate::{ControlStep, Halt, Plan, Rule, Status};
+use crate::{ControlStep, Halt, Plan, Rerun, Rule, Status};
 
 pub(crate) use residents::{Resident, ResidentCall};
 
@@ -102,6 +102,8 @@ struct Wave {
 #[derive(Clone, Debug)]
 pub(crate) struct Route {
     cursor: Cursor,
+    /// The step that it begins at, which is the first unless it is a rerun.
+    start: usize,
     /// The one host of the wave that this copy of the run is for, if it is a clone.
     pub branch: Option<Name>,
     /// The value of `steps` in expressions.
@@ -128,8 +130,9 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub fn new(plan: &Plan) -> Self {
+    pub fn new(plan: &Plan, rerun: Option<&Rerun>) -> Result<Self, String> {
         let mut route = Self {
+            start: rerun.map_or(Ok(0), |rerun| plan.rerun_start(&rerun.from))?,
             cursor: Cursor::Finished,
             passes: vec![0; plan.steps.len()],
             epoch: 0,
@@ -145,11 +148,17 @@ impl Route {
             unneeded: Vec::new(),
             withheld: false,
         };
-        route.cursor = plan
-            .lock
-            .as_ref()
-            .map_or_else(|| route.enter(plan, 0), |lock| Cursor::Locking { keeper: lock.keeper.clone() });
-        route
+        for (place, step) in plan.steps[..route.start].iter().enumerate() {
+            if let Some(earlier) = rerun.and_then(|rerun| rerun.earlier.get(&step.id)) {
+                route.steps[&step.id] = json!(earlier.result);
+                route.visited.insert(place, earlier.visited.clone());
+            }
+        }
+        route.cursor = match &plan.lock {
+            Some(lock) => Cursor::Locking { keeper: lock.keeper.clone() },
+            None => route.enter(plan, route.start),
+        };
+        Ok(route)
     }
 
     pub fn stop(&self) -> Option<Stop> {

@@ -129,6 +129,7 @@ impl Rig {
             params: Default::default(),
             issued: START,
             mandate: Mandate::Once { id: Digest::of(b"run").into(), origin: name("a"), dry_run: false },
+            rerun: None,
         };
         let signed = enrol(Enrolment::operator(name("operator"), [])).sign(&charter);
         let custody = Custody::take(hosts.verifier.launch(signed, None, &hosts).unwrap(), &hosts);

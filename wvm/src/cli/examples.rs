@@ -27,6 +27,7 @@ test heal-api
 plan heal-web -p host=web-1
 run heal-web -p host=web-1 --dry-run
 run oci://registry.example/ops/heal-web:1.2 -p host=web-1 --detach
+rerun 06b16d0328961c75f562 --from repair
 runs --name heal-web --unfinished
 status 06b16d0328961c75f562 --wait
 cancel 06b16d0328961c75f562

@@ -107,6 +107,8 @@ enum Command {
     Plan(plan::Plan),
     /// Launch a worklet and follow it
     Run(runs::Run),
+    /// Launch a run that has ended again, from its first step or a later one
+    Rerun(runs::Rerun),
     /// List the fleet's runs, the latest first
     Runs(runs::List),
     /// Show one run
@@ -262,6 +264,7 @@ impl Command {
             Self::Check(it) => it.main(),
             Self::Test(it) => it.main().await,
             Self::Run(it) => it.main().await,
+            Self::Rerun(it) => it.main().await,
             Self::Runs(it) => it.main().await,
             Self::Status(it) => it.main().await,
             Self::Cancel(it) => it.main().await,

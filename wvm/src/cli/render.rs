@@ -21,6 +21,9 @@ pub fn heading(run: &Report) {
         dim(format_args!("from {}, signed by {}", run.origin, run.signer))
     );
     run.parent.iter().for_each(|parent| println!("  {}", dim(format_args!("a child of run {parent}"))));
+    if let Some(rerun) = &run.rerun {
+        println!("  {}", dim(printable(&format!("a rerun of {}, from step {}", rerun.of, rerun.from))));
+    }
     if let Some(cause) = &run.cause {
         let seen =
             cause.event.data["error"].as_str().map(|error| format!(": {}", clip(error, 200))).unwrap_or_default();

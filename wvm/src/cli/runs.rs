@@ -1,13 +1,17 @@
-//! `run`, `runs`, `status` and `cancel`.
+//! `run`, `rerun`, `runs`, `status` and `cancel`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anstream::println;
 use anyhow::{Result, ensure};
 use clap::Args;
 use http::StatusCode;
+use wvm_author::{Own, Worklet};
 use wvm_protocol::{Cursor, PageQuery, new_run_id, routes};
-use wvm_types::{Digest, Name, Object, RunId, Span, limits, text::clip};
+use wvm_types::{
+    Digest, Name, Object, Outcome, RunId, Span, limits,
+    text::{clip, join},
+};
 use wvm_worklet::{Report, Status};
 
 use super::{Exit, Follower, Remote, given, paint, pair, render, stop_signal};
@@ -15,7 +19,6 @@ use crate::{
     operator::{Operator, Trouble},
     profile,
 };
-use wvm_author::{Own, Worklet};
 
 /// A worklet and its parameters.
 #[derive(Args)]
@@ -38,22 +41,46 @@ impl Launch {
     }
 }
 
+/// What to do with a run once it is launched.
+#[derive(Args)]
+struct Following {
+    /// Print the run's id once it is launched, and return
+    #[arg(long)]
+    detach: bool,
+    /// Stop following after this long; the run goes on
+    #[arg(long, value_name = "DURATION", conflicts_with = "detach")]
+    timeout: Option<Span>,
+}
+
+impl Following {
+    /// Learns of the fleet's other hosts, since the run may outlast those that the operator's file lists.
+    async fn prepare(&self, remote: &Remote, operator: &Operator) -> Result<()> {
+        if remote.via.is_none() && !self.detach {
+            operator.hosts().await?;
+        }
+        Ok(())
+    }
+
+    async fn show(&self, remote: &Remote, operator: &Operator, run: Report) -> Result<Exit> {
+        if self.detach {
+            return remote.output.show(&run, |run| println!("{}", run.id));
+        }
+        follow(remote, operator, run, self.timeout).await.map(|run| exit(&run))
+    }
+}
+
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
     launch: Launch,
-    /// Print the run's id once it is launched, and return
-    #[arg(long)]
-    detach: bool,
     /// Walk the route, make the reads, and report the changes without making them
     #[arg(long)]
     dry_run: bool,
     /// Launch only once for this key; a repeat shows the first run
     #[arg(long)]
     key: Option<String>,
-    /// Stop following after this long; the run goes on
-    #[arg(long, value_name = "DURATION", conflicts_with = "detach")]
-    timeout: Option<Span>,
+    #[command(flatten)]
+    following: Following,
     #[command(flatten)]
     remote: Remote,
 }
@@ -70,17 +97,11 @@ impl Run {
         let run = match self.earlier(&operator, id).await? {
             Some(earlier) => earlier,
             None => {
-                if self.remote.via.is_none() && !self.detach {
-                    // The run may outlast the hosts that the operator's file lists.
-                    operator.hosts().await?;
-                }
+                self.following.prepare(&self.remote, &operator).await?;
                 operator.launch(&worklet, &params, (id, self.dry_run), None).await?
             }
         };
-        if self.detach {
-            return self.remote.output.show(&run, |run| println!("{}", run.id));
-        }
-        follow(&self.remote, &operator, run, self.timeout).await.map(|run| exit(&run))
+        self.following.show(&self.remote, &operator, run).await
     }
 
     async fn earlier(&self, operator: &Operator, id: RunId) -> Result<Option<Report>> {
@@ -99,6 +120,38 @@ impl Run {
                 Ok(Some(run))
             }
         }
+    }
+}
+
+#[derive(Args)]
+pub struct Rerun {
+    id: RunId,
+    /// Begin at this step, with the state that the run ended with and the outputs of the steps above
+    #[arg(long, value_name = "STEP")]
+    from: Option<String>,
+    /// Walk the route, make the reads, and report the changes without making them
+    #[arg(long)]
+    dry_run: bool,
+    #[command(flatten)]
+    following: Following,
+    #[command(flatten)]
+    remote: Remote,
+}
+
+impl Rerun {
+    pub(super) async fn main(self) -> Result<Exit> {
+        let operator = self.remote.operator().await?;
+        let (earlier, _) = operator.verified(self.id).await?;
+        let rerun = earlier.prepare_rerun(self.from.as_deref()).map_err(anyhow::Error::msg)?;
+        let undone =
+            earlier.visits().filter(|it| it.outcome == Outcome::Undone && rerun.earlier.contains_key(&it.step));
+        let undone = BTreeSet::from_iter(undone.map(|it| &it.step));
+        if !undone.is_empty() {
+            paint::warn(format_args!("these steps were undone, and are not done again: {}", join(undone, ", ")));
+        }
+        self.following.prepare(&self.remote, &operator).await?;
+        let run = operator.rerun(&earlier, rerun, self.dry_run || earlier.is_dry()).await?;
+        self.following.show(&self.remote, &operator, run).await
     }
 }
 
@@ -207,7 +260,10 @@ impl List {
         self.remote.output.show(&self.remote.operator().await?.call(routes::RUNS.query(&query)).await?, |page| {
             paint::warn_unreachable(&page.unreachable);
             if page.runs.is_empty() && page.next.is_none() {
-                return println!("No runs{}.", if page.unreachable.is_empty() { "" } else { " on the hosts that answered" });
+                return println!(
+                    "No runs{}.",
+                    if page.unreachable.is_empty() { "" } else { " on the hosts that answered" }
+                );
             }
             let row = |run: &Report| {
                 let by = run.cause.as_ref().map_or(run.signer.to_string(), |cause| format!("gauge {}", cause.gauge));

@@ -1,5 +1,6 @@
 //! An operator's home, and requests to whichever of its hosts answers.
 
+mod launching;
 mod orders;
 
 use std::{
@@ -12,15 +13,13 @@ use bytes::Bytes;
 use http::{Method, StatusCode};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
+use wvm_author::{Uploads, files};
 use wvm_fleet::{Credentials, Link, LinkError, Links, RENEW_WITHIN, Reply, clock, files::write_private};
-use wvm_protocol::{self as protocol, Hosts, Problem, Request, RunQuery, complaint, routes};
-use wvm_types::{Kind, Name, Object, Problems, RunId, Signed, Signer, Span, text::join, to_json};
-use wvm_worklet::Report;
+use wvm_protocol::{self as protocol, Hosts, Problem, Request, complaint, routes};
+use wvm_types::{Kind, Name, Problems, Signer, text::join, to_json};
 
 pub use self::orders::Answer;
 use crate::config::check_address;
-use wvm_author::files;
-use wvm_author::{Uploads, Worklet};
 
 const HOSTS_FILE: &str = "operator.toml";
 /// The members last seen, tried after those of [`HOSTS_FILE`].
@@ -30,7 +29,6 @@ const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
 /// For a request that carries a module or a checkpoint, or that replays dead letters.
 const LONG_REQUEST_TIMEOUT: Duration = Duration::from_secs(120);
 const RENEWAL: Duration = Duration::from_secs(3);
-const LAUNCH_TRIES: u32 = 3;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Trouble {
@@ -225,36 +223,6 @@ impl Operator {
             success(&link, link.request(method.clone(), path, body.clone(), LONG_REQUEST_TIMEOUT).await)
         })
         .await
-    }
-
-    /// Signs a charter for the first host that answers, and launches it there. The host may `wait` for the run's end.
-    pub async fn launch(
-        &self,
-        worklet: &Worklet,
-        params: &Object,
-        (id, dry_run): (RunId, bool),
-        wait: Option<Span>,
-    ) -> Result<Report, Trouble> {
-        let is_urgent = worklet.plan.is_urgent();
-        let launch = |link: Link| async move {
-            let origin: Name = link.peer.name.clone();
-            let charter: Signed = self.signer().sign(&worklet.charter_for(params.clone(), id, origin, dry_run));
-            let request = routes::LAUNCH.query(&RunQuery { wait, ..RunQuery::default() }).json(&charter);
-            let mut result = call_uploading(&link, &request, is_urgent, &worklet.uploads).await;
-            // Once it may have been launched, it goes to no other host. Asking the same one again is safe.
-            for _ in 1..LAUNCH_TRIES {
-                if matches!(result, Err(Trouble::Unknown(_))) {
-                    result = call_uploading(&link, &request, is_urgent, &worklet.uploads).await.or(result);
-                }
-            }
-            result
-        };
-        self.first_that_answers(launch).await.map_err(|trouble| match trouble {
-            Trouble::Unknown(why) => {
-                Trouble::Unknown(format!("run {id} may have been launched ({why}): ask `wvm status {id}`"))
-            }
-            other => other,
-        })
     }
 }
 
