@@ -72,7 +72,10 @@ async fn a_lease_outlasts_a_restart_until_it_is_ended_or_lapses() {
         let locks = restart_at(START);
         assert!(!try_lease(&locks, "second").await);
         assert!(try_lease(&locks, "first").await, "a run that asks again keeps its slot");
-        assert!(locks.lock_step(&lock, START).now_or_never().is_some(), "a step's lock of that name is another lock");
+        assert!(
+            locks.lock_step(&lock, run("second"), START).now_or_never().is_some(),
+            "a step's lock of that name is another lock"
+        );
 
         locks.end_lease(&lock.name, run("first")).await.unwrap();
         assert!(try_lease(&restart_at(START), "second").await);

@@ -6,8 +6,9 @@ use crate::harness::*;
 
 const LOCK: &str = "lock = { name = \"repair\", keeper = \"keeper\" }\n";
 
-fn await_lock(fleet: &TestFleet, id: &str) {
-    wait_for("the run to queue", || fleet.await_status(id, "waiting")["waiting_for"] == "the lock `repair`");
+fn await_lock(fleet: &TestFleet, id: &str, holders: &[String]) {
+    fleet.await_waiting(id, "the lock `repair`, which run");
+    holders.iter().for_each(|holder| fleet.await_waiting(id, holder));
 }
 
 #[test]
@@ -34,7 +35,7 @@ fn a_lock_has_slots_and_a_wait_for_it_can_end() {
     assert_eq!(fleet.run(&manifest(""), &["--dry-run"])["status"], "succeeded");
 
     let [cancelled, next] = [1, 2].map(|_| fleet.launch(&manifest("")));
-    await_lock(&fleet, &next);
+    await_lock(&fleet, &next, &holders);
     assert_eq!(fleet.wvm(&["cancel", &cancelled, "--json"]).json()["status"], "cancelled");
     assert_eq!(fleet.read("a/data/begun").lines().count(), 2);
     fleet.write("a/data/go", "");
@@ -53,7 +54,7 @@ fn a_fleet_lock_fails_closed_survives_its_keeper_and_is_freed_without_the_origin
     let second = second["id"].as_str().unwrap();
     has(&fleet.await_status(second, "waiting")["waiting_for"], "keeper, which cannot be reached");
     fleet.start("keeper");
-    await_lock(&fleet, second);
+    await_lock(&fleet, second, std::slice::from_ref(&holder));
     assert_eq!(fleet.read("b/data/log"), "");
 
     fleet.write("a/data/go", "");
@@ -79,7 +80,7 @@ fn a_run_does_not_share_the_slot_of_a_clone_that_it_has_gone_on_without() {
     let id = fleet.launch(&[&gate("*"), "visit = \"all\"\njoin = \"any\"\n", lock, &note("next", "a"), lock].concat());
     wait_for("the clone on a", || !fleet.read("a/data/begun").is_empty());
     fleet.write("b/data/go", "");
-    await_lock(&fleet, &id);
+    await_lock(&fleet, &id, std::slice::from_ref(&id));
     assert_eq!(fleet.read("a/data/log"), "");
     fleet.write("a/data/go", "");
     assert_eq!(fleet.finish(&id)["status"], "succeeded");

@@ -217,7 +217,7 @@ impl HeldRun {
         }
         tokio::select! {
             biased;
-            taken = locks.lock_step(&lock, rank) => *guard = Some(taken),
+            taken = locks.lock_step(&lock, self.run().id, rank) => *guard = Some(taken),
             () = give_up => return false,
         }
         true

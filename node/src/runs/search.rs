@@ -1,6 +1,10 @@
 //! Finds runs wherever in the fleet they are. No host has them all.
 
-use std::{collections::BTreeMap, pin::pin, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    pin::pin,
+    time::Duration,
+};
 
 use anyhow::Result;
 use futures_util::{StreamExt as _, stream};
@@ -12,7 +16,7 @@ use wvm_protocol::{
     peer::{self, ListedRun},
 };
 use wvm_store::{RunSummary, RunUpdate, Unfinished};
-use wvm_types::{Name, RunId, limits};
+use wvm_types::{Name, RunId, limits, text::join};
 use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
 use super::RunManager;
@@ -22,6 +26,8 @@ use crate::{Gathered, QUESTION};
 const FOLLOW: usize = 8;
 /// How often a run that is being watched is looked for, in case no update of it comes here.
 const LOOK_AGAIN: Duration = Duration::from_millis(400);
+/// How many holders of a lock are named to a run that waits for it.
+const HOLDERS_NAMED: usize = 3;
 
 /// A verified run, and what its custodian last said.
 pub struct Found {
@@ -47,6 +53,19 @@ impl Found {
 
     fn strand_with_silent_custodian(&mut self) {
         self.strand(format!("{}, which had it last and does not answer", self.situation.custodian));
+    }
+
+    /// Adds the holders to the lock that it waits for. They are not stored with it, or each change of holder would cost
+    /// a commit for every run in the queue.
+    fn name_holders(&mut self, holders: &BTreeSet<RunId>) {
+        let named = join(holders.iter().take(HOLDERS_NAMED), ", ");
+        let clause = match holders.len() {
+            0 => return,
+            1 => format!(", which run {named} holds"),
+            2..=HOLDERS_NAMED => format!(", which runs {named} hold"),
+            count => format!(", which runs {named} and {} more hold", count - HOLDERS_NAMED),
+        };
+        self.situation.waiting_for.get_or_insert_default().push_str(&clause);
     }
 
     pub(super) fn rank(&self) -> Rank {
@@ -96,9 +115,12 @@ impl RunManager {
         if let Some(found) = &mut found
             && found.situation.custodian == self.name
             && found.run.verdict().is_none()
-            && self.journal.read(|journal| journal.has_lost_custody(id))?
         {
-            found.strand(format!("`wvm resolve`, since its record on {} was damaged", self.name));
+            if self.journal.read(|journal| journal.has_lost_custody(id))? {
+                found.strand(format!("`wvm resolve`, since its record on {} was damaged", self.name));
+            } else if let Some(lock) = found.run.awaited_lock(&found.situation) {
+                found.name_holders(&self.locks.holders(&lock));
+            }
         }
         Ok(found)
     }

@@ -4,9 +4,34 @@ use std::collections::BTreeMap;
 
 use serde_json::Value;
 use wvm_jacket::Lock;
-use wvm_types::{Outcome, RunId, Time};
+use wvm_types::{Name, Outcome, RunId, Time};
 
 use super::{Custody, Ending, Next, Wait, Work};
+use crate::{ControlStep, Run, Situation};
+
+/// Which lock is meant. The two kinds never meet, even under one name.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum LockKey {
+    OfSteps(Name),
+    OfTheFleet(Name),
+}
+
+fn describe(lock: &Name) -> String {
+    format!("the lock `{lock}`")
+}
+
+impl Run {
+    /// The lock in whose queue it stands, on its custodian.
+    pub fn awaited_lock(&self, situation: &Situation) -> Option<LockKey> {
+        let stop = self.route.stop()?;
+        let key = match stop.control {
+            Some(ControlStep::Lock) => LockKey::OfTheFleet(self.plan.lock.as_ref()?.name.clone()),
+            _ => LockKey::OfSteps(self.plan.steps[stop.step].jacket.lock.as_ref()?.name.clone()),
+        };
+        let (LockKey::OfSteps(name) | LockKey::OfTheFleet(name)) = &key;
+        (situation.waiting_for == Some(describe(name))).then_some(key)
+    }
+}
 
 #[derive(Debug)]
 pub struct LockRequest {
@@ -70,7 +95,7 @@ impl Custody {
                     format!("the lock `{}` was not free within `wait`", lock.name),
                 ));
             }
-            Holding::Queued => self.situation.waiting_for = Some(format!("the lock `{}`", lock.name)),
+            Holding::Queued => self.situation.waiting_for = Some(describe(&lock.name)),
         }
         Ok(Some(Next::Lock(LockRequest { lock: lock.clone(), lease, rank, wait })))
     }

@@ -31,7 +31,7 @@ use crate::{
 };
 
 pub use job::{Attempt, Failure, Job, Permit, Success, Watchdog};
-pub use lock::{LockRequest, Slots};
+pub use lock::{LockKey, LockRequest, Slots};
 pub use mailbox::{Reply, receipt};
 pub use placement::{Arrival, Moved, Placement};
 pub use resident::{Order, Verb};
