@@ -89,7 +89,7 @@ fn neither_the_command_nor_a_charter_that_was_made_by_hand_skips_an_approval() {
     fleet.wvm(&["approve", &asking]).code(0);
     assert_eq!(fleet.finish(&asking)["status"], "failed");
 
-    let refusal = "would skip the approval of step `two`: begin at `two`";
+    let refusal = "could skip the approval of step `two`: begin at `two`";
     fleet.wvm(&["rerun", &asking, "--from", "check"]).code(2).says(refusal);
     let by_hand = async {
         let operator = Operator::open(&fleet.path("operator")).unwrap();

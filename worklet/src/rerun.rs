@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
-use wvm_types::{Name, Object, Outcome, RunId, Time, is_default, text::join};
+use wvm_types::{Name, Object, Outcome, RunId, Time, is_default, limits, text::join, to_json};
 
 use crate::{Charter, Mandate, Plan, Run, Visit};
 
@@ -54,17 +54,32 @@ impl Plan {
             let steps = join(route.iter().map(|step| &step.id), ", ");
             return Err(format!("{} has no step `{from}`: its steps are {steps}", self.name));
         };
-        // A route that can go back may come to a step from any other.
+        let mut approvals = (0..self.steps.len()).filter(|place| self.asks_a_person_at(*place));
+        let Some(skipped) = approvals.find(|place| self.may_skip(start, *place)) else { return Ok(start) };
+        let is_safe = |start: &usize| {
+            (0..self.steps.len()).all(|place| !self.asks_a_person_at(place) || !self.may_skip(*start, place))
+        };
+        let advised = (0..start).rfind(is_safe).unwrap_or(0);
+        Err(format!(
+            "beginning at `{from}` could skip the approval of step `{}`: begin at `{}`",
+            self.steps[skipped].id, route[advised].id
+        ))
+    }
+
+    /// Whether a run that begins at `start` may miss the step at `place`, where one that began at the top would come to it.
+    fn may_skip(&self, start: usize, place: usize) -> bool {
+        let route = &self.steps[..self.main];
+        // An edit may put a spare anywhere, and a route that can go back may come to a step from any other.
+        let is_spare = place >= self.main;
         let can_go_back = route.iter().any(|step| step.max_passes.is_some());
-        let may_precede = |place: usize| place < start || can_go_back && start > 0 && place != start;
-        match (0..self.main).find(|place| may_precede(*place) && self.asks_a_person_at(*place)) {
-            None => Ok(start),
-            Some(place) => Err(format!(
-                "beginning at `{from}` would skip the approval of step `{}`: begin at `{}`",
-                route[place].id,
-                route[if can_go_back { 0 } else { place }].id
-            )),
-        }
+        let may_precede = place < start || is_spare || can_go_back && place != start;
+        // The state that is carried over is the one that the earlier run ended with, which later steps may have written.
+        let on_the_way = route.get(start..=place).unwrap_or_default();
+        let mut conditions = on_the_way.iter().enumerate().flat_map(|(offset, step)| {
+            let branches = step.next.choices.iter().filter(move |_| start + offset < place);
+            step.guard.iter().chain(branches.map(|(condition, _)| condition))
+        });
+        start > 0 && (may_precede || conditions.any(|condition| condition.reads(&["state"])))
     }
 
     fn asks_a_person_at(&self, place: usize) -> bool {
@@ -117,7 +132,7 @@ impl Run {
             earlier.insert(step.id.clone(), EarlierStep { result, visited });
         }
         let state = if start == 0 { &json!({}) } else { &self.state };
-        Ok(Rerun {
+        let rerun = Rerun {
             of: self.id,
             from: from.into(),
             origin: self.first_origin().clone(),
@@ -125,12 +140,50 @@ impl Run {
             event: self.event.clone(),
             state: serde_json::value::to_raw_value(state).map_err(|why| why.to_string())?,
             earlier,
-        })
+        };
+        limits::check_size("what the rerun would carry over", to_json(&rerun).len(), limits::CHARTER_BYTES)
+            .map_err(|why| format!("{why} for a charter: begin at an earlier step"))?;
+        Ok(rerun)
     }
 
     /// The charter that launches this run's worklet again, with its modules and its parameters.
     pub fn charter_of_rerun(&self, rerun: Arc<Rerun>, issued: Time, mandate: Mandate) -> Charter {
         let params = self.params.as_object().cloned().unwrap_or_default();
         Charter { params, issued, mandate, rerun: Some(rerun), ..self.charter.clone() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Where a rerun from the third of four steps begins, with these keys added to the manifest's steps and spare.
+    fn start_at_third(keys: &[(&str, Value)]) -> Result<usize, String> {
+        let step = |id: &str| {
+            let mut step = json!({"id": id, "run": "std#echo"});
+            for (key, value) in keys.iter().filter_map(|(key, value)| Some((key.strip_prefix(id)?, value))) {
+                step[key.trim_start_matches('.')] = value.clone();
+            }
+            step
+        };
+        let steps = ["a", "b", "c", "d"].map(step);
+        let manifest = json!({"name": "w", "reroute": {"by": ["junction"]}, "step": steps, "spare": [step("s")]});
+        Plan::new(serde_json::from_value(manifest).unwrap()).unwrap().rerun_start("c")
+    }
+
+    #[test]
+    fn a_rerun_does_not_begin_where_it_could_miss_an_approval() {
+        let approval = || json!({"role": "dev"});
+        let reads_state = || json!("!has(state.ticket)");
+        let refusal = |step: &str, advised: &str| {
+            Err(format!("beginning at `c` could skip the approval of step `{step}`: begin at `{advised}`"))
+        };
+        assert_eq!(start_at_third(&[("c.approval", approval()), ("d.if", reads_state())]), Ok(2));
+        assert_eq!(start_at_third(&[("d.approval", approval())]), Ok(2));
+        assert_eq!(start_at_third(&[("b.approval", approval())]), refusal("b", "b"));
+        assert_eq!(start_at_third(&[("s.approval", approval())]), refusal("s", "a"));
+        assert_eq!(start_at_third(&[("c.approval", approval()), ("c.if", reads_state())]), refusal("c", "a"));
+        let branch = json!([{"if": "has(state.ticket)", "goto": "end"}]);
+        assert_eq!(start_at_third(&[("d.approval", approval()), ("c.next", branch)]), refusal("d", "a"));
     }
 }
