@@ -17,8 +17,10 @@ use super::RunManager;
 
 /// How long a host that has just changed its record is given to take requests.
 const SETTLE: Duration = Duration::from_secs(1);
-/// How often the runs are looked for again while a member is down or a run is stranded.
+/// How soon the runs are looked for again while a member is down or a run is stranded. Each look may ask every member about
+/// each run, so the pause doubles for as long as the members do not change.
 const LOOK_AGAIN: Duration = Duration::from_secs(15);
+const LOOK_SELDOM: Duration = Duration::from_secs(600);
 const AT_ONCE: usize = 16;
 
 /// The stranded runs, each with how far it had come.
@@ -39,6 +41,7 @@ impl RunManager {
 
     pub(crate) async fn watch_for_stranded_runs(self: Arc<Self>) {
         let mut changes = self.members.table().changes();
+        let mut pause = LOOK_AGAIN;
         loop {
             sleep(SETTLE).await;
             changes.mark_unchanged();
@@ -51,11 +54,12 @@ impl RunManager {
             }
             // In a fleet whose members change all the time, looking takes at most half of it.
             sleep(began.elapsed()).await;
-            if looked.is_ok() && down.is_empty() && self.stranded.lock().is_empty() {
+            pause = if looked.is_ok() && down.is_empty() && self.stranded.lock().is_empty() {
                 let _ = changes.changed().await;
+                LOOK_AGAIN
             } else {
-                let _ = timeout(LOOK_AGAIN, changes.changed()).await;
-            }
+                timeout(pause, changes.changed()).await.map_or(LOOK_SELDOM.min(2 * pause), |_| LOOK_AGAIN)
+            };
         }
     }
 
