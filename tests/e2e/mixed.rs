@@ -75,5 +75,7 @@ fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
         };
         wait_for("the gauge and the binding", || has("gauges", "name") && has("bindings", "key"));
     }
-    fleet.wvm(&["doctor"]).code(0);
+    let findings = fleet.wvm(&["doctor", "--json"]).code(1).json()["findings"].clone();
+    assert_eq!(findings.as_array().unwrap().len(), 1, "{findings}");
+    has(&findings[0].to_string().into(), "finish the upgrade");
 }
