@@ -94,6 +94,10 @@ impl Shared {
 impl Store {
     /// Gives a store, and the other end of its queue for the writer.
     fn new(medium: Medium, shared: Arc<Shared>) -> (Self, mpsc::Receiver<Job>) {
+        #[expect(
+            clippy::disallowed_methods,
+            reason = "`queue_places` bounds it, and lets a caller wait asynchronously"
+        )]
         let (queue, jobs) = mpsc::channel();
         let queue_places = Arc::new(Semaphore::new(limits::JOURNAL_QUEUE));
         (Self { queue, queue_places, medium, shared }, jobs)

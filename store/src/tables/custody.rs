@@ -176,9 +176,13 @@ impl Reader<'_> {
 impl Transaction<'_> {
     pub fn save_custody(&self, row: &CustodyRow) -> Result<()> {
         let RunUpdate { summary, origin, situation, envelope } = &row.update;
+        // A row that is there is updated and not replaced, which spares a page of the key's index.
         self.execute(
-            "REPLACE INTO custody VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,
-                 checksum(?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12), ?11, ?12)",
+            "INSERT INTO custody VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,
+                 checksum(?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, ?11, ?12), ?11, ?12)
+             ON CONFLICT DO UPDATE
+             SET (run, leg, branch, resident, step, waiting_for, phase, envelope, profile, checksum, clock_steps, set_back)
+                 = (?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10, excluded.checksum, ?11, ?12)",
             params![
                 row.key,
                 summary.id.to_string(),

@@ -157,7 +157,8 @@ impl Transaction<'_> {
     pub fn save_update(&mut self, RunUpdate { summary, origin, situation, envelope }: &RunUpdate) -> Result<()> {
         if self.list_run(summary, origin)? {
             self.execute(
-                "REPLACE INTO news VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))",
+                "INSERT INTO news VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))
+                 ON CONFLICT DO UPDATE SET (situation, envelope, checksum) = (?2, ?3, excluded.checksum)",
                 params![
                     summary.id.to_string(),
                     serde_json::to_string(situation)?,
