@@ -55,9 +55,11 @@ fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
     // Each in turn is down while the other takes a cancellation, a gauge and a binding.
     for (away, via) in [("old", "new"), ("new", "old")] {
         let waiting = format!("[[step]]\nid = 's'\non = '{away}'\nrun = 'std#echo'\njacket.delay = '30m'");
-        let run = fleet.run(&waiting, &["--via", away, "--detach"])["id"].as_str().unwrap().to_owned();
+        let run = fleet.run(&waiting, &["--via", via, "--detach"])["id"].as_str().unwrap().to_owned();
+        let held = format!("SELECT count(*) FROM custody WHERE run = '{run}'");
+        wait_for("the run to arrive", || fleet.count(away, &held) == Some(1));
         fleet.kill(away);
-        fleet.wvm(&["cancel", &run, "--via", via]);
+        fleet.wvm(&["cancel", &run, "--via", via, "--timeout", "1s"]).code(4).says("the cancellation is recorded");
         fleet.write(
             "gauge.toml",
             &format!("name = 'while-{away}'\non = '*'\n[[rule]]\nid = 'r'\nfrom = 'alerts'\nemit = 'e'"),
