@@ -103,15 +103,19 @@ fn its_trail() {
 #[ignore = "xtask/limits runs it"]
 fn the_clones_of_a_large_run() {
     let Some(trial) = Trial::of(&["a"], "").with_junctions() else { return };
-    let hosts = each(limits::CLONES, ", ", |it| format!("'h{it}'"));
-    let wave = megabytes(7) + &format!("[[step]]\nid = 'w'\non = [{hosts}]\nvisit = 'all'\nrun = 'std#echo'\n");
-    let why = trial.try_run(&format!("{wave}join = {{ need = 'all', within = '1s' }}")).unwrap_err();
+    let wave = |count: usize| {
+        let hosts = each(count, ", ", |it| format!("'h{it}'"));
+        megabytes(7) + &format!("[[step]]\nid = 'w'\non = [{hosts}]\nvisit = 'all'\nrun = 'std#echo'\n")
+    };
+    let why = trial.try_run(&(wave(limits::CLONES) + "join = { need = 'all', within = '1s' }")).unwrap_err();
     assert!(why.contains("step `w`"), "{why}");
 
-    trial.write("worklet.toml", &format!("name = 'w'\n{wave}"));
-    let hosts = each(limits::CLONES, "\n", |it| format!("hosts.h{it} = {{}}"));
+    // Only 18 such clones are out at once, so some of 24 are held back. This runs without the cap, which is meant for
+    // one host, since `wvm test` has all 24 in one process.
+    trial.write("worklet.toml", &format!("name = 'w'\n{}", wave(24)));
+    let hosts = each(24, "\n", |it| format!("hosts.h{it} = {{}}"));
     trial.write("tests/t.toml", &format!("expect.status = 'succeeded'\n{hosts}"));
-    trial.order(&["test", "."]).unwrap();
+    trial.fleet.wvm(&["test", "."]).code(0);
 }
 
 #[test]
