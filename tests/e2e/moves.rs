@@ -108,6 +108,18 @@ fn a_restored_checkpoint_is_identical_to_what_was_saved_in_place_or_on_another_h
 }
 
 #[test]
+fn a_change_that_was_made_after_a_checkpoint_is_reported_though_the_resident_was_restored() {
+    let fleet = TestFleet::of(&["a"], "");
+    let run = fleet.launch(&listener("write", "a", "call = 'files.append:data/log'\nwith.text = 'changed'"));
+    let id = fleet.await_resident(|_| true);
+    save(&fleet, &id, "saved");
+    fleet.send(&id, &json!({}));
+    fleet.wvm(&["restore", "saved"]).code(0);
+    fleet.wvm(&["cancel", &run]).code(0);
+    assert_eq!(fleet.finish(&run)["remains_changed"][0]["step"], "write");
+}
+
+#[test]
 fn a_junction_moves_itself_and_is_told_what_has_happened_to_it() {
     let Some(module) = build(&in_repository("agents/misbehave")) else { return };
     let fleet = TestFleet::of(&["a", "b"], "");

@@ -211,6 +211,9 @@ impl Custody {
         let (has_stayed, position) = (saved.work.placement.moves == work.placement.moves, work.round.position);
         *work = Work {
             placement: Placement { untold: Some(Arrival::Restored), ..std::mem::take(&mut work.placement) },
+            // What it has done to its hosts since the checkpoint stays done, and must be undone or reported.
+            calls: std::mem::take(&mut work.calls),
+            attempts: work.attempts,
             ..saved.work
         };
         work.marks.clear();
