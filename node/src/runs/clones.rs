@@ -15,18 +15,19 @@ use super::{HeldRun, NotTaken, RunManager};
 use crate::QUESTION;
 
 impl HeldRun {
-    /// The copies and the fact that they were made share one commit, so a crash neither loses nor repeats them.
-    pub(super) async fn fork(&self, clones: Vec<Run>) {
+    /// The copies and the fact that they were made share one commit, so a crash neither loses nor repeats them. They wait
+    /// in `copies` meanwhile, so that a caller which gives this up can release them: the commit may still be made.
+    pub(super) async fn fork(&self, clones: Vec<Run>, copies: &mut Vec<Self>) {
         self.manager.certified_world().await;
         // The run has been acknowledged, so what it leaves here cannot be refused.
         let take_all = || clones.iter().map(|run| Self::take_regardless(&self.manager, run.clone())).collect();
-        let copies: Vec<Self> = self.retry_forever(|| std::future::ready(take_all())).await;
+        *copies = self.retry_forever(|| std::future::ready(take_all())).await;
         let writes = || {
             let of_copies = copies.iter().map(|copy| Write::Optional(copy.first_writes()));
             of_copies.chain(self.writes(self.row(), None)).collect()
         };
         let claims = self.retry_forever(|| self.manager.journal.commit(writes())).await.optional;
-        for (copy, claimed) in copies.into_iter().zip(claims) {
+        for (copy, claimed) in copies.drain(..).zip(claims) {
             copy.start_with(if claimed { Input::Wake } else { Input::Claimed(false) });
         }
     }

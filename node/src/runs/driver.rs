@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 use tracing::{error, info, warn};
 use wvm_store::Lease;
@@ -39,6 +40,8 @@ struct Resources {
     connection: Option<Box<dyn Connection>>,
     lock: Option<StepLock>,
     changing: Changing,
+    /// The clones or the resident whose first commit is under way.
+    unstarted: Vec<HeldRun>,
 }
 
 impl HeldRun {
@@ -78,6 +81,7 @@ impl HeldRun {
                 never = manager.send_progress(&origin, id), if is_whole && origin != manager.name => match never {},
             };
             resources.lock = None;
+            join_all(resources.unstarted.drain(..).map(Self::release)).await;
             match exit {
                 Exit::Release => self.release().await,
                 Exit::Park { wait, seen } => Box::pin(self.park(wait, seen)).await,
@@ -151,7 +155,7 @@ impl HeldRun {
                 Next::Sleep(until) => self.sleep(until, generation).await,
                 Next::Lock(request) => Input::Locked(self.lock(request, generation, &mut resources.lock).await),
                 Next::Fork(clones) => {
-                    Box::pin(self.fork(clones)).await;
+                    Box::pin(self.fork(clones, &mut resources.unstarted)).await;
                     Input::Wake
                 }
                 Next::Survey(hosts) => Input::Surveyed(Box::pin(manager.survey(hosts)).await),

@@ -79,7 +79,8 @@ impl RunManager {
         }
         warn!(run = %id, by = %signer.name, "took the run over");
         self.active.handle(id).reach(epoch);
-        self.dismiss_strays(held.run()).await?;
+        // The run is committed, so nothing may fail before its task is started.
+        held.retry_forever(|| self.dismiss_strays(held.run())).await;
         held.start();
         Ok(Ordered { run: id, unreachable: self.push(&broadcast).await })
     }
