@@ -105,9 +105,8 @@ impl TestFleet {
         if scenario.lacks_route(&to, &message.path) {
             return Some(Reply { status: StatusCode::NOT_FOUND, body: Bytes::new() });
         }
-        if scenario.is_repeated()
-            && let Some(transit) = scenario.transit(&from, &to)
-        {
+        let repeat = scenario.is_repeated().then(|| scenario.transit(&from, &to)).flatten();
+        if let Some(transit) = repeat {
             self.send_off(message.clone(), transit);
         }
         match scenario.transit(&from, &to) {
@@ -119,7 +118,11 @@ impl TestFleet {
                     let _ = sender.send(fleet.deliver(message).await);
                 });
                 let reply = answer.await.ok()??;
-                if let Some(transit) = scenario.transit(&to, &from).filter(|transit| *transit < KEEP_ALIVE) {
+                // TLS repeats nothing, so a real repeat is from a sender that has gone unanswered and is in doubt. It would
+                // not take a 503 to mean that nothing was committed, and so here that answer is lost.
+                let is_heard = repeat.is_none() || reply.status != StatusCode::SERVICE_UNAVAILABLE;
+                if let Some(transit) = scenario.transit(&to, &from).filter(|transit| is_heard && *transit < KEEP_ALIVE)
+                {
                     pass(transit).await;
                     return Some(reply);
                 }
