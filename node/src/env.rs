@@ -1,6 +1,7 @@
 //! What a host is handed in place of globals: its wall clock, its randomness and its tasks.
 //!
-//! The monotonic clock is the async runtime's, through `tokio::time`.
+//! The monotonic clock and the timers are the async runtime's, through `tokio::time`. The simulator controls them by pausing
+//! the runtime's clock, so all of its hosts share one monotonic clock.
 
 use std::sync::Arc;
 
@@ -78,7 +79,8 @@ impl Env {
         self.clock.read().now
     }
 
-    /// A time that no step moves. It is for measuring lengths in memory, and is not to be shown or stored.
+    /// The wall clock less the steps that it has noticed. It is for measuring lengths in memory, and is not to be shown or
+    /// stored. A step that is too small to notice still moves it, so an exact deadline is a `tokio::time::Instant`.
     pub fn steady(&self) -> Time {
         let Reading { now, steps } = self.clock.read();
         now - steps

@@ -3,17 +3,18 @@
  * The daemon does not have this protocol yet.
  *
  * One run forks into clones, each of which changes its own host once. The run may be aborted at any time, and then
- * undoes what it can. It has three witnesses. Epoch 0 is the launch, and each later epoch has its own taker.
+ * undoes what it can. It has three witnesses. Epoch 0 is the launch, and each later epoch is a takeover by a new custodian.
+ * Throughout, `e` is an epoch, `c` is a clone and `w` is a witness.
  *
- * Each option of a `do` loop is one atomic action, and Spin tries every order of them. A taker may start at any time,
+ * Each option of a `do` loop is one atomic action, and Spin tries every order of them. A takeover may start at any time,
  * so a false suspicion needs no action of its own. Neither does a crash, a partition or a lost message, since any
  * action may be put off until the end.
  *
- * The model assumes that hosts tell the truth, that no two takers share an epoch, and that only a custodian's latest
+ * The model assumes that hosts tell the truth, that no two custodians share an epoch, and that only a custodian's latest
  * trail is in flight. It has no idempotent steps, children, residents or locks.
  */
 
-/* The caller sets EPOCHS and CLONES. A run with no clones only reaches a verdict. */
+/* `xtask/model` sets EPOCHS and CLONES. A run with no clones only reaches a verdict. */
 #define MAX_CLONES 2
 #define WITNESSES 3
 
@@ -137,7 +138,7 @@ inline act_on_trail() {
 proctype Custody(byte e) {
 end:
     do
-    /* A mark without a result forces an abort, since nothing else is then possible. A cancellation may cause one too. */
+    /* The custodian may abort at any time, as on a cancellation. It must if it adopts a clone's mark without its result. */
     :: d_step { IS_DECIDING && !IS_ABORTED ->
         append(ABORTED);
         SELF.may_undo = (BUG == UNDO_BEFORE_ABORT_IS_COMMITTED)
@@ -159,7 +160,7 @@ end:
 proctype Link(byte e; byte w) {
 end:
     do
-    /* The witness promises the epoch, and the taker keeps the longest trail of the highest epoch and every mark. */
+    /* The witness promises the epoch, and the custodian keeps the longest trail of the highest epoch and every mark. */
     :: d_step { SELF.phase == Asking && VOTES(w) && witness[w].promised <= e && !HAS(SELF.promises, w) ->
         witness[w].promised = e;
         SELF.promises = SELF.promises | ONLY(w);
@@ -249,7 +250,7 @@ end:
     od
 }
 
-/* One witness loses its disk, and comes back as a new incarnation. The witnesses are alike, so it is the first. */
+/* One witness loses its disk, and comes back as a new incarnation. All witnesses are alike, so witness 0 stands for any. */
 proctype Rebuild() {
     d_step {
         witness[0].promised = 0;
@@ -280,7 +281,7 @@ init {
         }
         run Rebuild()
     }
-    /* Every action makes progress, so each history ends. By then the last taker must have delivered a verdict. */
+    /* Every action makes progress, so each history ends. By then the last custodian must have delivered a verdict. */
     timeout;
     assert(custodian[EPOCHS - 1].delivered)
 }
