@@ -39,7 +39,7 @@ impl Run {
 }
 
 impl Verifier {
-    /// Refuses the entry of a control step that the run's witness sees to, if it claims more than the charter allows.
+    /// Refuses the entry of a control step that the run's last hop sees to, if it claims more than the charter allows.
     pub(crate) fn check_control_step(&self, run: &Run, stop: &Stop, entry: &Entry) -> Result<(), String> {
         let (step, record) = (&run.plan.steps[stop.step], &entry.record);
         let is_excused = record.outcome == Outcome::Skipped && run.route.withheld;
@@ -67,6 +67,6 @@ impl Verifier {
         } else {
             "against its conditions"
         };
-        if holds { Ok(()) } else { Err(format!("{} took the run past step `{}` {what}", run.witness(), step.id)) }
+        if holds { Ok(()) } else { Err(format!("{} took the run past step `{}` {what}", run.last_hop(), step.id)) }
     }
 }

@@ -203,28 +203,28 @@ impl Run {
     /// What it and its children have changed, or may have, and have not undone.
     pub(crate) fn standing_changes(&self) -> impl Iterator<Item = Remainder> {
         self.route.changes.iter().flat_map(|change| match self.plan.steps[change.step].action {
-            _ if change.is_lost && !self.plan.steps[change.step].may_change() => Vec::new(),
-            None if !change.is_lost => self.trail[change.account].remains.clone(),
-            _ => {
-                Vec::from_iter((change.is_lost || change.undo != Some(Outcome::Undone)).then(|| self.remainder(change)))
-            }
+            _ if change.is_unaccounted && !self.plan.steps[change.step].may_change() => Vec::new(),
+            None if !change.is_unaccounted => self.trail[change.account].remains.clone(),
+            _ => Vec::from_iter(
+                (change.is_unaccounted || change.undo != Some(Outcome::Undone)).then(|| self.remainder(change)),
+            ),
         })
     }
 
     fn remainder(&self, change: &Change) -> Remainder {
         let (step, record) = (&self.plan.steps[change.step], &self.trail[change.place]);
         let why = match (change.undo, &step.undo) {
-            _ if change.is_lost && step.action.is_none() => {
+            _ if change.is_unaccounted && step.action.is_none() => {
                 format!("{UNKNOWN}, and at the runs whose `parent` is this one")
             }
-            _ if change.is_lost => UNKNOWN.to_owned(),
+            _ if change.is_unaccounted => UNKNOWN.to_owned(),
             (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
             (None, None) => "it has no `undo`".to_owned(),
             (None, Some(_)) if self.route.ending.is_none() => "its parent did not undo it".to_owned(),
             (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
         };
         let mut changes: Vec<_> = record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();
-        changes.extend(step.needs(&self.params).into_iter().flatten().filter(|_| change.is_lost));
+        changes.extend(step.needs(&self.params).into_iter().flatten().filter(|_| change.is_unaccounted));
         changes.dedup();
         Remainder { step: step.id.clone(), host: change.host.clone(), changes, why }
     }

@@ -86,7 +86,7 @@ impl Verifier {
                     host: stop.host,
                     control: stop.control,
                     error,
-                    lost: stop.control.is_none(),
+                    is_unaccounted: stop.control.is_none(),
                     ..given_up
                 },
                 (None, Vec::new()),

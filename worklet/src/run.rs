@@ -39,9 +39,9 @@ pub struct Run {
     pub trail: Vec<Arc<Record>>,
     pub(crate) event: Value,
     /// The hosts that have signed so far: the origin, then one for each entry.
-    pub(crate) witnesses: Vec<Name>,
+    pub(crate) hops: Vec<Name>,
     /// The host that signed last, clones aside. It alone may pass the run on.
-    pub(crate) witness: Name,
+    pub(crate) last_hop: Name,
     /// The host of the last visit that the run made itself. Control steps and clones do not move it.
     pub(crate) here: Name,
     /// The digest of the launch and every entry, and what that was before the entries of the present wave.
@@ -75,7 +75,7 @@ impl Run {
 
     /// What is new to `host` since it last held the run, if that is worth leaving the rest out for.
     pub fn delta_for(&self, host: &Name) -> Option<TrailDelta> {
-        let known = self.witnesses.iter().rposition(|witness| witness == host)?;
+        let known = self.hops.iter().rposition(|hop| hop == host)?;
         let trail = self.envelope.trail.get(known..).filter(|new| known >= wire::PAGE && !new.is_empty())?.to_vec();
         self.is_whole().then(|| TrailDelta { after: self.head_after(known), trail, state: self.envelope.state.clone() })
     }
@@ -110,12 +110,12 @@ impl Run {
 
     /// The hosts that have held it, the latest first and the origin last.
     pub fn hops(&self) -> impl Iterator<Item = &Name> {
-        self.witnesses.iter().rev()
+        self.hops.iter().rev()
     }
 
     /// The host that may pass it on, or that its clones go back to.
-    pub fn witness(&self) -> &Name {
-        &self.witness
+    pub fn last_hop(&self) -> &Name {
+        &self.last_hop
     }
 
     /// The host that this copy is for, if it is a clone.
@@ -225,7 +225,7 @@ impl Run {
         if self.head != self.fork_point {
             let (host, entry) = self.trail.last()?.host.as_ref().zip(self.envelope.trail.last())?;
             let key = format!("{}{host}", topics::joins(self.fork_point));
-            return Some((&self.witness, topic_record(self.id, key, wvm_types::to_json(entry))));
+            return Some((&self.last_hop, topic_record(self.id, key, wvm_types::to_json(entry))));
         }
         let (parent, key) =
             (self.verdict().and(self.parent())?, format!("{}{:020}", topics::child(self.id), self.epoch()));
@@ -236,7 +236,7 @@ impl Run {
     pub fn lock_kept_by(&self, host: &Name) -> Option<&Name> {
         let lock = self.plan.lock.as_ref().filter(|lock| lock.keeper == *host && !self.is_dry())?;
         // A keeper that the run never reached has nothing to free, unless another epoch did reach it.
-        Some(&lock.name).filter(|_| self.witnesses.get(1) == Some(host) || self.epoch() > 0)
+        Some(&lock.name).filter(|_| self.hops.get(1) == Some(host) || self.epoch() > 0)
     }
 
     /// The entries that a report shows.
@@ -310,7 +310,7 @@ impl Run {
     /// Moves past a stop, which `signer` says ended as in `record`. [`Run::chain`] then adds the entry itself.
     pub(crate) fn advance(&mut self, record: &Record, signer: &Name) {
         if !self.is_clones(record) {
-            self.witness = signer.clone();
+            self.last_hop = signer.clone();
             let is_a_step = |stop: Stop| stop.is_action() && stop.step < self.plan.main;
             if record.control.is_none()
                 && record.host.as_ref() == Some(signer)
@@ -320,7 +320,7 @@ impl Run {
             }
         }
         self.route.advance(&self.plan, self.trail.len(), record);
-        self.witnesses.push(signer.clone());
+        self.hops.push(signer.clone());
     }
 
     /// Whether a record that is due is a clone's.

@@ -57,8 +57,8 @@ pub struct Record {
     #[serde(default, skip_serializing_if = "is_default")]
     pub too_slow: bool,
     /// Whether the visit was given up with no word from its host, which may have changed anything.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub lost: bool,
+    #[serde(rename = "lost", default, skip_serializing_if = "is_default")]
+    pub is_unaccounted: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub resident: Option<Residence>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -99,7 +99,7 @@ impl Record {
             attempts: 0,
             rounds: 0,
             too_slow: false,
-            lost: false,
+            is_unaccounted: false,
             resident: None,
             edits: Vec::new(),
             children: Vec::new(),

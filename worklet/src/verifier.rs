@@ -135,8 +135,8 @@ impl Verifier {
             Parcel::TrailDelta(delta) => self.open_delta(delta)?,
         };
         let run = run.seen_by(&world.signer().identity.name);
-        if run.witness() != sender {
-            return Err(Unauthorized.because(format!("{sender} sent it, but only {} may pass it on", run.witness())));
+        if run.last_hop() != sender {
+            return Err(Unauthorized.because(format!("{sender} sent it, but only {} may pass it on", run.last_hop())));
         }
         let stop = run.route.stop().ok_or_else(|| Unauthorized.because("the run has ended"))?;
         check_host(&run, &stop, &world.signer().identity)?;
@@ -145,7 +145,7 @@ impl Verifier {
     }
 }
 
-/// Takes the hosts that the last witness chose, if the step's `on` and `visit` allow them.
+/// Takes the hosts that the last hop chose, if the step's `on` and `visit` allow them.
 fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
     // Choosing nobody is always allowed: it fails the step.
     let allowed = next.is_empty()
@@ -155,7 +155,7 @@ fn follow(run: &mut Run, next: &[Name]) -> Result<(), Refusal> {
             (_, None) => next.iter().collect::<HashSet<_>>().len() == next.len(),
         });
     if !allowed {
-        let why = format!("{} routed it to [{}], which the charter does not allow", run.witness(), join(next, ", "));
+        let why = format!("{} routed it to [{}], which the charter does not allow", run.last_hop(), join(next, ", "));
         return Err(Unauthorized.because(why));
     }
     run.route.choose(&run.plan, next);
@@ -169,7 +169,7 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
         (Some(ControlStep::Resolution), _) => return verifier.check_resolution(run, entry, &signer.name),
         (Some(ControlStep::Revocation), _) => return run.check_revocation(entry, &signer.name),
         (Some(ControlStep::Reroute), Some(stop)) if run.route.is_editable() && record.halt.is_none() => {
-            if signer.name != *run.witness() {
+            if signer.name != *run.last_hop() {
                 check_host(run, &stop, signer)?;
             }
             return verifier.check_rerouting(run, entry).map_err(refuse);
@@ -206,14 +206,14 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     if record.resident.is_some() && (record.resident != residence || stop.host.as_ref() != Some(&signer.name)) {
         return Err(Unauthorized.because(format!("{} spoke for a resident out of turn", signer.name)));
     }
-    if signer.name == *run.witness() && stop.control.is_some_and(|control| control != ControlStep::Lock) {
+    if signer.name == *run.last_hop() && stop.control.is_some_and(|control| control != ControlStep::Lock) {
         return verifier.check_control_step(run, &stop, entry).map_err(|why| Unauthorized.because(why));
     }
     // The sender may say that a step did not happen, and nothing more.
     let did_not_happen = record.outcome.is_failure()
         || record.outcome == Outcome::Skipped
             && (record.halt.is_some() || run.route.withheld || run.route.shortfall(&run.plan) == Some(0));
-    if signer.name == *run.witness() && did_not_happen && record.attempts == 0 && !record.changed() {
+    if signer.name == *run.last_hop() && did_not_happen && record.attempts == 0 && !record.changed() {
         return Ok(());
     }
     check_host(run, &stop, signer)
@@ -251,7 +251,7 @@ pub(crate) fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), 
 pub(crate) fn check_dates(run: &Run, now: Time) -> Result<(), Refusal> {
     check_clock(run.origin.as_str(), run.launched, "this host", now)?;
     check_clock(
-        run.witness().as_str(),
+        run.last_hop().as_str(),
         run.trail.last().map_or(run.launched, |record| record.ended),
         "this host",
         now,

@@ -23,7 +23,7 @@ impl RunManager {
         let run: &Run = &found.run;
         let (decision, signer) =
             self.verifier.decision(run, &signed).map_err(|why| Reason::Unauthorized.because(why))?;
-        let custodian = run.witness();
+        let custodian = run.last_hop();
         if *custodian != self.name && relay {
             let relayed = self.peers.ask(custodian, peer::DECIDE.json(&signed), QUESTION).await;
             return relayed.map_err(|why| NotTaken::Busy(format!("{custodian} has the run: {why}")));

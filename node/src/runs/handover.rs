@@ -49,7 +49,7 @@ fn kept_answer(json: &[u8]) -> Result<(), NotTaken> {
 impl RunManager {
     /// Answers the delivery `key`, and starts what it brings if that is new. `admit` is polled only for a new delivery.
     /// `is_kept` says which of its refusals must stand for later copies.
-    pub(super) async fn take_over(
+    pub(super) async fn receive_once(
         self: &Arc<Self>,
         key: String,
         admit: impl Future<Output = Result<Incoming, NotTaken>>,

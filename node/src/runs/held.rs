@@ -132,7 +132,7 @@ impl HeldRun {
 
     /// The update of the whole run as it was when this clone or resident parted from it.
     pub(super) fn update_at_fork(&self) -> RunUpdate {
-        let custodian = self.run().witness().clone();
+        let custodian = self.run().last_hop().clone();
         RunUpdate::of(self.run(), &Situation { stage: Stage::Arrived, custodian, in_doubt: false, waiting_for: None })
     }
 

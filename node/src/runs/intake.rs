@@ -46,7 +46,7 @@ impl RunManager {
     pub async fn receive(self: Arc<Self>, envelope: &[u8], sender: &Name) -> Result<(), NotTaken> {
         let parcel = Parcel::decode(envelope).map_err(|refusal| self.refuse(refusal, sender))?;
         let key = format!("delivery/{sender}/{}", parcel.fingerprint());
-        match self.take_over(key, Box::pin(self.admit(parcel, sender)), depends_on_the_moment).await {
+        match self.receive_once(key, Box::pin(self.admit(parcel, sender)), depends_on_the_moment).await {
             // A sender whose delta cannot be used sends the whole envelope next, so that is not worth a warning.
             Err(NotTaken::Refused(refusal)) if refusal.reason != Reason::Abridged => Err(self.refuse(refusal, sender)),
             answer => answer,

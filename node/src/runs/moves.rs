@@ -77,7 +77,7 @@ impl RunManager {
         let snapshot = Snapshot::decode(&bytes)?;
         let passage = serde_json::from_slice::<Work>(&snapshot.work).ok().and_then(|work| work.passage());
         let key = format!("passage/{}/{}/{}", sender.name, snapshot.id, passage.unwrap_or_default());
-        self.take_resident_over(key, || self.verifier.admit_resident(snapshot, &sender, &self.world())).await
+        self.receive_resident_once(key, || self.verifier.admit_resident(snapshot, &sender, &self.world())).await
     }
 
     /// Commits a placement order for a resident of this host, or else starts the copy that it makes. Gives that resident.
@@ -94,7 +94,7 @@ impl RunManager {
         if placement_order.host.is_some() && placement_order.checkpoint.is_some() {
             let key = format!("copy/{}", signed.digest());
             return self
-                .take_resident_over(key, || self.verifier.admit_copy(&signed, &checkpoint, &self.world()))
+                .receive_resident_once(key, || self.verifier.admit_copy(&signed, &checkpoint, &self.world()))
                 .await
                 .map(|()| signed.digest().into());
         }
@@ -139,7 +139,7 @@ impl RunManager {
     }
 
     /// Every refusal is kept, since the key of a move does not cover the snapshot's bytes.
-    async fn take_resident_over(
+    async fn receive_resident_once(
         self: &Arc<Self>,
         key: String,
         verify: impl FnOnce() -> Result<VerifiedResident, Refusal>,
@@ -150,7 +150,7 @@ impl RunManager {
             admitted = incoming.held.run().resident().zip(Some(incoming.held.run().plan.name.clone()));
             Ok(incoming)
         };
-        self.take_over(key, Box::pin(admit), |_| true).await?;
+        self.receive_once(key, Box::pin(admit), |_| true).await?;
         if let Some((id, worklet)) = admitted {
             info!(resident = %id, %worklet, "took a resident in");
         }

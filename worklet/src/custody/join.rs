@@ -89,7 +89,7 @@ impl Custody {
         let why = |text: &str, of: Outcome| (outcome == of).then(|| text.to_owned());
         let record = Record {
             started: since,
-            lost: step.may_change() && !self.run.is_dry(),
+            is_unaccounted: step.may_change() && !self.run.is_dry(),
             error: why("it was not back within the time of its `join`", Outcome::Timeout),
             notes: why("its `join` had enough without it", Outcome::Skipped).into_iter().collect(),
             ..Record::new(&step.id, outcome, site.now())
@@ -105,6 +105,7 @@ impl Custody {
     pub(super) fn is_recalled(&self, site: &dyn Site) -> bool {
         let run = &self.run;
         let is_out = run.branch().is_some() && run.stays.is_none() && run.route.stop().is_some();
-        is_out && !site.topic_records(&topics::run(run.id), &topics::recall(run.fork_point(), run.witness())).is_empty()
+        is_out
+            && !site.topic_records(&topics::run(run.id), &topics::recall(run.fork_point(), run.last_hop())).is_empty()
     }
 }

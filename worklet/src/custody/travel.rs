@@ -110,7 +110,7 @@ impl Custody {
     pub(super) fn owed(&self, site: &dyn Site) -> Vec<Name> {
         let (run, me) = (&self.run, &site.signer().identity.name);
         if run.branch().is_some() {
-            return vec![run.witness().clone()];
+            return vec![run.last_hop().clone()];
         }
         let keeper =
             run.plan.lock.as_ref().map(|lock| &lock.keeper).filter(|keeper| run.lock_kept_by(keeper).is_some());

@@ -26,8 +26,9 @@ impl Visiting {
         self.failures += 1;
         let is_canary = self.wave.as_ref().is_some_and(|wave| wave.is_canary);
         // Promise 2: a change whose end is unknown is not made again elsewhere.
-        let is_unsettled =
-            record.lost || record.calls.unsettled() || record.outcome == Outcome::Timeout && record.calls.changed();
+        let is_unsettled = record.is_unaccounted
+            || record.calls.unsettled()
+            || record.outcome == Outcome::Timeout && record.calls.changed();
         let may_move = record.host.is_some() && (!is_unsettled || step.jacket.idempotent);
         let rule = if rule == Rule::Reassign && !may_move { Rule::Abort } else { rule };
         let spare = step.join.enough(self.total).map(|enough| self.total.saturating_sub(enough));
@@ -255,12 +256,13 @@ impl Route {
             visited.push(host.clone());
         }
         let pass = resident.map_or(self.passes[index], |resident| resident.pass);
-        if record.changed() || record.lost || record.outcome == Outcome::Ok {
+        if record.changed() || record.is_unaccounted || record.outcome == Outcome::Ok {
             // This visit speaks for one that was lost and then tried again.
-            self.changes.retain(|it| !(it.is_lost && (it.step, it.pass, &it.host) == (index, pass, host)));
+            self.changes.retain(|it| !(it.is_unaccounted && (it.step, it.pass, &it.host) == (index, pass, host)));
         }
-        let is_lost = record.lost || resident.is_some() && record.resident.is_none() && step.may_change();
-        if record.changed() || is_lost {
+        let is_unaccounted =
+            record.is_unaccounted || resident.is_some() && record.resident.is_none() && step.may_change();
+        if record.changed() || is_unaccounted {
             let input = resident.map_or(&self.steps[&step.id]["input"], |resident| &resident.input).clone();
             self.changes.push(Change {
                 place,
@@ -268,7 +270,7 @@ impl Route {
                 pass,
                 input,
                 host: host.clone(),
-                is_lost,
+                is_unaccounted,
                 undo: None,
                 account: place,
             });
@@ -280,7 +282,7 @@ impl Route {
         self.epoch = record.output["epoch"].as_i64().unwrap_or_default();
         for stop in self.stops_on_hosts().into_iter().filter(|it| it.control.is_none() && it.undoes.is_none()) {
             let (pass, Stop { step, host, .. }) = (self.pass(&stop), stop);
-            let is_noted = |it: &Change| it.is_lost && it.step == step && Some(&it.host) == host.as_ref();
+            let is_noted = |it: &Change| it.is_unaccounted && it.step == step && Some(&it.host) == host.as_ref();
             if let Some(host) = host.clone().filter(|_| !self.changes.iter().any(is_noted)) {
                 self.changes.push(Change {
                     place,
@@ -288,7 +290,7 @@ impl Route {
                     pass,
                     input: Value::Null,
                     host,
-                    is_lost: true,
+                    is_unaccounted: true,
                     undo: None,
                     account: place,
                 });
@@ -299,7 +301,7 @@ impl Route {
     fn undo_before(&self, plan: &Plan, change: usize) -> Cursor {
         let earlier = self.changes[..change]
             .iter()
-            .rposition(|change| !change.is_lost && plan.steps[change.step].can_be_undone());
+            .rposition(|change| !change.is_unaccounted && plan.steps[change.step].can_be_undone());
         earlier.map_or(Cursor::Finished, |change| Cursor::Undoing { change })
     }
 }

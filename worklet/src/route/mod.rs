@@ -18,7 +18,7 @@ pub(crate) use residents::{Resident, ResidentCall};
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Stop {
     pub step: usize,
-    /// Nothing if no host matched, or for a control step that the run's witness sees to.
+    /// Nothing if no host matched, or for a control step that the run's last hop sees to.
     pub host: Option<Name>,
     /// The place in the trail of the visit that this undoes.
     pub undoes: Option<usize>,
@@ -44,7 +44,7 @@ pub(crate) struct Change {
     pub input: Value,
     pub host: Name,
     /// Whether there was one is unknown, so it is reported and not undone.
-    pub is_lost: bool,
+    pub is_unaccounted: bool,
     /// The outcome of its undo, once that has ended.
     pub undo: Option<Outcome>,
     /// The place of the latest entry that says what its children have left changed.
@@ -278,7 +278,9 @@ impl Route {
             _ if undos.clone().any(|undo| undo != Outcome::Undone) => Status::UndoFailed,
             Some((_, Some(Halt::Cancelled))) => Status::Cancelled,
             Some((_, Some(Halt::Expired))) => Status::Expired,
-            _ if undos.next().is_some() && !self.changes.iter().any(|change| change.is_lost) => Status::RolledBack,
+            _ if undos.next().is_some() && !self.changes.iter().any(|change| change.is_unaccounted) => {
+                Status::RolledBack
+            }
             _ => Status::Failed,
         })
     }
