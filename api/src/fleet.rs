@@ -5,7 +5,7 @@ use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use tracing::info;
 use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES};
-use wvm_protocol::{Hosts, Invite, Invited, Join, Joined, Renewed};
+use wvm_protocol::{Hosts, Invite, Invited, Join, Joined, Renewed, peer::Daemon};
 use wvm_store::{Conflict, Write};
 use wvm_types::{Digest, Signed, Span, Time, limits};
 
@@ -80,6 +80,11 @@ pub async fn join(
     let peers =
         [node.settings().address.clone()].into_iter().chain(others.map(|it| it.address)).take(PEERS_GIVEN).collect();
     Ok(Json(Joined { certificate: certified.certificate.clone(), seen_at: address.ip().to_canonical(), peers }))
+}
+
+pub async fn find_copy(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<Json<Option<Daemon>>> {
+    let other = read_json(body, "the question", limits::KIB).await?;
+    Ok(Json(node.members().copies().answer(&caller.identity.name, &other)))
 }
 
 pub async fn gossip(node: Shared, body: Body) -> Result<()> {

@@ -41,7 +41,8 @@ pub async fn order_placement(node: Shared, body: Body) -> Result<Json<Placed>> {
     Ok(Json(Placed { resident: whole(&node, node.runs().clone().order_placement(signed, checkpoint)).await? }))
 }
 
-pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+pub async fn arrive(node: Shared, Extension(caller): Extension<Caller>, uri: Uri, body: Body) -> Result<()> {
+    crate::runs::check_addressee(&node, &uri)?;
     let snapshot = read(body, "the resident", limits::SNAPSHOT_BYTES).await.map_err(|error| match error.status {
         StatusCode::PAYLOAD_TOO_LARGE => Reason::TooLarge.because(error.problem.error).into(),
         _ => error,

@@ -80,6 +80,7 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(peer::RUNS, runs::summaries);
     all.add(peer::RUN, runs::known);
     all.add(peer::IS_RESOLVING, runs::is_resolving);
+    all.add(peer::FIND_COPY, fleet::find_copy);
     all.add(peer::LOAD, runs::load);
 
     all.add(peer::RESIDENTS, residents::list_here);

@@ -5,7 +5,10 @@ use bytes::Bytes;
 use http::{StatusCode, Uri};
 use tokio::time::Instant;
 use wvm_node::runs::frame;
-use wvm_protocol::{Amended, Ordered, PageQuery, RunQuery, Runs, WaitQuery, peer::ListedRun};
+use wvm_protocol::{
+    Amended, Ordered, PageQuery, RunQuery, Runs, WaitQuery,
+    peer::{Addressee, ListedRun},
+};
 use wvm_types::{Kind, RunId, Signed, Span, limits};
 use wvm_worklet::{Reason, Report};
 
@@ -70,7 +73,18 @@ pub async fn decide(node: Shared, Extension(caller): Extension<Caller>, body: Bo
     whole(&node, node.runs().clone().decide(signed, relay)).await.map(Json)
 }
 
-pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+/// Turns away a hand-over that is meant for an earlier incarnation of this host.
+pub fn check_addressee(node: &Node, uri: &Uri) -> Result<()> {
+    match query::<Addressee>(uri)?.incarnation {
+        Some(meant) if meant != node.members().incarnation() => {
+            Err(Error::busy(format!("{} has been rebuilt or restored since it was sent there", node.name())))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub async fn deliver(node: Shared, Extension(caller): Extension<Caller>, uri: Uri, body: Body) -> Result<()> {
+    check_addressee(&node, &uri)?;
     let envelope = read(body, "the envelope", limits::ENVELOPE_BYTES).await.map_err(|error| match error.status {
         StatusCode::PAYLOAD_TOO_LARGE => {
             node.runs().refuse(Reason::TooLarge.because(error.problem.error), &caller.identity.name).into()

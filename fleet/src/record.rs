@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::{Buf, BufMut};
 use foca::{Codec, Header, PostcardCodec};
 use serde::{Deserialize, Serialize};
-use wvm_types::{Document, Identity, Kind, Name, Signed, Signer, Time, Trust, TrustError};
+use wvm_types::{Document, Identity, Incarnation, Kind, Name, Signed, Signer, Time, Trust, TrustError};
 
 #[derive(Serialize, Deserialize)]
 struct MemberRecord {
@@ -15,7 +15,7 @@ struct MemberRecord {
     flags: MemberFlags,
 }
 
-/// What a host asks of the others.
+/// How a host stands, and what it asks of the others.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct MemberFlags {
@@ -31,6 +31,9 @@ pub struct MemberFlags {
     /// Whether it has the CA's key, and so renews certificates.
     #[serde(skip_serializing_if = "wvm_types::is_default")]
     pub enrols: bool,
+    /// A host of release 0.1 has none.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub incarnation: Option<Incarnation>,
 }
 
 impl Document for MemberRecord {

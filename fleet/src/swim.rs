@@ -59,6 +59,8 @@ pub enum Outgoing {
     Packet(Box<Member>, Bytes),
     /// To be posted to whichever host is at `address`. The answer is for [`SwimInput::Records`].
     Swap { address: String, path: String, body: Bytes },
+    /// The fleet has a record of this host with this other address. The host has moved, or a copy of it runs there.
+    OtherAddress(String),
 }
 
 pub struct Swim {
@@ -172,6 +174,8 @@ impl Swim {
         }
         let (mine, others): (Vec<_>, Vec<_>) =
             members.into_iter().partition(|member| member.identity.name == self.me.identity.name);
+        let elsewhere = mine.iter().find(|it| it.address != self.me.address);
+        self.outgoing.extend(elsewhere.map(|it| Outgoing::OtherAddress(it.address.clone())));
         // The fleet has a later member record of this host, whose clock must have been set back, or believes it dead.
         let mut mine = mine.iter().filter(|it| it.generation.certified == self.me.generation.certified);
         if let Some(record) = mine.find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {

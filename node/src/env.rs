@@ -135,6 +135,11 @@ impl Env {
         self.supervisor.spawn_service(what, task);
     }
 
+    /// Has the host stop with this error, as it does when a task dies.
+    pub(crate) fn fail(&self, why: String) {
+        self.supervisor.fail(why);
+    }
+
     /// What became of the first task that died, if one has.
     pub fn task_failure(&self) -> Option<String> {
         self.supervisor.failure()

@@ -9,6 +9,7 @@ pub mod builtin;
 pub mod runs;
 pub mod sealed;
 
+mod copies;
 mod deployments;
 mod env;
 mod events;
@@ -46,6 +47,7 @@ use self::{
 };
 
 pub use self::{
+    copies::Copies,
     deployments::Deployments,
     env::{Clock, Env, Reading, Tasks},
     events::{AlertClaims, Events},

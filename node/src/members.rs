@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use bytes::Bytes;
 use http::Method;
 use rand::{SeedableRng as _, rngs::StdRng};
@@ -17,10 +17,10 @@ use tokio::sync::{Semaphore, mpsc};
 use tracing::{debug, error};
 use wvm_fleet::{Announcement, GOSSIP_PATH, Member, MemberFlags, Membership, Moment, Outgoing, Swim, SwimInput};
 use wvm_store::{MemberRow, Write};
-use wvm_types::{Digest, Signed, Time, Trust};
+use wvm_types::{Digest, Incarnation, Signed, Time, Trust};
 use wvm_worklet::topics::{self, RecordChange, TopicRecord};
 
-use crate::{Basics, Bug, CurrentSettings, Env, Journal, QUESTION, Transport};
+use crate::{Basics, Bug, Copies, CurrentSettings, Env, Journal, QUESTION, Transport};
 
 /// How many inputs may wait for SWIM, and how many of its messages may be on their way. More are lost, as on a network.
 const QUEUE: usize = 256;
@@ -37,6 +37,8 @@ pub struct Members {
     inbox: mpsc::Sender<SwimInput>,
     sending: Arc<Semaphore>,
     is_draining: AtomicBool,
+    incarnation: Incarnation,
+    copies: Copies,
 }
 
 impl Members {
@@ -58,6 +60,8 @@ impl Members {
             transport: basics.transport.clone(),
             sending: Arc::new(Semaphore::new(QUEUE)),
             is_draining: is_draining.into(),
+            incarnation: basics.journal.read(|journal| journal.incarnation())?,
+            copies: Copies::new(basics),
             inbox,
         };
         Ok((Arc::new(members), inputs))
@@ -65,6 +69,14 @@ impl Members {
 
     pub fn table(&self) -> &Membership {
         &self.table
+    }
+
+    pub fn incarnation(&self) -> Incarnation {
+        self.incarnation
+    }
+
+    pub fn copies(&self) -> &Copies {
+        &self.copies
     }
 
     pub fn is_draining(&self) -> bool {
@@ -91,7 +103,11 @@ impl Members {
         Announcement {
             signer: settings.signer.clone(),
             address: settings.address.clone(),
-            flags: MemberFlags { draining: self.is_draining(), ..settings.flags.clone() },
+            flags: MemberFlags {
+                draining: self.is_draining(),
+                incarnation: Some(self.incarnation),
+                ..settings.flags.clone()
+            },
             seeds: settings.seeds.clone(),
         }
     }
@@ -119,12 +135,23 @@ impl Members {
         Moment { wall: clock.now, steady: clock.now - clock.steps }
     }
 
-    /// Puts this host in its own table, and starts looking for the others.
-    pub(crate) fn join(self: &Arc<Self>, inputs: mpsc::Receiver<SwimInput>) {
+    /// Puts this host in its own table, and starts looking for the others. It fails if the host still runs at the address
+    /// that this journal last had.
+    pub(crate) async fn join(self: &Arc<Self>, inputs: mpsc::Receiver<SwimInput>) -> Result<()> {
+        let settings = self.settings.get();
+        if let Some(before) = self.table.get(&settings.signer.identity.name).filter(|it| it.address != settings.address)
+        {
+            self.copies.look_at(&before.address).await;
+        }
+        if let Some(why) = self.env.task_failure() {
+            bail!(why);
+        }
+        self.copies.note_joined();
         let rng = self.env.with_rng(StdRng::from_rng);
         let swim = Swim::new(self.announcement(), self.trust.clone(), self.table.clone(), rng, self.moment());
         self.env.spawn_service("membership", self.clone().gossip(Box::new(swim), inputs));
         self.env.spawn_service("storing the members", self.clone().store_changes());
+        Ok(())
     }
 
     async fn gossip(self: Arc<Self>, mut swim: Box<Swim>, mut inputs: mpsc::Receiver<SwimInput>) {
@@ -155,6 +182,10 @@ impl Members {
         match outgoing {
             Outgoing::Packet(member, packet) => {
                 self.transport.connect(&member).await?.request(Method::POST, GOSSIP_PATH, packet, QUESTION).await?;
+                Ok(())
+            }
+            Outgoing::OtherAddress(address) => {
+                self.copies.look_at(&address).await;
                 Ok(())
             }
             Outgoing::Swap { .. } if self.env.has(Bug::NoSwaps) && self.table.all().len() > 1 => Ok(()),

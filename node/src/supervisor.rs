@@ -12,7 +12,7 @@ use crate::Tasks;
 
 pub struct Supervisor {
     tasks: Arc<dyn Tasks>,
-    /// What became of the first task that died.
+    /// Why the host cannot go on, such as what became of the first task that died.
     failure: Arc<watch::Sender<Option<String>>>,
 }
 
@@ -33,6 +33,10 @@ impl Supervisor {
     pub fn spawn_service(&self, what: &'static str, task: impl Future<Output = ()> + Send + 'static) {
         let failure = self.failure.clone();
         self.spawn(what, task.map(move |()| report(&failure, format!("the task for {what} ended"))));
+    }
+
+    pub fn fail(&self, why: String) {
+        report(&self.failure, why);
     }
 
     pub fn failure(&self) -> Option<String> {

@@ -52,6 +52,16 @@ pub struct Health {
     pub in_doubt_count: usize,
     #[serde(default)]
     pub runs_in_doubt: Vec<RunId>,
+    /// The latest copy of this host that it has found running.
+    #[serde(default)]
+    pub copy: Option<CopySeen>,
+}
+
+/// A second daemon with a host's name and key.
+#[derive(Clone, Serialize, Deserialize, JsonSchema)]
+pub struct CopySeen {
+    pub address: String,
+    pub at: Time,
 }
 
 /// A record that was damaged and set aside, or commits that have gone.

@@ -6,7 +6,7 @@ use http::Method;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, value::RawValue};
 use wvm_adapters::daemon::tuples::Tuple;
-use wvm_types::{Blob, Digest, Event, Identity, Name, Path, RunId, Signed, Span, Time};
+use wvm_types::{Blob, Digest, Event, Identity, Incarnation, Name, Path, RunId, Signed, Span, Time};
 use wvm_worklet::{Rank, custody::Reply};
 
 use crate::*;
@@ -20,7 +20,7 @@ const fn post<B, A>(path: &'static str) -> Route<(), B, A> {
 }
 
 /// Hands a run over. The body is its envelope, or a delta of that.
-pub const DELIVER: Route<(), Binary, Empty> = post("/peer/v1/envelopes");
+pub const DELIVER: Route<Addressee, Binary, Empty> = Route::new(Method::POST, "/peer/v1/envelopes", Audience::Hosts);
 /// Tells of a run's progress or its end. The answer is its cancellation, if it has one.
 pub const UPDATE: Route<(), Binary, Option<Signed>> = post("/peer/v1/news");
 /// Tells of a run that an operator has resolved. The body is as for an update.
@@ -38,6 +38,8 @@ pub const RUNS: Route<PageQuery, (), Vec<ListedRun>> = get("/peer/v1/runs");
 pub const RUN: Route<(), (), Binary> = get("/peer/v1/runs/{id}");
 /// The answer is whether the host is taking the run over for an operator just now.
 pub const IS_RESOLVING: Route<(), (), bool> = get("/peer/v1/runs/{id}/resolving");
+/// Asks whether the daemon has the caller's own name. If it has, the answer is that daemon.
+pub const FIND_COPY: Route<(), Daemon, Option<Daemon>> = post("/peer/v1/copies");
 pub const LOAD: Route<(), (), f64> = get("/peer/v1/load");
 
 /// A digest of each collection of the replicated map, by the collection's name.
@@ -50,7 +52,8 @@ pub const NUDGE: Route<(), (), Empty> = post("/peer/v1/map/nudges");
 pub const RESIDENTS: Route<ResidentQuery, (), Vec<Resident>> = get("/peer/v1/residents");
 pub const ORDER_RESIDENT: Route<(), Signed, Option<Resident>> = post("/peer/v1/residents");
 /// Hands a resident over. The body is its snapshot.
-pub const DELIVER_RESIDENT: Route<(), Binary, Empty> = post("/peer/v1/arrivals");
+pub const DELIVER_RESIDENT: Route<Addressee, Binary, Empty> =
+    Route::new(Method::POST, "/peer/v1/arrivals", Audience::Hosts);
 pub const OFFER_MESSAGE: Route<(), ForOperator<Offer>, Taken> = post("/peer/v1/messages");
 /// The answer is why the host will not heed an operator's binding, if it will not.
 pub const PUSH_BINDINGS: Route<(), Vec<Signed>, Option<String>> = post("/peer/v1/bindings");
@@ -81,6 +84,20 @@ pub const MODULES: Route<(), (), Vec<Module>> = get("/peer/v1/modules");
 pub const TEND_MODULES: Route<(), ForOperator<Tend>, Option<Tended>> = post("/peer/v1/modules");
 pub const HEALTH: Route<(), (), Health> = get("/peer/v1/health");
 pub const AUDIT: Route<(), AuditQuery, Vec<Change>> = post("/peer/v1/audit");
+
+/// One of two daemons that run as the same host.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub struct Daemon {
+    pub address: String,
+    /// When it joined the fleet. There is no time if it has yet to.
+    pub joined: Option<Time>,
+}
+
+/// Whom a hand-over is meant for. A later incarnation cannot say whether an earlier one took it.
+#[derive(Serialize, Deserialize)]
+pub struct Addressee {
+    pub incarnation: Option<Incarnation>,
+}
 
 /// A question with the certificate of the operator for whom a host asks it, since each host has its own grants.
 #[derive(Serialize, Deserialize)]

@@ -19,7 +19,7 @@ pub fn copy(journal: &Path, to: &Path) -> Result<()> {
 /// Readies a copy to be moved to `journal`. All that it has in custody is put in doubt, and the count of that is given.
 pub fn prepare_restore(copy: &Path, journal: &Path, now: Time) -> Result<usize> {
     let db = opening::writer(copy, Arc::default())?;
-    let in_doubt = Transaction::new(&db, now).doubt_all_custody()?;
+    let in_doubt = Transaction::new(&db, now).reincarnate(None)?;
     opening::close(db)?;
     // The journal goes back on purpose, so that is not reported as a loss.
     if high_water::path(journal).exists() {

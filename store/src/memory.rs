@@ -2,13 +2,16 @@
 //!
 //! It has no thread. Whoever opens it decides when the queued batches are committed, or that they fail.
 
-use std::sync::{Arc, mpsc};
+use std::{
+    sync::{Arc, mpsc},
+    time::Duration,
+};
 
 use anyhow::Result;
 use parking_lot::Mutex;
-use rusqlite::Connection;
+use rusqlite::{Connection, backup::Backup};
 use tokio::sync::Notify;
-use wvm_types::Time;
+use wvm_types::{Incarnation, Time};
 
 use crate::{
     Medium, Reader, Shared, Store, Write,
@@ -34,6 +37,16 @@ impl MemoryDisk {
     /// Empties it for another test, which is quicker than making a new one.
     pub fn erase(&self) -> Result<()> {
         opening::erase(&self.db.lock())
+    }
+
+    /// Makes it a copy of another, as a backup or its restoring does. No store may be open on it.
+    pub fn copy_from(&self, other: &Self) -> Result<()> {
+        Ok(Backup::new(&other.db.lock(), &mut self.db.lock())?.run_to_completion(i32::MAX, Duration::ZERO, None)?)
+    }
+
+    /// Makes it a new incarnation, with all that it has in custody in doubt. No store may be open on it.
+    pub fn reincarnate(&self, incarnation: Incarnation) -> Result<()> {
+        Transaction::new(&self.db.lock(), Time::default()).reincarnate(Some(incarnation)).map(drop)
     }
 
     /// Reads what has been committed, whether a store is open or not.

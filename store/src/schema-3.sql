@@ -26,7 +26,8 @@ ALTER TABLE custody ADD COLUMN set_back INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN unended_origin TEXT;
 CREATE INDEX unended_runs ON runs (unended_origin, over) WHERE unended_origin IS NOT NULL;
 
--- The one row about the journal itself. `clock_steps` is the sum of the steps of this host's clock, in milliseconds.
+-- The one row about the journal itself. `id` is the host's incarnation.
+-- `clock_steps` is the sum of the steps of this host's clock, in milliseconds.
 CREATE TABLE journal (
     id INTEGER NOT NULL,
     commits INTEGER NOT NULL,

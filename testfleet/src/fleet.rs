@@ -10,7 +10,7 @@ use bytes::Bytes;
 use wvm_fleet::{Member, MemberFlags, Membership};
 use wvm_node::Node;
 use wvm_store::MemoryDisk;
-use wvm_types::{Digest, Name, Signer, Time, Trust};
+use wvm_types::{Digest, Incarnation, Name, Signer, Time, Trust};
 
 use crate::{Scenario, Scheduler, clock::TrueTime, host::Host};
 
@@ -58,7 +58,8 @@ impl TestFleet {
     pub fn add_host(&mut self, signer: Signer, flags: MemberFlags, is_alive: bool) {
         let name = signer.identity.name.clone();
         if let Some(table) = &self.fixed_members {
-            let mut member = Member::first(&signer, name.to_string(), flags.clone(), self.now());
+            let flags = MemberFlags { incarnation: Some(Incarnation::default()), ..flags.clone() };
+            let mut member = Member::first(&signer, name.to_string(), flags, self.now());
             member.alive = is_alive;
             table.update(member);
         }

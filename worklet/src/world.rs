@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use wvm_types::{Capability, Identity, Name, Query, Selector, Signer, Time};
+use wvm_types::{Capability, Identity, Incarnation, Name, Query, Selector, Signer, Time};
 
 use crate::{Run, Verifier};
 
@@ -22,6 +22,10 @@ pub trait World {
     /// The hosts of all that a query finds in the name tree, or why there are none.
     fn locate(&self, query: &Query) -> Result<Vec<Name>, String>;
 
+    fn incarnation_of(&self, host: &Name) -> Option<Incarnation> {
+        self.members(&Selector::Host(host.clone())).pop()?.incarnation
+    }
+
     /// Whether a host is a member that matches.
     fn has(&self, host: &Name, selector: &Selector) -> bool {
         self.members(&Selector::Host(host.clone())).iter().any(|member| selector.matches(&member.identity))
@@ -34,6 +38,8 @@ pub struct Candidate {
     pub alive: bool,
     /// The worklets that it wants to see.
     pub interest: Arc<[Name]>,
+    /// A host of release 0.1 has none.
+    pub incarnation: Option<Incarnation>,
 }
 
 /// What else a host must know to hold a run.

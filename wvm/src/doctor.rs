@@ -195,6 +195,13 @@ impl Findings {
         if let more @ 1.. = it.in_doubt_count.saturating_sub(it.runs_in_doubt.len()) {
             self.add(&it.host, format!("it knows of {more} more runs in doubt"), "`wvm runs --unfinished` lists them");
         }
+        if let Some(copy) = it.copy.as_ref().filter(|copy| is_recent(Some(copy.at))) {
+            self.add(
+                &it.host,
+                format!("a copy of it, with its name and key, was started at {} and stopped at {}", copy.address, copy.at),
+                "remove the state folder there. If you did not make the copy, `wvm revoke` the host and invite it again. This clears after a day",
+            );
+        }
         for dropped in it.dropped_datagrams.iter().filter(|dropped| is_recent(dropped.noticed)) {
             self.add(
                 &it.host,

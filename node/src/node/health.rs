@@ -69,6 +69,7 @@ impl Node {
             cannot_reach,
             journal_loss_count,
             journal_losses,
+            copy: self.members.copies().latest(),
             in_doubt_count: in_doubt.len(),
             runs_in_doubt: in_doubt.into_iter().take(RUNS_LISTED).collect(),
         };

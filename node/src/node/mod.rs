@@ -157,7 +157,7 @@ impl Node {
     pub async fn start(&self) -> Result<()> {
         let Unstarted { swim_inputs, graph_work, clock_steps } = self.take_unstarted()?;
         let Basics { env, journal, settings, .. } = &self.basics;
-        self.members.join(swim_inputs);
+        self.members.join(swim_inputs).await?;
         self.names.start();
         self.start_work(graph_work, clock_steps)?;
         self.outbox.start_senders();

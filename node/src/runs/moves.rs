@@ -60,7 +60,9 @@ impl HeldRun {
     pub(super) async fn send_resident(&self, connection: &(dyn Connection + 'static)) -> Input {
         let read = async { self.manager.checkpoint(self.run().resident().context("it is no resident")?).await };
         match read.await.and_then(|snapshot| snapshot.context("the resident is not in the journal")) {
-            Ok(snapshot) => outcome(connection.send(peer::DELIVER_RESIDENT.bytes(snapshot), TRANSFER).await),
+            Ok(snapshot) => outcome(
+                connection.send(peer::DELIVER_RESIDENT.query(&self.addressee()).bytes(snapshot), TRANSFER).await,
+            ),
             Err(why) => Input::NotSent(format!("{why:#}")),
         }
     }

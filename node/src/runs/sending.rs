@@ -46,8 +46,13 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
 }
 
 impl HeldRun {
+    pub(super) fn addressee(&self) -> peer::Addressee {
+        peer::Addressee { incarnation: self.custody.phase().addressee() }
+    }
+
     pub(super) async fn deliver(&self, host: &Name, connection: &(dyn Connection + 'static)) -> Input {
-        let request = |bytes: Vec<u8>| peer::DELIVER.bytes(bytes).urgent_if(self.run().plan.is_urgent());
+        let request =
+            |bytes: Vec<u8>| peer::DELIVER.query(&self.addressee()).bytes(bytes).urgent_if(self.run().plan.is_urgent());
         let send = async |bytes: Vec<u8>| outcome(connection.send(request(bytes), TRANSFER).await);
         if let Some(delta) = self.run().delta_for(host) {
             match send(delta.encode()).await {

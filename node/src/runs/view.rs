@@ -74,6 +74,7 @@ impl World for View<'_> {
                 identity: member.identity,
                 alive: member.alive && !member.flags.draining,
                 interest: member.flags.interest,
+                incarnation: member.flags.incarnation,
             })
             .collect()
     }

@@ -212,7 +212,7 @@ impl Transaction<'_> {
     }
 
     /// Puts every custody in doubt, since its run may have gone on after this journal's time. Gives how many there are.
-    pub fn doubt_all_custody(&self) -> Result<usize> {
+    pub(super) fn doubt_all_custody(&self) -> Result<usize> {
         self.db.execute_batch("DELETE FROM parked; DELETE FROM waits; DELETE FROM restored")?;
         self.execute("INSERT INTO restored SELECT stay FROM custody", [])
     }

@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use rusqlite::Row;
-use wvm_types::{ClockStep, Time};
+use wvm_types::{ClockStep, Incarnation, Time};
 
 use crate::{Reader, batch::Transaction, high_water::Position};
 
@@ -15,6 +15,10 @@ impl Reader<'_> {
         Ok(self.db.prepare_cached("SELECT id, commits FROM journal")?.query_row([], position)?)
     }
 
+    pub fn incarnation(self) -> Result<Incarnation> {
+        Ok(Incarnation(self.position()?.journal.cast_unsigned()))
+    }
+
     /// The sum of all the steps that this host's clock has been seen to take.
     pub fn clock_steps(self) -> Result<ClockStep> {
         let mut select = self.db.prepare_cached("SELECT clock_steps FROM journal")?;
@@ -23,6 +27,13 @@ impl Reader<'_> {
 }
 
 impl Transaction<'_> {
+    /// Makes a journal that has gone backwards a new incarnation, which is random unless it is given. All that it has in
+    /// custody is put in doubt, and the count of that is returned.
+    pub fn reincarnate(&self, incarnation: Option<Incarnation>) -> Result<usize> {
+        self.execute("UPDATE journal SET id = coalesce(?, random())", [incarnation.map(|it| it.0.cast_signed())])?;
+        self.doubt_all_custody()
+    }
+
     pub fn advance_position(&self) -> Result<Position> {
         self.execute("UPDATE journal SET commits = commits + 1", [])?;
         self.reader().position()

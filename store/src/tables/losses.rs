@@ -51,7 +51,7 @@ impl Reader<'_> {
 impl Transaction<'_> {
     /// Records that the journal has gone backwards. What it has in custody may have gone on, as after a restore.
     pub fn note_rollback(&self, reason: &str) -> Result<()> {
-        let in_doubt = self.doubt_all_custody()?;
+        let in_doubt = self.reincarnate(None)?;
         let reason = format!(
             "{reason}. Whole runs and entries of the audit log may be gone. Runs now in doubt here: {in_doubt}"
         );

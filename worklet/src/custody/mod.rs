@@ -316,7 +316,8 @@ impl Custody {
                     self.sign(&stop, Work::since(now), self.not_begun(halt, why), site);
                 }
                 Some(Stop { host: Some(host), .. }) => {
-                    self.phase = Phase::Sending(Travel { since: now, maybe_sent: site.is_linked(&host) });
+                    let addressee = site.incarnation_of(&host);
+                    self.phase = Phase::Sending(Travel { since: now, maybe_sent: site.is_linked(&host), addressee });
                     return Next::Connect(host);
                 }
                 Some(stop) => {

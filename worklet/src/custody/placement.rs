@@ -5,7 +5,7 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_types::{Digest, Name, RunId, Selector, Signed, Span, Time, limits, text::clip, to_json};
+use wvm_types::{Digest, Incarnation, Name, RunId, Selector, Signed, Span, Time, limits, text::clip, to_json};
 
 use super::{Custody, Holding, Input, Next, Wait, Work, travel::retry_at};
 use crate::{
@@ -59,6 +59,9 @@ pub(crate) struct Leaving {
     /// It tells this try from others.
     pub since: Time,
     maybe_sent: bool,
+    /// A host of release 0.1 refuses this key, and has no incarnation.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub addressee: Option<Incarnation>,
     /// When the placement order for it was signed.
     #[serde(rename = "summoned")]
     ordered_at: Option<Time>,
@@ -148,8 +151,13 @@ impl Custody {
             Ok(Some(to)) => {
                 self.put(id, topics::LEAVING, Vec::new());
                 (self.holding, self.situation.waiting_for) = (Holding::No, Some(format!("{to} to take it")));
-                work.placement.leaving =
-                    Some(Leaving { maybe_sent: site.is_linked(&to), to: to.clone(), since: now, ordered_at });
+                work.placement.leaving = Some(Leaving {
+                    maybe_sent: site.is_linked(&to),
+                    addressee: site.incarnation_of(&to),
+                    to: to.clone(),
+                    since: now,
+                    ordered_at,
+                });
                 return Some(Next::Connect(to));
             }
             Ok(None) => (work.placement.heeded, work.placement.error) = (ordered_at.or(work.placement.heeded), None),
@@ -253,7 +261,7 @@ impl Custody {
                 return Next::Sleep(now);
             }
             Input::Connected => {
-                self.dirty |= !std::mem::replace(&mut leaving.maybe_sent, true);
+                self.note_sending(&to, &mut leaving.maybe_sent, &mut leaving.addressee, site);
                 work.placement.leaving = Some(leaving);
                 return Next::Send(to);
             }

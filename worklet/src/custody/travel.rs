@@ -1,7 +1,7 @@
 //! Handing a run to the next host, and its report to the origin (promises 1, 3 and 4).
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Name, Outcome, Selector, Span, Time};
+use wvm_types::{Incarnation, Name, Outcome, Selector, Span, Time};
 
 use super::{Custody, Ending, Input, Next, Phase, Work};
 use crate::{Halt, Reason, Site, Stage, route::Stop, target::Target, topics};
@@ -22,6 +22,19 @@ pub struct Travel {
     /// Committed before each sending, so that a crash leaves the run in doubt. It starts out true
     /// if the link is up, which spares a busy hop a second commit.
     pub(super) maybe_sent: bool,
+    /// The incarnation of the receiver that it is sent to. Only that one can end a doubt.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(super) addressee: Option<Incarnation>,
+}
+
+impl Phase {
+    /// The incarnation that the run or the resident is being sent to.
+    pub fn addressee(&self) -> Option<Incarnation> {
+        match self {
+            Self::Sending(travel) => travel.addressee,
+            _ => self.placement()?.leaving.as_ref()?.addressee,
+        }
+    }
 }
 
 impl Custody {
@@ -43,7 +56,7 @@ impl Custody {
                 return self.conclude(stop, Work::since(travel.since), Ending { halt, ..ending }, site);
             }
             Input::Connected => {
-                self.dirty |= !std::mem::replace(&mut travel.maybe_sent, true);
+                self.note_sending(&host, &mut travel.maybe_sent, &mut travel.addressee, site);
                 self.phase = Phase::Sending(travel);
                 return Next::Send(host);
             }
@@ -75,6 +88,20 @@ impl Custody {
         let again = retry_at(travel.since, now).min(limit).min(self.run.deadline());
         self.phase = Phase::Sending(travel);
         Next::Sleep(again)
+    }
+
+    /// Notes that a hand-over is about to be sent. One that is in doubt keeps the addressee that it was first sent to.
+    pub(super) fn note_sending(
+        &mut self,
+        host: &Name,
+        maybe_sent: &mut bool,
+        addressee: &mut Option<Incarnation>,
+        site: &dyn Site,
+    ) {
+        let present = if self.in_doubt { *addressee } else { site.incarnation_of(host) };
+        self.dirty |= !*maybe_sent || *addressee != present;
+        *maybe_sent = true;
+        *addressee = present;
     }
 
     /// How long to try a host, if not until the deadline.

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 use wvm_fleet::{Authority, Enrolment, new_key};
-use wvm_types::{Capability, ClockStep, Digest, Effect, Identity, Name, Outcome, Query, Selector, Signer, Span, Time};
+use wvm_types::{
+    Capability, ClockStep, Digest, Effect, Identity, Incarnation, Name, Outcome, Query, Selector, Signer, Span, Time,
+};
 use wvm_worklet::{
     CallResult, Calls, Candidate, Charter, Mandate, Plan, Run, Site, Verifier, Which, World,
     custody::{Attempt, Custody, Failure, Input, Next, Phase, Success},
@@ -28,6 +30,8 @@ pub struct Hosts {
     pub records: Vec<TopicRecord>,
     /// When the one event arrived, if it has.
     pub event: Option<Time>,
+    /// That of every host.
+    pub incarnation: Incarnation,
 }
 
 impl World for Hosts {
@@ -46,7 +50,12 @@ impl World for Hosts {
     fn members(&self, selector: &Selector) -> Vec<Candidate> {
         let matching = self.signers.values().filter(|signer| selector.matches(&signer.identity));
         matching
-            .map(|signer| Candidate { identity: signer.identity.clone(), alive: true, interest: [].into() })
+            .map(|signer| Candidate {
+                identity: signer.identity.clone(),
+                alive: true,
+                interest: [].into(),
+                incarnation: Some(self.incarnation),
+            })
             .collect()
     }
 
@@ -121,6 +130,7 @@ impl Rig {
             verifier: Verifier::new(authority.trust().clone()),
             records: Vec::new(),
             event: None,
+            incarnation: Incarnation(1),
         };
         let plan = Plan::new(serde_json::from_value(manifest).unwrap()).unwrap();
         let charter = Charter {

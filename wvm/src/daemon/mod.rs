@@ -65,7 +65,7 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
                     Some(why) => error!("the reload was refused, and the earlier settings stay:\n{why}"),
                 }
             }
-            failure = node.env().task_failed() => bail!("{failure}, so the daemon stops. Its next start resumes all that was committed"),
+            failure = node.env().task_failed() => bail!("{failure}. The daemon stops, and keeps all that it has committed"),
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
             () = &mut orphaned => {
