@@ -54,6 +54,8 @@ struct Facts {
     /// The machine's. In a container, `memory_limit_bytes` of the metrics may be less.
     memory_bytes: u64,
     uptime_seconds: u64,
+    /// It is new each time that the machine starts.
+    boot_id: Option<String>,
 }
 
 /// The metrics that take no time to read.
@@ -144,6 +146,7 @@ impl Host {
             cpus: std::thread::available_parallelism()?.get(),
             memory_bytes: Meminfo::current()?.mem_total,
             uptime_seconds: Uptime::current()?.uptime as u64,
+            boot_id: procfs::sys::kernel::random::boot_id().ok(),
         })
     }
 

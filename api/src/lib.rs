@@ -18,6 +18,7 @@ mod routes;
 mod runs;
 mod schemas;
 mod shedding;
+mod witness;
 
 use std::{net::SocketAddr, sync::Arc};
 

@@ -7,12 +7,12 @@ use http::Method;
 use hyper_util::service::TowerToHyperService;
 use serde_json::Value;
 use wvm_fleet::{GOSSIP_PATH, MEMBER_RECORDS_PATH};
-use wvm_protocol::{Audience, peer, routes};
+use wvm_protocol::{Audience, peer, routes, witness as witnessing};
 
 use crate::{
     events, fleet, gauges, modules,
     mount::{Document, Mounts},
-    names, no_route, operation, replication, residents, runs, schemas,
+    names, no_route, operation, replication, residents, runs, schemas, witness,
 };
 
 /// A request brings its host along, so all the hosts of a process share one router.
@@ -83,6 +83,14 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(peer::FIND_COPY, fleet::find_copy);
     all.add(peer::LOAD, runs::load);
 
+    all.add(witnessing::ACCEPT, witness::accept);
+    all.add(witnessing::PROMISE, witness::promise);
+    all.add(witnessing::CUSTODY, witness::custody);
+    all.add(witnessing::RESTART, witness::restart);
+    all.add(witnessing::RESTARTED, witness::restarted);
+    all.add(witnessing::ASK_FOR_SLOT, witness::grant_slot);
+    all.add(witnessing::GIVE_SLOT_BACK, witness::take_slot_back);
+    all.add(witnessing::LOCKED_RUNS, witness::locked_runs);
     all.add(peer::RESIDENTS, residents::list_here);
     all.add(peer::ORDER_RESIDENT, residents::order_here);
     all.add(peer::DELIVER_RESIDENT, residents::arrive);

@@ -10,7 +10,7 @@ use axum::{
 use http::StatusCode;
 use tokio::sync::Semaphore;
 use wvm_fleet::GOSSIP_PATH;
-use wvm_protocol::{URGENT, peer, routes};
+use wvm_protocol::{URGENT, peer, routes, witness};
 use wvm_types::limits;
 
 use crate::{Buffer, Error};
@@ -21,7 +21,9 @@ fn is_always_urgent(path: &str) -> bool {
     let of_operators = [routes::PING.path, routes::CANCEL.path, routes::ISSUE_DIRECTIVE.path, routes::RESOLVE.path];
     let of_hosts =
         [peer::CANCEL.path, peer::NEW_EPOCH.path, peer::PUSH_GAUGE.path, peer::NUDGE.path, GOSSIP_PATH.into()];
-    of_operators.iter().chain(&of_hosts).any(|urgent| urgent == path)
+    // A busy host must not pass for one that is lost.
+    let of_witnesses = [witness::CUSTODY.path, witness::PROMISE.path];
+    of_operators.iter().chain(&of_hosts).chain(&of_witnesses).any(|urgent| urgent == path)
 }
 
 /// What one kind of request may have under way.

@@ -40,9 +40,9 @@ pub fn describe_target(step: &Step, steps: &[Step], params: &Value) -> String {
     }
 }
 
-fn edges(step: &Step) -> impl Iterator<Item = Edge> {
+fn edges(step: &Step, plan: &Plan) -> impl Iterator<Item = Edge> {
     let mut handlers = BTreeMap::<usize, Vec<_>>::new();
-    for (kind, rule) in step.on_failure.rules() {
+    for (kind, rule) in step.on_failure.rules().filter(|(kind, _)| *kind != "lost" || plan.has_witnesses()) {
         if let Rule::Goto(to) = rule {
             handlers.entry(to).or_default().push(kind);
         }
@@ -63,7 +63,7 @@ pub fn chart(plan: &Plan, params: &Value) -> Vec<Stop> {
         children: step.children.iter().map(|child| child.plan.name.clone()).collect(),
         spare: index >= plan.main,
         // A spare step leads back to wherever it was inserted, which no arrow can show.
-        edges: edges(step).filter(|edge| edge.to <= plan.steps.len()).collect(),
+        edges: edges(step, plan).filter(|edge| edge.to <= plan.steps.len()).collect(),
     };
     plan.steps.iter().enumerate().map(stop).collect()
 }

@@ -66,6 +66,11 @@ impl GaugeFiles {
     }
 
     /// What is allowed and probably not meant, such as an event that could choose what a worklet is allowed to do.
+    /// The [advice](Worklet::advice) on each worklet that it dispatches.
+    pub fn advice(&self) -> Vec<String> {
+        self.worklets.values().filter_map(|(worklet, _)| worklet.advice()).collect()
+    }
+
     pub fn warnings(&self) -> Vec<String> {
         let of_launch = |(rule, launch): (&Rule, &Launch)| {
             let plan = &self.worklets[&launch.template()].0.plan;

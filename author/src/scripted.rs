@@ -96,6 +96,8 @@ impl Machine for ScriptedMachine {
     fn facts(&self) -> Value {
         let mut facts =
             json!({"load1": 0.0, "load5": 0.0, "load15": 0.0, "memory_used_percent": 0.0, "cpus": 1, "roots": {}});
+        // So a step that `reboots` finds that its host has done so, once any of its calls has been answered.
+        facts["boot_id"] = json!(self.transcript.lock().uses.values().sum::<u32>().to_string());
         for (name, value) in &self.script.facts {
             facts[name] = value.clone();
         }

@@ -10,7 +10,7 @@ use wvm_fleet::clock;
 use wvm_node::builtin::{STD, STD_DIGEST};
 use wvm_registry::oci;
 use wvm_types::{Name, Object, Problems, RunId, Time, limits};
-use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MODULE, Step, is_reference};
+use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MODULE, Step, Target, is_reference};
 
 use crate::{
     BUILT_FILE, artifact,
@@ -118,6 +118,27 @@ impl Worklet {
             )
         };
         endless.map(warn).chain(self.lints.clone()).collect()
+    }
+
+    /// What `wvm check` says of a worklet that would stall if one of its hosts were lost.
+    pub fn advice(&self) -> Option<String> {
+        let plan = &self.plan;
+        let steps = plan.family_steps();
+        let crosses_hosts = steps.iter().any(|step| !matches!(step.target, Target::Here | Target::Origin));
+        let stake = match () {
+            _ if plan.has_witnesses() => return None,
+            _ if steps.iter().any(|step| step.reboots) => {
+                "reboots a host, and nothing would notice if that did not come back"
+            }
+            _ if plan.lock.is_some() && crosses_hosts => {
+                "crosses hosts with a lock, which stays taken if the host that has the run dies"
+            }
+            _ if crosses_hosts && steps.iter().any(|step| step.undo.is_some()) => {
+                "crosses hosts with an undo, which waits for a person if the host that has the run dies"
+            }
+            _ => return None,
+        };
+        Some(format!("{} {stake}: add `witnesses = 3` at the top", plan.name))
     }
 
     pub(crate) fn lints(&self) -> &[String] {

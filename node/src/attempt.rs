@@ -28,6 +28,16 @@ pub trait Surroundings: Send {
     /// Checks a call that the step asked for.
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault>;
 
+    /// Whether [`Surroundings::confirm`] must be called before each change and each event.
+    fn has_witnesses(&self) -> bool {
+        false
+    }
+
+    /// Ends once a majority of the run's witnesses has accepted this change, or without one an event.
+    fn confirm(&mut self, _change: Option<&Capability>) -> impl Future<Output = ()> + Send {
+        std::future::ready(())
+    }
+
     /// Called before each change, which is made only if this succeeds.
     fn mark(&mut self, change: &Capability) -> impl Future<Output = Result<(), Fault>> + Send;
 
@@ -151,6 +161,16 @@ impl<S: Surroundings> Gate<'_, S> {
         self.calls.record(call, effect, result);
     }
 
+    /// Waiting for the witnesses does not count against the attempt's timeout.
+    async fn await_witnesses(&mut self, change: Option<&Capability>) {
+        if self.surroundings.has_witnesses() {
+            let began = Instant::now();
+            let deadline = self.deadline.send_replace(None);
+            self.surroundings.confirm(change).await;
+            self.deadline.send_replace(deadline.map(|deadline| deadline + began.elapsed()));
+        }
+    }
+
     async fn answer(&mut self, capability: &str, args: Value) -> Result<Value, Fault> {
         self.last_fault = Some(Outcome::Denied);
         let call: Capability = capability.parse().map_err(Fault::Denied)?;
@@ -188,6 +208,7 @@ impl<S: Surroundings> Gate<'_, S> {
             return Ok(dry_run_answer.into());
         }
         if effect == Effect::Change {
+            self.await_witnesses(Some(call)).await;
             self.surroundings.mark(call).await?;
         }
         self.under_way = Some((call.clone(), effect));
@@ -247,7 +268,13 @@ impl<S: Surroundings> Host for Gate<'_, S> {
     }
 
     fn emit<'a>(&'a mut self, kind: &'a str, data: Value) -> BoxFuture<'a, Result<(), Fault>> {
-        Box::pin(async move { if self.job.dry_run { Ok(()) } else { self.surroundings.emit(kind, data).await } })
+        Box::pin(async move {
+            if self.job.dry_run {
+                return Ok(());
+            }
+            self.await_witnesses(None).await;
+            self.surroundings.emit(kind, data).await
+        })
     }
 
     fn now(&self) -> Time {

@@ -106,6 +106,13 @@ impl Locks {
         true
     }
 
+    /// Commits a lease that an earlier incarnation gave out, whether a slot is free or not. Says whether it was unknown.
+    pub async fn adopt(&self, lease: Lease) -> Result<bool> {
+        self.journal.commit(vec![Write::SaveLease(lease.clone())]).await?;
+        let state = self.state(LockKey::OfTheFleet(lease.lock.name));
+        Ok(state.holders.lock().0.insert(lease.run, (lease.lock.slots, Some(lease.lapses))).is_none())
+    }
+
     /// Frees the slot of a run that has ended.
     pub async fn end_lease(&self, name: &Name, run: RunId) -> Result<()> {
         self.journal.commit(vec![Write::RemoveLease(run)]).await?;

@@ -100,6 +100,11 @@ impl Modules {
         if digest == *STD_DIGEST { Some(STD.clone()) } else { self.registry.read(digest).await }
     }
 
+    /// Whether a module is on this host's disk.
+    pub fn has(&self, digest: &Digest) -> bool {
+        *digest == *STD_DIGEST || self.registry.has(digest)
+    }
+
     /// Whether a module is here and was found whole, so that a run can rely on it without reading it again.
     pub fn is_ready(&self, digest: &Digest) -> bool {
         *digest == *STD_DIGEST || self.guests.is_compiled(digest) && self.registry.has(digest)

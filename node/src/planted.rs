@@ -31,4 +31,12 @@ pub enum Bug {
     NoSwaps,
     /// Never compares the replicated map with another host's.
     NoComparing,
+    /// Begins a change of a run with witnesses without telling them.
+    UnwitnessedMark,
+    /// As a witness, accepts what comes from an epoch that it has promised to end.
+    WitnessAcceptsOldEpoch,
+    /// Votes as a witness although it has been rebuilt since the launch.
+    RebuiltWitnessVotes,
+    /// As a keeper, grants a lock without asking who had it from an earlier incarnation.
+    ForgetfulKeeper,
 }

@@ -6,6 +6,7 @@
 
 pub mod peer;
 pub mod routes;
+pub mod witness;
 
 mod gauges;
 mod operation;

@@ -11,19 +11,19 @@ use wvm_worklet::{Rank, custody::Reply};
 
 use crate::*;
 
-const fn get<Q, A>(path: &'static str) -> Route<Q, (), A> {
+pub(crate) const fn get<Q, A>(path: &'static str) -> Route<Q, (), A> {
     Route::new(Method::GET, path, Audience::Hosts)
 }
 
-const fn post<B, A>(path: &'static str) -> Route<(), B, A> {
+pub(crate) const fn post<Q, B, A>(path: &'static str) -> Route<Q, B, A> {
     Route::new(Method::POST, path, Audience::Hosts)
 }
 
 /// Hands a run over. The body is its envelope, or a delta of that.
-pub const DELIVER: Route<Addressee, Binary, Empty> = Route::new(Method::POST, "/peer/v1/envelopes", Audience::Hosts);
+pub const DELIVER: Route<Addressee, Binary, Empty> = post("/peer/v1/envelopes");
 /// Tells of a run's progress or its end. The answer is its cancellation, if it has one.
 pub const UPDATE: Route<(), Binary, Option<Signed>> = post("/peer/v1/news");
-/// Tells of a run that an operator has resolved. The body is as for an update.
+/// Tells of a run that has been resolved or taken over. The body is as for an update.
 pub const NEW_EPOCH: Route<(), Binary, Empty> = post("/peer/v1/epochs");
 /// Brings a clone's envelope back to the host that it left.
 pub const RETURN_CLONE: Route<(), Binary, Empty> = post("/peer/v1/joins");
@@ -52,8 +52,7 @@ pub const NUDGE: Route<(), (), Empty> = post("/peer/v1/map/nudges");
 pub const RESIDENTS: Route<ResidentQuery, (), Vec<Resident>> = get("/peer/v1/residents");
 pub const ORDER_RESIDENT: Route<(), Signed, Option<Resident>> = post("/peer/v1/residents");
 /// Hands a resident over. The body is its snapshot.
-pub const DELIVER_RESIDENT: Route<Addressee, Binary, Empty> =
-    Route::new(Method::POST, "/peer/v1/arrivals", Audience::Hosts);
+pub const DELIVER_RESIDENT: Route<Addressee, Binary, Empty> = post("/peer/v1/arrivals");
 pub const OFFER_MESSAGE: Route<(), ForOperator<Offer>, Taken> = post("/peer/v1/messages");
 /// The answer is why the host will not heed an operator's binding, if it will not.
 pub const PUSH_BINDINGS: Route<(), Vec<Signed>, Option<String>> = post("/peer/v1/bindings");

@@ -36,7 +36,7 @@ pub use self::{
     reserve::Room,
     tables::{
         audit::{AuditEntry, AuditNotes},
-        custody::{CustodyRow, ResidentProfile, ResidentRow, ResidentSummary, StoredCustody},
+        custody::{CustodyRow, CustodySummary, ResidentProfile, ResidentRow, ResidentSummary, StoredCustody},
         dead_letters::DeadLetterRow,
         events::event_identity,
         gauges::StateRow,

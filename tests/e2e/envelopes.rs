@@ -75,6 +75,7 @@ impl Member {
             at: self.now,
             cause,
             bound: Default::default(),
+            witnesses: Vec::new(),
             certificates: Vec::new(),
             next: vec!["a".parse().unwrap()],
         };

@@ -53,6 +53,15 @@ pub const CLONES_BYTES: usize = 128 * MIB;
 /// A run that grows past this stops and undoes. The rest of the envelope is room for that.
 pub const TRAIL_BYTES: usize = 8 * MIB;
 pub const ENVELOPE_BYTES: usize = 24 * MIB;
+pub const WITNESSES: usize = 9;
+pub const KEEPERS: usize = 9;
+/// The slots of a lock with several keepers, which a run tries one by one.
+pub const NUMBERED_SLOTS: u32 = 256;
+/// How often witnesses take one run over.
+pub const TAKEOVERS: usize = 500;
+pub const SHORTEST_TAKEOVER_AFTER: Span = Span::seconds(1);
+/// How long a host may take to go down, and how long to come back, unless its step says.
+pub const REBOOT: Span = Span::minutes(10);
 pub const CLOCK_SKEW: Span = Span::minutes(5);
 /// How often an attempt that may be repeated is started again after the daemon died in it.
 pub const RESUMES: u32 = 3;
@@ -91,6 +100,8 @@ pub const PROCESSES: usize = 1000;
 
 // A host.
 pub const RUNS_HELD: usize = 10_000;
+/// The runs and residents that one host watches as a witness.
+pub const RUNS_WITNESSED: usize = 20_000;
 pub const RUNS_PARKED: usize = 1_000_000;
 pub const BYTES_HELD: usize = 512 * MIB;
 pub const JUNCTIONS_RUNNING: usize = 128;

@@ -15,6 +15,8 @@ pub enum Outcome {
     Interrupted,
     Unreachable,
     Undone,
+    /// Its host went away, and the run went on through its witnesses.
+    Lost,
 }
 
 impl Outcome {

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use wvm_types::{Blob, Digest, Document, Event, Kind, Name, Object, Rate, RunId, Selector, Signed, Time, is_default};
 
-use crate::{Modules, Rerun};
+use crate::{Modules, Rerun, witness::Witness};
 
 /// All the authority that a run has. A host that does not know one of its keys refuses it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -81,6 +81,8 @@ pub struct Launch {
     /// The hosts of each step that binds early.
     #[serde(default, skip_serializing_if = "is_default")]
     pub bound: BTreeMap<String, Vec<Name>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub witnesses: Vec<Witness>,
     /// The hosts chosen for the first step.
     pub next: Vec<Name>,
 }

@@ -11,6 +11,7 @@ use wvm_types::{
 
 use crate::{
     ControlStep, Run, Step, Visit, World,
+    route::Stop,
     target::{self, Target},
 };
 
@@ -89,7 +90,10 @@ impl Run {
         };
         hosts.retain(|host| !self.route.tried().contains(host));
         if step.visit == Visit::One && hosts.len() > 1 {
-            let is_up = |host: &Name| world.members(&Selector::Host(host.clone())).iter().any(|member| member.alive);
+            let is_up = |host: &Name| {
+                !self.route.silent.contains(host)
+                    && world.members(&Selector::Host(host.clone())).iter().any(|member| member.is_available)
+            };
             if hosts.iter().any(is_up) {
                 hosts.retain(is_up);
             }
@@ -138,7 +142,10 @@ impl Run {
 
     /// Up to `count` hosts that the run will probably visit, the nearest first.
     pub fn hosts_ahead(&self, world: &dyn World, count: usize) -> Vec<Name> {
-        let Some(stop) = self.route.stop().filter(|stop| stop.undoes.is_none() && stop.resident_call.is_none()) else {
+        let is_forward = |stop: &Stop| {
+            stop.undoes.is_none() && stop.resident_call.is_none() && stop.control != Some(ControlStep::Verdict)
+        };
+        let Some(stop) = self.route.stop().filter(is_forward) else {
             return Vec::new();
         };
         let later = (stop.step

@@ -44,6 +44,10 @@ impl Verifier {
         let (step, record) = (&run.plan.steps[stop.step], &entry.record);
         let is_excused = record.outcome == Outcome::Skipped && run.route.withheld;
         let holds = match stop.control {
+            Some(ControlStep::Verdict) => record.outcome == Outcome::Ok && entry.state == run.signed_state,
+            Some(ControlStep::Lock) if record.outcome == Outcome::Ok && !run.is_dry() => {
+                record.output["slot"] == self.granted_slot(run, &entry.signatures)?
+            }
             _ if record.halt.is_some() => true,
             Some(ControlStep::Guard) if run.check_passes(stop.step).is_err() => false,
             _ if record.outcome.is_failure() || is_excused => true,

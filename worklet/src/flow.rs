@@ -85,7 +85,9 @@ pub enum Rule {
 
 const RULES: [(&str, Rule); 4] =
     [("abort", Rule::Abort), ("stop", Rule::Stop), ("continue", Rule::Continue), ("reassign", Rule::Reassign)];
-const KINDS: [&str; 6] = ["failed", "denied", "timeout", "unreachable", "interrupted", "too_slow"];
+const KINDS: [&str; 7] = ["failed", "denied", "timeout", "unreachable", "interrupted", "too_slow", "lost"];
+/// The kinds that follow the rule of another kind unless they have their own.
+const FALLBACKS: [(&str, &str); 2] = [("too_slow", "timeout"), ("lost", "interrupted")];
 
 impl Rule {
     fn parse(rule: &Value, ids: &[String]) -> Result<Self, String> {
@@ -115,14 +117,13 @@ impl OnFailure {
             Some(rule) => return Ok(Self([Rule::parse(rule, ids)?; _])),
         };
         let mut parsed = Self::parse(by_kind.get("default"), ids)?;
-        if let Some(rule) = by_kind.get("timeout") {
-            parsed.0[KINDS.len() - 1] = Rule::parse(rule, ids)?;
-        }
-        for (kind, rule) in by_kind.iter().filter(|(kind, _)| *kind != "default") {
+        let inherited = FALLBACKS.into_iter().filter_map(|(kind, other)| Some((kind, by_kind.get(other)?)));
+        let written = by_kind.iter().map(|(kind, rule)| (kind.as_str(), rule));
+        for (kind, rule) in inherited.chain(written).filter(|(kind, _)| *kind != "default") {
             let known = KINDS.into_iter().chain(["default", "goto"]);
             let index = KINDS
                 .iter()
-                .position(|name| name == kind)
+                .position(|name| *name == kind)
                 .ok_or_else(|| format!("unknown key `{}`: {}", clip(kind, 80), hint(kind, known)))?;
             parsed.0[index] = Rule::parse(rule, ids)?;
         }

@@ -13,10 +13,16 @@ use crate::{
     route::Route,
     verifier::{check_clock, check_dates, check_host},
     wire::Envelope,
+    witness::Witness,
 };
 
 fn first_state(rerun: Option<&Rerun>) -> &[u8] {
     rerun.map_or("{}", |rerun| rerun.state.get()).as_bytes()
+}
+
+fn choose_witnesses(plan: &Plan, params: &Object, world: &dyn World) -> Result<Vec<Witness>, Refusal> {
+    let Some(wanted) = &plan.witnesses else { return Ok(Vec::new()) };
+    wanted.choose(plan, &params.clone().into(), world).map_err(|why| Unauthorized.because(why))
 }
 
 /// A run that another descends from.
@@ -26,6 +32,7 @@ pub struct Ancestor {
     pub origin: Name,
     pub launched: Time,
     pub epoch: i64,
+    pub(crate) is_witnessed: bool,
     /// The `permit` of its step, and the parameters that that reads.
     pub(crate) permit: Option<(Expression, Value)>,
 }
@@ -40,6 +47,8 @@ struct Terms {
     cause: Option<Cause>,
     ancestors: Vec<Ancestor>,
     bundle: String,
+    /// The parent, if the run is a child that shares its parent's witnesses.
+    witnesses_of: Option<Box<Run>>,
 }
 
 impl Verifier {
@@ -48,7 +57,12 @@ impl Verifier {
         let (terms, _, plan) = self.charter(&charter)?;
         let mut params = terms.params;
         params.extend(cause.iter().flat_map(|cause| cause.params.clone()));
-        self.start(charter, (cause, None), (&plan, &params), world)
+        // Its origin chooses a dry run's witnesses too, so that it fails as a real run would if there are too few.
+        let mut witnesses = choose_witnesses(&plan, &params, world)?;
+        if matches!(terms.mandate, Mandate::Once { dry_run: true, .. }) {
+            witnesses.clear();
+        }
+        self.start(charter, (cause, None), (&plan, &params), witnesses, world)
     }
 
     /// Starts a child of the step that is due on this host.
@@ -63,7 +77,11 @@ impl Verifier {
             .map_err(|why| TooLarge.because(why))?;
         let bound = child.plan.bind(&params).map_err(|why| Unauthorized.because(why))?;
         let descent = Descent { envelope: parent.envelope.encode().into(), child: child.id.clone(), params };
-        self.start(parent.envelope.charter.clone(), (None, Some(descent)), (&child.plan, &bound), world)
+        let witnesses = match child.plan.has_witnesses() && !parent.is_dry() {
+            true => choose_witnesses(&child.plan, &bound, world)?,
+            false => parent.witnesses().to_vec(),
+        };
+        self.start(parent.envelope.charter.clone(), (None, Some(descent)), (&child.plan, &bound), witnesses, world)
     }
 
     fn start(
@@ -71,6 +89,7 @@ impl Verifier {
         charter: Signed,
         (cause, parent): (Option<Cause>, Option<Descent>),
         (plan, params): (&Plan, &Object),
+        witnesses: Vec<Witness>,
         world: &dyn World,
     ) -> Result<Run, Refusal> {
         let named = plan.params.bounded_hosts(params).flat_map(|(_, host, _)| world.members(&Selector::Host(host)));
@@ -81,8 +100,16 @@ impl Verifier {
                 .map_err(|why| Unauthorized.because(format!("step `{}` binds early: {why}", step.id)))
         };
         let bound = plan.steps.iter().filter(|step| step.binds_early).map(bind).collect::<Result<_, _>>()?;
-        let mut launch =
-            Launch { charter: charter.digest(), at: world.now(), cause, parent, certificates, bound, next: Vec::new() };
+        let mut launch = Launch {
+            charter: charter.digest(),
+            at: world.now(),
+            cause,
+            parent,
+            certificates,
+            bound,
+            witnesses,
+            next: Vec::new(),
+        };
         // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
         let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: Default::default() };
         let mut run = self.begin(draft, &launch, &world.signer().identity)?;
@@ -106,10 +133,11 @@ impl Verifier {
         check_clock(&signer.to_string(), charter.issued, &origin.name, launch.at)?;
         signer.valid_at(launch.at)?;
         origin.valid_at(launch.at)?;
-        let Terms { id, plan, given, expires, last_moment, cause, ancestors, bundle } = match &launch.parent {
-            Some(descent) => self.terms_of_child(descent, launch, origin)?,
-            None => terms((&charter, &signer), plan, (launch, &envelope.launch), origin)?,
-        };
+        let Terms { id, plan, given, expires, last_moment, cause, ancestors, bundle, witnesses_of } =
+            match &launch.parent {
+                Some(descent) => self.terms_of_child(descent, launch, origin)?,
+                None => terms((&charter, &signer), plan, (launch, &envelope.launch), origin)?,
+            };
         let params = plan.bind(&given).map_err(|why| Unauthorized.because(why))?;
         for (param, host, within) in plan.params.bounded_hosts(&params) {
             let mut certified = launch.certificates.iter().filter_map(|der| self.trust.identify(der).ok());
@@ -121,6 +149,16 @@ impl Verifier {
             };
             return Err(Unauthorized.because(why));
         }
+        let is_dry = matches!(charter.mandate, Mandate::Once { dry_run: true, .. });
+        let are_due = match (&witnesses_of, plan.witnesses.as_ref().filter(|_| !is_dry)) {
+            (Some(parent), _) => launch.witnesses == parent.witnesses(),
+            (None, Some(wanted)) => wanted.is_met_by(&launch.witnesses),
+            (None, None) => launch.witnesses.is_empty(),
+        };
+        if !are_due {
+            return Err(Unauthorized.because(format!("{} gave it other witnesses than the charter does", origin.name)));
+        }
+
         let rerun = charter.rerun.as_deref();
         let event = match &cause {
             Some(cause) => cause.event.to_value(),
@@ -150,8 +188,11 @@ impl Verifier {
             fork_point: envelope.launch.digest(),
             heads: Vec::new(),
             signed_state: Digest::of(state),
-            route: Route::new(&plan, rerun).map_err(|why| Unauthorized.because(why))?,
+            route: Route::new(&plan, rerun, !launch.witnesses.is_empty()).map_err(|why| Unauthorized.because(why))?,
             stays: None,
+            witnesses: launch.witnesses.as_slice().into(),
+            witnesses_plan: witnesses_of.as_ref().map_or(&plan, |parent| &parent.witnesses_plan).clone(),
+            takeover_after: witnesses_of.map_or(plan.takeover_after, |parent| parent.takeover_after),
             bound: launch.bound.clone(),
             plan,
             charter,
@@ -183,10 +224,11 @@ impl Verifier {
             origin: parent.origin.clone(),
             launched: parent.launched,
             epoch: parent.epoch(),
+            is_witnessed: parent.is_witnessed(),
             permit,
         };
         Ok(Terms {
-            id: parent.offspring_id(stop, parent.epoch(), &child.id),
+            id: parent.offspring_id(stop, &child.id),
             plan: child.plan.clone(),
             given: descent.params.clone(),
             expires: parent.expires.min(launch.at + child.plan.expires),
@@ -198,6 +240,7 @@ impl Verifier {
             } else {
                 format!("{}#{}", parent.bundle, child.path)
             },
+            witnesses_of: (!child.plan.has_witnesses()).then(|| parent.clone().into()),
         })
     }
 }
@@ -231,6 +274,7 @@ fn terms(
         cause: launch.cause.clone(),
         ancestors: Vec::new(),
         bundle: String::new(),
+        witnesses_of: None,
         plan,
         given,
         expires,

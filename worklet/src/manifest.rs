@@ -1,13 +1,18 @@
 //! `worklet.toml`, as written. A charter carries it as JSON with the defaults left out, so a host
 //! refuses exactly those worklets that use a key it does not know.
 
-use std::{collections::BTreeMap, fmt, num::NonZeroU32, str::FromStr};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+    num::NonZeroU32,
+    str::FromStr,
+};
 
 use schemars::JsonSchema;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
-use wvm_types::{Name, Object, Portion, Problems, Selector, Several, Span, is_default};
+use wvm_types::{Name, Object, Portion, Problems, Selector, Several, Span, is_default, limits};
 
 use crate::{ActionSpec, Approval, Params, Rerouting, Rule, child::ChildSpec, flow::OnFailure};
 
@@ -25,6 +30,10 @@ pub struct Manifest {
     pub undo_grace: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
     pub lock: Option<FleetLock>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub witnesses: Option<Value>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub takeover_after: Option<Span>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub params: Params,
     #[serde(default)]
@@ -83,12 +92,42 @@ pub struct FleetLock {
     pub name: Name,
     #[serde(skip_serializing_if = "is_default")]
     slots: Option<NonZeroU32>,
-    pub keeper: Name,
+    /// One keeper is written without a list, as hosts of release 0.1 read it.
+    #[serde(rename = "keeper", alias = "keepers", serialize_with = "one_or_list")]
+    pub keepers: Several<Name>,
+}
+
+fn one_or_list<S: Serializer>(keepers: &Several<Name>, serializer: S) -> Result<S::Ok, S::Error> {
+    match &keepers[..] {
+        [keeper] => keeper.serialize(serializer),
+        keepers => keepers.serialize(serializer),
+    }
 }
 
 impl FleetLock {
-    pub(crate) fn lock(&self) -> Lock {
+    pub fn lock(&self) -> Lock {
         Lock::new(self.name.clone(), self.slots)
+    }
+
+    /// The keeper that a run goes to for the lock, unless there are several.
+    pub fn sole_keeper(&self) -> Option<&Name> {
+        self.keepers.first().filter(|_| self.keepers.len() == 1)
+    }
+
+    pub(crate) fn check(&self, problems: &mut Problems) {
+        for keeper in self.keepers.iter() {
+            problems.take("lock/keeper", Name::of_host(keeper.as_str()));
+        }
+        let count = self.keepers.len();
+        if !(1..=limits::KEEPERS).contains(&count) || BTreeSet::from_iter(self.keepers.iter()).len() < count {
+            problems.add("lock/keeper", format!("a lock has from 1 to {} different keepers", limits::KEEPERS));
+        }
+        if count > 1 && self.lock().slots > limits::NUMBERED_SLOTS {
+            problems.add(
+                "lock/slots",
+                format!("with several keepers, a lock has at most {} slots", limits::NUMBERED_SLOTS),
+            );
+        }
     }
 }
 
@@ -112,6 +151,10 @@ pub struct StepSpec {
     pub max_failures: Option<Portion>,
     #[serde(skip_serializing_if = "is_default")]
     pub reach: Option<Span>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub takeover_after: Option<Span>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reboots: bool,
     #[serde(skip_serializing_if = "is_default")]
     pub prefer: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]

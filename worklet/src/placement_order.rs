@@ -76,10 +76,9 @@ impl Verifier {
             .iter()
             .try_for_each(|state| limits::check_json("the state", state, limits::STATE_BYTES))
             .map_err(|why| TooLarge.because(why))?;
-        let topic_record = |(key, until, body): (String, i64, wvm_types::Blob)| match topics::MOVING_PREFIXES
-            .iter()
-            .any(|it| key.starts_with(it))
-        {
+        self.check_epoch_of_resident(&run, id, &work.placement)?;
+        let travels = |key: &str| topics::is_witnessed(key) && (key != topics::END || run.is_witnessed());
+        let topic_record = |(key, until, body): (String, i64, wvm_types::Blob)| match travels(&key) {
             true => Ok(TopicRecord {
                 topic: topics::resident(id),
                 key,
@@ -163,7 +162,7 @@ impl Verifier {
             return Err(Replayed.because("it has not set out for this host"));
         }
         it.work.placement.moves += 1;
-        it.work.settle(Arrival::Moved, &sender.name, world.now());
+        it.work.settle(Arrival::Moved, Some(&sender.name), world.now());
         Ok(it)
     }
 
@@ -193,7 +192,7 @@ impl Verifier {
             body: Vec::new(),
             keep_until: it.run.last_moment(),
         });
-        it.work.settle(placement_order.verb, &me.name, world.now());
+        it.work.settle(placement_order.verb, None, world.now());
         Ok(it)
     }
 }

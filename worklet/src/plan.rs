@@ -8,15 +8,17 @@ use std::{
 
 use serde_json::{Value, value::RawValue};
 use wvm_jacket::Vocabulary;
-use wvm_types::{Name, Object, Problems, Span, limits, text::clip};
+use wvm_types::{Identity, Name, Object, Problems, Span, limits, text::clip};
 
 use crate::{
     Action, FleetLock, Manifest, Params, Rerouting, STD_MODULE, Step, flow, manifest::Lifetime, step::Setting,
+    witness::Witnessing,
 };
 
 /// How long a host that has only asked to see the worklet is tried, unless the step says.
 const REACH_THE_INTERESTED: Span = Span::seconds(5);
 const DEFAULT_EXPIRY: Span = Span::minutes(60);
+const DEFAULT_TAKEOVER_AFTER: Span = Span::seconds(30);
 const DEFAULT_UNDO_GRACE: Span = Span::minutes(60);
 
 #[derive(Debug)]
@@ -25,6 +27,8 @@ pub struct Plan {
     pub expires: Span,
     pub undo_grace: Span,
     pub lock: Option<FleetLock>,
+    pub(crate) witnesses: Option<Witnessing>,
+    pub takeover_after: Span,
     pub params: Params,
     /// The first `main` of them are the route, and the rest are spare. Their number stands for the end of the route.
     pub steps: Vec<Step>,
@@ -46,8 +50,11 @@ impl Plan {
             problems.add("expires", "a worklet that expires at once could never run");
         }
         if let Some(lock) = &manifest.lock {
-            problems.take("lock/keeper", Name::of_host(lock.keeper.as_str()));
+            lock.check(problems);
         }
+        let witnesses = manifest.witnesses.as_ref().and_then(|it| problems.take("witnesses", Witnessing::parse(it)));
+        let has_witnesses = manifest.witnesses.is_some();
+        problems.take("takeover_after", check_takeover_after(manifest.takeover_after, has_witnesses));
         let specs = || manifest.step.iter().chain(&manifest.spare);
         let (ids, main): (Arc<[String]>, _) = (specs().map(|step| step.id.clone()).collect(), manifest.step.len());
         manifest.reroute.check(ids.split_at(main), problems);
@@ -60,6 +67,7 @@ impl Plan {
             fixed: Vocabulary::default().with_fields("params", manifest.params.names()),
             is_tangled: !manifest.spare.is_empty() || specs().any(|step| step.max_passes.is_some()),
             ids: ids.clone(),
+            has_witnesses,
             main,
         };
         let (mut steps, mut seen) = (Vec::new(), HashSet::new());
@@ -101,6 +109,8 @@ impl Plan {
             },
             undo_grace: manifest.undo_grace.unwrap_or(DEFAULT_UNDO_GRACE),
             lock: manifest.lock,
+            takeover_after: manifest.takeover_after.unwrap_or(DEFAULT_TAKEOVER_AFTER),
+            witnesses,
             params: manifest.params,
             reroute: manifest.reroute,
             main,
@@ -112,6 +122,14 @@ impl Plan {
         let mut problems = Problems::default();
         let plan = Self::compile(manifest, &mut problems);
         problems.finish(plan)
+    }
+
+    pub fn has_witnesses(&self) -> bool {
+        self.witnesses.is_some()
+    }
+
+    pub(crate) fn admits_as_witness(&self, host: &Identity) -> bool {
+        self.witnesses.as_ref().is_some_and(|witnesses| witnesses.admits(host))
     }
 
     pub fn actions(&self) -> impl Iterator<Item = &Action> {
@@ -160,6 +178,16 @@ impl Plan {
         let value = Value::Object(params.clone());
         self.steps.iter().try_for_each(|step| step.needs(&value).and(step.undo_needs(&value)).map(drop))?;
         Ok(params)
+    }
+}
+
+pub(crate) fn check_takeover_after(after: Option<Span>, has_witnesses: bool) -> Result<(), String> {
+    match after {
+        Some(_) if !has_witnesses => Err("only witnesses take a run over: add `witnesses = 3` at the top".into()),
+        Some(after) if after < limits::SHORTEST_TAKEOVER_AFTER => {
+            Err(format!("`takeover_after` is at least {}", limits::SHORTEST_TAKEOVER_AFTER))
+        }
+        _ => Ok(()),
     }
 }
 

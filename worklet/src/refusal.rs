@@ -24,7 +24,7 @@ pub enum Reason {
     Expired,
     Clock,
     Replayed,
-    /// It is of an epoch that an operator has ended.
+    /// It is of an epoch that an operator or a takeover has ended.
     Superseded,
     /// It is a delta, and this host no longer has what comes before. The whole envelope may still be taken.
     Abridged,

@@ -5,7 +5,7 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time};
+use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time, is_default};
 
 use crate::{Citation, ControlStep, Record, Run, route::Change};
 
@@ -65,6 +65,11 @@ pub struct Report {
     pub dry_run: bool,
     /// How often an operator has resolved it. After that, work may have been repeated.
     pub resolved: usize,
+    /// The hosts that can take it over, and how often they have.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub witnesses: Vec<Name>,
+    #[serde(default)]
+    pub takeovers: usize,
     pub signer: Name,
     pub origin: Name,
     pub parent: Option<RunId>,
@@ -176,6 +181,8 @@ impl Run {
             error,
             dry_run: self.is_dry(),
             resolved: self.trail.iter().filter(|record| record.control == Some(ControlStep::Resolution)).count(),
+            witnesses: self.witnesses().iter().map(|witness| witness.host.clone()).collect(),
+            takeovers: self.route.takeovers,
             signer: self.signer.name.clone(),
             origin: self.origin.clone(),
             parent: self.parent(),
@@ -205,9 +212,7 @@ impl Run {
         self.route.changes.iter().flat_map(|change| match self.plan.steps[change.step].action {
             _ if change.is_unaccounted && !self.plan.steps[change.step].may_change() => Vec::new(),
             None if !change.is_unaccounted => self.trail[change.account].remains.clone(),
-            _ => Vec::from_iter(
-                (change.is_unaccounted || change.undo != Some(Outcome::Undone)).then(|| self.remainder(change)),
-            ),
+            _ => Vec::from_iter((change.undo != Some(Outcome::Undone)).then(|| self.remainder(change))),
         })
     }
 
@@ -218,13 +223,17 @@ impl Run {
                 format!("{UNKNOWN}, and at the runs whose `parent` is this one")
             }
             _ if change.is_unaccounted => UNKNOWN.to_owned(),
+            (Some(Outcome::Lost), _) => "its host was lost before it could be undone".to_owned(),
             (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
             (None, None) => "it has no `undo`".to_owned(),
             (None, Some(_)) if self.route.ending.is_none() => "its parent did not undo it".to_owned(),
             (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
         };
         let mut changes: Vec<_> = record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();
-        changes.extend(step.needs(&self.params).into_iter().flatten().filter(|_| change.is_unaccounted));
+        changes.extend(change.marks.clone());
+        if change.is_unaccounted && change.marks.is_empty() {
+            changes.extend(step.needs(&self.params).unwrap_or_default());
+        }
         changes.dedup();
         Remainder { step: step.id.clone(), host: change.host.clone(), changes, why }
     }

@@ -124,7 +124,7 @@ impl Run {
             let result = StepResult::deserialize(result).map_err(|why| format!("step `{}`: {why}", step.id))?;
             if let Some(host) = &result.host
                 && step.visit != Visit::All
-                && result.outcome != Outcome::Unreachable
+                && !matches!(result.outcome, Outcome::Unreachable | Outcome::Lost)
             {
                 here = host.clone();
             }

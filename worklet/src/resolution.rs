@@ -3,7 +3,7 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
-use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time, limits};
+use wvm_types::{Digest, Document, Kind, Name, Outcome, RunId, Signed, Time, is_default, limits};
 
 use crate::{ControlStep, Entry, Rank, Reason, Record, Refusal, Run, Verifier, World};
 
@@ -18,6 +18,9 @@ pub struct Resolution {
     /// Whether to make the stop that is due again. If not, it has failed.
     pub retry: bool,
     pub at: Time,
+    /// Whether a run with witnesses is to go on without them, and so without their promises.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub force: bool,
 }
 
 impl Document for Resolution {
@@ -27,7 +30,11 @@ impl Document for Resolution {
 
 impl Resolution {
     fn output(&self, operator: &Name) -> serde_json::Value {
-        json!({"by": operator, "retry": self.retry, "epoch": self.at.as_millis()})
+        let mut output = json!({"by": operator, "retry": self.retry, "epoch": self.at.as_millis()});
+        if self.force {
+            output["force"] = true.into();
+        }
+        output
     }
 }
 
@@ -35,7 +42,13 @@ pub(crate) const STEP: &str = "(resolved)";
 
 impl Verifier {
     /// The resolution and the operator who signed it, if it lets `host` take this run over at `time`.
-    fn resolution(&self, run: &Run, signed: &Signed, host: &Name, time: Time) -> Result<(Resolution, Name), Refusal> {
+    pub fn resolution(
+        &self,
+        run: &Run,
+        signed: &Signed,
+        host: &Name,
+        time: Time,
+    ) -> Result<(Resolution, Name), Refusal> {
         let (resolution, signer) = self.trust.open::<Resolution>(signed)?;
         signer.valid_at(time.max(run.launched))?;
         if resolution.point != run.point() || resolution.host != *host || run.verdict().is_some() {
@@ -53,30 +66,51 @@ impl Verifier {
         Ok((resolution, signer.name.clone()))
     }
 
+    /// Refuses to resolve a run with witnesses in an epoch that they have not promised, unless the operator forces it.
+    fn check_promised(&self, run: &Run, resolution: &Resolution, promises: &[Signed]) -> Result<(), Refusal> {
+        let needs_promises = run.is_witnessed() && !resolution.force;
+        if needs_promises && self.promised_epoch(run, promises, &resolution.host)? != resolution.at.as_millis() {
+            return Err(Reason::Unauthorized.because("the witnesses promised another epoch than the resolution's"));
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_resolution(&self, run: &Run, entry: &Entry, host: &Name) -> Result<(), Refusal> {
-        let signed = entry
+        let (signed, promises) = entry
             .signatures
-            .first()
+            .split_first()
             .ok_or_else(|| Reason::Unauthorized.because(format!("no operator gave {host} the run")))?;
         let (resolution, operator) = self.resolution(run, signed, host, entry.record.ended)?;
         if entry.record.output != resolution.output(&operator) || entry.state != run.signed_state {
             return Err(Reason::Unauthorized.because(format!("{host} did more than the resolution says")));
         }
-        Ok(())
+        self.check_promised(run, &resolution, promises)
     }
 
-    /// Takes a run over on this host, in a new epoch.
-    pub fn resolve(&self, mut run: Run, signed: Signed, world: &dyn World) -> Result<Run, Refusal> {
+    /// Takes a run over on this host, in a new epoch. `promises` are those of its witnesses, if it has any.
+    pub fn resolve(
+        &self,
+        mut run: Run,
+        signed: Signed,
+        promises: Vec<Signed>,
+        world: &dyn World,
+    ) -> Result<Run, Refusal> {
         let (me, now) = (&world.signer().identity.name, world.now());
         let (resolution, operator) = self.resolution(&run, &signed, me, now)?;
+        self.check_promised(&run, &resolution, &promises)?;
+        let note = match (run.is_witnessed(), resolution.force) {
+            (true, false) => "a majority of its witnesses has fenced off the hosts that had the run",
+            (true, true) => "it goes on without its witnesses, so it may be at work twice, and no host takes it over",
+            (false, _) => "work may be repeated: a host that had the run goes on with it until it hears of this",
+        };
         let taken = Record {
             host: Some(me.clone()),
             control: Some(ControlStep::Resolution),
             output: resolution.output(&operator),
-            notes: vec!["work may be repeated: a host that had the run goes on with it until it hears of this".into()],
+            notes: vec![note.into()],
             ..Record::new(STEP, Outcome::Ok, now)
         };
-        run.append(taken, (None, vec![signed]), world);
+        run.append(taken, (None, [signed].into_iter().chain(promises).collect()), world);
         for stop in if resolution.retry { Vec::new() } else { run.route.stops_on_hosts() } {
             let error = Some(format!("how it ended is unknown, and {operator} gave it up"));
             let given_up = Record::new(run.name_of(&stop), Outcome::Interrupted, now);

@@ -4,13 +4,14 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::Value;
 use wvm_jacket::Scope;
-use wvm_types::{Attributes, Digest, Identity, Name, Outcome, Path, RunId, Signed, Time};
+use wvm_types::{Attributes, Capability, Digest, Identity, Name, Outcome, Path, RunId, Signed, Span, Time};
 
 use crate::{
-    Ancestor, Bounds, Cause, Charter, ControlStep, Entry, Mandate, Plan, Record, Status, Step, World,
+    Ancestor, Bounds, Cause, Charter, ControlStep, Entry, FleetLock, Mandate, Plan, Record, Status, Step, World,
     route::{Resident, ResidentCall, Route, Stop},
     topics::{self, TopicRecord},
     wire::{self, Envelope, TrailDelta},
+    witness::Witness,
 };
 
 const RESIDENT: &str = "(resident)";
@@ -56,6 +57,11 @@ pub struct Run {
     pub(crate) stays: Option<RunId>,
     /// The hosts of each step that binds early.
     pub(crate) bound: BTreeMap<String, Vec<Name>>,
+    /// Those of its launch. [`Run::witnesses`] says whether they still count.
+    pub(crate) witnesses: Arc<[Witness]>,
+    /// The plan that asked for the witnesses, which for a child may be an ancestor's.
+    pub(crate) witnesses_plan: Arc<Plan>,
+    pub(crate) takeover_after: Span,
     pub(crate) envelope: Envelope,
 }
 
@@ -90,7 +96,7 @@ impl Run {
         if last.resident.is_none() { Some(last.ended) } else { self.trail.iter().map(|record| record.ended).max() }
     }
 
-    /// Orders the lives of a run that has been resolved. It is zero until then.
+    /// Orders the lives of a run that has been resolved or taken over. It is zero until then.
     pub fn epoch(&self) -> i64 {
         self.route.epoch
     }
@@ -146,7 +152,7 @@ impl Run {
     pub(crate) fn due_resident(&self) -> Option<RunId> {
         match self.route.called() {
             Some(resident) => Some(self.id_of(resident)),
-            None => Some(self.offspring_id(&self.route.stop()?, self.epoch(), RESIDENT)),
+            None => Some(self.offspring_id(&self.route.stop()?, RESIDENT)),
         }
     }
 
@@ -164,17 +170,44 @@ impl Run {
     }
 
     /// The id of what a stop leaves or launches. No host can choose it, so none can make two of one.
-    pub(crate) fn offspring_id(&self, stop: &Stop, epoch: i64, which: &str) -> RunId {
-        self.id_beneath((epoch, stop.step, self.route.pass(stop)), stop.host.as_ref().map_or("", Name::as_str), which)
+    pub(crate) fn offspring_id(&self, stop: &Stop, which: &str) -> RunId {
+        self.id_beneath(
+            (self.route.id_epoch, stop.step, self.route.pass(stop)),
+            stop.host.as_ref().map_or("", Name::as_str),
+            which,
+        )
     }
 
     fn id_beneath(&self, (epoch, step, pass): (i64, usize, u32), host: &str, which: &str) -> RunId {
         Digest::of(format!("{}/{epoch}/{step}/{pass}/{host}/{which}", self.id).as_bytes()).into()
     }
 
-    /// Whether it is yet to go back to this resident.
-    pub fn will_collect(&self, resident: RunId) -> bool {
-        self.route.residents.iter().any(|it| self.id_of(it) == resident)
+    /// The residents that it is yet to go back to, with those that the stop which is due may have left.
+    pub fn residents_to_collect(&self) -> Vec<RunId> {
+        let may_leave_one = |stop: &Stop| {
+            let is_lost = stop.host.as_ref().is_some_and(|host| self.route.silent.contains(host));
+            stop.is_action() && self.plan.steps[stop.step].jacket.drop_off && !is_lost
+        };
+        let due = self.markable_stops().filter(may_leave_one).map(|stop| self.offspring_id(&stop, RESIDENT));
+        self.route.residents.iter().map(|it| self.id_of(it)).chain(due).collect()
+    }
+
+    /// The changes that an earlier epoch may have begun at a stop that is due, if it had marked the stop.
+    pub(crate) fn marks_at(&self, stop: &Stop) -> Option<&[Capability]> {
+        self.route.marks.get(stop.host.as_ref()?).map(Vec::as_slice)
+    }
+
+    /// The record with which a witnessed run that has just begun an epoch gives up children of its earlier epochs.
+    pub fn disowning(&self) -> Option<TopicRecord> {
+        let last =
+            self.records().rfind(|it| matches!(it.control, Some(ControlStep::Takeover | ControlStep::Resolution)));
+        let hosts = (last?.control == Some(ControlStep::Takeover)).then_some(&self.route.silent);
+        (!self.witnesses.is_empty()).then(|| TopicRecord {
+            topic: topics::run(self.id),
+            key: format!("{}{}", topics::DISOWNED, self.epoch()),
+            body: wvm_types::to_json(&(self.epoch(), hosts)),
+            keep_until: self.last_moment,
+        })
     }
 
     /// How many rules in a row have led to it, and so to the events that it raises.
@@ -193,6 +226,7 @@ impl Run {
             origin: self.origin.clone(),
             launched: self.launched,
             epoch: self.epoch(),
+            is_witnessed: self.is_witnessed(),
             permit: None,
         };
         self.ancestors.first().cloned().unwrap_or_else(own)
@@ -233,20 +267,42 @@ impl Run {
     }
 
     /// The lock that this run took, or may have, if `host` keeps it.
-    pub fn lock_kept_by(&self, host: &Name) -> Option<&Name> {
-        let lock = self.plan.lock.as_ref().filter(|lock| lock.keeper == *host && !self.is_dry())?;
-        // A keeper that the run never reached has nothing to free, unless another epoch did reach it.
-        Some(&lock.name).filter(|_| self.hops.get(1) == Some(host) || self.epoch() > 0)
+    pub fn lock_kept_by(&self, host: &Name) -> Option<&FleetLock> {
+        let lock = self.plan.lock.as_ref().filter(|lock| lock.keepers.contains(host) && !self.is_dry())?;
+        // A sole keeper that the run never reached has nothing to free, unless another epoch did reach it.
+        let may_have_asked = lock.sole_keeper().is_none() || self.hops.get(1) == Some(host) || self.epoch() > 0;
+        may_have_asked.then_some(lock)
+    }
+
+    /// The entry that gave it its lock, if it has the lock now.
+    pub fn lock_entry(&self) -> Option<&Record> {
+        let entry = self.records().find(|it| it.control == Some(ControlStep::Lock) && it.outcome == Outcome::Ok);
+        entry.filter(|_| self.verdict().is_none() && !self.is_dry())
+    }
+
+    /// Whether it is for its last hop to ask several keepers for the lock now.
+    pub fn asks_keepers(&self) -> bool {
+        self.route.stop().is_some_and(|stop| stop.control == Some(ControlStep::Lock) && stop.host.is_none())
+            && !self.is_dry()
+    }
+
+    /// When its keepers take the lock back, if no report has freed it.
+    pub fn lease_lapses(&self) -> Time {
+        self.last_moment + wvm_types::limits::CLOCK_SKEW
     }
 
     /// The entries that a report shows.
     pub fn visits(&self) -> impl Iterator<Item = &Record> {
         self.records().filter(|record| {
-            matches!(
-                record.control,
-                None | Some(ControlStep::Approval | ControlStep::Resolution | ControlStep::Reroute)
-            ) || record.outcome != Outcome::Ok
+            use ControlStep::{Approval, Reroute, Resolution, Restart, Takeover};
+            matches!(record.control, None | Some(Approval | Resolution | Reroute | Takeover | Restart))
+                || record.outcome != Outcome::Ok
         })
+    }
+
+    /// The host of the stop that is due, if that has one.
+    pub fn due_host(&self) -> Option<Name> {
+        self.route.stop()?.host
     }
 
     pub fn due_step(&self) -> Option<&str> {
@@ -255,7 +311,11 @@ impl Run {
 
     /// What a stop is called in the trail.
     pub(crate) fn name_of(&self, stop: &Stop) -> &str {
-        if stop.control == Some(ControlStep::Lock) { "(lock)" } else { &self.plan.steps[stop.step].id }
+        match stop.control {
+            Some(ControlStep::Lock) => "(lock)",
+            Some(ControlStep::Verdict) => "(verdict)",
+            _ => &self.plan.steps[stop.step].id,
+        }
     }
 
     /// After this moment no host takes it, even to undo.
@@ -274,6 +334,12 @@ impl Run {
         // A copy that has been given up may still be here when the one that took its place comes.
         let epoch = Some(self.epoch()).filter(|it| *it > 0).map(|it| format!("@{it}"));
         format!("{}/{leg}{}/{branch}/{}", self.id, epoch.unwrap_or_default(), resident.unwrap_or_default())
+    }
+
+    /// The epoch of the copy that is stored under a [`Run::custody_key`].
+    pub fn epoch_of_custody(key: &str) -> i64 {
+        let epoch = key.split('/').nth(1).and_then(|leg| leg.split_once('@'));
+        epoch.and_then(|(_, epoch)| epoch.parse().ok()).unwrap_or(0)
     }
 
     /// What a host remembers, so that it runs the current stop once: run, epoch, step and pass.
@@ -319,6 +385,7 @@ impl Run {
                 self.here = signer.clone();
             }
         }
+        self.route.silent.remove(signer);
         self.route.advance(&self.plan, self.trail.len(), record);
         self.hops.push(signer.clone());
     }

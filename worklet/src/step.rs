@@ -12,6 +12,7 @@ use crate::{
     flow::{self, Next, OnFailure},
     join::Join,
     manifest::{Bind, StepSpec},
+    plan::check_takeover_after,
     target::Target,
 };
 
@@ -22,6 +23,7 @@ pub(crate) struct Setting {
     pub main: usize,
     /// Whether a step may come after those that stand below it.
     pub is_tangled: bool,
+    pub has_witnesses: bool,
     pub fixed: Vocabulary,
     pub bundled: BTreeMap<String, Arc<Plan>>,
 }
@@ -44,6 +46,9 @@ pub struct Step {
     pub canary: Option<Portion>,
     pub max_failures: Portion,
     pub reach: Option<Span>,
+    /// Its own, in place of the worklet's.
+    pub takeover_after: Option<Span>,
+    pub reboots: bool,
     pub join: Join,
     /// The steps that its `wake` names.
     pub after: Vec<usize>,
@@ -131,7 +136,18 @@ impl Step {
                 "permit",
                 "`permit` is for the calls of children, and there are none",
             ),
+            (
+                !setting.has_witnesses && spec.on_failure.as_ref().is_some_and(|rules| rules.get("lost").is_some()),
+                "on_failure",
+                "only a run with witnesses goes on when a host is lost: add `witnesses = 3` at the top",
+            ),
+            (
+                spec.reboots && (jacket.drop_off || jacket.schedule.repeats() || spec.child_specs().next().is_some()),
+                "reboots",
+                "a step that `reboots` makes one visit, so it takes no schedule that repeats, `drop_off` or children",
+            ),
         ];
+        problems.take(at("takeover_after"), check_takeover_after(spec.takeover_after, setting.has_witnesses));
         problems.add_if(mistakes.map(|(is_wrong, key, why)| (is_wrong, at(key), why)));
         let about_a_call = fixed
             .clone()
@@ -164,6 +180,8 @@ impl Step {
             canary: spec.canary,
             max_failures: spec.max_failures.unwrap_or(Portion::Count(0)),
             reach: spec.reach,
+            takeover_after: spec.takeover_after.or(spec.reboots.then(|| jacket.too_slow.unwrap_or(limits::REBOOT))),
+            reboots: spec.reboots,
             action: action?,
             children,
             prefer,

@@ -2,8 +2,10 @@
 //!
 //! | Topic | Keys |
 //! | --- | --- |
-//! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH`, `revoked/ID/EPOCH` |
-//! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `placement_order`, `checkpoint`, `leaving`, `moved/MOVES` |
+//! | [`run`] | `cancel`, `epoch/N`, `decision/POINT/OPERATOR`, `join/WAVE/HOST`, `recall/WAVE/SENDER`, `amendment/TIME/DIGEST`, `child/ID/EPOCH`, `revoked/ID/EPOCH`, `account`, `disowned/EPOCH` |
+//! | [`resident`] | `order/TIME`, `woken`, `dismissed`, `end`, `message/NUMBER/receipt/DIGEST`, `receipt/DIGEST`, `tuples/PAGE`, `placement_order`, `checkpoint`, `leaving`, `moved/MOVES`, `restart/EPOCH` |
+//! | [`kept_by`] | Each run that has been here and has a lock from that keeper |
+//! | [`slots`] | Each slot of that lock which this host has granted, as one of several keepers |
 //! | [`awaited`] | Each host that is to be told when a run of that worklet ends |
 
 use wvm_types::{Digest, Name, RunId, Span, Time};
@@ -14,6 +16,10 @@ pub const REMEMBER: Span = Span::days(30);
 pub const CANCEL: &str = "cancel";
 pub const AMENDMENTS: &str = "amendment/";
 pub const EPOCHS: &str = "epoch/";
+/// How far a witnessed run's latest marked stop on this host got.
+pub const ACCOUNT: &str = "account";
+/// The hosts whose children an epoch of a witnessed run has given up, or `null` for all.
+pub const DISOWNED: &str = "disowned/";
 /// Touched when a host's file is read again.
 pub const MAINTENANCE: &str = "maintenance";
 /// Touched when the name tree changes, and when the host is to be drained.
@@ -32,6 +38,8 @@ pub const CHECKPOINT: &str = "checkpoint";
 /// From when a resident sets out until it stays or comes back. Meanwhile it takes nothing, which would be left behind.
 pub const LEAVING: &str = "leaving";
 pub const MOVED: &str = "moved/";
+/// The promises with which witnesses have started a resident again.
+pub const RESTARTS: &str = "restart/";
 /// The starts of the keys that go where a resident goes, and into its checkpoints.
 pub const MOVING_PREFIXES: [&str; 6] = [DISMISSED, MESSAGES, ORDERS, RECEIPTS, TUPLES, WOKEN];
 /// Those of them that a restoration puts back. What its run has told it stands.
@@ -63,6 +71,12 @@ pub enum RecordChange {
     Remove(String, String),
 }
 
+/// Whether witnesses keep a resident's record of this key. They keep its last one too, since its host may be lost before
+/// its run has come for that.
+pub fn is_witnessed(key: &str) -> bool {
+    key == END || MOVING_PREFIXES.iter().any(|prefix| key.starts_with(prefix))
+}
+
 /// Where a resident went from the host that it had come to by its move of this number.
 pub fn moved(moves: u32) -> String {
     format!("{MOVED}{moves:010}")
@@ -83,6 +97,14 @@ pub fn event(kind: &str) -> String {
 
 pub fn awaited(worklet: &Name) -> String {
     format!("awaited/{worklet}")
+}
+
+pub fn kept_by(keeper: &Name) -> String {
+    format!("kept-by/{keeper}")
+}
+
+pub fn slots(lock: &Name) -> String {
+    format!("slots/{lock}")
 }
 
 pub fn decisions(point: Digest) -> String {

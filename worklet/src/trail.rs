@@ -20,7 +20,8 @@ pub struct Entry {
     /// The hosts chosen for the next step, if this entry ends one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub next: Vec<Name>,
-    /// The operators' decisions that settled an approval, an operator's resolution, or an outsider's amendment.
+    /// The operators' decisions that settled an approval, an operator's resolution, an outsider's amendment, witnesses'
+    /// promises or keepers' grants.
     #[serde(default, skip_serializing_if = "is_default")]
     pub signatures: Vec<Signed>,
 }
@@ -130,7 +131,7 @@ pub enum Residence {
 #[serde(rename_all = "lowercase")]
 #[schemars(rename = "Errand")]
 pub enum ControlStep {
-    /// Taking the run's lock, at its keeper.
+    /// Taking the run's lock: at its keeper, or from a majority of several.
     Lock,
     /// Looking at a step's `if` and `max_passes`, before setting out for its hosts.
     Guard,
@@ -147,6 +148,12 @@ pub enum ControlStep {
     Reroute,
     /// Turning a child that has succeeded to its undo, which begins a new epoch.
     Revocation,
+    /// Taking the run over with the promises of its witnesses, which begins a new epoch.
+    Takeover,
+    /// Following a resident that its witnesses have started again on another host.
+    Restart,
+    /// Having a majority of the witnesses accept the whole trail, before the run counts as ended.
+    Verdict,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

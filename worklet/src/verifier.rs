@@ -167,6 +167,8 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     let refuse = |why: String| Unauthorized.because(format!("{} edited the route: {why}", signer.name));
     match (record.control, run.route.stop()) {
         (Some(ControlStep::Resolution), _) => return verifier.check_resolution(run, entry, &signer.name),
+        (Some(ControlStep::Takeover), _) => return verifier.check_takeover(run, entry, &signer.name),
+        (Some(ControlStep::Restart), _) => return verifier.check_restart(run, entry, &signer.name),
         (Some(ControlStep::Revocation), _) => return run.check_revocation(entry, &signer.name),
         (Some(ControlStep::Reroute), Some(stop)) if run.route.is_editable() && record.halt.is_none() => {
             if signer.name != *run.last_hop() {
@@ -191,6 +193,11 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     let Some(stop) = stop.filter(due) else {
         return Err(Unauthorized.because(format!("{} signed for step `{}` out of turn", signer.name, record.step)));
     };
+    if record.outcome == Outcome::Lost && run.witnesses.is_empty() {
+        return Err(
+            Unauthorized.because(format!("{} gave a host up as lost, and the run has no witnesses", signer.name))
+        );
+    }
     if record.calls.withheld() && !run.is_dry() {
         return Err(Unauthorized.because(format!("{} left a change out, and this is no dry run", signer.name)));
     }
@@ -206,7 +213,7 @@ fn check_entry(verifier: &Verifier, run: &Run, entry: &Entry, signer: &Identity)
     if record.resident.is_some() && (record.resident != residence || stop.host.as_ref() != Some(&signer.name)) {
         return Err(Unauthorized.because(format!("{} spoke for a resident out of turn", signer.name)));
     }
-    if signer.name == *run.last_hop() && stop.control.is_some_and(|control| control != ControlStep::Lock) {
+    if signer.name == *run.last_hop() && stop.control.is_some() && stop.host.is_none() {
         return verifier.check_control_step(run, &stop, entry).map_err(|why| Unauthorized.because(why));
     }
     // The sender may say that a step did not happen, and nothing more.

@@ -48,6 +48,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// Whether these bytes claim to be a snapshot, and not an envelope.
+    pub(crate) fn is_one(bytes: &[u8]) -> bool {
+        bytes.starts_with(SNAPSHOT_MAGIC)
+    }
+
     pub fn encode(&self) -> Vec<u8> {
         let topic_records: usize = self.topic_records.iter().map(|(key, _, body)| key.len() + body.len() + 32).sum();
         encode(SNAPSHOT_MAGIC, self, 2 * self.envelope.size() + self.work.len() + topic_records)

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use wvm_types::{Capability, Identity, Incarnation, Name, Query, Selector, Signer, Time};
+use wvm_types::{Capability, Identity, Incarnation, Name, Query, RunId, Selector, Signer, Time};
 
 use crate::{Run, Verifier};
 
@@ -35,7 +35,8 @@ pub trait World {
 pub struct Candidate {
     pub identity: Arc<Identity>,
     /// Whether it is up, and not being drained.
-    pub alive: bool,
+    pub is_available: bool,
+    pub is_up: bool,
     /// The worklets that it wants to see.
     pub interest: Arc<[Name]>,
     /// A host of release 0.1 has none.
@@ -58,6 +59,11 @@ pub trait Site: World {
     /// The first of those.
     fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
         self.topic_records(topic, prefix).into_iter().next()
+    }
+
+    /// Whether a resident is in this host's custody.
+    fn has_resident(&self, _id: RunId) -> bool {
+        true
     }
 
     /// One of the events of a type that have come to this host since a time, with its position among all events.

@@ -160,6 +160,7 @@ impl Node {
         self.members.join(swim_inputs).await?;
         self.names.start();
         self.start_work(graph_work, clock_steps)?;
+        self.runs.resume_watching()?;
         self.outbox.start_senders();
         self.replicated_map.start();
         env.spawn_service("watching for stranded runs", self.runs.clone().watch_for_stranded_runs());
@@ -180,6 +181,7 @@ impl Node {
     /// jump by months, which would be millions of rounds of gossip.
     pub fn start_in_fixed_fleet(&self) -> Result<()> {
         let Unstarted { graph_work, clock_steps, .. } = self.take_unstarted()?;
+        self.runs.note_fixed_fleet();
         self.start_work(graph_work, clock_steps)
     }
 

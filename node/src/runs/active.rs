@@ -1,6 +1,12 @@
 //! The runs that are in custody here or being watched, with the latest update of each.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{
+    collections::HashMap,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering},
+    },
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, watch};
@@ -28,6 +34,28 @@ pub struct Entry {
     pub update: watch::Sender<Option<Arc<RunUpdate>>>,
 
     epoch: watch::Sender<i64>,
+    /// The epoch of each attempt of a witnessed run that has begun a change here, until its end is committed.
+    changing: watch::Sender<Vec<i64>>,
+    /// Each delivery of the run that is being admitted has a clone of it.
+    arrivals: Arc<()>,
+    /// One more than the length of the trail that this host last offered to the run's witnesses.
+    offered: AtomicUsize,
+}
+
+/// Says that an attempt of one epoch is changing this host, until it is dropped.
+pub struct ChangeUnderWay {
+    changing: watch::Sender<Vec<i64>>,
+    epoch: i64,
+}
+
+impl Drop for ChangeUnderWay {
+    fn drop(&mut self) {
+        self.changing.send_modify(|epochs| {
+            if let Some(place) = epochs.iter().position(|epoch| *epoch == self.epoch) {
+                epochs.swap_remove(place);
+            }
+        });
+    }
 }
 
 /// Keeps a run among the active ones.
@@ -85,6 +113,34 @@ impl Entry {
     /// Ends when the run is known to be in a later epoch than this.
     pub async fn outgrown(&self, epoch: i64) {
         let _ = self.epoch.subscribe().wait_for(|known| *known > epoch).await;
+    }
+
+    pub fn is_past(&self, epoch: i64) -> bool {
+        *self.epoch.borrow() > epoch
+    }
+
+    pub fn begin_change(&self, epoch: i64) -> ChangeUnderWay {
+        self.changing.send_modify(|epochs| epochs.push(epoch));
+        ChangeUnderWay { changing: self.changing.clone(), epoch }
+    }
+
+    /// Ends when no attempt of an epoch before this one is changing the host.
+    pub async fn changes_ended_before(&self, epoch: i64) {
+        let _ = self.changing.subscribe().wait_for(|epochs| epochs.iter().all(|other| *other >= epoch)).await;
+    }
+
+    /// Says that the run is arriving, until the result is dropped.
+    pub fn begin_arrival(&self) -> Arc<()> {
+        self.arrivals.clone()
+    }
+
+    pub fn is_arriving(&self) -> bool {
+        Arc::strong_count(&self.arrivals) > 1
+    }
+
+    /// Notes that the witnesses are offered a trail of this length, and says whether they have had no such offer.
+    pub fn note_offered(&self, length: usize) -> bool {
+        self.offered.swap(length + 1, Ordering::Relaxed) != length + 1
     }
 
     /// Shows an update to whoever watches the run, unless a later one is shown.

@@ -13,6 +13,7 @@ use tracing::warn;
 use wvm_protocol::{
     Empty, Request,
     peer::{self, Replica, Version, Versions},
+    witness,
 };
 use wvm_store::Write;
 use wvm_types::{Blob, Name, Signed, Span, Time, limits, text::printable, to_json};
@@ -28,8 +29,10 @@ const TOPIC: &str = "broadcasts";
 #[serde(rename_all = "lowercase")]
 pub enum Broadcast {
     Cancellation(Signed),
-    /// The update of a run that an operator has resolved, as [`frame`](super::frame) gives it.
+    /// The update of a run that has been resolved or taken over, as [`frame`](super::frame) gives it.
     Epoch(Blob),
+    /// The proof that a resident has been started again, as [`witness::RESTARTED`] has it.
+    Restart(Blob),
     Amendment(Signed),
     /// A host asks to be told whenever a run of this worklet ends.
     Awaited {
@@ -68,6 +71,7 @@ impl Broadcast {
         match self {
             Self::Cancellation(signed) => peer::CANCEL.json(signed),
             Self::Epoch(update) => peer::NEW_EPOCH.bytes(update.to_vec()),
+            Self::Restart(proof) => witness::RESTARTED.bytes(proof.to_vec()),
             Self::Amendment(signed) => peer::AMEND.json(signed),
             Self::Awaited { worklet, .. } => peer::AWAIT_ENDINGS.json(worklet),
         }
@@ -76,14 +80,15 @@ impl Broadcast {
 
 impl RunManager {
     /// Takes a broadcast from an operator, or from the host that pushes it.
-    pub async fn take_broadcast(&self, broadcast: &Broadcast) -> Result<(), NotTaken> {
+    pub async fn take_broadcast(self: &Arc<Self>, broadcast: &Broadcast) -> Result<(), NotTaken> {
         self.act_on(broadcast, broadcast.version_at(self.env.now())).await
     }
 
-    async fn act_on(&self, broadcast: &Broadcast, until: Time) -> Result<(), NotTaken> {
+    async fn act_on(self: &Arc<Self>, broadcast: &Broadcast, until: Time) -> Result<(), NotTaken> {
         let (key, mut writes) = match broadcast {
             Broadcast::Cancellation(signed) => self.admit_cancellation(signed)?,
             Broadcast::Epoch(update) => Box::pin(self.admit_epoch(&update.to_vec().into())).await?,
+            Broadcast::Restart(proof) => Box::pin(self.admit_restart_notice(proof)).await?,
             Broadcast::Amendment(signed) => self.admit_amendment(signed)?,
             Broadcast::Awaited { worklet, by } => super::endings::admit_asking(worklet, by, until),
         };

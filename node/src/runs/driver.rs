@@ -1,18 +1,18 @@
 //! The task of one run: it asks custody what to do, commits, does that, and reports back.
 
-use std::time::Duration;
+use std::{pin::pin, time::Duration};
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::{Instant, timeout, timeout_at};
 use tracing::{error, info, warn};
 use wvm_store::Lease;
 use wvm_types::{Outcome, Time, text::printable};
 use wvm_worklet::{
     Reason, Run, World as _,
-    custody::{Input, LockRequest, Next, Phase, Turn, Wait},
+    custody::{Confirm, Input, LockRequest, Next, Phase, Turn, Wait},
 };
 
-use super::{HeldRun, step::Changing};
+use super::{HeldRun, sending::Pause, step::Changing};
 use crate::{Bug, Connection, PAUSE_AFTER_FAULT, StepLock};
 
 /// How long a run waits in memory before it is parked.
@@ -40,6 +40,7 @@ struct Resources {
     connection: Option<Box<dyn Connection>>,
     lock: Option<StepLock>,
     changing: Changing,
+    pause: Pause,
     /// The clones or the resident whose first commit is under way.
     unstarted: Vec<HeldRun>,
 }
@@ -63,24 +64,40 @@ impl HeldRun {
         self.manager.clone().env.spawn("a run", async move {
             let id = self.run().id;
             let origin = self.run().origin.clone();
-            let epoch = self.run().epoch();
-            let is_resident = self.run().resident().is_some();
-            let handle = manager.active.handle(id);
-            handle.reach(self.retry_forever(|| std::future::ready(manager.epoch(id))).await);
+            let (subject, epoch) = self.custody.subject();
+            let is_witnessed = self.run().is_witnessed();
+            // A later epoch of the run goes back to a resident as the earlier one would have.
+            let has_rivals = self.run().resident().is_none() || is_witnessed;
+            let witnesses = if is_whole { self.witness_names() } else { Vec::new() };
+            let abandoned = self.abandoned.clone();
+            let handle = manager.active.handle(subject);
+            handle.reach(self.retry_forever(|| std::future::ready(manager.epoch(subject))).await);
+            let outgrown = async {
+                handle.outgrown(epoch).await;
+                // An attempt that is under way may end, so that this host can tell the later epoch how it did.
+                handle.changes_ended_before(epoch + 1).await;
+            };
             // A copy whose visit was not new has no commit to be resumed from.
             let unclaimed = matches!(input, Input::Claimed(false)).then(|| Box::new(self.run().clone()));
             let mut resources = Resources::default();
             let exit = tokio::select! {
                 biased;
-                // The new epoch goes back to a resident as the old one would have.
-                () = handle.outgrown(epoch), if !is_resident => {
-                    warn!(run = %id, "dropped this copy of the run, since an operator has resolved it");
+                () = outgrown, if has_rivals => {
+                    let why = if is_witnessed { "it has been taken over" } else { "an operator has resolved it" };
+                    warn!(run = %id, "dropped this copy of the run, since {why}");
+                    abandoned.cancel();
                     Exit::Release
                 }
+                () = abandoned.cancelled(), if is_witnessed => Exit::Release,
                 exit = self.drive(input, &mut resources) => exit,
                 never = manager.send_progress(&origin, id), if is_whole && origin != manager.name => match never {},
+                never = manager.inform_witnesses(id, &witnesses), if !witnesses.is_empty() => match never {},
             };
             resources.lock = None;
+            if is_witnessed && abandoned.is_cancelled() {
+                self.custody.abandon();
+                self.audit.lock().outcome.get_or_insert(Outcome::Interrupted);
+            }
             join_all(resources.unstarted.drain(..).map(Self::release)).await;
             match exit {
                 Exit::Release => self.release().await,
@@ -103,6 +120,10 @@ impl HeldRun {
         if self.is_restored && !Box::pin(self.await_resolution()).await {
             return Exit::Release;
         }
+        self.fence.changes_ended_before(self.custody.subject().1).await;
+        if self.custody.has_unconfirmed_entry() {
+            Box::pin(self.confirm(None)).await;
+        }
         let manager = self.manager.clone();
         let mut logged = self.run().trail.len();
         let mut park_at = None;
@@ -116,12 +137,15 @@ impl HeldRun {
             let world = manager.certified_world().await;
             let was_joining = matches!(self.custody.phase(), Phase::Joining { .. });
             self.follow_clock(&world);
-            let Turn { commit, next } = self.custody.handle(input, &world);
+            let Turn { commit, confirm, next } = self.custody.handle(input, &world);
             if let Err(why) = world.check_reads() {
                 return Exit::ReadFailed(why);
             }
             if let Next::Wait(wait) = &next {
                 self.retry_forever(|| Box::pin(manager.await_endings(&wait.topics))).await;
+            }
+            if confirm == Some(Confirm::Resident) {
+                Box::pin(self.confirm(None)).await;
             }
             if commit {
                 self.commit(None).await;
@@ -132,6 +156,11 @@ impl HeldRun {
             }
             if !self.custody.holds_lock() {
                 resources.lock = None;
+            }
+            match confirm {
+                Some(Confirm::Trail) => Box::pin(self.confirm(None)).await,
+                Some(Confirm::Offspring) => Box::pin(self.confirm(Some(Vec::new()))).await,
+                Some(Confirm::Resident) | None => {}
             }
             let may_park = matches!(next, Next::Wait(_)) && resources.lock.is_none();
             park_at = may_park.then(|| park_at.unwrap_or(Instant::now() + LINGER));
@@ -152,8 +181,10 @@ impl HeldRun {
                     tokio::task::consume_budget().await;
                     Input::Wake
                 }
+                Next::Sleep(_) if Box::pin(self.was_taken(&mut resources.pause)).await => Input::Acknowledged,
                 Next::Sleep(until) => self.sleep(until, generation).await,
                 Next::Lock(request) => Input::Locked(self.lock(request, generation, &mut resources.lock).await),
+                Next::AskKeepers => Input::Granted(Box::pin(self.ask_keepers()).await),
                 Next::Fork(clones) => {
                     Box::pin(self.fork(clones, &mut resources.unstarted)).await;
                     Input::Wake
@@ -215,8 +246,14 @@ impl HeldRun {
     async fn lock(&self, request: LockRequest, generation: u64, guard: &mut Option<StepLock>) -> bool {
         let LockRequest { lock, lease, rank, wait } = request;
         let locks = &self.manager.locks;
-        let give_up = self.manager.journal.wait(&wait, generation);
+        let mut give_up = pin!(self.manager.journal.wait(&wait, generation));
         if let Some(lapses) = lease {
+            while let Err(why) = Box::pin(self.manager.recover_leases(&lock.name)).await {
+                warn!(run = %self.run().id, "it cannot be given the lock `{}` yet: {why}", lock.name);
+                if timeout(PAUSE_AFTER_FAULT, &mut give_up).await.is_ok() {
+                    return false;
+                }
+            }
             return locks.lease(Lease { run: self.run().id, lock, lapses }, rank, give_up).await;
         }
         tokio::select! {

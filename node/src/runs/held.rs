@@ -5,18 +5,20 @@ use std::sync::Arc;
 use anyhow::Result;
 use futures_util::TryFutureExt as _;
 use parking_lot::Mutex;
+use tokio_util::sync::CancellationToken;
 use wvm_registry::Pin;
 use wvm_store::{AuditNotes, CustodyRow, ResidentProfile, RunUpdate, Write};
 use wvm_types::{ClockStep, Time, limits};
 use wvm_worklet::{
     Run, Situation, Stage,
     custody::{Custody, Phase, Work},
-    topics::REMEMBER,
+    topics::{self, REMEMBER, RecordChange},
 };
 
 use super::{
     RunManager, View,
     active::{Room, RunHandle},
+    lease_recovery::note_keepers,
 };
 use crate::retry_forever;
 
@@ -24,6 +26,10 @@ pub struct HeldRun {
     pub(super) manager: Arc<RunManager>,
     pub(super) custody: Custody,
     pub(super) handle: RunHandle,
+    /// It knows the latest epoch of the run, or for a resident that of the resident itself.
+    pub(super) fence: RunHandle,
+    /// Cancelled once this copy has been found to be of an epoch that is over.
+    pub(super) abandoned: CancellationToken,
     /// Whether it was read from a journal that has gone backwards, and so may have gone on since.
     pub(super) is_restored: bool,
     /// What its next commit adds to the audit log.
@@ -80,6 +86,8 @@ impl HeldRun {
         Self {
             manager: manager.clone(),
             handle: manager.active.handle(run.id),
+            fence: manager.active.handle(custody.subject().0),
+            abandoned: CancellationToken::new(),
             room: manager.active.room(run.envelope().size()),
             _pins: run.charter.modules.values().map(|digest| manager.modules.pin(*digest)).collect(),
             custody,
@@ -160,7 +168,9 @@ impl HeldRun {
 
     /// The writes that make the run this host's. They conflict if this host has had that visit before.
     pub fn first_writes(&self) -> Vec<Write> {
-        self.writes(self.row(), self.custody.claim())
+        let mut writes = self.writes(self.row(), self.custody.claim());
+        writes.extend(note_keepers(self.run()));
+        writes
     }
 
     /// The writes of one commit. `visit` is the key of a visit that begins with it, which must be new to this host.
@@ -202,7 +212,13 @@ impl HeldRun {
             self.manager.telemetry.note_update(self.run());
             self.show(row.update.clone());
         } else if self.run().resident().is_some() {
-            self.retry_forever(|| self.manager.journal.commit(writes())).await;
+            // A copy that has been started again elsewhere leaves its tuples and messages behind.
+            let stale = topics::MOVING_PREFIXES.iter().filter(|_| self.abandoned.is_cancelled());
+            let remove = |prefix: &&str| {
+                Write::ChangeRecords(RecordChange::Remove(topics::resident(self.custody.subject().0), (*prefix).into()))
+            };
+            self.retry_forever(|| self.manager.journal.commit(stale.clone().map(remove).chain(writes()).collect()))
+                .await;
             if self.run().export().is_some() {
                 self.manager.names.review_exports();
             }

@@ -9,6 +9,7 @@ use wvm_types::{Name, RunId, Signed, text::printable};
 use wvm_worklet::{Reason, Refusal, Run, wire::Parcel};
 
 use super::{HeldRun, NotTaken, RunManager, handover::Incoming};
+use crate::QUESTION;
 
 /// How long a repeated launch waits for the first to show its run. It waits in vain only if that run is long forgotten.
 const FIRST_UPDATE: Duration = Duration::from_secs(5);
@@ -18,7 +19,7 @@ impl RunManager {
     pub async fn launch(self: Arc<Self>, charter: Signed) -> Result<RunId, NotTaken> {
         let run = self.verifier.launch(charter, None, &self.world())?;
         let id = run.id;
-        let held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;
+        let mut held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;
         match held.run().rerun() {
             // Its operator has no files to upload, and the hosts of the earlier run have its modules.
             Some(_) => self.fetch_modules(&held).await?,
@@ -28,6 +29,10 @@ impl RunManager {
             vec![Write::Claim { key: format!("launch/{id}"), answer: Vec::new(), keep_until: held.keep_until() }];
         writes.extend(held.first_writes());
         if self.journal.try_commit(writes).await?.is_ok() {
+            // An operator who has the run's id can rely on its witnesses. If they are slow, the report says what it waits for.
+            if held.custody.has_unconfirmed_entry() {
+                let _ = tokio::time::timeout(QUESTION, Box::pin(held.confirm(None))).await;
+            }
             held.start();
         } else if self.known(id)?.is_none() {
             // Another copy of the request shared the commit, and has yet to start the run that the caller will ask for.
@@ -58,7 +63,9 @@ impl RunManager {
         self.deployments.check_template(&run)?;
         self.check_epoch(&run).await?;
         let held = HeldRun::take(self, run).map_err(NotTaken::Busy)?;
+        let arrival = held.handle.begin_arrival();
         self.fetch_modules(&held).await?;
+        drop(arrival);
         let mut writes = Vec::from_iter(template_launch(held.run()).map(Write::CountLaunch));
         writes.extend(held.first_writes());
         if held.run().branch().is_some() {

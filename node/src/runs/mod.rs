@@ -12,6 +12,8 @@ mod full_disk;
 mod handover;
 mod held;
 mod intake;
+mod keepers;
+mod lease_recovery;
 mod load;
 mod mailbox;
 mod messages;
@@ -26,8 +28,15 @@ mod sole_resolver;
 mod step;
 mod stranded;
 mod view;
+mod witness;
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::{
+    collections::BTreeSet,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+};
 
 use anyhow::Result;
 use parking_lot::Mutex;
@@ -36,7 +45,10 @@ use wvm_fleet::Tree;
 use wvm_types::{Name, RunId, Time, Trust};
 use wvm_worklet::Verifier;
 
-use self::{active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter, stranded::StrandedRuns};
+use self::{
+    active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter, lease_recovery::Heard, stranded::StrandedRuns,
+    witness::Witnessed,
+};
 use crate::{
     Basics, CurrentSettings, Deployments, Env, Events, Journal, Locks, Members, Modules, Names, Peers,
     PrioritySemaphore, Telemetry, TupleStores, gauges::GraphQueue, replication::Replicator,
@@ -92,6 +104,12 @@ pub struct RunManager {
     /// The runs that this host is taking over for an operator.
     resolving: Mutex<BTreeSet<RunId>>,
     stranded: Mutex<StrandedRuns>,
+    witnessed: Witnessed,
+    /// Held while a slot of a lock with several keepers is granted or freed.
+    granting: tokio::sync::Mutex<()>,
+    heard: Heard,
+    /// Whether no host of the fleet is ever lost or rebuilt, as in `wvm test`.
+    is_in_fixed_fleet: AtomicBool,
     /// When the host started, by [`Env::steady`].
     started: Time,
     /// Once this is cancelled, no attempt begins a first change.
@@ -121,6 +139,10 @@ impl RunManager {
             asked: Asked::default(),
             resolving: Mutex::default(),
             stranded: Mutex::default(),
+            witnessed: Witnessed::default(),
+            granting: Default::default(),
+            heard: Heard::default(),
+            is_in_fixed_fleet: AtomicBool::new(false),
             started: basics.env.steady(),
             stopping: CancellationToken::new(),
             changing: TaskTracker::new(),
@@ -138,6 +160,14 @@ impl RunManager {
 
     pub(crate) fn follow_settings(&self) {
         self.junction_slots.set_limit(self.settings.get().limits.junctions);
+    }
+
+    pub(crate) fn note_fixed_fleet(&self) {
+        self.is_in_fixed_fleet.store(true, Ordering::Relaxed);
+    }
+
+    fn is_in_fixed_fleet(&self) -> bool {
+        self.is_in_fixed_fleet.load(Ordering::Relaxed)
     }
 
     pub fn verifier(&self) -> &Verifier {

@@ -23,17 +23,17 @@ use super::{
 };
 use crate::{Connection, TRANSFER};
 
-/// The encoded snapshot of a resident as it stood at its last commit, if it is here.
-fn snapshot(journal: Reader<'_>, id: RunId, now: Time) -> Result<Option<Vec<u8>>> {
+/// The snapshot of a resident as it stood at its last commit, if it is in custody here.
+fn snapshot(journal: Reader<'_>, id: RunId, now: Time) -> Result<Option<Snapshot>> {
     let Some(resident) = journal.resident(id)? else { return Ok(None) };
     let Some(stored) = journal.custody(&resident.custody_key)? else { return Ok(None) };
     let StoredCustody { branch, phase, envelope, .. } = stored?;
     let work = phase.work().context("the resident has no work")?;
-    if has_gone(journal, id, work.placement.moves)? {
+    if journal.first_record(&topics::resident(id), &topics::moved(work.placement.moves))?.is_some() {
         return Ok(None);
     }
     let mut topic_records = Vec::new();
-    for prefix in topics::MOVING_PREFIXES {
+    for prefix in topics::MOVING_PREFIXES.into_iter().chain([topics::END]) {
         topic_records.extend(journal.live_records(&topics::resident(id), prefix, now)?);
     }
     let mut reply_bytes = 0;
@@ -47,7 +47,7 @@ fn snapshot(journal: Reader<'_>, id: RunId, now: Time) -> Result<Option<Vec<u8>>
             *body = to_json(&Reply { output: Default::default(), error, ..serde_json::from_slice(body)? }).into();
         }
     }
-    Ok(Some(Snapshot { envelope, branch, id, work: to_json(work).into(), topic_records }.encode()))
+    Ok(Some(Snapshot { envelope, branch, id, work: to_json(work).into(), topic_records }))
 }
 
 /// Whether a resident that is still in custody has ended, or been taken by another host.
@@ -57,6 +57,27 @@ pub(super) fn has_gone(journal: Reader<'_>, id: RunId, moves: u32) -> Result<boo
 }
 
 impl HeldRun {
+    /// The resident as its next commit will leave it, unless another host has taken it.
+    pub(super) async fn next_snapshot(&self) -> Result<Option<Snapshot>> {
+        let (id, now) = (self.custody.subject().0, self.manager.env.now());
+        let Some(mut snapshot) = self.manager.journal.scan(move |journal| snapshot(journal, id, now)).await? else {
+            return Ok(None);
+        };
+        snapshot.work = to_json(self.custody.phase().work().context("the resident has no work")?).into();
+        let records = &mut snapshot.topic_records;
+        for change in self.custody.record_changes() {
+            match change {
+                RecordChange::Remove(_, prefix) => records.retain(|(key, ..)| !key.starts_with(prefix)),
+                RecordChange::Put(put) if topics::is_witnessed(&put.key) => {
+                    records.retain(|(key, ..)| *key != put.key);
+                    records.push((put.key.clone(), put.keep_until.as_millis(), put.body.as_slice().into()));
+                }
+                RecordChange::Put(_) => {}
+            }
+        }
+        Ok(Some(snapshot))
+    }
+
     pub(super) async fn send_resident(&self, connection: &(dyn Connection + 'static)) -> Input {
         let read = async { self.manager.checkpoint(self.run().resident().context("it is no resident")?).await };
         match read.await.and_then(|snapshot| snapshot.context("the resident is not in the journal")) {
@@ -71,7 +92,9 @@ impl HeldRun {
 impl RunManager {
     pub async fn checkpoint(&self, id: RunId) -> Result<Option<Vec<u8>>> {
         let now = self.env.now();
-        self.journal.scan(move |journal| snapshot(journal, id, now)).await
+        let snapshot = self.journal.scan(move |journal| snapshot(journal, id, now)).await?;
+        let has_ended = |it: &Snapshot| it.topic_records.iter().any(|(key, ..)| key == topics::END);
+        Ok(snapshot.filter(|it| !has_ended(it)).map(|it| it.encode()))
     }
 
     /// Takes a resident from `sender`.
@@ -160,7 +183,7 @@ impl RunManager {
     }
 
     /// A host that would deny a resident's calls refuses it, so that it stays where it can work.
-    async fn admit_resident(self: &Arc<Self>, resident: VerifiedResident) -> Result<Incoming, NotTaken> {
+    pub(super) async fn admit_resident(self: &Arc<Self>, resident: VerifiedResident) -> Result<Incoming, NotTaken> {
         let VerifiedResident { run, work, topic_records } = resident;
         let refuse = |why: String| NotTaken::from(Reason::Unauthorized.because(why));
         if self.members.is_draining() {
@@ -173,13 +196,19 @@ impl RunManager {
             self.settings.get().machine.permits(&run.signer, need).map_err(|why| refuse(why.to_string()))?;
         }
         let id = run.resident().context("it is no resident")?;
-        let visit = format!("resident/{id}/{}", work.placement.moves);
+        if self.epoch(id)? > work.placement.epoch {
+            return Err(Reason::Superseded.because("its witnesses have started it again").into());
+        }
+        let epoch = Some(work.placement.epoch).filter(|epoch| *epoch > 0).map(|epoch| format!("@{epoch}"));
+        let visit = format!("resident/{id}/{}{}", work.placement.moves, epoch.unwrap_or_default());
         let held = HeldRun::take_resident(self, run, work).map_err(NotTaken::Busy)?;
         self.fetch_modules(&held).await?;
 
         let stale = [topics::LEAVING, topics::PLACEMENT_ORDER, topics::CHECKPOINT]
+            .into_iter()
+            .chain(topics::MOVING_PREFIXES)
             .map(|key| RecordChange::Remove(topics::resident(id), key.into()));
-        let record_changes = stale.into_iter().chain(topic_records.into_iter().map(RecordChange::Put));
+        let record_changes = stale.chain(topic_records.into_iter().map(RecordChange::Put));
         let mut writes = vec![Write::Require(Condition::ResidentIsNotHere(id))];
         writes.extend(record_changes.map(Write::ChangeRecords));
         writes.extend(held.writes(held.row(), Some(visit)));

@@ -11,6 +11,7 @@ use wvm_types::{RunId, Signed, Span, Time, to_json};
 use wvm_worklet::{
     Reason, Refusal, Resolution, Run,
     topics::{self, TopicRecord},
+    witness::Subject,
 };
 
 use super::{Broadcast, HeldRun, NotTaken, RunManager, frame};
@@ -61,15 +62,26 @@ impl RunManager {
 
     /// Takes a run over from the latest that any host knows of it.
     pub async fn resolve(self: Arc<Self>, signed: Signed) -> Result<Ordered, NotTaken> {
-        let (Resolution { run: id, .. }, signer) = self.trust.open(&signed).map_err(Refusal::from)?;
+        let (resolution, signer) = self.trust.open::<Resolution>(&signed).map_err(Refusal::from)?;
+        let id = resolution.run;
         let _resolving = self.become_sole_resolver(id).await?;
         let found = self
             .find(id)
             .await?
             .ok_or_else(|| Reason::Unauthorized.because(format!("no host that answers knows of a run {id}")))?;
-        let held =
-            HeldRun::take(&self, self.verifier.resolve(found.run, signed, &self.world())?).map_err(NotTaken::Busy)?;
-        let epoch = held.run().epoch();
+        let (run, promises) = match found.run.is_witnessed() && !resolution.force {
+            true => self.promises_for(found.run, &resolution, &signed).await?,
+            false => (found.run, Vec::new()),
+        };
+        let run = self.verifier.resolve(run, signed, promises, &self.world())?;
+        let broadcast = self.begin_epoch(HeldRun::take(&self, run).map_err(NotTaken::Busy)?).await?;
+        warn!(run = %id, by = %signer.name, "took the run over");
+        Ok(Ordered { run: id, unreachable: self.push(&broadcast).await })
+    }
+
+    /// Commits and starts a run that this host has just taken over. Gives the broadcast that tells the others.
+    pub(super) async fn begin_epoch(&self, held: HeldRun) -> Result<Broadcast, NotTaken> {
+        let (id, epoch) = (held.run().id, held.run().epoch());
         let broadcast = Broadcast::Epoch(frame(&held.update()).to_vec().into());
         let mut writes = vec![Write::AddRecord(fence(id, epoch, self.env.now()))];
         writes.extend(held.first_writes());
@@ -77,17 +89,16 @@ impl RunManager {
         if self.epoch(id)? > epoch || self.journal.try_commit(writes).await?.is_err() {
             return Err(Reason::Replayed.because("the run has been resolved meanwhile: look at it again").into());
         }
-        warn!(run = %id, by = %signer.name, "took the run over");
         self.active.handle(id).reach(epoch);
         // The run is committed, so nothing may fail before its task is started.
         held.retry_forever(|| self.dismiss_strays(held.run())).await;
         held.start();
-        Ok(Ordered { run: id, unreachable: self.push(&broadcast).await })
+        Ok(broadcast)
     }
 
     /// Ends the earlier epochs of a run, whose new one the signatures in the update prove. Gives the update's key as a
     /// broadcast, and the write that keeps it.
-    pub(super) async fn admit_epoch(&self, framed: &Bytes) -> Result<(String, Vec<Write>), NotTaken> {
+    pub(super) async fn admit_epoch(self: &Arc<Self>, framed: &Bytes) -> Result<(String, Vec<Write>), NotTaken> {
         let (run, situation) = self.open_update(framed)?;
         if run.epoch() == 0 {
             return Err(Reason::Unauthorized.because("the run has not been resolved").into());
@@ -96,7 +107,12 @@ impl RunManager {
         self.supersede(run.id, run.epoch()).await?;
         self.dismiss_strays(&run).await?;
         self.active.handle(run.id).show(update.clone());
-        Ok((epoch_key(&run), vec![Write::SaveUpdate(update)]))
+        let key = epoch_key(&run);
+        if run.has_had_witnesses() {
+            let (bytes, taker) = (run.envelope().encode(), run.last_hop().clone());
+            self.learn(&Subject::Run(run.into()), &bytes, &taker).await?;
+        }
+        Ok((key, vec![Write::SaveUpdate(update)]))
     }
 
     /// Ends whatever this host holds of a run's earlier epochs, and refuses them from now on.
@@ -116,7 +132,7 @@ impl RunManager {
     pub(super) async fn check_epoch(&self, run: &Run) -> Result<(), NotTaken> {
         match self.epoch(run.id)? {
             known if known > run.epoch() => Err(Reason::Superseded
-                .because("an operator has resolved the run, and it went on from elsewhere")
+                .because("the run has been resolved or taken over, and went on from elsewhere")
                 .into()),
             known if known < run.epoch() => Ok(self.supersede(run.id, run.epoch()).await?),
             _ => Ok(()),

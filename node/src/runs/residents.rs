@@ -86,11 +86,14 @@ impl RunManager {
         Ok(Residents { residents, unreachable, next })
     }
 
-    /// Ends the residents that an earlier epoch left here, if the run as it was resolved will not come back for them.
+    /// Ends the residents and the children that an earlier epoch left here, if the new one will not come back for them.
     pub(super) async fn dismiss_strays(&self, run: &Run) -> Result<()> {
-        let id = run.id;
+        if let Some(record) = run.disowning() {
+            self.journal.post(record).await?;
+        }
+        let (id, wanted) = (run.id, run.residents_to_collect());
         let here = self.journal.scan(move |journal| journal.residents(Some(id), None, limits::VISITS)).await?;
-        for stray in here.into_iter().filter(|resident| !run.will_collect(resident.id)) {
+        for stray in here.into_iter().filter(|resident| !wanted.contains(&resident.id)) {
             let its = self.journal.read(|journal| journal.custody(&stray.custody_key))?.and_then(Result::ok);
             if its
                 .and_then(|it| self.verifier.open_envelope(it.envelope).ok())

@@ -18,6 +18,10 @@ impl HeldRun {
         if run.verdict().is_some() {
             return true;
         }
+        if run.has_had_witnesses() && run.resident().is_some() {
+            warn!(run = %run.id, "dropped a restored resident: its witnesses start it again, or its run reports it lost");
+            return false;
+        }
         warn!(run = %run.id, "it was restored from a backup or an earlier journal, and waits for `wvm resolve`");
         let waiting_for = Some(
             "`wvm resolve`, since it was restored from a backup or an earlier journal, and may have gone on after that"
@@ -35,7 +39,10 @@ impl HeldRun {
             }
             pause = LOOK_SELDOM.min(2 * pause);
         }
-        // Past its last moment it can only report that it has expired.
+        // Past its last moment it can only report that it has expired. With witnesses, that is for one of them to say.
+        if run.is_witnessed() {
+            return false;
+        }
         self.retry_forever(|| manager.journal.commit(vec![Write::ClearRestored(self.custody_key())])).await;
         true
     }

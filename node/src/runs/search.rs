@@ -52,20 +52,14 @@ impl Found {
     }
 
     fn strand_with_silent_custodian(&mut self) {
-        self.strand(format!("{}, which had it last and does not answer", self.situation.custodian));
+        let taker = if self.run.is_witnessed() { ", or for its witnesses to take it over" } else { "" };
+        self.strand(format!("{}, which had it last and does not answer{taker}", self.situation.custodian));
     }
 
     /// Adds the holders to the lock that it waits for. They are not stored with it, or each change of holder would cost
     /// a commit for every run in the queue.
     fn name_holders(&mut self, holders: &BTreeSet<RunId>) {
-        let named = join(holders.iter().take(HOLDERS_NAMED), ", ");
-        let clause = match holders.len() {
-            0 => return,
-            1 => format!(", which run {named} holds"),
-            2..=HOLDERS_NAMED => format!(", which runs {named} hold"),
-            count => format!(", which runs {named} and {} more hold", count - HOLDERS_NAMED),
-        };
-        self.situation.waiting_for.get_or_insert_default().push_str(&clause);
+        self.situation.waiting_for.get_or_insert_default().push_str(&holders_clause(holders));
     }
 
     pub(super) fn rank(&self) -> Rank {
@@ -84,6 +78,17 @@ impl Found {
     pub fn report(&self, with_receipt: bool) -> Report {
         let receipt = with_receipt.then(|| self.run.envelope().encode().into());
         Report { receipt, ..self.run.report(&self.situation) }
+    }
+}
+
+/// What follows the name of a lock that a run waits for.
+pub(super) fn holders_clause(holders: &BTreeSet<RunId>) -> String {
+    let named = join(holders.iter().take(HOLDERS_NAMED), ", ");
+    match holders.len() {
+        0 => String::new(),
+        1 => format!(", which run {named} holds"),
+        2..=HOLDERS_NAMED => format!(", which runs {named} hold"),
+        count => format!(", which runs {named} and {} more hold", count - HOLDERS_NAMED),
     }
 }
 
@@ -130,7 +135,7 @@ impl RunManager {
         (run.id == id).then(|| Found::new(run, situation))
     }
 
-    async fn known_to(&self, host: &Name, id: RunId) -> Option<Found> {
+    pub(super) async fn known_to(&self, host: &Name, id: RunId) -> Option<Found> {
         if *host == self.name {
             return self.known(id).inspect_err(|why| error!(run = %id, "{why:#}")).ok()?;
         }
@@ -142,8 +147,12 @@ impl RunManager {
         if *origin != self.name {
             return self.known_to(origin, *id).await;
         }
+        self.known_to_others(*id).await
+    }
+
+    pub(super) async fn known_to_others(&self, id: RunId) -> Option<Found> {
         let answers = self.peers.ask_all(peer::RUN.at(id), QUESTION).await;
-        answers.into_values().map(|framed| self.read_found(*id, framed)).fold(None, later)
+        answers.into_values().map(|framed| self.read_found(id, framed)).fold(None, later)
     }
 
     /// Puts a run in doubt if the host that took it answers, and knows nothing of it: that host's journal has lost it.

@@ -1,15 +1,19 @@
 //! What hosts send each other about a run: its envelope, and updates for its origin.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use anyhow::Result;
 use bytes::Bytes;
 use http::StatusCode;
+use tokio::time::Instant;
 use tracing::debug;
-use wvm_fleet::{LinkError, Reply};
-use wvm_protocol::{Problem, complaint, peer};
+use wvm_fleet::{LinkError, Member, Reply};
+use wvm_protocol::{
+    Problem, complaint, peer,
+    witness::{split_header, with_header},
+};
 use wvm_store::{RunUpdate, Write};
-use wvm_types::{Name, RunId, Signed, to_json};
+use wvm_types::{Name, RunId, Signed};
 use wvm_worklet::{Reason, Refusal, Run, Situation, custody::Input};
 
 use super::{Broadcast, HeldRun, NotTaken, RunManager};
@@ -19,9 +23,28 @@ use crate::{Connection, QUESTION, TRANSFER};
 const UPDATE_DELAY: Duration = Duration::from_millis(200);
 const UPDATE_RETRY: Duration = Duration::from_secs(3);
 
+/// Spaces out the times at which a sender in doubt asks every member about its run.
+#[derive(Default)]
+pub(super) struct Pause(Option<(Instant, Duration)>);
+
+impl Pause {
+    const BOUNDS: [Duration; 2] = [Duration::from_secs(5), Duration::from_secs(600)];
+
+    /// Says whether it is time to ask, and if so begins a pause of twice the length.
+    fn is_over(&mut self) -> bool {
+        let length = match self.0 {
+            Some((began, length)) if began.elapsed() < length => return false,
+            Some((_, length)) => Self::BOUNDS[1].min(2 * length),
+            None => Self::BOUNDS[0],
+        };
+        self.0 = Some((Instant::now(), length));
+        true
+    }
+}
+
 /// An update on the wire: the situation as a line of JSON, then the envelope.
 pub fn frame(update: &RunUpdate) -> Bytes {
-    [&to_json(&update.situation), &b"\n"[..], &update.envelope.whole().encode()].concat().into()
+    with_header(&update.situation, &update.envelope.whole().encode())
 }
 
 /// What an answer says about whether the receiver has committed what was sent.
@@ -45,6 +68,15 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
     }
 }
 
+/// The same for what this host has asked of itself.
+pub(super) fn local_outcome(taken: Result<(), NotTaken>) -> Input {
+    match taken {
+        Ok(()) => Input::Acknowledged,
+        Err(NotTaken::Refused(refusal)) => Input::Refused(refusal),
+        Err(why) => Input::NotSent(why.to_string()),
+    }
+}
+
 impl HeldRun {
     pub(super) fn addressee(&self) -> peer::Addressee {
         peer::Addressee { incarnation: self.custody.phase().addressee() }
@@ -63,10 +95,24 @@ impl HeldRun {
         send(self.run().envelope().encode()).await
     }
 
+    /// Whether a hand-over in doubt was taken, by the word of other hosts than its receiver, which will never say.
+    pub(super) async fn was_taken(&self, pause: &mut Pause) -> bool {
+        let (manager, run) = (&self.manager, self.run());
+        let Some(receiver) = run.due_host().filter(|_| self.custody.situation().in_doubt) else { return false };
+        let is_addressee = |it: Member| it.alive && it.flags.incarnation == self.custody.phase().addressee();
+        if manager.members.table().get(&receiver).is_some_and(is_addressee) || !pause.is_over() {
+            return false;
+        }
+        let Some(later) = manager.known_to_others(run.id).await else { return false };
+        let has_gone_on = run.is_whole() && later.run.trail.len() > run.trail.len();
+        let was_taken = later.run.epoch() == run.epoch() && (has_gone_on || later.run.verdict().is_some());
+        was_taken && manager.journal.commit(vec![Write::SaveUpdate(later.update())]).await.is_ok()
+    }
+
     /// Tells a host that the run, or this clone of it, has ended.
     pub(super) async fn report(&self, host: &Name) -> Input {
         let (manager, update, is_clone) = (&self.manager, self.update(), self.run().branch().is_some());
-        let generation = match (*host == manager.name, is_clone) {
+        let taken = match (*host == manager.name, is_clone) {
             (false, true) => {
                 return outcome(
                     manager
@@ -81,17 +127,13 @@ impl HeldRun {
             (true, true) => manager.take_back(self.run()).await,
             (true, false) => manager.receive_update(self.run(), &update.situation).await.map(drop),
         };
-        match generation {
-            Ok(()) => Input::Acknowledged,
-            Err(NotTaken::Refused(refusal)) => Input::Refused(refusal),
-            Err(why) => Input::NotSent(why.to_string()),
-        }
+        local_outcome(taken)
     }
 }
 
 impl RunManager {
     /// Sends a run's progress home for as long as this is polled. The answer may be that it was cancelled.
-    pub(super) async fn send_progress(&self, origin: &Name, id: RunId) -> Infallible {
+    pub(super) async fn send_progress(self: &Arc<Self>, origin: &Name, id: RunId) -> Infallible {
         let handle = self.active.handle(id);
         let mut latest = handle.update.subscribe();
         loop {
@@ -111,7 +153,7 @@ impl RunManager {
         }
     }
 
-    async fn tell(&self, origin: &Name, update: &RunUpdate) -> Result<()> {
+    async fn tell(self: &Arc<Self>, origin: &Name, update: &RunUpdate) -> Result<()> {
         let answer =
             self.peers.ask(origin, peer::UPDATE.bytes(frame(update)), QUESTION).await.map_err(anyhow::Error::msg)?;
         if let Some(cancellation) = answer {
@@ -122,22 +164,17 @@ impl RunManager {
 
     /// Verifies an update from another host.
     pub fn open_update(&self, framed: &Bytes) -> Result<(Run, Situation), Refusal> {
-        let mut parts = framed.splitn(2, |byte| *byte == b'\n');
-        let situation =
-            serde_json::from_slice(parts.next().unwrap_or_default()).map_err(|why| Reason::Malformed.because(why))?;
-        Ok((self.verifier.open(parts.next().unwrap_or_default())?, situation))
+        let (situation, envelope) = split_header(framed)?;
+        Ok((self.verifier.open(envelope)?, situation))
     }
 
     /// Keeps an update of a run that began here, has a lock from here or is awaited here, and gives its cancellation if it has one.
     pub async fn receive_update(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>, NotTaken> {
         self.check_epoch(run).await?;
         let is_awaited = self.announce_ending(run, situation).await?;
-        match run.lock_kept_by(&self.name).filter(|_| run.verdict().is_some()) {
-            Some(lock) => self.locks.end_lease(lock, run.id).await?,
-            None if run.origin == self.name || is_awaited => {}
-            None => {
-                return Err(Reason::Unauthorized.because(format!("the run began on {}, not here", run.origin)).into());
-            }
+        let lock = run.lock_kept_by(&self.name).filter(|_| run.verdict().is_some());
+        if lock.is_none() && run.origin != self.name && !is_awaited {
+            return Err(Reason::Unauthorized.because(format!("the run began on {}, not here", run.origin)).into());
         }
         let update = RunUpdate::of(run, situation);
         if self.journal.commit(vec![Write::SaveUpdate(update.clone())]).await?.has_kept_update {
@@ -145,6 +182,10 @@ impl RunManager {
             if situation.custodian != self.name {
                 self.telemetry.note_update(run);
             }
+        }
+        // Only now, so that a keeper which has freed the lock knows that the run has ended, and gives it no slot again.
+        if let Some(lock) = lock {
+            self.free_lock(run, lock).await?;
         }
         if run.verdict().is_none() {
             return Ok(self.cancellation(run)?);

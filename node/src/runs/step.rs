@@ -12,14 +12,15 @@ use wvm_worklet::{
     tuples::Load,
 };
 
-use super::{CallSource, HeldRun};
+use super::{CallSource, HeldRun, active::ChangeUnderWay};
 use crate::{
     Bug, PAUSE_AFTER_FAULT,
     attempt::{Surroundings, attempt},
 };
 
-/// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits.
-pub(super) type Changing = Option<TaskTrackerToken>;
+/// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits. A later epoch
+/// of a run with witnesses waits too.
+pub(super) type Changing = Option<(TaskTrackerToken, Option<ChangeUnderWay>)>;
 
 impl HeldRun {
     pub(super) async fn work(
@@ -124,8 +125,10 @@ impl Surroundings for Step<'_> {
                 drop(token);
                 return std::future::pending().await;
             }
-            *self.changing = Some(token);
+            let epoch = Some(self.held.custody.subject().1).filter(|_| self.has_witnesses());
+            *self.changing = Some((token, epoch.map(|epoch| self.held.fence.begin_change(epoch))));
         }
+        self.held.check_fence().await;
         let run = self.held.run();
         let entry = AuditEntry {
             at: manager.env.now(),
@@ -144,8 +147,19 @@ impl Surroundings for Step<'_> {
         self.held.audit.lock().begun.push(entry);
         if self.held.custody.mark(change) && !manager.env.has(Bug::UnsavedMark) {
             self.held.commit(None).await;
+            self.held.check_fence().await;
         }
         Ok(())
+    }
+
+    fn has_witnesses(&self) -> bool {
+        self.held.run().is_witnessed()
+    }
+
+    async fn confirm(&mut self, change: Option<&Capability>) {
+        if change.is_none_or(|change| !self.held.custody.has_marked(change)) {
+            Box::pin(self.held.confirm(change.map(|change| vec![change.clone()]))).await;
+        }
     }
 
     fn pages(&self) -> Load {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use tracing::error;
 use wvm_jacket::TUPLE;
 use wvm_store::{Reader, TupleChange};
-use wvm_types::{Capability, ClockStep, Event, Identity, Kind, Name, Query, Selector, Signer, Time};
+use wvm_types::{Capability, ClockStep, Event, Identity, Kind, Name, Query, RunId, Selector, Signer, Time};
 use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
 
 use super::RunManager;
@@ -72,7 +72,8 @@ impl World for View<'_> {
         members
             .map(|member| Candidate {
                 identity: member.identity,
-                alive: member.alive && !member.flags.draining,
+                is_available: member.alive && !member.flags.draining,
+                is_up: member.alive,
                 interest: member.flags.interest,
                 incarnation: member.flags.incarnation,
             })
@@ -99,6 +100,10 @@ impl Site for View<'_> {
 
     fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
         self.read(|journal| journal.first_record(topic, prefix))
+    }
+
+    fn has_resident(&self, id: RunId) -> bool {
+        self.read(|journal| journal.resident(id)).is_some()
     }
 
     fn event(&self, kind: &str, since: Time, which: Which) -> Option<(i64, Value)> {

@@ -72,6 +72,14 @@ pub struct StoredCustody {
     pub is_restored: bool,
 }
 
+/// One custody, without its envelope.
+pub struct CustodySummary {
+    pub epoch: i64,
+    pub branch: Option<Name>,
+    pub resident: Option<RunId>,
+    pub phase: Phase,
+}
+
 pub struct ResidentSummary {
     pub custody_key: String,
     pub profile: ResidentProfile,
@@ -125,6 +133,23 @@ impl Reader<'_> {
             Some(Err(why)) if matches!(why.downcast_ref(), Some(rusqlite::Error::SqliteFailure(..))) => Err(why),
             decoded => Ok(decoded),
         }
+    }
+
+    /// The copies of a run that are in custody here, but for those that a backup brought back.
+    pub fn custodies_of(self, run: RunId) -> Result<Vec<CustodySummary>> {
+        let mut select = self.db.prepare_cached(
+            "SELECT stay, branch, resident, phase FROM intact_custody
+             WHERE stay > ?1 AND stay < ?1 || '0' AND stay NOT IN restored",
+        )?;
+        let rows = select.query_and_then([run.to_string()], |row| {
+            Ok(CustodySummary {
+                epoch: Run::epoch_of_custody(row.get_ref(0)?.as_str()?),
+                branch: parse_or_null(row, 1)?,
+                resident: parse_or_null(row, 2)?,
+                phase: from_json(row, 3)?,
+            })
+        })?;
+        rows.collect()
     }
 
     /// Up to `count` residents in the order of their ids, starting at `from`.

@@ -38,6 +38,12 @@ impl Reader<'_> {
         Ok(select.query_row([since.as_millis()], |row| row.get(0))?)
     }
 
+    /// Whether a topic record has been set aside since a time.
+    pub fn has_lost_records(self, since: Time) -> Result<bool> {
+        let mut select = self.db.prepare_cached("SELECT 1 FROM losses WHERE source = 'mail' AND at >= ?")?;
+        Ok(select.exists([since.as_millis()])?)
+    }
+
     /// Whether this host's custody of a run was set aside, and it has not had the run since.
     pub fn has_lost_custody(self, run: RunId) -> Result<bool> {
         let mut select = self.db.prepare_cached(

@@ -24,7 +24,7 @@ fn of_two_resolutions_at_once_exactly_one_is_taken() {
 
                 let signed = rig.fleet.now();
                 let resolve = async |host: &str, delay: u64, at| {
-                    let resolution = Resolution { run: id, point, host: name(host), retry: true, at };
+                    let resolution = Resolution { force: false, run: id, point, host: name(host), retry: true, at };
                     let request = routes::RESOLVE.json(&rig.operator.sign(&resolution));
                     tokio::time::sleep(Duration::from_millis(delay)).await;
                     rig.fleet.call(&rig.operator.identity, &name(host), request).await.is_ok()

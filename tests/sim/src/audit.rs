@@ -14,8 +14,14 @@ use crate::{
 impl Sim {
     /// Holds what a host has on disk under a custody's key against the ledger.
     pub fn observe(&self, host: usize, disk: &MemoryDisk, key: String) -> Result<()> {
-        let stored = disk.read(|journal| journal.custody(&key))?.transpose()?;
+        let stored = disk.read(|journal| journal.custody(&key))?.transpose()?.filter(|it| !it.is_restored);
         let Some(StoredCustody { envelope, branch, resident, phase, waiting_for, .. }) = stored else {
+            // A run that ends on its origin is released with no commit between.
+            if let Some((_, envelope)) = disk.read(|journal| {
+                journal.run_update(key[..key.find('/').unwrap_or(0)].parse().map_err(anyhow::Error::msg)?)
+            })? {
+                self.ledger.lock().note_witnessed(&self.cast.verifier.open_envelope(envelope)?);
+            }
             self.ledger.lock().release(&(host, key));
             return Ok(());
         };
@@ -42,7 +48,13 @@ impl Sim {
 
     /// What has yet to come right. Once nothing has, it also judges the final reports.
     pub fn audit(&self) -> Result<Option<Breach>> {
-        let unsettled = [Self::find_unended, Self::find_lost_run, Self::find_lost_event, Self::find_stale_map];
+        let unsettled = [
+            Self::find_unended,
+            Self::find_lost_run,
+            Self::find_open_record,
+            Self::find_lost_event,
+            Self::find_stale_map,
+        ];
         for find in unsettled {
             if let Some(breach) = find(self)? {
                 return Ok(Some(breach));
@@ -56,9 +68,17 @@ impl Sim {
 
     /// Each run has ended, or never expires and says what it waits for.
     fn find_unended(&self) -> Result<Option<Breach>> {
-        for ((host, key), run) in &self.ledger.lock().held {
+        let ledger = self.ledger.lock();
+        for ((host, key), run) in &ledger.held {
             let stored = self.fleet.disk(self.name(*host))?.read(|journal| journal.custody(key))?;
-            let waiting_for = stored.context("a custody has vanished")??.waiting_for;
+            let StoredCustody { waiting_for, phase, .. } = stored.context("a custody has vanished")??;
+            // A report waits long for a host that is lost, and an effect for a majority that is. What a run has left
+            // behind then waits for it, and a run whose resolution was forced is not taken over.
+            let is_reporting = matches!(phase, Phase::Reporting { .. });
+            let is_blocked = is_reporting || !ledger.has_majority(run.witnesses()) || !ledger.forced.is_empty();
+            if ledger.has_had_a_disaster() && is_blocked {
+                continue;
+            }
             // One that never expires is given as long as the others to end.
             let is_endless =
                 run.last_moment() > self.now() + Span::days(1) && self.now() > run.launched + Span::minutes(2);
@@ -74,7 +94,12 @@ impl Sim {
     fn find_lost_run(&self) -> Result<Option<Breach>> {
         let ledger = self.ledger.lock();
         let is_held = |id: &RunId| ledger.held.values().any(|run| run.id == *id && run.is_whole());
-        for (id, origin) in ledger.launched.iter().filter(|(id, _)| !is_held(id)) {
+        let is_out_of_reach =
+            |id: &RunId| ledger.has_had_a_disaster() && (ledger.forced.contains(id) || !ledger.can_end(*id));
+        for (id, origin) in &ledger.launched {
+            if is_held(id) || ledger.is_destroyed(*origin) || is_out_of_reach(id) {
+                continue;
+            }
             let update = self.fleet.disk(self.name(*origin))?.read(|journal| journal.run_update(*id))?;
             let run = update.map(|(_, envelope)| self.cast.verifier.open_envelope(envelope)).transpose()?;
             if run.is_none_or(|run| run.verdict().is_none()) {
@@ -93,11 +118,13 @@ impl Sim {
                     continue;
                 };
                 let run = self.cast.verifier.open_envelope(envelope)?;
-                if number(&run.origin) != Some(host) || run.verdict().is_none() {
+                ledger.note_witnessed(&run);
+                if number(&run.origin) != Some(host) && !run.is_witnessed() || run.verdict().is_none() {
                     continue;
                 }
                 let report = run.report(&situation);
-                ledger.counts.note_if(run.parent().is_none(), &format!("runs that ended as {}", report.status));
+                let is_at_home = run.parent().is_none() && number(&run.origin) == Some(host);
+                ledger.counts.note_if(is_at_home, &format!("runs that ended as {}", report.status));
                 if report.status != Status::Succeeded && !ledger.resolved.contains(&run.id) {
                     ledger.check_report(&run, &report);
                 }
@@ -112,7 +139,9 @@ impl Sim {
         let mut first = None;
         for host in 0..self.cast.hosts.len() {
             let Some(node) = self.fleet.node(self.name(host)) else { continue };
-            for run in &self.ledger.lock().cancelled {
+            // A cancellation goes with the only host that had it.
+            let ledger = self.ledger.lock();
+            for run in ledger.cancelled.iter().filter(|_| !ledger.has_had_a_disaster()) {
                 if node.journal().read(|journal| journal.first_record(&topics::run(*run), topics::CANCEL))?.is_none() {
                     return Ok(Some((Check::MapsAgree, format!("h{host} lacks the cancellation of {run}"))));
                 }
@@ -128,11 +157,11 @@ impl Sim {
 
     /// Every host has each other's latest record, and believes it to be up if and only if it is.
     pub fn find_disagreement(&self) -> Option<Breach> {
-        let lost = self.ledger.lock().lost;
+        let lost = self.ledger.lock().lost.clone();
         let nodes = Vec::from_iter((0..self.cast.hosts.len()).map(|host| self.fleet.node(self.name(host))));
         let own_record = |host: usize| Some(nodes[host].as_ref()?.members().table().get(self.name(host))?.record);
         let records = Vec::from_iter((0..nodes.len()).map(own_record));
-        for (host, node) in nodes.iter().enumerate().filter(|(host, _)| lost != Some(*host)) {
+        for (host, node) in nodes.iter().enumerate().filter(|(host, _)| !lost.contains(host)) {
             let Some(node) = node else { return Some((Check::MembersAgree, format!("h{host} has not come back"))) };
             for (other, record) in records.iter().enumerate() {
                 let believed = node.members().table().get(self.name(other));
@@ -140,7 +169,7 @@ impl Sim {
                     Some(record) => {
                         (believed.is_some_and(|it| it.alive && it.record == *record), "up, by its latest record")
                     }
-                    None => (believed.is_some_and(|it| !it.alive), "down"),
+                    None => (believed.is_none_or(|it| !it.alive), "down"),
                 };
                 if !is_right {
                     return Some((Check::MembersAgree, format!("h{host} does not know that h{other} is {truth}")));

@@ -27,6 +27,11 @@ pub struct Weather {
 }
 
 impl Weather {
+    /// Whether every host that is up can reach every other, and none crashes by chance.
+    pub fn is_calm(&self) -> bool {
+        self.crash == 0.0 && self.loss == 0.0 && self.delay == 0.0 && self.blows == 0
+    }
+
     pub fn choose(dice: &mut impl Rng) -> Self {
         let mut pick = |choices: &[f64]| *choices.choose(dice).expect("there are choices");
         Self {
@@ -90,14 +95,6 @@ impl Sim {
             std::future::pending().await
         }
     }
-
-    /// Stops a host for good.
-    pub fn lose_a_host(&self) {
-        let host = self.any_host();
-        self.count("hosts lost for good");
-        self.ledger.lock().lost = Some(host);
-        self.fleet.crash(self.name(host));
-    }
 }
 
 impl Scenario for Sim {
@@ -112,16 +109,24 @@ impl Scenario for Sim {
 
     fn on_crash(self: Arc<Self>, host: &Name) {
         tracing::info!("{host} CRASHES");
-        if self.ledger.lock().lost.is_some() {
+        let place = number(host).unwrap_or_default();
+        if self.ledger.lock().lost.contains(&place) {
             return;
         }
         self.count("crashes");
         let host = host.clone();
         let outage = Span::seconds(if self.chance(0.2) { 40 } else { 2 });
         self.within(outage, async move |sim| {
+            if sim.ledger.lock().lost.contains(&place) {
+                return;
+            }
             tracing::info!("{host} restarts");
-            if let Err(why) = sim.fleet.start(&host).await {
+            if let Err(why) = sim.prepare_disk(place).and(sim.fleet.start(&host).await) {
                 sim.ledger.lock().breach(Check::Panic, format!("{host} cannot start: {why:#}"));
+            }
+            // A disaster may have come while it was starting.
+            if sim.ledger.lock().lost.contains(&place) || sim.replacements.lock().contains_key(&place) {
+                sim.fleet.crash(&host);
             }
         });
     }

@@ -3,10 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
-use wvm_types::{Digest, Identity, RunId, Selector, Time, to_json};
+use wvm_types::{Digest, Identity, Incarnation, RunId, Selector, Time, to_json};
 use wvm_worklet::{Report, Run, custody::Phase};
 
-use crate::{cast::number, gauge, junction::Attempt};
+use crate::{cast::number, gauge, junction::Attempt, takeovers::Takeovers};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Check {
@@ -23,6 +23,8 @@ pub enum Check {
     WithinBudget,
     MembersAgree,
     MapsAgree,
+    Fenced,
+    OneVerdict,
     Panic,
 }
 
@@ -55,15 +57,16 @@ pub enum End {
 /// A change that was begun on a host.
 #[derive(Debug)]
 pub struct Change {
-    run: RunId,
-    epoch: i64,
+    pub run: RunId,
+    pub epoch: i64,
+    is_witnessed: bool,
     /// The step and its pass.
-    visit: (String, String),
-    resident: Option<RunId>,
+    pub visit: (String, String),
+    pub resident: Option<RunId>,
     round: u32,
-    host: usize,
+    pub host: usize,
     is_whole: bool,
-    is_undo: bool,
+    pub is_undo: bool,
     began: Time,
     ended: Option<Time>,
     end: End,
@@ -77,6 +80,7 @@ impl Change {
         Self {
             run: run.id,
             epoch: run.epoch(),
+            is_witnessed: run.has_had_witnesses(),
             visit: parts.next().zip(parts.next()).unwrap_or_default(),
             resident: run.resident(),
             round: attempt.round,
@@ -110,8 +114,11 @@ pub struct Ledger {
     pub held: BTreeMap<(usize, String), Run>,
     /// The cancellations that have been acknowledged.
     pub cancelled: BTreeSet<RunId>,
-    /// The host that will never come back.
-    pub lost: Option<usize>,
+    /// The hosts that will never come back, and the incarnations of those that have been rebuilt or restored.
+    pub lost: BTreeSet<usize>,
+    pub incarnations: BTreeMap<usize, Incarnation>,
+    pub is_calm: bool,
+    pub takeovers: Takeovers,
     pub has_gauge: bool,
     /// The hosts whose probe finds trouble.
     pub unhealthy: BTreeSet<usize>,
@@ -124,6 +131,7 @@ pub struct Ledger {
     pub asked: BTreeSet<Digest>,
     pub approved: BTreeSet<(RunId, String)>,
     pub resolved: BTreeSet<RunId>,
+    pub forced: BTreeSet<RunId>,
     pub ordered: BTreeSet<(RunId, usize)>,
     pub restored: BTreeSet<RunId>,
     pub copies: BTreeSet<RunId>,
@@ -167,11 +175,31 @@ impl Ledger {
         lists.into_iter().flatten().flatten().find(|step| step["id"] == id).unwrap_or(&Value::Null)
     }
 
+    /// Whether a host has lost all that it had committed.
+    pub fn is_destroyed(&self, host: usize) -> bool {
+        self.lost.contains(&host) || self.incarnations.contains_key(&host)
+    }
+
+    pub fn has_had_a_disaster(&self) -> bool {
+        !self.lost.is_empty() || !self.incarnations.is_empty()
+    }
+
+    pub fn has_changed(&self, run: RunId) -> bool {
+        self.changes.iter().any(|change| change.run == run)
+    }
+
+    /// Forgets the custodies of a host whose disk has gone.
+    pub fn forget_host(&mut self, host: usize) {
+        self.held.retain(|(its, _), _| *its != host);
+        self.custodians.retain(|_, (its, _)| *its != host);
+    }
+
     /// Never two custodians in an epoch, and so never two trails.
     pub fn hold(&mut self, me: (usize, String), run: &Run, phase: &Phase) {
         if self.held.insert(me.clone(), run.clone()).is_none() {
             self.note_arrival(me.0, run, phase);
         }
+        self.note_witnessed(run);
         let known = (1..=run.trail.len()).rev().filter(|_| run.is_whole()).find_map(|length| {
             Some((length, self.heads.insert((run.id, run.epoch(), length), run.head_after(length))?))
         });
@@ -180,9 +208,10 @@ impl Ledger {
         }
         let is_leaving = phase.work().is_some_and(|work| work.passage().is_some());
         if is_leaving || matches!(phase, Phase::Sending(_) | Phase::Reporting { .. } | Phase::Released) {
-            return self.let_go(&me, run);
+            return self.let_go(&me);
         }
-        if let Some((other, _)) = self.custodians.insert(copy_of(run), me.clone()).filter(|other| *other != me) {
+        let copy = format!("{} {}", copy_of(run), phase.placement().map_or(0, |placement| placement.epoch));
+        if let Some((other, _)) = self.custodians.insert(copy, me.clone()).filter(|other| *other != me) {
             self.breach(Check::OneCustodian, format!("h{} and h{other} both have {}", me.0, copy_of(run)));
         }
     }
@@ -190,6 +219,7 @@ impl Ledger {
     fn note_arrival(&mut self, host: usize, run: &Run, phase: &Phase) {
         let has_moved = phase.placement().is_some_and(|placement| placement.moves > 0);
         self.counts.note(if has_moved { "moves" } else { "custodies" });
+        self.counts.note_if(phase.placement().is_some_and(|placement| placement.epoch > 0), "residents started again");
         self.counts
             .note_if(run.is_whole() && run.parent().is_some() && run.epoch() > 1, "resolved children sent to undo");
         if run.parent().is_none() && number(&run.origin) == Some(host) {
@@ -205,22 +235,19 @@ impl Ledger {
     }
 
     pub fn release(&mut self, me: &(usize, String)) {
-        if let Some(run) = self.held.remove(me) {
-            self.let_go(me, &run);
-        }
+        self.held.remove(me);
+        self.let_go(me);
     }
 
-    fn let_go(&mut self, me: &(usize, String), run: &Run) {
-        if self.custodians.get(&copy_of(run)) == Some(me) {
-            self.custodians.remove(&copy_of(run));
-        }
+    fn let_go(&mut self, me: &(usize, String)) {
+        self.custodians.retain(|_, custodian| custodian != me);
     }
 
     /// No host works for more runs of other hosts' rules than the breaker allows. An operator's orders do not count.
     pub fn check_breaker(&mut self, host: usize, Attempt { run, is_undo, .. }: &Attempt) {
         let root = run.root();
-        let is_ordered =
-            run.resident().is_some() || self.resolved.contains(&run.id) || self.resolved.contains(&root.id);
+        // A witness that takes a run over cannot refuse it.
+        let is_ordered = run.resident().is_some() || run.epoch() > 0 || root.epoch > 0;
         if run.bounds().is_some() && !is_undo && !is_ordered && number(&root.origin) != Some(host) {
             let let_in = self.let_in.entry(host).or_default();
             let_in.insert(root.id);
@@ -263,7 +290,9 @@ impl Ledger {
 
     /// No lock over its slots.
     pub fn start_junction(&mut self, host: usize, task: u64, run: &Run, now: Time) {
-        if run.is_whole() && !run.is_dry() && run.parent().is_none() {
+        // An epoch that has been fenced off may still start a junction, and that can mark nothing.
+        let is_fenced = run.epoch() < self.takeovers.latest_epoch(run.id);
+        if run.is_whole() && !run.is_dry() && run.parent().is_none() && !is_fenced {
             self.spans.entry(run.id).or_insert((now, now)).1 = now;
         }
         let lock = &self.step(run.due_step().unwrap_or_default())["jacket"]["lock"];
@@ -284,15 +313,20 @@ impl Ledger {
     /// No unsafe change repeated, and undo in reverse order. Gives the change's place.
     pub fn begin_change(&mut self, change: Change) -> usize {
         self.counts.note(if change.is_undo { "undos" } else { "changes" });
+        self.check_fence(&change);
         let step = self.step(&change.visit.0);
         let is_one = step["visit"].is_null() && !step["on"].is_array() && !step["on"].is_object();
         let is_restored = change.resident.is_some_and(|it| self.restored.contains(&it));
         let earlier = || self.changes.iter().filter(|it| it.run == change.run);
         // A visit that is reassigned begins again at its first round.
         let has_rounds = ["repeat", "every", "cron"].iter().any(|key| !step["jacket"][key].is_null());
-        let starts_over = has_rounds && step["on_failure"] == "reassign";
+        let starts_over =
+            has_rounds && [&step["on_failure"], &step["on_failure"]["lost"]].contains(&&"reassign".into());
+        // Only an operator may have a change made again in a later epoch.
+        let spans_epochs = change.is_witnessed && !self.resolved.contains(&change.run);
         let repeats = |it: &&Change| {
-            (it.epoch, &it.visit, it.resident, it.round) == (change.epoch, &change.visit, change.resident, change.round)
+            (&it.visit, it.resident, it.round) == (&change.visit, change.resident, change.round)
+                && (it.epoch == change.epoch || spans_epochs)
                 && (it.host == change.host || is_one || change.resident.is_some())
                 && it.end != End::Failed
                 && !(starts_over && it.host != change.host && it.end == End::Succeeded)
@@ -310,7 +344,12 @@ impl Ledger {
         let overtaken =
             earlier().filter(|undo| undo.is_undo).find(|undo| earlier().any(|it| undo.undoes(it) && is_older(it)));
         let undone = earlier().find(|it| it.is_undo && change.is_whole && !change.is_undo);
-        let disorder = overtaken.or(undone).filter(|_| !self.resolved.contains(&change.run));
+        // A change that was marked before a takeover may begin at any time, but never beside its own undo or after it.
+        let is_late = change.epoch < self.takeovers.latest_epoch(change.run);
+        let mut own = earlier().filter(|it| it.resident.is_none() && change.resident.is_none());
+        let clash = own.find(|it| it.undoes(&change) || change.undoes(it) && it.ended.is_none());
+        let disorder =
+            overtaken.or(undone).filter(|_| !is_late).or(clash).filter(|_| !self.resolved.contains(&change.run));
         let found = [(Check::NoRepeat, repeated), (Check::UndoInOrder, disorder)];
         let found = found.iter().find_map(|(check, it)| Some((*check, format!("{change:?} came after {:?}", (*it)?))));
         self.breach = self.breach.take().or(found);
@@ -347,7 +386,11 @@ impl Ledger {
             Vec::from_iter(self.spans.iter().filter(|(id, _)| !self.resolved.contains(id)).map(|(_, span)| *span));
         let most =
             spans.iter().map(|(began, _)| spans.iter().filter(|(from, to)| from <= began && began <= to).count()).max();
-        if self.manifest["lock"].is_object() && most.unwrap_or(0) as u64 > slots(&self.manifest["lock"]) {
+        // A new incarnation of a keeper does not wait for the word of a host that is down or cut off.
+        let is_excused =
+            !self.incarnations.is_empty() && (!self.is_calm || self.incarnations.len() + self.lost.len() > 1);
+        if self.manifest["lock"].is_object() && !is_excused && most.unwrap_or(0) as u64 > slots(&self.manifest["lock"])
+        {
             self.breach(Check::WithinSlots, format!("{most:?} runs held the fleet's lock at once"));
         }
     }

@@ -22,7 +22,7 @@ impl Sim {
             return;
         };
         let lies = [
-            ("outcome", json!(["ok", "skipped", "failed", "undone", "interrupted"])),
+            ("outcome", json!(["ok", "skipped", "failed", "undone", "interrupted", "lost"])),
             ("output", json!([null, 0, 3, 99, -1, {"epoch": i64::MAX}, {"host": self.name(victim), "moves": 1}])),
             (
                 "errand",
@@ -36,7 +36,10 @@ impl Sim {
                     "survey",
                     "reroute",
                     "revocation",
-                    "resolution"
+                    "resolution",
+                    "takeover",
+                    "restart",
+                    "verdict"
                 ]),
             ),
             ("resident", json!([null, "left", "woken", "moved", "ended"])),

@@ -3,6 +3,7 @@
 
 mod audit;
 mod cast;
+mod disasters;
 mod faults;
 mod gauge;
 mod junction;
@@ -10,6 +11,7 @@ mod ledger;
 mod liar;
 mod operator;
 mod sim;
+mod takeovers;
 mod workload;
 
 use std::{
@@ -120,6 +122,10 @@ mod tests {
             "crashes",
             "moves",
             "resolutions",
+            "takeovers",
+            "residents started again",
+            "hosts rebuilt",
+            "hosts restored",
             "undos",
             "runs that rules launched",
             "forgeries refused",

@@ -121,7 +121,7 @@ impl Sim {
     }
 
     /// A copy of a run that some host holds. It is a resident more often than by chance.
-    fn choose_custody(&self) -> Option<(usize, Run)> {
+    pub fn choose_custody(&self) -> Option<(usize, Run)> {
         let ledger = self.ledger.lock();
         let all = Vec::from_iter(&ledger.held);
         let residents = Vec::from_iter(all.iter().copied().filter(|(_, run)| run.resident().is_some()));
@@ -178,15 +178,18 @@ impl Sim {
     /// Takes the run over from the latest that the hosts which answer know of it.
     async fn resolve(&self, host: usize, id: RunId) -> Result<()> {
         let report = self.call(host, routes::RUN.at(id).query(&RunQuery::default())).await?;
-        let point = self.cast.verifier.open(&report.receipt.unwrap_or_default())?.point();
+        let run = self.cast.verifier.open(&report.receipt.unwrap_or_default())?;
+        let force = run.is_witnessed() && self.chance(0.2);
         let resolution = Resolution {
             run: id,
-            point,
+            point: run.point(),
             host: self.name(host).clone(),
             retry: self.chance(0.6),
             at: self.time_on(host),
+            force,
         };
         self.ledger.lock().resolved.insert(id);
+        self.ledger.lock().forced.extend(force.then_some(id));
         self.call(host, routes::RESOLVE.json(&self.cast.operators[0].sign(&resolution))).await?;
         self.count("resolutions");
         Ok(())

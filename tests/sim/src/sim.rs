@@ -17,6 +17,7 @@ use wvm_types::{Name, Span, Time};
 
 use crate::{
     cast::{Cast, START, name},
+    disasters::Replacement,
     faults::Weather,
     junction::Attempt,
     ledger::{Check, Ledger},
@@ -40,6 +41,8 @@ pub struct Sim {
     pub cuts: Mutex<BTreeSet<(usize, usize)>>,
     /// The attempt that each task is making, by the task's number.
     pub attempts: Mutex<BTreeMap<u64, Arc<Attempt>>>,
+    /// The disks that hosts are to have when they next start.
+    pub replacements: Mutex<BTreeMap<usize, Replacement>>,
     pub ledger: Arc<Mutex<Ledger>>,
     /// Each task that is yet to do something to the fleet has a clone.
     actors: Arc<()>,
@@ -86,6 +89,7 @@ impl Sim {
                 weather: Mutex::default(),
                 cuts: Mutex::default(),
                 attempts: Mutex::default(),
+                replacements: Mutex::default(),
                 actors: Arc::default(),
                 me: me.clone(),
                 cast,
@@ -106,9 +110,11 @@ impl Sim {
             sleep(Duration::from_millis(250)).await;
         }
         self.prepare().await?;
+        self.ledger.lock().is_calm = weather.is_calm();
 
         *self.weather.lock() = weather;
         self.plan_faults();
+        self.plan_disasters();
         self.plan_operators();
         sleep(self.storm.duration()).await;
         *self.weather.lock() = Weather::default();
@@ -116,7 +122,7 @@ impl Sim {
 
         self.settle(Self::audit).await?;
         if self.chance(0.2) {
-            self.lose_a_host();
+            self.lose(self.any_host());
             self.settle(|sim| Ok(sim.find_disagreement())).await?;
         }
         if let Some(why) = self.fleet.task_failure() {

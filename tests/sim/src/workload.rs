@@ -43,8 +43,9 @@ pub fn compose(dice: &mut impl Rng, hosts: usize) -> (Value, Vec<&'static str>) 
     });
     let flags = (0..count)
         .flat_map(|index| [("place", 0.9), ("flow", 0.5), ("jacket", 0.5), ("resident", 0.15)].map(|it| (index, it)));
+    let first = [(0, ("witnesses", 0.5)), (0, ("worklet", 0.7)), (0, ("worklet", 0.3))];
     let (mut used, last) = (Vec::new(), [(0, ("lifetime", 0.1))]);
-    for (index, (kind, chance)) in [(0, ("worklet", 0.7)), (0, ("worklet", 0.3))].into_iter().chain(flags).chain(last) {
+    for (index, (kind, chance)) in first.into_iter().chain(flags).chain(last) {
         let choices = Vec::from_iter(features().filter(|(its, _)| *its == kind));
         let Some((_, feature)) = choices.choose(dice).filter(|_| dice.random_bool(chance)) else { continue };
         let (earlier, later) = (dice.random_range(0..index.max(1)), dice.random_range(index + 1..count.max(index + 2)));
@@ -62,7 +63,10 @@ pub fn compose(dice: &mut impl Rng, hosts: usize) -> (Value, Vec<&'static str>) 
             trial["bundled"] = json!({"child": {"name": "child", "step": child}});
             merge(&mut patch, json!({"run": null, "needs": [], "undo": null}));
         }
-        merge(if matches!(kind, "worklet" | "lifetime") { &mut trial } else { &mut trial["step"][index] }, patch);
+        merge(
+            if matches!(kind, "witnesses" | "worklet" | "lifetime") { &mut trial } else { &mut trial["step"][index] },
+            patch,
+        );
         if plan(&trial).is_some() {
             manifest = trial;
             used.push(*feature);

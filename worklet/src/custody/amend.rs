@@ -96,7 +96,7 @@ impl Custody {
     fn heed_interest(&mut self, site: &dyn Site) {
         let (plan, route) = (&self.run.plan, &self.run.route);
         let Some(hosts) = plan.reroute.interest.as_ref().and(plan.reroute.hosts.as_ref()) else { return };
-        let members = site.members(hosts).into_iter().filter(|it| it.alive && it.interest.contains(&plan.name));
+        let members = site.members(hosts).into_iter().filter(|it| it.is_available && it.interest.contains(&plan.name));
         let new = members.map(|it| it.identity.name.clone()).filter(|host| !route.edits.interested.contains(host));
         let edits = self.run.edits_for(&new.take(limits::LIST_ITEMS).collect::<Vec<Name>>());
         if !edits.is_empty() && route.is_editable() {

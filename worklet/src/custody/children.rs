@@ -1,7 +1,7 @@
 //! A step's children: the host launches them, waits for their ends, and sends them back to undo if the parent does.
 
 use serde_json::{Value, json};
-use wvm_types::{Outcome, RunId, limits, text::join};
+use wvm_types::{Name, Outcome, RunId, limits, text::join};
 
 use super::{Custody, Ending, Failure, Next, Success, Work};
 use crate::{
@@ -15,10 +15,21 @@ fn failed(why: impl ToString) -> Ending {
 }
 
 impl Custody {
-    /// Whether this is a child whose parent an operator has since resolved, and which nothing waits for any more.
+    /// Whether this is a child which nothing waits for any more. An operator has resolved its parent, or the parent has
+    /// been taken over from the host that launched it.
     pub(super) fn is_disowned(&self, site: &dyn Site) -> bool {
-        self.run.ancestors.iter().any(|ancestor| {
-            let epochs = site.topic_records(&topics::run(ancestor.id), topics::EPOCHS);
+        let ancestors = &self.run.ancestors;
+        let launchers = ancestors.iter().skip(1).map(|it| &it.origin).chain([&self.run.origin]);
+        ancestors.iter().zip(launchers).any(|(ancestor, launcher)| {
+            let topic = topics::run(ancestor.id);
+            if ancestor.is_witnessed {
+                let covers = |(epoch, hosts): (i64, Option<Vec<Name>>)| {
+                    epoch > ancestor.epoch && hosts.is_none_or(|hosts| hosts.contains(launcher))
+                };
+                let records = site.topic_records(&topic, topics::DISOWNED);
+                return records.iter().any(|(_, json)| serde_json::from_slice(json).is_ok_and(covers));
+            }
+            let epochs = site.topic_records(&topic, topics::EPOCHS);
             epochs.iter().any(|(_, epoch)| serde_json::from_slice(epoch).is_ok_and(|epoch: i64| epoch > ancestor.epoch))
         })
     }

@@ -36,6 +36,7 @@ impl Custody {
                 step.shift(&mut round.attempts.began);
                 step.shift(&mut round.attempts.retry_at);
                 step.shift(&mut work.placement.rests);
+                step.shift(work.reboot.as_mut().and_then(|reboot| reboot.asked.as_mut()));
                 // Events count from here, and their times of arrival follow the clock only backwards.
                 if step.as_millis() < 0 {
                     step.shift(&mut work.placement.since);

@@ -6,7 +6,7 @@ use wvm_types::{
     text::{clip, join},
 };
 
-use super::{Custody, Next, Work};
+use super::{Custody, Next, Phase, Work};
 use crate::{Calls, Halt, Record, Residence, Site, route::Stop};
 
 pub(super) struct Ending {
@@ -44,6 +44,9 @@ impl Custody {
     /// Signs the end of a stop into the trail, and sets out for the next.
     pub(super) fn conclude(&mut self, stop: &Stop, work: Work, ending: Ending, site: &dyn Site) -> Next {
         if let Some(id) = self.run.resident() {
+            let mut last = work.clone();
+            self.revise(&mut last);
+            self.phase = Phase::Working(last.into());
             let (record, _) = self.record(stop, work, ending, site);
             return self.bequeath(id, record, site);
         }
@@ -53,6 +56,7 @@ impl Custody {
 
     pub(super) fn sign(&mut self, stop: &Stop, work: Work, ending: Ending, site: &dyn Site) {
         let (record, carried) = self.record(stop, work, ending, site);
+        self.account_for_end(stop, &record, &carried.0);
         self.sign_record(stop, record, carried, site);
     }
 
@@ -63,6 +67,7 @@ impl Custody {
         ending: Ending,
         site: &dyn Site,
     ) -> (Record, (Option<Value>, Vec<Signed>)) {
+        let is_unaccounted = self.run.marks_at(stop).is_some() && !work.is_begun() && self.run.resident().is_none();
         let (undo, mut notes, round) = (stop.undoes.is_some(), work.notes, work.round);
         if !self.run.is_whole() && ending.state.is_some() {
             notes.push("its changes to the state were dropped, since it ran beside its run: use its output".into());
@@ -88,6 +93,7 @@ impl Custody {
             attempts: work.attempts,
             rounds: round.ended,
             too_slow: ending.too_slow,
+            is_unaccounted,
             resident: ending.resident,
             edits: work.edits,
             children: work.children,

@@ -1,13 +1,16 @@
-//! Waiting for a lock: a step's, on its host, or the whole run's, at its keeper.
+//! Waiting for a lock: a step's, on its host, or the whole run's, at its keeper or from a majority of several.
 
 use std::collections::BTreeMap;
 
-use serde_json::Value;
+use serde_json::{Value, json};
 use wvm_jacket::Lock;
-use wvm_types::{Name, Outcome, RunId, Time};
+use wvm_types::{Name, Outcome, RunId, Span, Time};
 
-use super::{Custody, Ending, Next, Wait, Work};
-use crate::{ControlStep, Run, Situation};
+use super::{Custody, Ending, Input, Next, Wait, Work, travel::retry_at};
+use crate::{ControlStep, Run, Site, Situation, route::Stop};
+
+/// Several keepers have no queue, so a run that waits asks them again at least this often.
+const ASK_KEEPERS_AGAIN: Span = Span::seconds(2);
 
 /// Which lock is meant. The two kinds never meet, even under one name.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -100,9 +103,32 @@ impl Custody {
         Ok(Some(Next::Lock(LockRequest { lock: lock.clone(), lease, rank, wait })))
     }
 
+    /// The run's first stop, if its lock has several keepers. Their grants in the trail are the proof that others check.
+    pub(super) fn gather_grants(&mut self, stop: &Stop, since: Time, input: Input, site: &dyn Site) -> Next {
+        let now = site.now();
+        let ending = match input {
+            _ if self.run.is_dry() => Ending::success(Value::Null),
+            _ if let Some((halt, why)) = self.halt(now) => {
+                let awaited =
+                    self.situation.waiting_for.as_ref().map(|awaited| format!(" while waiting for {awaited}"));
+                self.not_begun(halt, why + &awaited.unwrap_or_default())
+            }
+            Input::Granted(Ok(grants)) => match site.verifier().granted_slot(&self.run, &grants) {
+                Ok(slot) => Ending { signatures: grants, ..Ending::success(json!({"slot": slot})) },
+                Err(why) => Ending::failure(Outcome::Denied, why),
+            },
+            Input::Granted(Err(awaited)) => {
+                self.situation.waiting_for = Some(awaited);
+                return Next::Sleep(retry_at(since, now).min(now + ASK_KEEPERS_AGAIN).min(self.run.deadline()));
+            }
+            _ => return Next::AskKeepers,
+        };
+        self.conclude(stop, Work::since(since), ending, site)
+    }
+
     /// The run's first stop, at its keeper. That host's signature in the trail is the proof that every other checks.
     pub(super) fn lease(&mut self, work: &Work) -> Result<Next, Ending> {
-        let (plan, lapses) = (self.run.plan.clone(), self.run.last_moment() + wvm_types::limits::CLOCK_SKEW);
+        let (plan, lapses) = (self.run.plan.clone(), self.run.lease_lapses());
         let (rank, wait) = (plan.steps[0].jacket.rank(work.since), self.wait(self.run.deadline()));
         let waiting = plan.lock.as_ref().map(|it| self.await_lock(&it.lock(), Some(lapses), (rank, false), wait));
         let granted = Ending::success(Value::Null);

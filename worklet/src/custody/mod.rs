@@ -14,13 +14,15 @@ mod join;
 mod lock;
 mod mailbox;
 mod placement;
+mod reboot;
 mod resident;
 pub(crate) mod rounds;
 mod travel;
+mod witnessed;
 mod work;
 
 use serde::{Deserialize, Serialize};
-use wvm_types::{Name, Outcome, Span, Time};
+use wvm_types::{Name, Outcome, Signed, Span, Time};
 
 use self::{ending::Ending, lock::Holding};
 use crate::{
@@ -28,6 +30,7 @@ use crate::{
     route::Stop,
     topics::{self, RecordChange, TopicRecord},
     verifier::check_host,
+    witness::Position,
 };
 
 pub use job::{Attempt, Failure, Job, Permit, Success, Watchdog};
@@ -37,6 +40,7 @@ pub use placement::{Arrival, Moved, Placement};
 pub use resident::{Order, Verb};
 pub use rounds::Past;
 pub use travel::Travel;
+pub use witnessed::Confirm;
 pub use work::Work;
 
 /// The part of custody that is committed beside the envelope.
@@ -47,7 +51,7 @@ pub enum Phase {
     Working(Box<Work>),
     /// It is on another, which has not acknowledged the run.
     Sending(Travel),
-    /// It waits here for people to decide, or for hosts to say their load.
+    /// It waits here for people to decide, for hosts to say their load, or for a majority of its keepers or witnesses.
     Asking {
         since: Time,
     },
@@ -75,6 +79,8 @@ pub enum Input {
     Claimed(bool),
     /// The answer to [`Next::Lock`].
     Locked(bool),
+    /// The answer to [`Next::AskKeepers`]: the grants of a majority for one slot, or what the run waits for.
+    Granted(Result<Vec<Signed>, String>),
     Ended(Attempt),
     /// The answer to [`Next::Survey`], from the hosts that gave one.
     Surveyed(Vec<(Name, f64)>),
@@ -96,6 +102,8 @@ pub enum Next {
     Claim(String),
     /// Commit a lease before answering.
     Lock(LockRequest),
+    /// Ask the several keepers of the run's lock for a slot, and give back whatever is short of a majority.
+    AskKeepers,
     Run(Box<(Job, Watchdog)>),
     /// Take each of these, and commit them in one transaction with this custody.
     Fork(Vec<Run>),
@@ -132,6 +140,8 @@ impl Wait {
 pub struct Turn {
     /// Whether the custody must be committed before `next` is performed.
     pub commit: bool,
+    /// What its witnesses must have accepted by then. Call [`Custody::note_confirmed`] once a majority has.
+    pub confirm: Option<Confirm>,
     pub next: Next,
 }
 
@@ -149,6 +159,8 @@ pub struct Custody {
     record_changes: Vec<RecordChange>,
     /// How far the clock has been set back while this host has had the run.
     set_back: Span,
+    /// How much of it a majority of its witnesses is known to have accepted.
+    confirmed: Option<Position>,
     dirty: bool,
 }
 
@@ -193,6 +205,7 @@ impl Custody {
             given_back: None,
             record_changes: Vec::new(),
             set_back: Span::ZERO,
+            confirmed: None,
             dirty: false,
         }
     }
@@ -230,7 +243,8 @@ impl Custody {
 
     /// A wait until this time, or until a topic record comes for the run.
     pub fn wait(&self, until: Time) -> Wait {
-        let topics = self.run.cancellations().map(|(topic, _)| topic).chain(self.run.resident().map(topics::resident));
+        let resident = self.run.resident().or_else(|| self.run.route.called().and(self.run.due_resident()));
+        let topics = self.run.cancellations().map(|(topic, _)| topic).chain(resident.map(topics::resident));
         Wait { until, topics: topics.collect(), watches: Vec::new() }
     }
 
@@ -243,16 +257,23 @@ impl Custody {
             || self.run.cancellations().any(|(topic, key)| !site.topic_records(&topic, &key).is_empty());
         self.given_back = None;
         self.record_changes.clear();
+        let length = self.run.trail.len();
         let is_diverted = self.amend_on(&mut input, site);
         let next = match (self.run.route.stop(), self.phase.clone()) {
             _ if is_diverted => self.depart(site),
+            // Witnesses are never offered an entry that a crash could still take back.
+            _ if self.run.is_witnessed() && self.run.trail.len() > length && matches!(input, Input::Wake) => {
+                Next::Sleep(site.now())
+            }
             _ if self.has_gone(site) || self.is_recalled(site) => Next::Release,
             (Some(stop), Phase::Working(work)) => self.work(&stop, *work, input, site),
             (Some(stop), Phase::Sending(travel)) => self.send(&stop, travel, input, site),
-            (Some(stop), Phase::Asking { since }) if stop.control == Some(ControlStep::Survey) => {
-                self.survey(&stop, since, input, site)
-            }
-            (Some(stop), Phase::Asking { since }) => self.ask(&stop, since, site),
+            (Some(stop), Phase::Asking { since }) => match stop.control {
+                Some(ControlStep::Survey) => self.survey(&stop, since, input, site),
+                Some(ControlStep::Lock) => self.gather_grants(&stop, since, input, site),
+                Some(ControlStep::Verdict) => self.pronounce(&stop, site),
+                _ => self.ask(&stop, since, site),
+            },
             (Some(stop), Phase::Joining { since, forked, held_back }) => {
                 self.join(&stop, (since, forked), held_back, site)
             }
@@ -260,7 +281,8 @@ impl Custody {
             _ => Next::Release,
         };
         let changed = std::mem::take(&mut self.dirty) || self.situation != before || !self.record_changes.is_empty();
-        Turn { commit: changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::Release), next }
+        let commit = changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::Release);
+        Turn { commit, confirm: self.needs_confirming(&next), next }
     }
 
     /// Why the run may not go on with this stop, if it may not. Only the grace running out stops an undo.
@@ -279,6 +301,7 @@ impl Custody {
 
     /// Enters the phase for the run's current stop. A step that has no host fails here.
     fn depart(&mut self, site: &dyn Site) -> Next {
+        use ControlStep::{Approval, Lock, Survey, Verdict};
         let (me, now) = (&site.signer().identity.name, site.now());
         (self.dirty, self.in_doubt, self.holding) = (true, false, Holding::No);
         self.situation = Situation { stage: Stage::Leaving, custodian: me.clone(), in_doubt: false, waiting_for: None };
@@ -291,7 +314,7 @@ impl Custody {
                     self.situation.stage = Stage::Arrived;
                     return Next::Sleep(now);
                 }
-                Some(Stop { control: Some(ControlStep::Approval | ControlStep::Survey), .. }) => {
+                Some(Stop { host: None, control: Some(Approval | Survey | Lock | Verdict), .. }) => {
                     (self.phase, self.situation.stage) = (Phase::Asking { since: now }, Stage::Arrived);
                     return Next::Sleep(now);
                 }

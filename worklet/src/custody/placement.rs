@@ -5,7 +5,9 @@
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_types::{Digest, Incarnation, Name, RunId, Selector, Signed, Span, Time, limits, text::clip, to_json};
+use wvm_types::{
+    Digest, Incarnation, Name, RunId, Selector, Signed, Span, Time, is_default, limits, text::clip, to_json,
+};
 
 use super::{Custody, Holding, Input, Next, Wait, Work, travel::retry_at};
 use crate::{
@@ -50,6 +52,17 @@ pub struct Placement {
     /// The hosts that have failed to take it, and until when it does not try them again unbidden.
     pub(crate) shunned: Vec<Name>,
     pub(crate) rests: Option<Time>,
+    /// The epoch in which its witnesses last started it again, and their promises.
+    #[serde(skip_serializing_if = "is_default")]
+    pub epoch: i64,
+    #[serde(skip_serializing_if = "is_default")]
+    pub promises: Vec<Signed>,
+    /// It rises with each change that its witnesses must have: a round, a pause, a restoration or its end.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) revision: usize,
+    /// Whether its witnesses know it to be paused.
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) is_paused: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -82,7 +95,7 @@ impl Moved {
 
 impl Work {
     /// It has come from a host, or from a checkpoint. Positions among events and tuples are those of one host.
-    pub(crate) fn settle(&mut self, arrival: Arrival, from: &Name, now: Time) {
+    pub(crate) fn settle(&mut self, arrival: Arrival, from: Option<&Name>, now: Time) {
         // A round that was under way when it was saved is begun again.
         self.marks.clear();
         let placement = &mut self.placement;
@@ -90,7 +103,7 @@ impl Work {
         placement.heeded = placement.leaving.take().and_then(|it| it.ordered_at).or(placement.heeded);
         (placement.since, placement.untold, placement.error, placement.rests, self.round.position) =
             (Some(now), Some(arrival), None, None, 0);
-        if arrival == Arrival::Moved
+        if let Some(from) = from
             && !placement.earlier.contains(from)
             && placement.earlier.len() < limits::LIST_ITEMS
         {
@@ -184,7 +197,7 @@ impl Custody {
             |host: &Name| (site.has(host, &range), found.contains(host), Digest::of(format!("{id}/{host}").as_bytes()));
         hosts
             .into_iter()
-            .filter(|host| host != me && !shunned.contains(host) && member(host).is_some_and(|it| it.alive))
+            .filter(|host| host != me && !shunned.contains(host) && member(host).is_some_and(|it| it.is_available))
             .max_by_key(rank)
     }
 
@@ -225,6 +238,7 @@ impl Custody {
             ..saved.work
         };
         work.marks.clear();
+        self.revise(work);
         work.round.position = if has_stayed { work.round.position } else { position };
         Ok(())
     }

@@ -140,6 +140,11 @@ impl Custody {
     ) -> Result<Option<Wait>, Ending> {
         let Some(id) = self.run.resident() else { return Ok(None) };
         let (is_paused, wakes) = Order::standing(id, site);
+        if self.run.is_witnessed() && work.placement.is_paused != is_paused {
+            work.placement.is_paused = is_paused;
+            self.dirty = true;
+            self.revise(work);
+        }
         if wakes > work.round.forced {
             (work.round.forced, work.round.is_forced) = (wakes, true);
         }
@@ -173,6 +178,13 @@ impl Custody {
     /// The run is back on a resident's host.
     pub(super) fn call_on(&mut self, stop: &Stop, resident_call: ResidentCall, work: Work, site: &dyn Site) -> Next {
         let Some(id) = self.run.due_resident() else { return Next::Release };
+        if let Some(next) = self.follow_restart(site) {
+            return next;
+        }
+        let slept = self.run.plan.steps[stop.step].after.iter().any(|other| *other > stop.step);
+        // A resident leaves its last record before it is released, so this is read first.
+        let is_here = site.has_resident(id);
+        let may_restart = self.run.is_witnessed() && self.run.plan.steps[stop.step].range().is_some();
         let account = read(id, END, site).and_then(|record| serde_json::from_slice::<Record>(&record).ok());
         let moved = self
             .run
@@ -201,14 +213,19 @@ impl Custody {
             _ if let Some((halt, why)) = self.halt(site.now()) => {
                 self.conclude(stop, work, self.not_begun(halt, why), site)
             }
+            _ if !is_here && !may_restart => {
+                let outcome = if self.run.is_witnessed() { Outcome::Lost } else { Outcome::Interrupted };
+                let why = "its host has lost the resident, having been rebuilt, restored or damaged";
+                self.conclude(stop, work, Ending::failure(outcome, why), site)
+            }
+            // It has been started again from before it was woken.
+            (ResidentCall::Await, _) if slept && read(id, WOKEN, site).is_none() => self.write(id, WOKEN, Vec::new()),
             (ResidentCall::Dismiss, _) if read(id, DISMISSED, site).is_none() => {
                 self.write(id, DISMISSED, "its run dismissed it".into())
             }
             _ => {
                 self.situation.waiting_for = Some(format!("resident {id} to end"));
-                let mut wait = self.wait(self.run.deadline());
-                wait.topics.push(topics::resident(id));
-                Next::Wait(wait)
+                Next::Wait(self.wait(self.run.deadline()))
             }
         }
     }

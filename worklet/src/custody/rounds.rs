@@ -103,6 +103,7 @@ impl Custody {
             ..*round
         };
         (self.holding, self.dirty) = (Holding::No, true);
+        self.revise(work);
         Ok(Next::Sleep(now))
     }
 }

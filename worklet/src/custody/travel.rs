@@ -65,6 +65,11 @@ impl Custody {
                 why
             }
             Input::NotSent(why) => why,
+            _ if !self.in_doubt
+                && let Some(next) = self.follow_restart(site) =>
+            {
+                return next;
+            }
             _ => match self.halt(now).filter(|_| !self.in_doubt) {
                 Some(halt) => return self.give_up(stop, &travel, Some(halt), site),
                 None => return Next::Connect(host),
@@ -79,8 +84,14 @@ impl Custody {
         if self.in_doubt {
             return Next::Sleep(retry_at(travel.since, now));
         }
-        let limit = self.reach(stop, &host, site).map_or(self.run.deadline(), |reach| travel.since + reach);
+        let lost_after = self.lost_after(stop, &host);
+        let limit =
+            lost_after.or(self.reach(stop, &host, site)).map_or(self.run.deadline(), |reach| travel.since + reach);
         let halt = self.halt(now);
+        if now >= limit && halt.is_none() && lost_after.is_some() {
+            let ending = Ending::failure(Outcome::Lost, format!("{host} was lost: {problem}"));
+            return self.conclude(stop, Work::since(travel.since), ending, site);
+        }
         if now >= limit || halt.is_some() {
             return self.give_up(stop, &travel, halt, site);
         }
@@ -139,12 +150,12 @@ impl Custody {
         if run.branch().is_some() {
             return vec![run.last_hop().clone()];
         }
-        let keeper =
-            run.plan.lock.as_ref().map(|lock| &lock.keeper).filter(|keeper| run.lock_kept_by(keeper).is_some());
+        let keepers = run.plan.lock.iter().flat_map(|lock| lock.keepers.iter());
+        let mut owed: Vec<Name> = keepers.filter(|keeper| run.lock_kept_by(keeper).is_some()).cloned().collect();
         // Releasing the run stores its report, which is all that telling this host would do unless a parent waits.
-        let origin =
-            Some(&run.origin).filter(|origin| (*origin != me || run.parent().is_some()) && Some(*origin) != keeper);
-        let mut owed: Vec<Name> = keeper.into_iter().chain(origin).cloned().collect();
+        if (run.origin != *me || run.parent().is_some()) && !owed.contains(&run.origin) {
+            owed.push(run.origin.clone());
+        }
         let mut awaiting =
             if run.is_dry() { Vec::new() } else { site.topic_records(&topics::awaited(&run.plan.name), "") };
         awaiting.retain(|(key, _)| owed.iter().all(|host| host.as_str() != key));

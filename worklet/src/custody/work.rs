@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use wvm_types::{Capability, Effect, Outcome, RunId, Time, is_default, limits, text::join};
 
-use super::{Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Placement, Success, rounds::Round};
+use super::{
+    Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Placement, Success, reboot::Reboot, rounds::Round,
+};
 use crate::{CallResult, Calls, Edit, Editor, Remainder, Site, Watch, route::Stop};
 
 /// What has happened at this stop so far.
@@ -15,7 +17,7 @@ pub struct Work {
     /// The attempts that have ended, in all rounds.
     pub(super) attempts: u32,
     /// The changes that the attempt under way has begun. Found after a restart, they mean it was cut short.
-    pub(super) marks: Vec<Capability>,
+    pub(crate) marks: Vec<Capability>,
     pub(super) calls: Calls,
     pub(super) logs: Vec<String>,
     pub(super) notes: Vec<String>,
@@ -33,6 +35,8 @@ pub struct Work {
     /// The size of a resident's pages of tuples.
     #[serde(default, skip_serializing_if = "is_default")]
     pub tuple_bytes: usize,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub(super) reboot: Option<Reboot>,
     #[serde(skip)]
     pub(super) remains: Vec<Remainder>,
 }
@@ -63,7 +67,7 @@ impl Work {
         Ending { outcome: Outcome::Skipped, error: None, ..ending }
     }
 
-    pub(super) fn note(&mut self, note: String) {
+    pub(crate) fn note(&mut self, note: String) {
         if !self.notes.contains(&note) {
             self.notes.push(note);
         }
@@ -71,6 +75,11 @@ impl Work {
 }
 
 impl Custody {
+    /// Whether the running attempt has marked this change already.
+    pub fn has_marked(&self, change: &Capability) -> bool {
+        self.phase.work().is_some_and(|work| work.marks.contains(change))
+    }
+
     /// Notes that the running attempt is about to make a change. If this returns true, commit first.
     pub fn mark(&mut self, change: &Capability) -> bool {
         let Phase::Working(work) = &mut self.phase else { return false };
@@ -94,6 +103,11 @@ impl Custody {
             Input::Ended(attempt) => self
                 .judge(stop, &mut work, attempt, site)
                 .or_else(|ending| self.end_round(stop, &mut work, ending, site)),
+            _ if let Some(flow) = self.inherit(stop, &mut work, site).transpose() => match flow {
+                Ok(next) => return next,
+                Err(ending) => Err(ending),
+            },
+            _ if let Some(flow) = self.await_reboot(stop, &mut work, site).transpose() => flow,
             _ => match self.resume(stop, &mut work, site) {
                 // One message that the jacket cannot read need not end a resident.
                 Ok(()) => self.enter(stop, &mut work, site).or_else(|ending| {
@@ -107,6 +121,9 @@ impl Custody {
         };
         match flow {
             Ok(next) => {
+                if matches!(next, Next::Fork(_)) {
+                    self.account_for_fork(stop, &work);
+                }
                 self.phase = Phase::Working(Box::new(work));
                 next
             }
@@ -152,7 +169,7 @@ impl Custody {
         stop.undoes.is_some() || self.run.plan.steps[stop.step].jacket.idempotent
     }
 
-    /// Deals with an attempt that the daemon died in.
+    /// Deals with an attempt that the daemon died in, or that an earlier epoch began.
     fn resume(&mut self, stop: &Stop, work: &mut Work, site: &dyn Site) -> Result<(), Ending> {
         if work.marks.is_empty() {
             return Ok(());
@@ -162,15 +179,15 @@ impl Custody {
         }
         let resumes = work.round.attempts.resumes + 1;
         (work.attempts, work.round.attempts.resumes, self.dirty) = (work.attempts.saturating_add(1), resumes, true);
+        let is_inherited = resumes == 1 && self.run.marks_at(stop).is_some();
+        let cause = if is_inherited { "the run was taken over" } else { "the daemon stopped" };
         let why = match self.may_repeat(stop) {
             true if resumes <= limits::RESUMES => {
-                work.note("the daemon stopped during a change, and the attempt was made again".into());
+                work.note(format!("{cause} during a change, and the attempt was made again"));
                 return Ok(());
             }
-            true => format!("the daemon stopped during a change {resumes} times"),
-            false => {
-                "the daemon stopped during a change. It was not repeated, since the step is not `idempotent`".into()
-            }
+            true => format!("{cause} during a change {resumes} times"),
+            false => format!("{cause} during a change. It was not repeated, since the step is not `idempotent`"),
         };
         let halt = self.halt(site.now()).map(|(halt, _)| halt);
         Err(Ending { halt, ..Ending::failure(Outcome::Interrupted, why) })
@@ -231,6 +248,7 @@ impl Custody {
         let Some(action) = step.undo.as_ref().filter(|_| stop.undoes.is_some()).or(step.action.as_ref()) else {
             return self.tend_children(stop, work, site);
         };
+        self.expect_reboot(stop, work, site)?;
         match self.job(stop, action, work, site) {
             Ok(job) => Ok(Next::Run(Box::new((job, self.watchdog(stop, work, site))))),
             Err(why) => self.end_round(stop, work, Ending::failure(Outcome::Failed, why), site),
@@ -256,7 +274,7 @@ impl Custody {
                         (attempt.tuples.1, attempt.move_to, None);
                 }
                 work.edits.extend(attempt.edits.into_iter().take((limits::EDITS + 1).saturating_sub(work.edits.len())));
-                return Err(Ending { state, ..Ending::success(output) });
+                return self.defer_to_reboot(work, Ending { state, ..Ending::success(output) }, now);
             }
             Err(failure) => failure,
         };

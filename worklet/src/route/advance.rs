@@ -1,10 +1,13 @@
 //! How each entry of the trail moves a run on.
 
+use serde::Deserialize as _;
 use serde_json::{Value, json};
 use wvm_types::{Name, Outcome, limits};
 
 use super::{Change, Cursor, Resident, Route, Stop, Then, Visiting, Wave};
-use crate::{ControlStep, Halt, Plan, Record, Residence, Rule, Step, Visit, choice::Preference, flow};
+use crate::{
+    ControlStep, Halt, Plan, Record, Residence, Rule, Step, Visit, choice::Preference, flow, witness::Takeover,
+};
 
 impl Visiting {
     fn send_wave(&mut self, step: &Step) {
@@ -52,8 +55,14 @@ impl Route {
         match record.control {
             Some(ControlStep::Resolution) => return self.begin_epoch(place, record),
             Some(ControlStep::Reroute) => return self.reroute(plan, record),
+            Some(ControlStep::Takeover) => return self.take_over(record),
+            Some(ControlStep::Restart) => return self.follow_restart(record),
+            Some(ControlStep::Verdict) => return self.is_verdict_confirmed = true,
             Some(ControlStep::Revocation) => {
-                (self.epoch, self.ending) = (self.epoch + 1, Some((place, Some(Halt::Cancelled))));
+                self.epoch += 1;
+                self.id_epoch = self.epoch;
+                self.is_verdict_confirmed = false;
+                self.ending = Some((place, Some(Halt::Cancelled)));
                 return self.cursor = self.wind_up(plan, Rule::Abort);
             }
             _ => {}
@@ -79,6 +88,9 @@ impl Route {
             Cursor::Calling { resident, then, .. } => self.pass_resident(plan, (resident, then), place, record),
             Cursor::Visiting(visiting) => self.visit(plan, visiting, place, record),
         };
+        if let Some(host) = &record.host {
+            self.marks.remove(host);
+        }
     }
 
     /// Comes to a step, or to the end of the route.
@@ -250,8 +262,8 @@ impl Route {
             result["outputs"][host.as_str()] = record.output.clone();
         }
         let visited = self.visited.entry(index).or_default();
-        let is_passed_over =
-            record.outcome == Outcome::Unreachable || record.outcome == Outcome::Skipped && record.attempts == 0;
+        let is_passed_over = matches!(record.outcome, Outcome::Unreachable | Outcome::Lost)
+            || record.outcome == Outcome::Skipped && record.attempts == 0;
         if !is_passed_over && resident.is_none() && (self.passes[index] == 1 || !visited.contains(host)) {
             visited.push(host.clone());
         }
@@ -264,6 +276,8 @@ impl Route {
             record.is_unaccounted || resident.is_some() && record.resident.is_none() && step.may_change();
         if record.changed() || is_unaccounted {
             let input = resident.map_or(&self.steps[&step.id]["input"], |resident| &resident.input).clone();
+            // A clone that its join has gone without may be at work in this very epoch, so that one is not undone.
+            let is_fenced = is_unaccounted && (record.outcome == Outcome::Lost || record.halt.is_some());
             self.changes.push(Change {
                 place,
                 step: index,
@@ -271,15 +285,27 @@ impl Route {
                 input,
                 host: host.clone(),
                 is_unaccounted,
+                marks: self.marks.get(host).filter(|_| is_fenced).cloned().unwrap_or_default(),
                 undo: None,
                 account: place,
             });
         }
     }
 
+    fn take_over(&mut self, record: &Record) {
+        let Takeover { epoch, silent, marks } = Takeover::deserialize(&record.output).unwrap_or_default();
+        self.epoch = epoch;
+        self.takeovers += 1;
+        self.silent.extend(silent);
+        self.marks = marks;
+    }
+
     /// Whatever was due may have been done in the epoch before, until a later entry says how it stands.
     fn begin_epoch(&mut self, place: usize, record: &Record) {
         self.epoch = record.output["epoch"].as_i64().unwrap_or_default();
+        self.id_epoch = self.epoch;
+        self.is_witnessed &= record.output["force"] != true;
+        self.marks.clear();
         for stop in self.stops_on_hosts().into_iter().filter(|it| it.control.is_none() && it.undoes.is_none()) {
             let (pass, Stop { step, host, .. }) = (self.pass(&stop), stop);
             let is_noted = |it: &Change| it.is_unaccounted && it.step == step && Some(&it.host) == host.as_ref();
@@ -291,6 +317,7 @@ impl Route {
                     input: Value::Null,
                     host,
                     is_unaccounted: true,
+                    marks: Vec::new(),
                     undo: None,
                     account: place,
                 });
@@ -299,9 +326,9 @@ impl Route {
     }
 
     fn undo_before(&self, plan: &Plan, change: usize) -> Cursor {
-        let earlier = self.changes[..change]
-            .iter()
-            .rposition(|change| !change.is_unaccounted && plan.steps[change.step].can_be_undone());
+        let earlier = self.changes[..change].iter().rposition(|change| {
+            (!change.is_unaccounted || !change.marks.is_empty()) && plan.steps[change.step].can_be_undone()
+        });
         earlier.map_or(Cursor::Finished, |change| Cursor::Undoing { change })
     }
 }

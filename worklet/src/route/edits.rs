@@ -114,6 +114,7 @@ impl Route {
         !self.is_winding_up()
             && !matches!(self.cursor, Cursor::Locking { .. } | Cursor::Finished)
             && self.ending.is_none()
+            && self.marks.is_empty()
     }
 
     /// Whether the run may yet come to this place, other than by the stop that is due.

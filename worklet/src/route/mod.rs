@@ -4,10 +4,10 @@ mod advance;
 mod edits;
 mod residents;
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
 
 use serde_json::{Value, json};
-use wvm_types::{Name, Outcome};
+use wvm_types::{Capability, Name, Outcome};
 
 use self::{edits::Edits, residents::Then};
 use crate::{ControlStep, Halt, Plan, Rerun, Rule, Status};
@@ -43,8 +43,10 @@ pub(crate) struct Change {
     pub pass: u32,
     pub input: Value,
     pub host: Name,
-    /// Whether there was one is unknown, so it is reported and not undone.
+    /// Whether there was one is unknown, so it is reported. It is undone only if it has `marks`.
     pub is_unaccounted: bool,
+    /// What the witnesses knew it to have begun, if it is unaccounted for.
+    pub marks: Vec<Capability>,
     /// The outcome of its undo, once that has ended.
     pub undo: Option<Outcome>,
     /// The place of the latest entry that says what its children have left changed.
@@ -54,7 +56,8 @@ pub(crate) struct Change {
 #[derive(Clone, Debug)]
 enum Cursor {
     Locking {
-        keeper: Name,
+        /// There is none if the run asks several keepers from where it is.
+        keeper: Option<Name>,
     },
     /// Before or after a step's visits.
     ControlStep {
@@ -108,8 +111,19 @@ pub(crate) struct Route {
     pub branch: Option<Name>,
     /// The value of `steps` in expressions.
     pub steps: Value,
-    /// When it was last resolved, in milliseconds, or zero. Of two resolutions the later wins, whatever each knew.
+    /// It starts at zero, and each takeover raises it. A resolution sets it to its time in milliseconds, so of two
+    /// resolutions the later wins, whatever each knew.
     pub epoch: i64,
+    /// The epoch that the ids of children and residents follow from. A takeover leaves it as it is.
+    pub id_epoch: i64,
+    pub is_witnessed: bool,
+    /// Whether its witnesses have accepted the trail from which the verdict follows.
+    is_verdict_confirmed: bool,
+    pub takeovers: usize,
+    /// The hosts that did not answer a taker, and have signed nothing since.
+    pub silent: BTreeSet<Name>,
+    /// What an earlier epoch may have begun at the stop that is due, on each of its hosts.
+    pub marks: BTreeMap<Name, Vec<Capability>>,
     /// How often the run has come to each step.
     pub passes: Vec<u32>,
     pub visited: HashMap<usize, Vec<Name>>,
@@ -130,12 +144,18 @@ pub(crate) struct Route {
 }
 
 impl Route {
-    pub fn new(plan: &Plan, rerun: Option<&Rerun>) -> Result<Self, String> {
+    pub fn new(plan: &Plan, rerun: Option<&Rerun>, is_witnessed: bool) -> Result<Self, String> {
         let mut route = Self {
             start: rerun.map_or(Ok(0), |rerun| plan.rerun_start(&rerun.from))?,
             cursor: Cursor::Finished,
             passes: vec![0; plan.steps.len()],
             epoch: 0,
+            id_epoch: 0,
+            is_witnessed,
+            is_verdict_confirmed: false,
+            takeovers: 0,
+            silent: BTreeSet::new(),
+            marks: BTreeMap::new(),
             branch: None,
             steps: json!({}),
             visited: HashMap::new(),
@@ -155,7 +175,7 @@ impl Route {
             }
         }
         route.cursor = match &plan.lock {
-            Some(lock) => Cursor::Locking { keeper: lock.keeper.clone() },
+            Some(lock) => Cursor::Locking { keeper: lock.sole_keeper().cloned() },
             None => route.enter(plan, route.start),
         };
         Ok(route)
@@ -171,7 +191,7 @@ impl Route {
         };
         match (&self.cursor, &self.branch) {
             (_, Some(branch)) => self.stop_of_clone(branch),
-            (Cursor::Locking { keeper }, _) => Some(stop(0, Some(keeper), Some(ControlStep::Lock))),
+            (Cursor::Locking { keeper }, _) => Some(stop(0, keeper.as_ref(), Some(ControlStep::Lock))),
             (Cursor::ControlStep { step, control }, _) => Some(stop(*step, None, Some(*control))),
             (Cursor::Visiting(Visiting { step, wave: Some(_), .. }), _) => {
                 Some(stop(*step, None, Some(ControlStep::Join)))
@@ -185,8 +205,12 @@ impl Route {
                 let Change { place, step, host, .. } = &self.changes[*change];
                 Some(Stop { undoes: Some(*place), ..stop(*step, Some(host), None) })
             }
-            (Cursor::Finished, _) => None,
+            (Cursor::Finished, _) => self.awaits_verdict().then(|| stop(0, None, Some(ControlStep::Verdict))),
         }
+    }
+
+    fn awaits_verdict(&self) -> bool {
+        self.is_witnessed && !self.is_verdict_confirmed
     }
 
     /// What the clone for this host has yet to do, if there is one.
@@ -273,14 +297,13 @@ impl Route {
     /// How the run ended, once it has.
     pub fn verdict(&self) -> Option<Status> {
         let mut undos = self.changes.iter().filter_map(|change| change.undo);
-        matches!(self.cursor, Cursor::Finished).then(|| match self.ending {
+        let is_in_doubt = |change: &Change| change.is_unaccounted && change.undo.is_none();
+        (matches!(self.cursor, Cursor::Finished) && !self.awaits_verdict()).then(|| match self.ending {
             None => Status::Succeeded,
             _ if undos.clone().any(|undo| undo != Outcome::Undone) => Status::UndoFailed,
             Some((_, Some(Halt::Cancelled))) => Status::Cancelled,
             Some((_, Some(Halt::Expired))) => Status::Expired,
-            _ if undos.next().is_some() && !self.changes.iter().any(|change| change.is_unaccounted) => {
-                Status::RolledBack
-            }
+            _ if undos.next().is_some() && !self.changes.iter().any(is_in_doubt) => Status::RolledBack,
             _ => Status::Failed,
         })
     }

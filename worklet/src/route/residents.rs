@@ -1,5 +1,6 @@
 //! The residents that a run has left on hosts, and when it goes back to them.
 
+use serde::Deserialize as _;
 use serde_json::Value;
 use wvm_types::Name;
 
@@ -15,6 +16,8 @@ pub(crate) struct Resident {
     pub home: Name,
     pub host: Name,
     pub moves: u32,
+    /// The resident's own epoch, as far as the run has followed its restarts.
+    pub restarted_in: i64,
     pub input: Value,
     /// The later steps that it still waits for. Nothing once it has been told that they have finished.
     asleep: Option<Vec<usize>>,
@@ -54,14 +57,26 @@ impl Route {
         let asleep = Some(later).filter(|later| !later.is_empty());
         self.residents.push(Resident {
             step: index,
-            epoch: self.epoch,
+            epoch: self.id_epoch,
             pass,
             home: host.clone(),
             host,
             moves: 0,
+            restarted_in: 0,
             input,
             asleep,
         });
+    }
+
+    pub(super) fn follow_restart(&mut self, record: &Record) {
+        if let (Cursor::Calling { resident, .. }, Ok(Moved { host, moves })) =
+            (&self.cursor, Moved::deserialize(&record.output))
+        {
+            let resident = &mut self.residents[*resident];
+            resident.host = host;
+            resident.moves = moves;
+            resident.restarted_in = record.output["epoch"].as_i64().unwrap_or_default();
+        }
     }
 
     /// The first resident that must be seen to before `then`, if any.

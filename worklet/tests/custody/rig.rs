@@ -52,7 +52,8 @@ impl World for Hosts {
         matching
             .map(|signer| Candidate {
                 identity: signer.identity.clone(),
-                alive: true,
+                is_available: true,
+                is_up: true,
                 interest: [].into(),
                 incarnation: Some(self.incarnation),
             })

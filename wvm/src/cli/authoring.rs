@@ -124,10 +124,14 @@ fn check(path: &Path) -> Result<Checked> {
         let unbuilt = worklet
             .lacks_a_module()
             .then(|| "the names of its own junctions are checked once `wvm build` has built them, and those in a registry at launch".to_owned());
-        ("worklet", worklet.plan.name.clone(), unbuilt.into_iter().chain(worklet.warnings()).collect())
+        (
+            "worklet",
+            worklet.plan.name.clone(),
+            unbuilt.into_iter().chain(worklet.warnings()).chain(worklet.advice()).collect(),
+        )
     } else if is_called(GAUGE_FILE) || has(&["on", "probe", "stream", "rule"]) {
         let files = GaugeFiles::load(path, Own::Skip)?;
-        ("gauge", files.gauge.name.clone(), files.warnings())
+        ("gauge", files.gauge.name.clone(), [files.warnings(), files.advice()].concat())
     } else if is_called(SCHEMA_FILE) || has(&["schema", "uris", "paths", "tags"]) {
         ("schema", BundleFiles::load(path, Own::Skip)?.bundle.listing.name.clone(), Vec::new())
     } else {

@@ -44,6 +44,12 @@ pub struct Resolve {
     /// Set out for that step again, although it may have been done
     #[arg(long, group = "how")]
     retry: bool,
+    /// Go on without the run's witnesses, when no majority of them answers
+    ///
+    /// The host that had the run is then not fenced off. So a change may be made twice, the run may end in two ways, and
+    /// nothing takes it over again.
+    #[arg(long)]
+    force: bool,
     #[command(flatten)]
     remote: Remote,
 }
@@ -57,15 +63,21 @@ impl Resolve {
             matches!(status, Status::InDoubt | Status::Waiting),
             "run {id} is {status}, so there is nothing to resolve"
         );
+        ensure!(!self.force || run.is_witnessed(), "run {id} has no witnesses, so it needs no --force");
         let order = operator.signer().sign(&Resolution {
             run: id,
             point: run.point(),
             host: host.clone(),
             retry: !self.fail,
             at: clock::now(),
+            force: self.force,
         });
         self.remote.output.show(&operator.call(routes::RESOLVE.json(&order)).await?, |ordered| {
-            if !ordered.unreachable.is_empty() {
+            if self.force {
+                paint::warn(format_args!(
+                    "the run has no witnesses any more: a change may be made twice, and nothing takes it over"
+                ));
+            } else if !ordered.unreachable.is_empty() && !run.is_witnessed() {
                 paint::warn(format_args!(
                     "work may be repeated until these hosts hear of it: {}",
                     join(&ordered.unreachable, ", ")

@@ -74,11 +74,13 @@ impl Plan {
         let whole = json!({"name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned});
         self.remote.output.show(&whole, |_| {
             println!("{}  expires after {}", paint::bold(&worklet.plan.name), worklet.plan.expires);
-            worklet
-                .plan
-                .lock
-                .iter()
-                .for_each(|lock| println!("  holds the lock {}, which {} keeps", lock.name, lock.keeper));
+            if let Some(lock) = &worklet.plan.lock {
+                let verb = if lock.sole_keeper().is_some() { "keeps" } else { "keep" };
+                println!("  holds the lock {}, which {} {verb}", lock.name, join(lock.keepers.iter(), ", "));
+            }
+            if worklet.plan.has_witnesses() {
+                println!("  its witnesses take it over if no host has it for {}", worklet.plan.takeover_after);
+            }
             planned.iter().for_each(|step| print(step, &members));
         })
     }

@@ -21,6 +21,9 @@ pub fn heading(run: &Report) {
         dim(format_args!("from {}, signed by {}", run.origin, run.signer))
     );
     run.parent.iter().for_each(|parent| println!("  {}", dim(format_args!("a child of run {parent}"))));
+    if !run.witnesses.is_empty() {
+        println!("  {}", dim(format_args!("witnessed by {}", join(&run.witnesses, ", "))));
+    }
     if let Some(rerun) = &run.rerun {
         println!("  {}", dim(printable(&format!("a rerun of {}, from step {}", rerun.of, rerun.from))));
     }
@@ -87,6 +90,9 @@ pub fn record(record: &Record) {
         let times = if call.count > 1 { format!(" ({} times)", call.count) } else { String::new() };
         match call.result {
             CallResult::Withheld => detail("would change: ", &format!("{}{times}", call.capability)),
+            CallResult::Unfinished if call.changed() => {
+                detail("may have changed: ", &format!("{}{times}", call.capability))
+            }
             CallResult::Done if call.changed() => detail("changed: ", &format!("{}{times}", call.capability)),
             _ => {}
         }
@@ -96,6 +102,9 @@ pub fn record(record: &Record) {
     editor.iter().for_each(|editor| detail("by: ", editor));
     record.children.iter().for_each(|child| detail("child: ", &format!("run {child}")));
     record.error.iter().for_each(|error| detail("error: ", error));
+    if record.is_unaccounted {
+        detail("note: ", "it may have changed its host, and how that ended is unknown");
+    }
     record.notes.iter().for_each(|note| detail("note: ", note));
     if !record.logs.is_empty() {
         detail("log: ", &record.logs.join("\n"));
@@ -111,6 +120,7 @@ pub fn record(record: &Record) {
     };
     let output = match &record.output {
         Value::Null => String::new(),
+        _ if matches!(record.control, Some(ControlStep::Takeover | ControlStep::Restart)) => String::new(),
         _ if editor.is_some() || !record.children.is_empty() => String::new(),
         Value::Object(fields) => {
             let is_answer = record.calls.iter().count() == 1;

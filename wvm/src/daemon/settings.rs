@@ -125,8 +125,8 @@ impl Settings {
             flags: MemberFlags {
                 interest: file.interest.to_vec().into(),
                 brokered: fixed.nats.is_some(),
-                draining: false,
                 enrols: authority.is_some(),
+                ..MemberFlags::default()
             },
             authority: authority.map(Arc::new),
             machine: adapters.clone(),
