@@ -73,3 +73,15 @@ pub async fn missing_bindings(node: Shared, body: Body) -> Result<Json<Option<Do
     let comparison = read_json(body, "the list of bindings", limits::PAGE_BYTES).await?;
     Ok(Json(node.replicated_map().missing_bindings(comparison)?))
 }
+
+pub async fn take_host_records(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let records = read_json(body, "the records", 2 * limits::PAGE_BYTES).await?;
+    let host_records = node.replicated_map().host_records().clone();
+    whole(&node, async move { host_records.receive(records, &caller.identity.name).await }).await
+}
+
+pub async fn take_hub_copy(node: Shared, Extension(caller): Extension<Caller>, body: Body) -> Result<()> {
+    let copy = read_json(body, "the copy", limits::HUB_COPY_BYTES).await?;
+    let is_kept = node.hub_copies().keep(copy, &caller.identity).await?;
+    is_kept.then_some(()).ok_or_else(|| crate::forbid("this host has no such gauge, or the sender cannot be its hub"))
+}

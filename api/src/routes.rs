@@ -120,6 +120,8 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(peer::NEW_EPOCH, replication::take_epoch);
     all.add(peer::AMEND, replication::take_amendment);
     all.add(peer::AWAIT_ENDINGS, replication::take_asking);
+    all.add(peer::PUSH_HOST_RECORDS, replication::take_host_records);
+    all.add(peer::HUB_COPY, replication::take_hub_copy);
     all.add(peer::SUMMARIES, replication::summaries);
     all.add(peer::MISSING, replication::missing);
     all.add(peer::NUDGE, replication::nudge);

@@ -10,7 +10,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
-use wvm_gauges::{Alias, Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
+use wvm_gauges::{Alias, Audience, Crossing, Gauge, Graph, Host, Launch, Placed, RunState, Signal};
 use wvm_node::{Guests as _, Limits, sealed::Sealed};
 use wvm_sandbox::Sandbox;
 use wvm_types::{Digest, Event, Identity, Name, Object, Problems, RunId, Span, Time, limits, text::hint};
@@ -89,8 +89,8 @@ impl Host for Outside<'_> {
         Vec::new()
     }
 
-    fn is_in_flight(&self, run: RunId) -> bool {
-        self.runs.get(&run).is_some_and(|ends| self.now < *ends)
+    fn run_state(&self, run: RunId) -> RunState {
+        if self.runs.get(&run).is_some_and(|ends| self.now < *ends) { RunState::InFlight } else { RunState::Ended }
     }
 
     fn is_silenced(&self, _: &Name, _: &Name, _: &str) -> bool {

@@ -139,9 +139,12 @@ impl Gauge {
 
     /// The one of these hosts that every other would choose for this gauge. Taking another away does not change it.
     pub fn elect<'a>(&self, hosts: impl IntoIterator<Item = &'a Name>) -> Option<&'a Name> {
-        hosts
-            .into_iter()
-            .max_by_key(|host| Digest::of_parts(&[self.name.as_str().as_bytes(), host.as_str().as_bytes()]))
+        hosts.into_iter().max_by_key(|host| self.claim_of(host))
+    }
+
+    /// The host with the greatest claim is elected.
+    pub fn claim_of(&self, host: &Name) -> Digest {
+        Digest::of_parts(&[self.name.as_str().as_bytes(), host.as_str().as_bytes()])
     }
 }
 

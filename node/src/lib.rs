@@ -51,7 +51,7 @@ pub use self::{
     deployments::Deployments,
     env::{Clock, Env, Reading, Tasks},
     events::{AlertClaims, Events},
-    gauges::{Broker, Gauges, Outbox, PARCEL_BYTES, Parcel, Subscribers},
+    gauges::{Broker, Gauges, HubCopies, Outbox, PARCEL_BYTES, Parcel, Subscribers},
     guests::{Guest, Guests},
     journal::Journal,
     machine::Machine,

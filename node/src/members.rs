@@ -13,7 +13,10 @@ use anyhow::{Context as _, Result, bail, ensure};
 use bytes::Bytes;
 use http::Method;
 use rand::{SeedableRng as _, rngs::StdRng};
-use tokio::sync::{Semaphore, mpsc};
+use tokio::{
+    sync::{Semaphore, mpsc},
+    time::Instant,
+};
 use tracing::{debug, error};
 use wvm_fleet::{Announcement, GOSSIP_PATH, Member, MemberFlags, Membership, Moment, Outgoing, Swim, SwimInput};
 use wvm_store::{MemberRow, Write};
@@ -27,6 +30,22 @@ const QUEUE: usize = 256;
 const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 
+/// Gossip has something to do every second or so. A silence of this length means that the whole daemon was not running.
+const STALL: Duration = Duration::from_secs(4);
+
+/// Counts the times that this daemon has been paused for long enough that others may have stood in for it.
+#[derive(Default)]
+pub(crate) struct Stalls(parking_lot::Mutex<(u64, Option<Instant>)>);
+
+impl Stalls {
+    /// Notes that the daemon is running now, and gives the count.
+    pub fn count(&self) -> u64 {
+        let (count, seen) = &mut *self.0.lock();
+        *count += u64::from(seen.replace(Instant::now()).is_some_and(|seen| seen.elapsed() > STALL));
+        *count
+    }
+}
+
 pub struct Members {
     env: Arc<Env>,
     trust: Arc<Trust>,
@@ -39,6 +58,7 @@ pub struct Members {
     is_draining: AtomicBool,
     incarnation: Incarnation,
     copies: Copies,
+    pub(crate) stalls: Arc<Stalls>,
 }
 
 impl Members {
@@ -62,6 +82,7 @@ impl Members {
             is_draining: is_draining.into(),
             incarnation: basics.journal.read(|journal| journal.incarnation())?,
             copies: Copies::new(basics),
+            stalls: Arc::default(),
             inbox,
         };
         Ok((Arc::new(members), inputs))
@@ -156,6 +177,7 @@ impl Members {
 
     async fn gossip(self: Arc<Self>, mut swim: Box<Swim>, mut inputs: mpsc::Receiver<SwimInput>) {
         loop {
+            self.stalls.count();
             for outgoing in swim.take_outgoing() {
                 self.send(outgoing);
             }

@@ -49,6 +49,9 @@ pub const MISSING: Route<(), Holdings, Vec<Replica>> = post("/peer/v1/map/missin
 /// Says that the caller has a document which it could not push, so that the host compares its map with the caller's.
 pub const NUDGE: Route<(), (), Empty> = post("/peer/v1/map/nudges");
 
+pub const PUSH_HOST_RECORDS: Route<(), Vec<Signed>, Empty> = post("/peer/v1/host-records");
+pub const HUB_COPY: Route<(), HubCopy, Empty> = post("/peer/v1/hub-copies");
+
 pub const RESIDENTS: Route<ResidentQuery, (), Vec<Resident>> = get("/peer/v1/residents");
 pub const ORDER_RESIDENT: Route<(), Signed, Option<Resident>> = post("/peer/v1/residents");
 /// Hands a resident over. The body is its snapshot.
@@ -90,6 +93,16 @@ pub struct Daemon {
     pub address: String,
     /// When it joined the fleet. There is no time if it has yet to.
     pub joined: Option<Time>,
+}
+
+/// What a gauge's hub has of its streams and counts, for a host that would take its place.
+#[derive(Serialize, Deserialize)]
+pub struct HubCopy {
+    pub gauge: Name,
+    /// Whether the sender has just ceased to be the hub.
+    pub is_last: bool,
+    /// The part, the name and the JSON of each row.
+    pub rows: Vec<(String, String, Box<RawValue>)>,
 }
 
 /// Whom a hand-over is meant for. A later incarnation cannot say whether an earlier one took it.

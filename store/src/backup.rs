@@ -19,9 +19,9 @@ pub fn copy(journal: &Path, to: &Path) -> Result<()> {
 /// Readies a copy to be moved to `journal`. All that it has in custody is put in doubt, and the count of that is given.
 pub fn prepare_restore(copy: &Path, journal: &Path, now: Time) -> Result<usize> {
     let db = opening::writer(copy, Arc::default())?;
-    let in_doubt = Transaction::new(&db, now).reincarnate(None)?;
+    let in_doubt = Transaction::new(&db, now).note_rollback("it was restored from a backup")?;
     opening::close(db)?;
-    // The journal goes back on purpose, so that is not reported as a loss.
+    // The loss is recorded already, and the start is not to find it a second time.
     if high_water::path(journal).exists() {
         std::fs::remove_file(high_water::path(journal))?;
     }

@@ -91,6 +91,11 @@ pub enum Write {
     /// Adds a record, and conflicts if its topic has one of that key.
     AddRecord(TopicRecord),
     ChangeRecords(RecordChange),
+    /// Removes all of a topic's records but the `count` that are to be kept the longest.
+    KeepLatestRecords {
+        topic: String,
+        count: u32,
+    },
     /// Wakes whoever waits on a topic, or is about to.
     Touch(String),
     /// Adds a message after those that wait for a resident, and an empty receipt for it.
@@ -277,6 +282,7 @@ impl<'a> Transaction<'a> {
             Write::AddRecord(record) => self.add_record(&record),
             Write::ChangeRecords(RecordChange::Put(record)) => self.put_record(&record),
             Write::ChangeRecords(RecordChange::Remove(topic, prefix)) => self.remove_records(topic, &prefix),
+            Write::KeepLatestRecords { topic, count } => self.keep_latest_records(&topic, count),
             Write::Touch(topic) => self.touch(topic),
             Write::QueueMessage { resident, receipt, body, keep_until } => {
                 self.queue_message(resident, receipt, body, keep_until)

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 use rusqlite::{Connection, TransactionBehavior};
-use tracing::warn;
+use tracing::{error, warn};
 use wvm_types::Time;
 
 use crate::{
@@ -98,7 +98,8 @@ impl WritingThread {
         let mut transaction = Transaction::new(&sql_transaction, now);
         transaction.interrupt_audit()?;
         if let Some(reason) = high_water.check(transaction.reader().position()?) {
-            transaction.note_rollback(&reason)?;
+            let in_doubt = transaction.note_rollback(&reason)?;
+            error!(in_doubt, "the journal has lost data: {reason}");
         }
         for table in checksums::TABLES.iter().filter(|_| opening::is_quick_to_check(path)) {
             transaction.set_aside_damaged(table)?;

@@ -40,6 +40,7 @@ pub use self::{
         dead_letters::DeadLetterRow,
         events::event_identity,
         gauges::StateRow,
+        journal::RESTORED_ROW,
         launches::RuleLaunch,
         leases::Lease,
         losses::Loss,

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 use wvm::{local::Fleet, operator::Operator};
 use wvm_author::{GaugeFiles, Own};
 use wvm_fleet::{Authority, Enrolment, clock, new_key};
-use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, Signal};
+use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, Placed, RunState, Signal};
 use wvm_protocol::{ByHost, Gauges, HostGraph, routes};
 use wvm_types::{Digest, Event, Identity, Name, Problems, RunId, Span, Time};
 use wvm_worklet::Cause;
@@ -57,8 +57,8 @@ impl Host for Bare {
         Vec::new()
     }
 
-    fn is_in_flight(&self, _: RunId) -> bool {
-        false
+    fn run_state(&self, _: RunId) -> RunState {
+        RunState::Ended
     }
 
     fn is_silenced(&self, _: &Name, _: &Name, _: &str) -> bool {

@@ -250,6 +250,14 @@ impl TestFleet {
         self.await_exit(name);
     }
 
+    /// Starts a host that is not running with its key and no journal.
+    pub fn rebuild(&mut self, name: &str) {
+        for file in ["journal.db", "journal.db-wal", "journal.db-shm", "last-commit"] {
+            fs::remove_file(self.path(&format!("{name}/state/{file}"))).unwrap();
+        }
+        self.start(name);
+    }
+
     pub fn await_exit(&self, name: &str) {
         let lock = File::open(self.path(&format!("{name}/state/daemon.pid"))).unwrap();
         wait_for("the daemon to go", || {

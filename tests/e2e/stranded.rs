@@ -1,7 +1,5 @@
 //! Runs whose custodian is down or has been rebuilt.
 
-use std::fs;
-
 use serde_json::Value;
 use wvm::local::free_port;
 
@@ -70,10 +68,7 @@ fn a_run_on_a_rebuilt_host_is_in_doubt_and_cancelling_it_does_not_exit_0() {
     let id = fleet.launch(&waiting_on("rebuilt"));
     fleet.await_waiting(&id, "go");
     fleet.kill("rebuilt");
-    for file in ["journal.db", "journal.db-wal", "journal.db-shm", "last-commit"] {
-        fs::remove_file(fleet.path(&format!("rebuilt/state/{file}"))).unwrap();
-    }
-    fleet.start("rebuilt");
+    fleet.rebuild("rebuilt");
 
     wait_for("the list to say so", || {
         unfinished(&fleet, "a")[0]["waiting_for"] == "`wvm resolve`, since rebuilt had it last and has lost it"

@@ -190,6 +190,11 @@ pub const LONGEST_SILENCE: Span = Span::days(30);
 pub const OPERATOR_TIMEOUT: Span = Span::seconds(10);
 pub const KEY_BYTES: usize = 256;
 pub const KEY_EPISODES: usize = 64;
+/// The records of rules' keys that hosts keep for each other: how many, and the size of one.
+pub const HOST_RECORDS: u32 = 20_000;
+pub const HOST_RECORD_BYTES: usize = 64 * KIB;
+/// The rows that a hub copies to the hosts that would take its place.
+pub const HUB_COPY_BYTES: usize = 16 * MIB;
 pub const RATE_COUNT: u32 = 1_000_000;
 pub const SHORTEST_PERIOD: Span = Span::millis(50);
 

@@ -20,6 +20,8 @@ struct Feed {
     is_foreign: bool,
     /// Whether some may be samples or alerts.
     is_lasting: bool,
+    /// Whether some may be alerts, or be made of those. An alert may come to any host of a gauge.
+    has_alerts: bool,
 }
 
 struct Builder<'a> {
@@ -40,7 +42,14 @@ impl Graph {
         let gained = self.hand_over(gauges, host);
         let old = std::mem::take(&mut self.nodes).into_iter().map(|node| (node.id.clone(), node)).collect();
         let placed = gauges.iter().map(|placed| (placed.gauge.name.clone(), placed.clone())).collect();
-        *self = Self { gauges: placed, strays: self.strays, tickets: self.tickets, ..Self::new(self.me.clone()) };
+        let unwritten = std::mem::take(&mut self.unwritten);
+        *self = Self {
+            gauges: placed,
+            unwritten,
+            strays: self.strays,
+            tickets: self.tickets,
+            ..Self::new(self.me.clone())
+        };
         let (places, feeds, ways) = Default::default();
         let mut builder = Builder { graph: self, host, old, places, feeds, nesting: 0, ways };
         for placed in gauges {
@@ -51,7 +60,7 @@ impl Graph {
             (0..gauge.rules.len()).for_each(|index| builder.rule(placed, index));
         }
         taps.iter().for_each(|tap| builder.tap(tap));
-        gained.iter().for_each(|gauge| self.start_afresh(gauge, host.now()));
+        gained.iter().for_each(|gauge| self.take_up(gauge, host));
     }
 }
 
@@ -139,6 +148,7 @@ impl Builder<'_> {
     fn merge(&mut self, feeds: &[Feed], user: &str) -> Feed {
         let any = |is: fn(&Feed) -> bool| feeds.iter().any(is);
         let merged = Feed {
+            has_alerts: feeds.iter().any(|feed| feed.has_alerts),
             node: None,
             at_hub: any(|it| it.at_hub),
             is_foreign: any(|it| it.is_foreign),
@@ -189,7 +199,7 @@ impl Builder<'_> {
         }
         let label = format!("from all hosts, for {gauge} {part}");
         let node = self.runs(placed, true).then(|| self.entry(Entry::Inlet(gauge, part), label, user));
-        Feed { node, at_hub: true, is_foreign: false, is_lasting: true }
+        Feed { node, at_hub: true, is_foreign: false, is_lasting: true, ..feed }
     }
 
     fn runs(&self, placed: &Placed, at_hub: bool) -> bool {
@@ -198,6 +208,7 @@ impl Builder<'_> {
 
     fn source(&mut self, placed: Option<&Placed>, source: &Source, user: &str) -> Feed {
         let foreign = Feed {
+            has_alerts: *source == Source::Alerts,
             is_foreign: true,
             is_lasting: !matches!(source, Source::Events | Source::Messages),
             ..Feed::default()
@@ -212,7 +223,7 @@ impl Builder<'_> {
             }
             (_, Some(placed)) if !placed.runs_here => foreign,
             (Source::Part(..), _) => match self.part(source) {
-                Some(feed) => Feed { node: feed.node, ..foreign },
+                Some(feed) => Feed { node: feed.node, has_alerts: feed.has_alerts, ..foreign },
                 None => (self.complain(user, format!("there is no {source}, or it leads back here")), foreign).1,
             },
             _ => Feed { node: Some(self.entry(Entry::Source(source.clone()), source.to_string(), user)), ..foreign },
@@ -281,7 +292,8 @@ impl Builder<'_> {
         (id, table, user): (&Name, &str, &str),
     ) -> Feed {
         let (gauge, at_hub) = (&placed.gauge.name, inputs.iter().any(|feed| feed.at_hub));
-        let feed = Feed { at_hub, is_lasting: true, ..Feed::default() };
+        let has_alerts = inputs.iter().any(|feed| feed.has_alerts);
+        let feed = Feed { at_hub, has_alerts, is_lasting: true, ..Feed::default() };
         if !self.runs(placed, at_hub) {
             return feed;
         }
@@ -342,8 +354,9 @@ impl Builder<'_> {
         });
         problem.into_iter().for_each(|why| self.complain(user, why));
         self.connect(&feeds, node, rule.only_type().filter(|_| feeds.iter().all(|feed| !feed.is_lasting)));
-        if let Kind::Rule(_, place) = &mut self.graph.nodes[node].kind {
+        if let Kind::Rule(memory, place) = &mut self.graph.nodes[node].kind {
             *place = index;
+            memory.is_fleets = rule.reach == Reach::Fleet || feeds.iter().any(|feed| feed.has_alerts);
         }
         (self.graph.nodes[node].part, self.graph.nodes[node].is_at_hub) = (Some(part), rule.reach == Reach::Fleet);
         self.graph.entries.extend(feeds.is_empty().then(|| (Entry::Called(gauge.clone(), rule.id.clone()), node)));
@@ -365,7 +378,7 @@ impl Builder<'_> {
 }
 
 /// Gives what went wrong, if anything.
-fn restore(kind: &mut Kind, rows: &[(String, Vec<u8>)]) -> Option<String> {
+pub(super) fn restore(kind: &mut Kind, rows: &[(String, Vec<u8>)]) -> Option<String> {
     let mut problem = None;
     kind.each_store(&mut |store| {
         for why in rows.iter().filter_map(|(row, json)| store.restore(row, json).err()) {

@@ -1,14 +1,23 @@
-//! A hub keeps its state through a restart, unless another has stood in for it. Then it could take up half a
-//! match whose other half went there, and find an absence that is none.
+//! A host that becomes a gauge's hub goes on from a recent copy of the last hub's streams and counts.
+//!
+//! Sequences and heartbeats start afresh. A copy may have half a match whose other half was lost with the hub, and they
+//! would then find an absence that is none.
 
 use serde_json::Value;
 use wvm_types::{Name, Time};
 
 use super::{
     Crossing, Entry, Graph, Placed, Target,
-    node::{Kind, Owner},
+    build::restore,
+    node::{Kind, Node, Owner},
 };
 use crate::{Host, Nature, Signal};
+
+impl Node {
+    fn is_at_hub_of(&self, gauge: &Name) -> bool {
+        self.is_at_hub && matches!(&self.owner, Some(Owner::Gauge(owner)) if owner.name == *gauge)
+    }
+}
 
 impl Graph {
     /// Tells the new hub of each gauge whose events this host has been taking. Gives the gauges that it now takes over.
@@ -32,13 +41,41 @@ impl Graph {
         gained
     }
 
-    pub(super) fn start_afresh(&mut self, gauge: &Name, now: Time) {
+    /// The parts of a gauge whose rows its next hub needs, if this host has been taking its events as its hub.
+    pub fn parts_to_copy(&self, gauge: &Name) -> Vec<String> {
+        let has_taken = self.nodes.iter().any(|node| node.is_at_hub_of(gauge) && node.counts.taken > 0);
+        if has_taken { self.copied_parts(gauge) } else { Vec::new() }
+    }
+
+    fn copied_parts(&self, gauge: &Name) -> Vec<String> {
+        let is_copied = |node: &&Node| {
+            node.is_at_hub_of(gauge) && matches!(&node.kind, Kind::Operator(operator, _) if operator.is_copied())
+        };
+        self.nodes.iter().filter(is_copied).filter_map(|node| node.part.clone()).collect()
+    }
+
+    /// Replaces what this host had of a gauge as its hub with the latest copy from another, or else with nothing.
+    pub fn take_up(&mut self, gauge: &Name, host: &dyn Host) {
+        self.start_afresh(gauge, host.now());
+        self.unwritten = self.changes();
+        let parts = self.copied_parts(gauge);
+        let copy = Vec::from_iter(host.hub_copy(gauge).into_iter().filter(|row| parts.contains(&row.part)));
+        for node in self.nodes.iter_mut().filter(|node| node.is_at_hub_of(gauge)) {
+            let its = copy.iter().filter(|row| Some(&row.part) == node.part.as_ref());
+            let rows = Vec::from_iter(its.filter_map(|row| Some((row.row.clone(), row.json.clone()?))));
+            if let Some(why) = restore(&mut node.kind, &rows) {
+                self.problems.push((gauge.clone(), why));
+            }
+            if let (Kind::Operator(operator, _), [_, ..]) = (&mut node.kind, &rows[..]) {
+                operator.resume(host.now());
+            }
+        }
+        self.unwritten.extend(copy);
+    }
+
+    fn start_afresh(&mut self, gauge: &Name, now: Time) {
         let hosts = self.gauges.get(gauge).map_or(&[][..], |placed| &placed.hosts);
-        for node in self
-            .nodes
-            .iter_mut()
-            .filter(|it| it.is_at_hub && matches!(&it.owner, Some(Owner::Gauge(it)) if it.name == *gauge))
-        {
+        for node in self.nodes.iter_mut().filter(|node| node.is_at_hub_of(gauge)) {
             match &mut node.kind {
                 Kind::Operator(operator, _) => {
                     operator.each_store(&mut |store| store.clear());

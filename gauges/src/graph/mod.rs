@@ -119,12 +119,14 @@ pub struct Graph {
     /// The events that came for a part which is no more.
     pub strays: u64,
     tickets: u64,
+    /// The rows that are to be committed before any that the nodes have changed since.
+    unwritten: Vec<Row>,
 }
 
 impl Graph {
     pub fn new(me: Name) -> Self {
         let (nodes, wiring, entries, outputs, gauges, problems) = Default::default();
-        Self { me, nodes, wiring, entries, outputs, gauges, problems, strays: 0, tickets: 0 }
+        Self { me, nodes, wiring, entries, outputs, gauges, problems, strays: 0, tickets: 0, unwritten: Vec::new() }
     }
 
     /// Takes an alert or an event from outside any gauge.
@@ -153,7 +155,7 @@ impl Graph {
         for target in targets {
             match &target {
                 Target::Tap(id) => host.show(id, &signal.event),
-                Target::Handover { gauge } => self.start_afresh(gauge, host.now()),
+                Target::Handover { gauge } => self.take_up(gauge, host),
                 Target::Alert { gauge } => self.take(signal.clone(), Audience::Only(gauge), host),
                 Target::Inlet { gauge, part, .. } => {
                     let hub =
@@ -190,6 +192,17 @@ impl Graph {
         })?;
         node.counts.taken += 1;
         node.judge(&self.me, host).map_or(Ok(None), |mut judge| judge.call(signal))
+    }
+
+    /// Has a rule take in what another host has done about one of its keys.
+    pub fn refresh(&mut self, (gauge, part): (&Name, &str), key: &str, host: &mut dyn Host) {
+        let is_its = |node: &&mut Node| {
+            node.part.as_deref() == Some(part)
+                && matches!(&node.owner, Some(Owner::Gauge(owner)) if owner.name == *gauge)
+        };
+        if let Some(mut judge) = self.nodes.iter_mut().find(is_its).and_then(|node| node.judge(&self.me, host)) {
+            judge.refresh(key);
+        }
     }
 
     /// Keeps windows, cooldowns and budgets as long as they were, after the wall clock has been set.
@@ -243,7 +256,7 @@ impl Graph {
 
     /// The rows to write or to remove since the last call, in the commit of all that was asked of the host.
     pub fn changes(&mut self) -> Vec<Row> {
-        let (mut rows, mut changes) = (Vec::new(), Vec::new());
+        let (mut rows, mut changes) = (std::mem::take(&mut self.unwritten), Vec::new());
         for node in &mut self.nodes {
             node.kind.each_store(&mut |store| store.changes(&mut changes));
             if let (Some(Owner::Gauge(gauge)), Some(part)) = (&node.owner, &node.part) {

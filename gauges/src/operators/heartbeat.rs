@@ -71,6 +71,10 @@ impl Pulse {
 }
 
 impl Operator for Heartbeat {
+    fn is_copied(&self) -> bool {
+        false
+    }
+
     fn observe(&mut self, _: usize, signal: &Signal, at: &mut Moment<'_>) -> Result<(), String> {
         let key = if self.key.is_some() { signal.key(self.key.as_ref(), at.now)? } else { signal.host().into() };
         self.keys.update(&key, |pulse| {

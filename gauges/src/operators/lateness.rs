@@ -62,6 +62,10 @@ impl Operator for Reordered {
         self.inner.resume(now);
     }
 
+    fn is_copied(&self) -> bool {
+        self.inner.is_copied()
+    }
+
     fn expect(&mut self, hosts: &[Name], now: Time) {
         self.inner.expect(hosts, now);
     }

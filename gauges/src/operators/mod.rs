@@ -47,6 +47,11 @@ pub(crate) trait Operator: Send {
     /// Its rows have been restored, and it has seen nothing for a while.
     fn resume(&mut self, _now: Time) {}
 
+    /// Whether a new hub may go on from a copy of its rows, which lacks the latest events.
+    fn is_copied(&self) -> bool {
+        true
+    }
+
     /// The hosts whose events come to it.
     fn expect(&mut self, _hosts: &[Name], _now: Time) {}
 

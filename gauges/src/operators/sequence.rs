@@ -108,6 +108,10 @@ impl Sequence {
 }
 
 impl Operator for Sequence {
+    fn is_copied(&self) -> bool {
+        false
+    }
+
     fn observe(&mut self, port: usize, signal: &Signal, at: &mut Moment<'_>) -> Result<(), String> {
         let mut outcome = Ok(());
         // The last step first, so that one event moves a match on by one step only.

@@ -17,6 +17,13 @@ impl Firings {
         self.0.iter().filter(|(time, _)| *time + rate.per > now).map(|(_, count)| count).sum()
     }
 
+    /// The firings of others that this does not count. After a restore, it counts some of its host's earlier ones.
+    pub fn lacking<'a>(&self, others: impl Iterator<Item = &'a Self>) -> Self {
+        let mut lacking = Vec::from_iter(others.flat_map(|other| &other.0).filter(|it| !self.0.contains(it)).copied());
+        lacking.sort();
+        Self(lacking.into())
+    }
+
     pub fn is_spent(&self, rate: Rate, now: Time) -> bool {
         self.used(rate, now) >= rate.count
     }

@@ -19,13 +19,15 @@ use crate::{
 /// How long an alert is remembered after it was last sent, if it is never resolved.
 const FORGET_OPEN: Span = Span::days(7);
 /// How long a resolved alert is remembered, in case a replica that lags still sends it as firing.
-const FORGET_RESOLVED: Span = Span::minutes(5);
+pub(super) const FORGET_RESOLVED: Span = Span::minutes(5);
 
 pub(crate) struct Memory {
     pub keys: Store<Key>,
     /// It has one row, with no name.
     pub whole: Store<Whole>,
     pub notes: Notes,
+    /// Whether other hosts judge the same keys, as with alerts and on a hub.
+    pub is_fleets: bool,
 }
 
 /// What is only for people, and starts afresh with the daemon.
@@ -63,6 +65,9 @@ impl Keyed for Whole {
 pub(crate) struct Key {
     pub episodes: BTreeMap<String, Episode>,
     pub firings: Firings,
+    /// Those of other hosts, as they were when the key was last judged.
+    #[serde(skip)]
+    pub elsewhere: Firings,
     /// Whether it has been announced that the budget is spent.
     pub exhausted: bool,
     pub last_run: Option<RunId>,
@@ -93,7 +98,11 @@ pub(crate) struct Episode {
 
 impl Keyed for Key {
     fn is_blank(&self) -> bool {
-        self.episodes.is_empty() && self.queue.is_empty() && self.firings.latest().is_none()
+        self.episodes.is_empty()
+            && self.queue.is_empty()
+            && self.firings.latest().is_none()
+            && self.recovery.is_none()
+            && !self.exhausted
     }
 
     fn follow_clock(&mut self, step: ClockStep) {
@@ -137,6 +146,15 @@ impl fmt::Display for AlertId {
 }
 
 impl Key {
+    /// How much of its budget it has used, here and elsewhere.
+    pub(super) fn used(&self, budget: Rate, now: Time) -> u32 {
+        self.firings.used(budget, now).saturating_add(self.elsewhere.used(budget, now))
+    }
+
+    pub(super) fn last_fired(&self) -> Option<Time> {
+        self.firings.latest().max(self.elsewhere.latest())
+    }
+
     /// Ends every episode of an alert that began no later than this one, and says whether any had been acted on. An alert
     /// that clears and fires again between two notifications is resolved only under its later start.
     pub(super) fn resolve(&mut self, alert: &AlertId, now: Time) -> bool {
@@ -174,8 +192,8 @@ impl Key {
         if self.episodes.is_empty()
             && self.queue.is_empty()
             && self.recovery.is_none()
-            && self.firings.latest().is_some_and(|latest| now >= latest + rest)
-            && !self.last_run.is_some_and(|run| host.is_in_flight(run))
+            && self.last_fired().is_some_and(|latest| now >= latest + rest)
+            && !self.last_run.is_some_and(|run| host.run_state(run).is_in_flight())
         {
             *self = Self::default();
         }
@@ -206,7 +224,7 @@ pub struct Summary {
 
 impl Default for Memory {
     fn default() -> Self {
-        Self { keys: Store::new('='), whole: Store::new('*'), notes: Notes::default() }
+        Self { keys: Store::new('='), whole: Store::new('*'), notes: Notes::default(), is_fleets: false }
     }
 }
 
@@ -225,9 +243,9 @@ impl Memory {
         Summary {
             tripped: tripped.clone().count(),
             tripped_keys: tripped.take(10).map(|(name, _)| name.to_string()).collect(),
-            exhausted: self.keys.iter().filter(|(_, key)| key.firings.is_spent(rule.budget, now)).count(),
+            exhausted: self.keys.iter().filter(|(_, key)| key.used(rule.budget, now) >= rule.budget.count).count(),
             budget: rule.budget,
-            spent: self.keys.iter().map(|(_, key)| key.firings.used(rule.budget, now)).max().unwrap_or(0),
+            spent: self.keys.iter().map(|(_, key)| key.used(rule.budget, now)).max().unwrap_or(0),
             breaker_open: whole.is_some_and(|whole| whole.firings.is_spent(rule.breaker, now)),
             dispatched: whole.map_or(0, |whole| whole.dispatched),
             shadow: rule.is_shadow,

@@ -3,23 +3,25 @@
 mod actions;
 mod firings;
 mod memory;
+mod shared;
 mod spec;
 
 use std::sync::Arc;
 
 use serde_json::json;
 use wvm_jacket::Expression;
-use wvm_types::{Name, Rate, RunId, Span, Time, limits};
+use wvm_types::{Name, Rate, RunId, Span, Time, limits, text::printable};
 
 use self::{
     actions::Actions,
     memory::{AlertId, Episode, Key, Notes, Whole},
 };
-use crate::{Host, Nature, Signal, Source, operators::Recipe, source::Reach, stage::Stage};
+use crate::{Host, Nature, RunState, Signal, Source, operators::Recipe, source::Reach, stage::Stage};
 
 pub use actions::Launch;
 pub(crate) use memory::Memory;
 pub use memory::Summary;
+pub use shared::{KeyId, KeyRecord, KeyRecords};
 pub(crate) use spec::RuleSpec;
 
 /// The bounds on how soon a key looks again whether its run has ended.
@@ -106,13 +108,42 @@ impl Rule {
 }
 
 impl Judge<'_> {
+    /// Whether the fleet keeps records of the rule's keys. A host's own keys are kept in case it is rebuilt or restored,
+    /// unless all that it could forget is that it has raised an event.
+    fn is_shared(&self) -> bool {
+        self.memory.is_fleets || self.rule.cooldown.is_some() || self.rule.actions.dispatches()
+    }
+
+    /// What the fleet knows of a key.
+    fn records(&self, key: &str) -> Option<KeyRecords> {
+        let host = (!self.memory.is_fleets).then_some(self.me);
+        self.is_shared()
+            .then(|| self.host.key_records(KeyId { gauge: self.gauge, part: &self.rule.part(), host, key }))?
+    }
+
     fn at_key<R>(&mut self, name: &str, act: impl FnOnce(&mut Firing<'_>) -> R) -> R {
+        let records = self.records(name);
         let Self { rule, gauge, me, memory, host } = self;
-        let Memory { keys, whole, notes } = memory;
+        let Memory { keys, whole, notes, is_fleets } = memory;
         keys.update(name, |key| {
-            key.forget(*host, rule.budget.per.max(rule.cooldown.unwrap_or_default()));
-            whole.update("", |whole| act(&mut Firing { rule, gauge, me, name, key, whole, notes, host: *host }))
+            let rest = rule.budget.per.max(rule.cooldown.unwrap_or_default());
+            key.forget(*host, rest);
+            let sharing = records.map(|records| records.apply_to(key, host.now()));
+            let result =
+                whole.update("", |whole| act(&mut Firing { rule, gauge, me, name, key, whole, notes, host: *host }));
+            if let Some(record) = sharing.and_then(|sharing| sharing.finish(key, host.now())) {
+                let id = KeyId { gauge, part: &rule.part(), host: (!*is_fleets).then_some(me), key: name };
+                host.share_key(id, record, rest);
+            }
+            result
         })
+    }
+
+    /// Takes in what another host has done about a key that this one has too.
+    pub fn refresh(&mut self, name: &str) {
+        if self.memory.keys.get(name).is_some() {
+            self.at_key(name, |_| ());
+        }
     }
 
     pub fn observe(&mut self, signal: &Signal) -> Result<(), String> {
@@ -132,7 +163,10 @@ impl Judge<'_> {
             (Err(_), Ok(name)) if resolved => (false, name),
             (Err(why), _) | (_, Err(why)) => return Err(why),
         };
-        if holds || self.memory.keys.get(&name).is_some() && !self.is_an_echo(signal) {
+        // The trouble that this ends may be one that another host, or an earlier incarnation, has fired for.
+        let is_known =
+            || self.memory.keys.get(&name).is_some() || self.records(&name).is_some_and(|it| it.has_open_episode());
+        if holds || !self.is_an_echo(signal) && is_known() {
             self.at_key(&name, |firing| firing.observe(signal, holds, resolved));
         }
         Ok(())
@@ -253,7 +287,8 @@ impl Firing<'_> {
 
     fn consider(&mut self, episode: &mut Episode, signal: &Signal, is_sample: bool) {
         episode.held = None;
-        if episode.dispatched && self.rule.cooldown.is_none() {
+        let is_lost = || self.key.last_run.is_some_and(|run| self.host.run_state(run) == RunState::Lost);
+        if episode.dispatched && self.rule.cooldown.is_none() && !is_lost() {
             return;
         }
         let due = episode.since + self.rule.hold;
@@ -269,10 +304,15 @@ impl Firing<'_> {
     }
 
     /// Notifications keep their order, but a receiver that is down must not hold a worklet up.
-    fn await_run(&self, actions: &Actions) -> Result<(), Blocked> {
+    fn await_run(&mut self, actions: &Actions) -> Result<(), Blocked> {
         let awaited = if actions.dispatches() { self.key.last_run } else { self.key.last_notice };
-        if !awaited.is_some_and(|run| self.host.is_in_flight(run)) {
-            return Ok(());
+        match awaited.map(|run| (run, self.host.run_state(run))) {
+            Some((run, RunState::InDoubt)) => {
+                let key = printable(self.name);
+                self.notes.problem = Some(format!("{key} waits for run {run}, which is in doubt: `wvm resolve` it"));
+            }
+            Some((_, RunState::InFlight)) => {}
+            Some((_, RunState::Ended | RunState::Lost)) | None => return Ok(()),
         }
         let now = self.host.now();
         let quarter = now.since(self.key.firings.latest().unwrap_or_default()).as_millis() / 4;
@@ -297,11 +337,11 @@ impl Firing<'_> {
                 signal,
             ));
         }
-        let cool = self.key.firings.latest().zip(rule.cooldown).map(|(latest, cooldown)| latest + cooldown);
+        let cool = self.key.last_fired().zip(rule.cooldown).map(|(latest, cooldown)| latest + cooldown);
         if let Some(cool) = cool.filter(|cool| now < *cool) {
             return Err(Blocked::Until(cool, "the key is in its cooldown"));
         }
-        let (limit, rate, announced) = match self.key.firings.used(rule.budget, now) as usize + ahead {
+        let (limit, rate, announced) = match self.key.used(rule.budget, now) as usize + ahead {
             used if used >= rule.budget.count as usize => ("budget", rule.budget, &mut self.key.exhausted),
             _ if self.whole.firings.is_spent(rule.breaker, now) => ("breaker", rule.breaker, &mut self.whole.exhausted),
             _ => return Ok(()),

@@ -3,7 +3,7 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use serde_json::{Value, json};
-use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, NodeStatus, Placed, Signal, Tap};
+use wvm_gauges::{Audience, Crossing, Gauge, Graph, Host, Launch, NodeStatus, Placed, RunState, Signal, Tap};
 use wvm_types::{Digest, Event, Identity, Kind, Name, Problems, RunId, Span, Time};
 use wvm_worklet::Cause;
 
@@ -55,8 +55,8 @@ impl Host for Outside {
         self.rows.get(&(self.host.clone(), gauge.clone(), part.into())).cloned().into_iter().flatten().collect()
     }
 
-    fn is_in_flight(&self, _: RunId) -> bool {
-        self.in_flight
+    fn run_state(&self, _: RunId) -> RunState {
+        if self.in_flight { RunState::InFlight } else { RunState::Ended }
     }
 
     fn is_silenced(&self, _: &Name, _: &Name, _: &str) -> bool {

@@ -11,7 +11,8 @@ use wvm_protocol::{
     peer::{self, Replica, Versions},
 };
 use wvm_store::Write;
-use wvm_types::{Name, Signed, Time, limits, text::printable};
+use wvm_types::{Name, Signed, Span, Time, limits, text::printable, to_json};
+use wvm_worklet::topics::{RecordChange, TopicRecord};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{Deployed, Deployments};
@@ -20,7 +21,21 @@ use crate::{replication::Collection, runs::NotTaken, schemas::TABLE};
 /// How long `wvm apply` waits for each host.
 const PUSH: Duration = Duration::from_secs(10);
 
+/// The topic that says when each part of a gauge was last taken out of it.
+const DROPPED: &str = "dropped-parts";
+const KEEP_DROPPED: Span = Span::days(400);
+
+fn dropped_key(gauge: &Name, part: &str) -> String {
+    format!("{gauge} {part} ")
+}
+
 impl Deployments {
+    /// When a part was last taken out of its gauge, if it has been. All that it had done until then is forgotten.
+    pub(crate) fn dropped_at(&self, gauge: &Name, part: &str) -> Result<Option<Time>> {
+        let record = self.journal.read(|journal| journal.first_record(DROPPED, &dropped_key(gauge, part)))?;
+        Ok(record.map(|(_, json)| serde_json::from_slice(&json)).transpose()?)
+    }
+
     pub(super) fn list_schemas(&self) {
         self.bundles.list(self.schemas().into_iter().map(|it| it.listing).collect());
     }
@@ -122,8 +137,16 @@ impl Deployments {
         }
         let table = || Vec::from_iter(new.deployment.schema.as_ref().map(|_| TABLE.into()));
         let parts = new.gauge.as_ref().map_or_else(table, |gauge| gauge.parts());
+        let mut dropped = self.get(&name).and_then(|it| Some(it.gauge.as_ref()?.parts())).unwrap_or_default();
+        dropped.retain(|part| !parts.contains(part));
         let mut writes: Vec<Write> = spent.iter().cloned().map(Write::RemoveGauge).collect();
         writes.push(Write::SaveGauge { name: name.clone(), signed: new.signed.clone(), parts });
+        writes.extend(dropped.into_iter().map(|part| {
+            let (key, issued) = (dropped_key(&name, &part), new.deployment.issued);
+            let record =
+                TopicRecord { topic: DROPPED.into(), key, body: to_json(&issued), keep_until: issued + KEEP_DROPPED };
+            Write::ChangeRecords(RecordChange::Put(record))
+        }));
         self.journal.commit(writes).await?;
         let about =
             new.deployment.switch.as_ref().map(|it| &it.gauge).or(new.deployment.schema.as_ref().map(|it| &it.name));

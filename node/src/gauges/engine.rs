@@ -3,12 +3,12 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tracing::{error, warn};
 use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
 use wvm_types::{ClockStep, Event, Name, Time};
 
-use super::{EngineParts, Work, pending::Pending, probe::RunningProbe};
+use super::{EngineParts, Work, hub_copies::PartsToCopy, pending::Pending, probe::RunningProbe};
 use crate::{Bug, PAUSE_AFTER_FAULT, deployments::Deployed, sealed::Sealed};
 
 /// How many waiting pieces of work share one commit.
@@ -40,8 +40,12 @@ impl Engine {
         let mut clock_steps = parts.env.clock().steps();
         let mut works = Vec::new();
         if !parts.deployments.by_name().is_empty() {
+            Box::pin(parts.host_records.catch_up()).await;
             engine.reconcile();
         }
+        let mut stalls = parts.stalls.count();
+        let (parts_to_copy, wanted) = watch::channel(PartsToCopy::new());
+        parts.env.spawn_service("copying hubs", parts.clone().keep_copying_hubs(wanted));
         loop {
             let due = engine.graph.due().into_iter().chain(engine.taps.values().map(|(_, lapses)| *lapses)).min();
             tokio::select! {
@@ -50,6 +54,10 @@ impl Engine {
                 _ = clock_steps.changed() => {}
                 _ = queue.recv_many(&mut works, BATCHES) => {}
                 () = parts.env.sleep_until(due.unwrap_or_default()), if due.is_some() => {}
+            }
+            // Another host may have fired for this one's keys while it was paused.
+            if std::mem::replace(&mut stalls, parts.stalls.count()) != stalls && !engine.placed.is_empty() {
+                Box::pin(parts.host_records.catch_up()).await;
             }
             let mut replies = Vec::new();
             for work in works.drain(..) {
@@ -75,6 +83,8 @@ impl Engine {
                 engine.rebuild_as_stored();
             }
             engine.switch_probes();
+            let to_copy = engine.parts_to_copy();
+            parts_to_copy.send_if_modified(|known| std::mem::replace(known, to_copy) != *known);
             for task in engine.graph.tasks() {
                 parts.env.spawn("a custom operator", parts.clone().run_operator(task));
             }
@@ -203,6 +213,12 @@ impl Engine {
         } else if self.stranded() != self.given_up {
             self.readdress();
         }
+    }
+
+    fn parts_to_copy(&self) -> PartsToCopy {
+        let hubbed = self.placed.iter().filter(|it| it.hub.as_ref() == Some(&self.host.parts.name));
+        let parts = hubbed.map(|it| (it.gauge.name.clone(), self.graph.parts_to_copy(&it.gauge.name)));
+        parts.filter(|(_, parts)| !parts.is_empty()).collect()
     }
 
     /// Tells each probe until when it is on.

@@ -2,11 +2,13 @@
 
 mod arrivals;
 mod engine;
+mod hub_copies;
 mod outbox;
 mod pending;
 mod probe;
 mod queue;
 mod sampler;
+mod shared_keys;
 mod status;
 mod subscribers;
 
@@ -15,7 +17,10 @@ use std::sync::Arc;
 use wvm_fleet::Membership;
 use wvm_types::Name;
 
-use crate::{CurrentSettings, Deployments, Env, Events, Journal, Modules, Names, Schemas, Telemetry, runs::RunManager};
+use crate::{
+    CurrentSettings, Deployments, Env, Events, Journal, Modules, Names, Peers, Schemas, Telemetry, members::Stalls,
+    replication::HostRecords, runs::RunManager,
+};
 
 pub(crate) use self::{
     engine::Engine,
@@ -23,6 +28,7 @@ pub(crate) use self::{
     queue::{GraphQueue, Work},
 };
 pub use self::{
+    hub_copies::HubCopies,
     outbox::{Broker, Outbox, PARCEL_BYTES, Parcel},
     status::Gauges,
     subscribers::Subscribers,
@@ -45,5 +51,8 @@ pub(crate) struct EngineParts {
     pub events: Arc<Events>,
     pub runs: Arc<RunManager>,
     pub outbox: Arc<Outbox>,
+    pub peers: Arc<Peers>,
+    pub host_records: Arc<HostRecords>,
+    pub stalls: Arc<Stalls>,
     pub subscribers: Arc<Subscribers>,
 }

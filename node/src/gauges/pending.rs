@@ -9,15 +9,16 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 use tracing::{info, warn};
 use wvm_fleet::Sort;
-use wvm_gauges::{Alias, Crossing, Host, Launch, Row};
+use wvm_gauges::{Alias, Crossing, Host, KeyId, KeyRecord, KeyRecords, Launch, Row, RunState};
 use wvm_store::{DeadLetterRow, Reader, StateRow, Write, event_identity};
-use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Time, text::printable};
+use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Span, Time, text::printable};
 use wvm_worklet::{Cause, Site as _};
 
-use super::{EngineParts, outbox::Shipment};
+use super::{EngineParts, hub_copies, outbox::Shipment, shared_keys::ChangedKeys};
 use crate::{
     Bug, Reading,
     names::save_binding,
+    replication::Unpublished,
     runs::{HeldRun, View},
 };
 
@@ -37,6 +38,7 @@ pub struct Pending {
     events: Vec<Event>,
     identities: HashSet<String>,
     dispatches: Vec<Dispatch>,
+    changed_keys: ChangedKeys,
     /// What rules have announced, by gauge. It is logged once it is committed.
     announcements: Vec<(Name, String)>,
     /// Why a read of the journal failed. The graph then went on without its answer, so nothing is committed.
@@ -67,6 +69,7 @@ impl Pending {
             events: Vec::new(),
             identities: HashSet::new(),
             dispatches: Vec::new(),
+            changed_keys: ChangedKeys::default(),
             announcements: Vec::new(),
             read_error: OnceLock::new(),
             aliases: BTreeMap::new(),
@@ -75,7 +78,11 @@ impl Pending {
 
     /// Reads the journal for a caller that cannot fail. If the read does, so does the next commit.
     pub fn read<T: Default>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
-        self.parts.journal.read(read).unwrap_or_else(|why| {
+        self.noting_failure(self.parts.journal.read(read))
+    }
+
+    fn noting_failure<T: Default>(&self, read: Result<T>) -> T {
+        read.unwrap_or_else(|why| {
             self.read_error.get_or_init(|| format!("{why:#}"));
             T::default()
         })
@@ -107,6 +114,7 @@ impl Pending {
         }
         let bindings: Vec<_> =
             aliases.into_iter().filter_map(|((gauge, _), alias)| parts.names.sign_alias(gauge, alias)).collect();
+        let records = if parts.env.has(Bug::UnsavedRuleState) { Vec::new() } else { self.changed_keys.sign(&parts)? };
         let (event_count, dead_count) = (events.len(), dead.len());
         let rows = rows.into_iter().filter(|_| !parts.env.has(Bug::UnsavedRuleState));
         let rows: Vec<_> = rows.map(|Row { gauge, part, row, json }| StateRow { gauge, part, row, json }).collect();
@@ -117,6 +125,7 @@ impl Pending {
         writes.extend((!dead.is_empty()).then_some(Write::SaveDeadLetters(dead)));
         writes.extend((!revived.is_empty()).then_some(Write::RemoveDeadLetters(revived)));
         writes.extend(bindings.iter().map(|bound| save_binding(bound)));
+        writes.extend(records.iter().map(Unpublished::write));
         writes.extend(marks.into_iter().map(|(host, position)| Write::SetInboxPosition { host, position }));
         writes.extend(dispatches.iter().map(|dispatch| Write::Optional(dispatch.held.first_writes())));
         writes.extend(shipment.into_writes(&parts.outbox));
@@ -141,6 +150,7 @@ impl Pending {
         }
         parts.outbox.start_senders();
         parts.names.publish(bindings);
+        parts.host_records.publish(records);
         Ok(())
     }
 }
@@ -154,9 +164,25 @@ impl Host for Pending {
         self.read(|journal| journal.gauge_state(gauge, part))
     }
 
-    fn is_in_flight(&self, run: RunId) -> bool {
-        self.dispatches.iter().any(|dispatch| dispatch.held.run().id == run)
-            || self.read(|journal| journal.is_in_flight(run, self.clock.now))
+    fn run_state(&self, run: RunId) -> RunState {
+        match self.dispatches.iter().any(|dispatch| dispatch.held.run().id == run) {
+            true => RunState::InFlight,
+            false => self
+                .noting_failure(self.parts.runs.state_of(run, self.clock.now).map(Some))
+                .unwrap_or(RunState::InFlight),
+        }
+    }
+
+    fn key_records(&self, key: KeyId<'_>) -> Option<KeyRecords> {
+        self.noting_failure(self.changed_keys.read(&self.parts, key).map(Some))
+    }
+
+    fn share_key(&mut self, key: KeyId<'_>, record: KeyRecord, rest: Span) {
+        self.changed_keys.write(&self.parts, key, record, rest);
+    }
+
+    fn hub_copy(&self, gauge: &Name) -> Vec<Row> {
+        self.read(|journal| hub_copies::read(journal, gauge, self.clock.now))
     }
 
     fn is_silenced(&self, gauge: &Name, rule: &Name, key: &str) -> bool {

@@ -5,6 +5,7 @@ use tokio::sync::{mpsc, oneshot};
 use wvm_gauges::{Audience, Signal};
 
 use super::Engine;
+use crate::replication::HostRecord;
 
 const QUEUE: usize = 256;
 
@@ -40,6 +41,14 @@ impl GraphQueue {
             Box::new(drop)
         });
         self.0.send(work).await.ok().context("the gauges have stopped")
+    }
+
+    /// Tells rules of other hosts' records, if the queue has room. A rule reads them anyway before it next judges the key.
+    pub fn note_records(&self, records: Vec<HostRecord>) {
+        let _ = self.0.try_send(Box::new(move |engine| {
+            engine.refresh_keys(&records);
+            Box::new(drop)
+        }));
     }
 
     /// Has gauges and subscribers read what their names now find.

@@ -16,6 +16,7 @@ use wvm_gauges::{Nature, Probe, Row, Signal};
 use wvm_jacket::Scope;
 use wvm_protocol::Lost;
 use wvm_schemas::names_a_schema;
+use wvm_store::RESTORED_ROW;
 use wvm_types::{Capability, Effect, Event, Fault, Name, Time, limits, text::printable, to_json};
 use wvm_worklet::custody::{Job, Success};
 
@@ -126,11 +127,25 @@ impl<'a> Sampler<'a> {
         // The last sample of a probe that this one replaces may be on its way to the journal.
         self.parts.graph.act(|_| ()).await?;
         let mut stored = Stored { state: json!({}), lost: Lost::default() };
+        let mut is_restored = false;
         for (row, json) in self.parts.journal.read(|journal| journal.gauge_state(self.gauge, &self.probe.part))? {
             match row.as_str() {
                 LOST_ROW => stored.lost = serde_json::from_slice(&json)?,
+                RESTORED_ROW => is_restored = true,
                 _ => stored.state = serde_json::from_slice(&json)?,
             }
+        }
+        if is_restored && self.probe.sampling == Some(Sampling::Lines) {
+            // Rules may have acted on the lines after its cursor already, so it starts again at the end of each file.
+            let reason = "the journal was restored or went backwards, so the lines since then are not read again";
+            stored.state = json!({});
+            stored.lost.add(1, 0, reason.into(), self.parts.env.now());
+            let rows = [
+                self.row(STATE_ROW, to_json(&stored.state)),
+                self.row(LOST_ROW, to_json(&stored.lost)),
+                Row { json: None, ..self.row(RESTORED_ROW, Vec::new()) },
+            ];
+            self.parts.graph.act(|engine| engine.host.rows.extend(rows)).await?;
         }
         let lost = &mut self.readings.lock().status.lost;
         if lost.count < stored.lost.count {

@@ -16,10 +16,10 @@ use wvm_types::{ClockStep, Name, Trust};
 use wvm_worklet::{Verifier, topics};
 
 use crate::{
-    CurrentSettings, Deployments, Env, Events, Gauges, Guests, Journal, Members, Modules, Names, Outbox, Peers,
-    ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, Transport, TupleStores,
+    CurrentSettings, Deployments, Env, Events, Gauges, Guests, HubCopies, Journal, Members, Modules, Names, Outbox,
+    Peers, ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, Transport, TupleStores,
     gauges::{Engine, EngineParts, GraphQueue, Links, Work},
-    replication::Replicator,
+    replication::{HostRecords, Replicator},
     runs::{ParkedRuns, RunManager, RunParts},
     schemas::BundleCache,
     upkeep,
@@ -68,6 +68,7 @@ pub struct Node {
     outbox: Arc<Outbox>,
     subscribers: Arc<Subscribers>,
     gauges: Gauges,
+    hub_copies: HubCopies,
     replicated_map: Arc<ReplicatedMap>,
     /// It is taken at the start.
     unstarted: Mutex<Option<Unstarted>>,
@@ -134,11 +135,19 @@ impl Node {
             parked,
         };
         let runs = RunManager::open(&basics, run_parts)?;
+        let host_records = HostRecords::open(&basics)?;
         let outbox = Outbox::open(&basics, links)?;
         Ok(Arc::new(Self {
             subscribers: Subscribers::new(&basics, deployments.clone(), names.clone()),
             gauges: Gauges::new(&basics, outbox.clone()),
-            replicated_map: Arc::new(ReplicatedMap::new(&basics, deployments.clone(), names.clone(), runs.clone())),
+            hub_copies: HubCopies::new(&basics, deployments.clone()),
+            replicated_map: Arc::new(ReplicatedMap::new(
+                &basics,
+                deployments.clone(),
+                names.clone(),
+                runs.clone(),
+                host_records,
+            )),
             unstarted: Mutex::new(Some(Unstarted { swim_inputs, graph_work, clock_steps })),
             basics,
             members,
@@ -205,6 +214,9 @@ impl Node {
             events: self.events.clone(),
             runs: self.runs.clone(),
             outbox: self.outbox.clone(),
+            peers: self.basics.peers.clone(),
+            host_records: self.replicated_map.host_records().clone(),
+            stalls: self.members.stalls.clone(),
             subscribers: self.subscribers.clone(),
         };
         self.basics.env.spawn_service("the graph", Engine::serve(Arc::new(parts), graph_work, clock_steps));

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use wvm_types::{Name, Trust};
 
 use crate::{
-    Deployments, Env, Events, Gauges, Journal, Members, Modules, Names, Node, Outbox, Peers, ReplicatedMap, Schemas,
-    Settings, Subscribers, Telemetry, TupleStores, runs::RunManager,
+    Deployments, Env, Events, Gauges, HubCopies, Journal, Members, Modules, Names, Node, Outbox, Peers, ReplicatedMap,
+    Schemas, Settings, Subscribers, Telemetry, TupleStores, runs::RunManager,
 };
 
 impl Node {
@@ -32,6 +32,10 @@ impl Node {
 
     pub fn journal(&self) -> &Journal {
         &self.basics.journal
+    }
+
+    pub fn hub_copies(&self) -> &HubCopies {
+        &self.hub_copies
     }
 
     pub fn peers(&self) -> &Peers {

@@ -1,9 +1,10 @@
 //! The replicated map: the documents that every host must come to have, whoever was down when they were made.
 //!
-//! The map has three collections: deployments, bindings and broadcasts. Each verifies and stores its own documents, and
+//! The map has four collections: hosts' records, deployments, broadcasts and bindings. Each verifies and stores its own documents, and
 //! this module gets them around. The host that takes a new document pushes it to all. Every host also compares its map
 //! with one member after another, and pulls what it lacks. A host that missed a push is nudged to do that at once.
 
+mod host_records;
 mod released;
 
 use std::{
@@ -27,6 +28,8 @@ use wvm_protocol::{
 use wvm_types::{Digest, Name, limits, to_json};
 
 use crate::{Basics, Bug, Deployments, Env, Names, Peers, QUESTION, TRANSFER, runs::RunManager};
+
+pub use host_records::{HostRecord, HostRecords, Unpublished};
 
 const COMPARE_SOON: Duration = Duration::from_millis(300);
 const COMPARE_SETTLED: Duration = Duration::from_secs(20);
@@ -137,6 +140,7 @@ pub struct ReplicatedMap {
     deployments: Arc<Deployments>,
     names: Arc<Names>,
     runs: Arc<RunManager>,
+    host_records: Arc<HostRecords>,
     /// The broadcasts that each host of release 0.1 has been sent.
     sent_to_released: Mutex<BTreeMap<Name, Versions>>,
 }
@@ -147,6 +151,7 @@ impl ReplicatedMap {
         deployments: Arc<Deployments>,
         names: Arc<Names>,
         runs: Arc<RunManager>,
+        host_records: Arc<HostRecords>,
     ) -> Self {
         Self {
             env: basics.env.clone(),
@@ -157,12 +162,18 @@ impl ReplicatedMap {
             deployments,
             names,
             runs,
+            host_records,
         }
     }
 
-    /// Revocations and freezes come first, and a binding is judged by its gauge.
-    fn collections(&self) -> [Arc<dyn Collection>; 3] {
-        [self.deployments.clone(), self.runs.clone(), self.names.clone()]
+    pub fn host_records(&self) -> &Arc<HostRecords> {
+        &self.host_records
+    }
+
+    /// A rule must not start before its keys' records are here. Revocations and freezes come next, and a binding is judged
+    /// by its gauge.
+    fn collections(&self) -> [Arc<dyn Collection>; 4] {
+        [self.host_records.clone(), self.deployments.clone(), self.runs.clone(), self.names.clone()]
     }
 
     /// A digest of each collection, by its name. Two hosts that have the same documents have the same digests.
@@ -185,6 +196,7 @@ impl ReplicatedMap {
 
     pub(crate) fn start(self: &Arc<Self>) {
         self.env.spawn_service("comparing the replicated map", self.clone().keep_comparing());
+        self.env.spawn_service("pushing this host's records", self.host_records.clone().keep_pushing());
         self.env.spawn_service("nudging hosts", self.clone().keep_nudging());
     }
 

@@ -35,11 +35,13 @@ pub struct Found {
     situation: Situation,
     /// Whether the host that had it last does not answer, or has lost it.
     pub(super) is_stranded: bool,
+    /// Whether that host has said that it has lost it.
+    pub(super) is_lost: bool,
 }
 
 impl Found {
     fn new(run: Run, situation: Situation) -> Self {
-        Self { run, situation, is_stranded: false }
+        Self { run, situation, is_stranded: false, is_lost: false }
     }
 
     /// Puts a run that has not ended in doubt, since no host that answers has it.
@@ -169,6 +171,7 @@ impl RunManager {
         };
         if is_lost {
             found.strand(format!("`wvm resolve`, since {custodian} had it last and has lost it"));
+            found.is_lost = true;
         }
     }
 

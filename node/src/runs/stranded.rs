@@ -9,11 +9,12 @@ use anyhow::Result;
 use futures_util::{StreamExt as _, TryStreamExt as _, stream};
 use tokio::time::{Instant, sleep, timeout};
 use tracing::{error, warn};
+use wvm_gauges::RunState;
 use wvm_store::Write;
-use wvm_types::{Name, RunId, limits};
+use wvm_types::{Name, RunId, Time, limits};
 use wvm_worklet::Rank;
 
-use super::RunManager;
+use super::{NotTaken, RunManager};
 
 /// How long a host that has just changed its record is given to take requests.
 const SETTLE: Duration = Duration::from_secs(1);
@@ -23,20 +24,30 @@ const LOOK_AGAIN: Duration = Duration::from_secs(15);
 const LOOK_SELDOM: Duration = Duration::from_secs(600);
 const AT_ONCE: usize = 16;
 
-/// The stranded runs, each with how far it had come.
-pub(super) type StrandedRuns = BTreeMap<RunId, Rank>;
+/// The stranded runs, each with how far it had come and what a rule is to make of it.
+pub(super) type StrandedRuns = BTreeMap<RunId, (Rank, RunState)>;
 
 impl RunManager {
     /// The runs that were stranded at the last look, and of which nothing later has been heard.
     pub(super) fn stranded_runs(&self) -> Result<Vec<RunId>> {
         let stranded = self.stranded.lock().clone();
         let mut still = Vec::new();
-        for (id, rank) in stranded {
+        for (id, (rank, _)) in stranded {
             if self.journal.read(|journal| journal.run_rank(id))?.is_some_and(|known| known <= rank) {
                 still.push(id);
             }
         }
         Ok(still)
+    }
+
+    /// What has become of a run that was launched here.
+    pub(crate) fn state_of(&self, id: RunId, now: Time) -> Result<RunState> {
+        if !self.journal.read(|journal| journal.is_in_flight(id, now))? {
+            return Ok(RunState::Ended);
+        }
+        let Some((rank, state)) = self.stranded.lock().get(&id).copied() else { return Ok(RunState::InFlight) };
+        let has_gone_on = self.journal.read(|journal| journal.run_rank(id))? > Some(rank);
+        Ok(if has_gone_on { RunState::InFlight } else { state })
     }
 
     pub(crate) async fn watch_for_stranded_runs(self: Arc<Self>) {
@@ -69,15 +80,21 @@ impl RunManager {
         let away =
             self.journal.scan(move |journal| journal.runs_away(&me, &down, now, limits::RUNS_LOOKED_FOR)).await?;
         let looks = stream::iter(away).map(|id| Box::pin(self.look_for(id))).buffer_unordered(AT_ONCE);
-        let stranded: Vec<Option<(RunId, Rank)>> = looks.try_collect().await?;
+        let stranded: Vec<_> = looks.try_collect().await?;
         *self.stranded.lock() = stranded.into_iter().flatten().collect();
         Ok(())
     }
 
     /// Gives the run with its rank if it is stranded.
-    async fn look_for(&self, id: RunId) -> Result<Option<(RunId, Rank)>> {
+    async fn look_for(&self, id: RunId) -> Result<Option<(RunId, (Rank, RunState))>> {
         let Some(found) = self.find(id).await? else { return Ok(None) };
-        if found.run.verdict().is_some() && found.run.origin != self.name {
+        if found.run.verdict().is_some() && found.run.origin == self.name {
+            // The report may have come to an earlier incarnation, and is then not sent again.
+            match self.receive_update(&found.run, &found.update().situation).await {
+                Err(NotTaken::Fault(why)) => return Err(why),
+                _ => return Ok(None),
+            }
+        } else if found.run.verdict().is_some() {
             // Only the origin is sent a run's report. Any other host keeps it now, so that it need not look again.
             self.journal.commit_unhurried(vec![Write::SaveUpdate(found.update())]).await?;
         }
@@ -85,6 +102,8 @@ impl RunManager {
             let awaited = found.update().situation.waiting_for.unwrap_or_default();
             warn!(run = %id, worklet = %found.run.plan.name, "it is in doubt, and waits for {awaited}");
         }
-        Ok(found.is_stranded.then(|| (id, found.rank())))
+        // Witnesses go on with a run that its host has lost.
+        let state = if found.is_lost && !found.run.is_witnessed() { RunState::Lost } else { RunState::InDoubt };
+        Ok(found.is_stranded.then(|| (id, (found.rank(), state))))
     }
 }

@@ -6,6 +6,9 @@ use wvm_types::{ClockStep, Incarnation, Time};
 
 use crate::{Reader, batch::Transaction, high_water::Position};
 
+/// The row that each probe has in a journal that has gone backwards, until the probe has seen to that.
+pub const RESTORED_ROW: &str = "restored";
+
 fn position(row: &Row<'_>) -> rusqlite::Result<Position> {
     Ok(Position { journal: row.get(0)?, commits: row.get(1)? })
 }
@@ -31,6 +34,11 @@ impl Transaction<'_> {
     /// custody is put in doubt, and the count of that is returned.
     pub fn reincarnate(&self, incarnation: Option<Incarnation>) -> Result<usize> {
         self.execute("UPDATE journal SET id = coalesce(?, random())", [incarnation.map(|it| it.0.cast_signed())])?;
+        self.execute(
+            "REPLACE INTO gauge_state SELECT DISTINCT gauge, part, ?1, ?2, checksum(gauge, part, ?1, ?2)
+             FROM gauge_state WHERE part LIKE 'probe/%'",
+            rusqlite::params![RESTORED_ROW, b"{}"],
+        )?;
         self.doubt_all_custody()
     }
 

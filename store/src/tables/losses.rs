@@ -56,14 +56,14 @@ impl Reader<'_> {
 
 impl Transaction<'_> {
     /// Records that the journal has gone backwards. What it has in custody may have gone on, as after a restore.
-    pub fn note_rollback(&self, reason: &str) -> Result<()> {
+    /// Gives how many runs that puts in doubt.
+    pub fn note_rollback(&self, reason: &str) -> Result<usize> {
         let in_doubt = self.reincarnate(None)?;
         let reason = format!(
             "{reason}. Whole runs and entries of the audit log may be gone. Runs now in doubt here: {in_doubt}"
         );
-        error!("the journal has lost data: {reason}");
         let sql = "INSERT INTO losses (at, source, reason) VALUES (?, 'journal', ?)";
-        self.execute(sql, params![self.now.as_millis(), reason]).map(drop)
+        self.execute(sql, params![self.now.as_millis(), reason]).map(|_| in_doubt)
     }
 
     pub fn set_aside_damaged(&mut self, table: &Table) -> Result<()> {

@@ -16,7 +16,7 @@ pub mod tuples;
 
 mod bindings;
 mod claims;
-mod journal;
+pub mod journal;
 mod parked;
 mod records;
 

@@ -112,6 +112,12 @@ impl Transaction<'_> {
         Ok(())
     }
 
+    pub fn keep_latest_records(&self, topic: &str, count: u32) -> Result<()> {
+        let sql = "DELETE FROM mail WHERE position IN
+                   (SELECT position FROM mail WHERE topic = ? ORDER BY keep_until DESC, key LIMIT -1 OFFSET ?)";
+        self.execute(sql, params![topic, count]).map(drop)
+    }
+
     fn note_topic(&mut self, topic: &str) {
         if self.changes.topics.last().is_none_or(|last| last != topic) {
             self.changes.topics.push(topic.to_owned());

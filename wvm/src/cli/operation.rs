@@ -226,7 +226,9 @@ impl Backup {
                 let count = backup::restore(&file, dir)?;
                 self.output.show(&json!({"in_doubt": count}), |_| {
                     println!(
-                        "Restored {}, with {count} runs in doubt. Start it, then see `wvm runs --unfinished`.",
+                        "Restored {}, with {count} runs in doubt from before the backup. It knows nothing of what it did \
+                         since: a run that it held then is lost, and its logs are read on from their ends. Start it, then see \
+                         `wvm runs --unfinished` and `wvm doctor`.",
                         file.name
                     );
                 })
