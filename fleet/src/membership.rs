@@ -36,6 +36,10 @@ impl Membership {
         self.members.read().values().cloned().collect()
     }
 
+    pub fn count(&self) -> usize {
+        self.members.read().len()
+    }
+
     pub fn matching(&self, selector: &Selector) -> Vec<Member> {
         match selector {
             Selector::Host(name) => self.get(name).into_iter().collect(),

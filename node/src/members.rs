@@ -29,6 +29,8 @@ use crate::{Basics, Bug, Copies, CurrentSettings, Env, Journal, QUESTION, Transp
 const QUEUE: usize = 256;
 const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
+/// For how long after its start a host that knows no other member puts launches off.
+const FINDING_THE_FLEET: Duration = Duration::from_secs(2);
 
 /// Gossip has something to do every second or so. A silence of this length means that the whole daemon was not running.
 const STALL: Duration = Duration::from_secs(4);
@@ -58,6 +60,7 @@ pub struct Members {
     is_draining: AtomicBool,
     incarnation: Incarnation,
     copies: Copies,
+    opened: Instant,
     pub(crate) stalls: Arc<Stalls>,
 }
 
@@ -82,6 +85,7 @@ impl Members {
             is_draining: is_draining.into(),
             incarnation: basics.journal.read(|journal| journal.incarnation())?,
             copies: Copies::new(basics),
+            opened: Instant::now(),
             stalls: Arc::default(),
             inbox,
         };
@@ -98,6 +102,19 @@ impl Members {
 
     pub fn copies(&self) -> &Copies {
         &self.copies
+    }
+
+    /// Whether this host has seeds and has heard of no other member, as when it has just been rebuilt.
+    pub(crate) fn is_seeking_the_fleet(&self) -> bool {
+        let settings = self.settings.get();
+        self.table.count() <= 1 && settings.seeds.iter().any(|seed| *seed != settings.address)
+    }
+
+    /// Gives a host that has just started a moment to find the others, so that it does not take itself for the whole fleet.
+    pub(crate) async fn await_the_fleet(&self) {
+        let mut changes = self.table.changes();
+        let finding = async { while self.is_seeking_the_fleet() && changes.changed().await.is_ok() {} };
+        let _ = tokio::time::timeout_at(self.opened + FINDING_THE_FLEET, finding).await;
     }
 
     pub fn is_draining(&self) -> bool {

@@ -15,6 +15,7 @@ mod runs;
 mod scale;
 mod schemas;
 mod soak;
+mod takeover;
 
 use std::fs;
 
@@ -46,6 +47,7 @@ enum Part {
     Runs,
     Syncs,
     Cold,
+    Takeover,
     Fan,
     Members,
     History,
@@ -65,6 +67,7 @@ impl Part {
             Self::Runs => on_a_fleet(3, "", async |it| runs::measure(it).await).await,
             Self::Syncs => on_a_fleet(3, "", runs::slow_syncs).await,
             Self::Cold => on_a_fleet(5, "", async |it| runs::cold(it).await).await,
+            Self::Takeover => on_a_fleet(3, "", takeover::measure).await,
             Self::Fan => {
                 let of = async |hosts| on_a_fleet(hosts, "", async |it| scale::fan(it).await).await;
                 Ok(json!({"10": of(10).await?, "100": of(100).await?}))

@@ -50,6 +50,8 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
         "heal-web/hosts/lb.toml",
         "heal-web/hosts/web.toml",
         "trace-fault/hosts/lb.toml",
+        "redis-failover/hosts/db.toml",
+        "redis-failover/hosts/lb.toml",
     ] {
         in_agents(&["check", path]).code(0);
     }
@@ -57,7 +59,7 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
         in_agents(&["check", example]).code(0);
         in_agents(&["check", &format!("{example}/host.toml")]).code(0);
     }
-    ["free-disk", "stuck-job", "error-rate", "follow-primary"]
+    ["free-disk", "stuck-job", "error-rate", "follow-primary", "redis-failover"]
         .into_iter()
         .for_each(|example| _ = in_agents(&["test", example]).code(0));
     for example in ["heal-web", "rolling-restart", "trace-fault"] {

@@ -8,8 +8,11 @@ use serde_json::{Value, json};
 use wvm_author::{GaugeFiles, Own, Worklet};
 use wvm_fleet::{Credentials, LinkError, Links, clock};
 use wvm_gauges::Deployment;
-use wvm_types::{Digest, Event, Object, Selector, Signed, Signer, Span, Time, limits};
-use wvm_worklet::{Candidate, Cause, Charter, Decision, Entry, Launch, Mandate, Verifier, World, wire::Envelope};
+use wvm_protocol::witness::{Proposal, with_header};
+use wvm_types::{Blob, Digest, Event, Object, Selector, Signed, Signer, Span, Time, limits};
+use wvm_worklet::{
+    Candidate, Cause, Charter, Decision, Entry, Launch, Mandate, Verifier, World, wire::Envelope, witness::Promise,
+};
 
 use crate::harness::*;
 
@@ -54,6 +57,10 @@ impl Member {
                 note("go", "a")
             ),
         );
+        Self::of(fleet)
+    }
+
+    fn of(fleet: TestFleet) -> Self {
         let [me, operator] = ["m/state/identity", "operator"].map(|dir| Credentials::load(&fleet.path(dir)).unwrap());
         Self { fleet, me, operator: operator.signer, now: clock::now() }
     }
@@ -157,6 +164,43 @@ fn forged_altered_truncated_and_oversized_envelopes_are_refused_with_their_reaso
 
     assert_eq!(member.send(bytes).0, 200);
     member.assert_ran(1);
+}
+
+#[test]
+fn a_takeover_needs_a_majoritys_own_promises_and_fences_off_the_epoch_before() {
+    let fleet = TestFleet::of(&["a", "m", "c"], "");
+    let witnesses = "witnesses = ['a', 'm', 'c']\ntakeover_after = '1s'\n";
+    let steps = note("one", "m") + "jacket.wake = 'never'\non_failure = { lost = 'continue' }\n" + &note("two", "a");
+    let id = fleet.launch(&[witnesses, &steps].concat());
+    fleet.await_waiting(&id, "never");
+    fleet.kill("m");
+    let receipt = fleet.finish(&id)["receipt"].take();
+    let member = Member::of(fleet);
+    let run = Verifier::new(member.me.trust.clone()).open(&serde_json::from_value::<Blob>(receipt).unwrap()).unwrap();
+    let launched = Envelope { trail: Vec::new(), ..run.envelope().clone() };
+
+    let mark = Proposal { mark: Some(vec!["files.append:data/log".parse().unwrap()]) };
+    let body = with_header(&mark, &launched.encode()).to_vec();
+    let (status, problem) = member.request(&member.me, Method::POST, "/peer/v1/witness/acceptances", body).unwrap();
+    assert_eq!((status, &problem["reason"]), (422, &json!("superseded")), "{problem}");
+    assert!(member.fleet.log("a").contains("refused the mark of a change: epoch 0 is over"));
+
+    let mut takeover: Entry = serde_json::from_slice(&run.envelope().trail[0].body).unwrap();
+    takeover.record.host = Some("m".parse().unwrap());
+    let real = takeover.signatures.clone();
+    let mut promise: Promise = serde_json::from_slice(&real[0].body).unwrap();
+    promise.taker = "m".parse().unwrap();
+    promise.incarnation = run.witnesses().iter().find(|it| it.host == promise.taker).unwrap().incarnation;
+    let own = member.me.signer.sign(&promise);
+    let forged = Signed { body: own.body.clone(), ..real[0].clone() };
+    for (signatures, reason, message) in [
+        (vec![own.clone(), own.clone()], "unauthorized", "needs the promises of 2 witnesses, and has 1"),
+        (vec![own, forged], "forged", "does not match its signature"),
+        (real, "unauthorized", "did not promise the run to m"),
+    ] {
+        let entry = member.me.signer.sign(&Entry { signatures, ..takeover.clone() });
+        member.refused(Envelope { trail: vec![entry], ..launched.clone() }.encode(), reason, message);
+    }
 }
 
 #[test]

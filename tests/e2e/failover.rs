@@ -45,7 +45,8 @@ impl Site {
         fleet.add("lb-1", "role=lb", &format!("[adapters.tcp.endpoints]\nhaproxy = {socket:?}"));
         let mut start = |name: &str| {
             let address = free_port().unwrap();
-            let endpoint = format!("redis = {{ address = \"{address}\", send = \"INFO replication\\r\\n\" }}");
+            let endpoint =
+                format!("redis = {{ address = \"{address}\", send = \"INFO replication\\r\\n\", until = \"role:\" }}");
             fleet.add(name, "role=db", &format!("[adapters.tcp.endpoints]\n{endpoint}"));
             let mut server = Command::new(&redis_server);
             server.args([

@@ -250,11 +250,15 @@ impl TestFleet {
         self.await_exit(name);
     }
 
-    /// Starts a host that is not running with its key and no journal.
-    pub fn rebuild(&mut self, name: &str) {
+    /// Leaves a host that is not running with its key and no journal.
+    pub fn erase_journal(&self, name: &str) {
         for file in ["journal.db", "journal.db-wal", "journal.db-shm", "last-commit"] {
             fs::remove_file(self.path(&format!("{name}/state/{file}"))).unwrap();
         }
+    }
+
+    pub fn rebuild(&mut self, name: &str) {
+        self.erase_journal(name);
         self.start(name);
     }
 

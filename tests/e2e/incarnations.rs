@@ -156,7 +156,7 @@ emit = "often"
 id = "state"
 from = "events"
 scope = "fleet"
-when = "event.type != 'well'"
+when = "event.type in ['error', 'often']"
 key = "'all'"
 emit = "down"
 on_recovery = { emit = "up" }"#,

@@ -151,19 +151,23 @@ fn too_few_witnesses_are_counted_and_check_advises_them() {
 #[test]
 fn a_resident_starts_again_from_its_last_round_and_its_run_follows_it() {
     let mut fleet = fleet();
-    let counter = listener("count", "role=work", "call = 'tuples.increment'\nwith = { key = 'n' }");
-    let id = fleet.launch(&[WITNESSED, &counter].concat());
+    let claims = "call = 'tuples.batch'\nwith.expect = [{ key = '${ event.data.job }' }]\n\
+        with.put = [{ key = '${ event.data.job }', value = 1 }]";
+    let id = fleet.launch(&[WITNESSED, &listener("claims", "role=work", claims)].concat());
     fleet.await_resident(|_| true);
-    let count = |fleet: &TestFleet| fleet.send("/services/count", &json!({}))["value"].clone();
-    assert_eq!([count(&fleet), count(&fleet)], [1, 2]);
+    let claim = |fleet: &TestFleet, job: &str| {
+        let sent = fleet.wvm(&["send", "/services/claims", "--data", &json!({"job": job}).to_string(), "--json"]);
+        sent.json()["residents"][0]["output"]["ok"].as_bool().unwrap()
+    };
+    assert!(claim(&fleet, "first"));
 
     let first = fleet.residents()[0]["host"].as_str().unwrap().to_owned();
     fleet.kill(&first);
     fleet.await_resident(|it| it["host"] != first);
-    assert_eq!(count(&fleet), 3);
+    assert_eq!([claim(&fleet, "first"), claim(&fleet, "second")], [false, true]);
     fleet.start(&first);
     wait_for("the old copy to go", || fleet.count(&first, "SELECT count(*) FROM custody") == Some(0));
-    assert_eq!((count(&fleet), fleet.residents().len()), (json!(4), 1));
+    assert_eq!((claim(&fleet, "second"), fleet.residents().len()), (false, 1));
 
     fleet.wvm(&["cancel", &id]).code(0);
     let run = fleet.finish(&id);

@@ -65,6 +65,11 @@ impl Verifier {
         self.start(charter, (cause, None), (&plan, &params), witnesses, world)
     }
 
+    /// Whether a launch of this charter would have to choose witnesses.
+    pub fn wants_witnesses(&self, charter: &Signed) -> Result<bool, Refusal> {
+        Ok(self.charter(charter)?.2.has_witnesses())
+    }
+
     /// Starts a child of the step that is due on this host.
     pub(crate) fn launch_child(
         &self,

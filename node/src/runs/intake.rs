@@ -17,6 +17,12 @@ const FIRST_UPDATE: Duration = Duration::from_secs(5);
 impl RunManager {
     /// Launches an operator's charter, unless it has been launched.
     pub async fn launch(self: Arc<Self>, charter: Signed) -> Result<RunId, NotTaken> {
+        if self.members.is_seeking_the_fleet() {
+            self.members.await_the_fleet().await;
+            if self.members.is_seeking_the_fleet() && self.verifier.wants_witnesses(&charter)? {
+                return Err(NotTaken::Busy("it has found no other host yet, so it cannot choose witnesses".into()));
+            }
+        }
         let run = self.verifier.launch(charter, None, &self.world())?;
         let id = run.id;
         let mut held = HeldRun::take(&self, run).map_err(NotTaken::Busy)?;

@@ -1,9 +1,11 @@
-//! Worklets over five daemons that are killed, paused and cut off from each other. `xtask/chaos` runs the full size.
+//! Worklets over five daemons that are killed, destroyed, paused and cut off. `xtask/chaos` runs the full size.
 //!
-//! Every step appends a line to one file, and the verdict is reached from that file alone.
+//! Every step appends a line to one file, and the verdict is reached from that file. Where hosts are destroyed, a change
+//! may remain if the run's report says so.
+
+mod judge;
 
 use std::{
-    collections::BTreeMap,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -15,6 +17,7 @@ use wvm::operator::{Operator, Trouble};
 use wvm_author::{Own, Worklet};
 use wvm_types::{Digest, Object, RunId};
 
+use self::judge::{Admitted, nothing_admitted, verdicts};
 use crate::{harness::*, namespaces::Namespace};
 
 const HOSTS: [&str; 5] = ["h1", "h2", "h3", "h4", "h5"];
@@ -22,6 +25,16 @@ const RUNS_FOR_EACH_KILL: usize = 40;
 const CALLERS_OF_A_HOST: usize = 2;
 /// How many kills a pause or a cut lasts for.
 const SPELL: usize = 3;
+/// The first three hosts are the witnesses, and two of them keep their journals so that a majority lives.
+const SPARED_HOSTS: usize = 2;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Damage {
+    /// A host that is killed comes back with its journal.
+    Kills,
+    /// A host that is killed may come back with no journal, and the runs have witnesses.
+    Destruction,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -49,7 +62,7 @@ impl Kind {
         if self == Self::Fanned && step == 1 { HOSTS.len() } else { 1 }
     }
 
-    fn manifest(self) -> String {
+    fn manifest(self, damage: Damage) -> String {
         let write =
             |verb: &str, step: usize| format!("{{ text = \"${{ params.run }} {verb} {step} ${{ host.name }}\\n\" }}");
         let step = |step: usize| {
@@ -65,9 +78,17 @@ impl Kind {
             )
         };
         let hosts = (0..3).map(|step| format!("on{step} = {{ type = \"host\", within = \"fleet=test\" }}\n"));
+        let (witnesses, lock) = match damage {
+            Damage::Kills => ("", "lock = { name = 'one', keeper = 'h1' }\n"),
+            Damage::Destruction => (
+                "witnesses = ['h1', 'h2', 'h3']\ntakeover_after = '3s'\n",
+                "lock = { name = 'one', keeper = ['h1', 'h2', 'h3'] }\n",
+            ),
+        };
         [
             "name = \"chaos\"\nexpires = \"3h\"\n",
-            if self == Self::Locked { "lock = { name = \"one\", keeper = \"h1\" }\n" } else { "" },
+            witnesses,
+            if self == Self::Locked { lock } else { "" },
             "[params]\nrun = { type = \"int\" }\n",
             &String::from_iter(hosts.chain((0..3).map(step))),
             if self == Self::Doomed { "[[step]]\nid = \"doom\"\ncall = \"files.read:all/missing\"\n" } else { "" },
@@ -94,75 +115,6 @@ async fn launch(operator: Operator, worklets: Arc<Vec<Worklet>>, runs: Vec<usize
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
-}
-
-struct Line<'a> {
-    /// In the file.
-    place: usize,
-    undoes: bool,
-    step: usize,
-    host: &'a str,
-}
-
-/// What became of a run, or else which promise its lines break.
-fn judge(kind: Kind, lines: &[Line<'_>]) -> Result<&'static str, &'static str> {
-    let (done, undone) = lines.split_at(lines.iter().position(|line| line.undoes).unwrap_or(lines.len()));
-    let same = |one: &Line<'_>, other: &Line<'_>| (one.step, one.host) == (other.step, other.host);
-    let is_whole = |step| done.iter().filter(|line| line.step == step).count() == kind.width(step);
-    match () {
-        _ if lines.is_empty() => Err("lost"),
-        _ if done.iter().any(|one| done.iter().filter(|other| same(one, other)).count() > 1) => Err("repeated"),
-        _ if undone.iter().any(|line| !line.undoes) => Err("went on after an undo"),
-        _ if !done.is_sorted_by_key(|line| line.step) || !done.iter().all(|line| (0..line.step).all(is_whole)) => {
-            Err("skipped a step")
-        }
-        _ if undone.is_empty() && kind != Kind::Doomed && (0..3).all(is_whole) => Ok("done"),
-        _ if !done.iter().all(|one| undone.iter().any(|other| same(one, other))) => Err("left half done"),
-        _ if !undone.iter().rev().is_sorted_by_key(|line| line.step) => Err("undone out of order"),
-        _ if kind == Kind::Doomed => Ok("undone, as it fails"),
-        _ => Ok("undone, as a kill interrupted it"),
-    }
-}
-
-/// The runs under each verdict.
-fn verdicts(log: &str, runs: usize) -> BTreeMap<Result<&'static str, &'static str>, Vec<usize>> {
-    let (mut stories, mut verdicts) = (Vec::from_iter((0..runs).map(|_| Vec::new())), BTreeMap::<_, Vec<_>>::new());
-    for (place, line) in log.lines().enumerate() {
-        let [run, verb, step, host] = Vec::from_iter(line.split(' '))[..] else { panic!("a torn line: {line}") };
-        stories[run.parse::<usize>().unwrap()].push(Line {
-            place,
-            undoes: verb == "undo",
-            step: step.parse().unwrap(),
-            host,
-        });
-    }
-    let span = |run: usize| Some((stories[run].first()?.place, stories[run].last()?.place, run));
-    let mut locked = Vec::from_iter((0..runs).filter(|run| Kind::of(*run) == Kind::Locked).filter_map(span));
-    locked.sort();
-    let intruders =
-        locked.windows(2).filter(|pair| pair[1].0 < pair[0].1).map(|pair| (Err("shared the lock"), pair[1].2));
-    for (verdict, run) in
-        stories.iter().enumerate().map(|(run, lines)| (judge(Kind::of(run), lines), run)).chain(intruders)
-    {
-        verdicts.entry(verdict).or_default().push(run);
-    }
-    verdicts
-}
-
-#[test]
-fn the_judge_sees_each_broken_promise() {
-    for (lines, verdict) in [
-        ("", "lost"),
-        ("do 0,do 1,do 1,do 2", "repeated"),
-        ("do 0,undo 0,do 1", "went on after an undo"),
-        ("do 0,do 2", "skipped a step"),
-        ("do 0,do 1", "left half done"),
-        ("do 0,do 1,undo 0,undo 1", "undone out of order"),
-    ] {
-        let log = String::from_iter(lines.split_terminator(',').map(|line| format!("20 {line} h1\n")));
-        assert!(verdicts(&log, 21)[&Err(verdict)].contains(&20), "{lines}");
-    }
-    assert_eq!(verdicts("0 do 0 h1\n49 do 0 h1\n0 do 1 h1\n", 50)[&Err("shared the lock")], [49]);
 }
 
 fn address(host: usize) -> String {
@@ -199,8 +151,26 @@ fn await_none(what: &str, mut left: impl FnMut() -> usize) {
     }
 }
 
+/// Waits for each run to end. A run whose host was destroyed is in no host's custody until it is taken over.
+fn await_reports(fleet: &TestFleet, runs: usize) -> Vec<Admitted> {
+    let operator = Operator::open(&fleet.fleet.home()).unwrap();
+    let ended = |run| fleet.runtime.block_on(operator.report(id(run))).ok().filter(|it| it.ended.is_some());
+    let reports = Vec::from_iter((0..runs).map(|run| until(&format!("run {} to end", id(run)), || ended(run))));
+    println!("{} takeovers", reports.iter().map(|report| report.takeovers).sum::<usize>());
+    reports.into_iter().map(Admitted::from).collect()
+}
+
 #[test]
 fn nothing_is_lost_or_repeated_through_kills_pauses_and_cuts() {
+    chaos(Damage::Kills);
+}
+
+#[test]
+fn nothing_is_lost_or_repeated_when_hosts_are_destroyed() {
+    chaos(Damage::Destruction);
+}
+
+fn chaos(damage: Damage) {
     let runs: usize = std::env::var("WVM_CHAOS_RUNS").map_or(400, |it| it.parse().unwrap());
     let Some((_hub, nets)) = network() else { return };
     let (mut fleet, start) = (TestFleet::empty(), Instant::now());
@@ -210,7 +180,7 @@ fn nothing_is_lost_or_repeated_through_kills_pauses_and_cuts() {
     HOSTS.iter().zip(&nets).for_each(|(name, net)| fleet.start_under(name, &net.wrapper()));
     fleet.start_all();
 
-    let load = |kind: Kind| Worklet::load(&fleet.write("worklet.toml", &kind.manifest()), Own::Skip).unwrap();
+    let load = |kind: Kind| Worklet::load(&fleet.write("worklet.toml", &kind.manifest(damage)), Own::Skip).unwrap();
     let worklets = Arc::new(Vec::from([Kind::Tour, Kind::Doomed, Kind::Locked, Kind::Fanned].map(load)));
     let (allowed, callers) = (Arc::new(Semaphore::new(0)), CALLERS_OF_A_HOST * HOSTS.len());
     let launchers = Vec::from_iter((0..callers).map(|caller| {
@@ -225,7 +195,7 @@ fn nothing_is_lost_or_repeated_through_kills_pauses_and_cuts() {
     }));
 
     let (kills, mut random, log) = (runs.div_ceil(RUNS_FOR_EACH_KILL), StdRng::seed_from_u64(0), fleet.path("all/log"));
-    let (mut paused, mut pauses, mut cuts) = (None, 0, 0);
+    let (mut paused, mut pauses, mut cuts, mut destroyed) = (None, 0, 0, 0);
     let heal = |fleet: &TestFleet, paused: Option<usize>| {
         paused.into_iter().for_each(|host| signal(fleet.fleet.hosts[host].pid, Signal::CONT));
         nets.iter().for_each(|net| net.shell("nft flush chain chaos input"));
@@ -258,6 +228,10 @@ fn nothing_is_lost_or_repeated_through_kills_pauses_and_cuts() {
             std::thread::sleep(Duration::from_millis(1));
         }
         fleet.kill(HOSTS[victim]);
+        if damage == Damage::Destruction && victim >= SPARED_HOSTS {
+            fleet.erase_journal(HOSTS[victim]);
+            destroyed += 1;
+        }
         fleet.start_under(HOSTS[victim], &nets[victim].wrapper());
     }
     heal(&fleet, paused);
@@ -268,10 +242,15 @@ fn nothing_is_lost_or_repeated_through_kills_pauses_and_cuts() {
     // A run could be missed by one pass over the hosts, while it moves.
     await_none("runs", || HOSTS.iter().cycle().take(3 * HOSTS.len()).map(held).sum());
 
+    let admitted = match damage {
+        Damage::Kills => nothing_admitted(runs),
+        Damage::Destruction => await_reports(&fleet, runs),
+    };
+
     let log = fleet.read("all/log");
-    let verdicts = verdicts(&log, runs);
+    let verdicts = verdicts(&log, &admitted);
     println!(
-        "{runs} runs, {} lines, {kills} kills, {pauses} pauses, {cuts} cuts, {:.0?}",
+        "{runs} runs, {} lines, {kills} kills, {destroyed} journals destroyed, {pauses} pauses, {cuts} cuts, {:.0?}",
         log.lines().count(),
         start.elapsed()
     );
