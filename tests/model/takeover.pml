@@ -1,6 +1,6 @@
 /*
  * A model of taking over a run through its witnesses, for the model checker Spin. `xtask/model` checks it.
- * The daemon does not have this protocol yet.
+ * `worklet/src/witness/record.rs` has the same rules for a witness.
  *
  * One run forks into clones, each of which changes its own host once. The run may be aborted at any time, and then
  * undoes what it can. It has three witnesses. Epoch 0 is the launch, and each later epoch is a takeover by a new custodian.
