@@ -61,7 +61,7 @@ pub struct Members {
     incarnation: Incarnation,
     copies: Copies,
     opened: Instant,
-    pub(crate) stalls: Arc<Stalls>,
+    pub(crate) stalls: Stalls,
 }
 
 impl Members {
@@ -86,7 +86,7 @@ impl Members {
             incarnation: basics.journal.read(|journal| journal.incarnation())?,
             copies: Copies::new(basics),
             opened: Instant::now(),
-            stalls: Arc::default(),
+            stalls: Stalls::default(),
             inbox,
         };
         Ok((Arc::new(members), inputs))

@@ -37,6 +37,4 @@ pub enum Bug {
     WitnessAcceptsOldEpoch,
     /// Votes as a witness although it has been rebuilt since the launch.
     RebuiltWitnessVotes,
-    /// As a keeper, grants a lock without asking who had it from an earlier incarnation.
-    ForgetfulKeeper,
 }

@@ -53,6 +53,7 @@ jacket = { ensure = "output.anything" }
         ("worklet.toml:13:", "needs `text`"),
         ("worklet.toml:12:", "did you mean `pid`?"),
         ("worklet.toml:12:", "is not a duration"),
+        ("w crosses hosts", "add `witnesses = 3`"),
     ];
     assert_eq!(found.len(), expected.len(), "{found:#?}");
     for (warning, (place, text)) in found.iter().zip(expected) {

@@ -28,6 +28,7 @@ answers! {
         pub cpus: u32,
         pub memory_bytes: u64,
         pub uptime_seconds: u64,
+        pub boot_id: Option<String>,
     }
 
     pub struct Metrics {

@@ -40,10 +40,11 @@ impl Engine {
         let mut clock_steps = parts.env.clock().steps();
         let mut works = Vec::new();
         if !parts.deployments.by_name().is_empty() {
+            Box::pin(parts.gossip.await_the_fleet()).await;
             Box::pin(parts.host_records.catch_up()).await;
             engine.reconcile();
         }
-        let mut stalls = parts.stalls.count();
+        let mut stalls = parts.gossip.stalls.count();
         let (parts_to_copy, wanted) = watch::channel(PartsToCopy::new());
         parts.env.spawn_service("copying hubs", parts.clone().keep_copying_hubs(wanted));
         loop {
@@ -56,7 +57,7 @@ impl Engine {
                 () = parts.env.sleep_until(due.unwrap_or_default()), if due.is_some() => {}
             }
             // Another host may have fired for this one's keys while it was paused.
-            if std::mem::replace(&mut stalls, parts.stalls.count()) != stalls && !engine.placed.is_empty() {
+            if std::mem::replace(&mut stalls, parts.gossip.stalls.count()) != stalls && !engine.placed.is_empty() {
                 Box::pin(parts.host_records.catch_up()).await;
             }
             let mut replies = Vec::new();

@@ -18,7 +18,7 @@ use wvm_fleet::Membership;
 use wvm_types::Name;
 
 use crate::{
-    CurrentSettings, Deployments, Env, Events, Journal, Modules, Names, Peers, Schemas, Telemetry, members::Stalls,
+    CurrentSettings, Deployments, Env, Events, Journal, Members, Modules, Names, Peers, Schemas, Telemetry,
     replication::HostRecords, runs::RunManager,
 };
 
@@ -53,6 +53,6 @@ pub(crate) struct EngineParts {
     pub outbox: Arc<Outbox>,
     pub peers: Arc<Peers>,
     pub host_records: Arc<HostRecords>,
-    pub stalls: Arc<Stalls>,
+    pub gossip: Arc<Members>,
     pub subscribers: Arc<Subscribers>,
 }

@@ -216,7 +216,7 @@ impl Node {
             outbox: self.outbox.clone(),
             peers: self.basics.peers.clone(),
             host_records: self.replicated_map.host_records().clone(),
-            stalls: self.members.stalls.clone(),
+            gossip: self.members.clone(),
             subscribers: self.subscribers.clone(),
         };
         self.basics.env.spawn_service("the graph", Engine::serve(Arc::new(parts), graph_work, clock_steps));

@@ -20,7 +20,7 @@ use wvm_worklet::{
 };
 
 use super::RunManager;
-use crate::{Bug, QUESTION};
+use crate::QUESTION;
 
 const AT_ONCE: usize = 64;
 
@@ -77,7 +77,7 @@ impl RunManager {
 
     /// Ends once every member that is up has been heard from, or says why no lock can be granted yet.
     pub(super) async fn recover_leases(self: &Arc<Self>, lock: &Name) -> Result<(), String> {
-        if self.is_in_fixed_fleet() || self.env.has(Bug::ForgetfulKeeper) {
+        if self.is_in_fixed_fleet() {
             return Ok(());
         }
         // A caller may give up, and what has been found must still be committed.

@@ -111,7 +111,9 @@ async fn launch(operator: Operator, worklets: Arc<Vec<Worklet>>, runs: Vec<usize
         while let Err(trouble) =
             operator.launch(&worklets[Kind::of(run) as usize], &params, (id(run), false), None).await
         {
-            assert!(!matches!(trouble, Trouble::Refused(..)), "run {run}: {trouble}");
+            // A launch is refused while a majority of its witnesses is down.
+            let is_final = matches!(trouble, Trouble::Refused(..)) && !trouble.to_string().contains("witnesses");
+            assert!(!is_final, "run {run}: {trouble}");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }

@@ -387,8 +387,9 @@ impl Ledger {
         let most =
             spans.iter().map(|(began, _)| spans.iter().filter(|(from, to)| from <= began && began <= to).count()).max();
         // A new incarnation of a keeper does not wait for the word of a host that is down or cut off.
-        let is_excused =
-            !self.incarnations.is_empty() && (!self.is_calm || self.incarnations.len() + self.lost.len() > 1);
+        let keepers = self.manifest["lock"]["keeper"].to_string();
+        let has_new_keeper = self.incarnations.keys().any(|host| keepers.contains(&format!("\"h{host}\"")));
+        let is_excused = has_new_keeper && (!self.is_calm || self.incarnations.len() + self.lost.len() > 1);
         if self.manifest["lock"].is_object() && !is_excused && most.unwrap_or(0) as u64 > slots(&self.manifest["lock"])
         {
             self.breach(Check::WithinSlots, format!("{most:?} runs held the fleet's lock at once"));

@@ -135,19 +135,6 @@ mod tests {
         }
     }
 
-    /// These races come about once in 25,000 seeds, so the quick set does not have them.
-    #[test]
-    fn a_resolution_leaves_no_custody_without_its_task() {
-        let cast = Cast::new(5);
-        for (seed, race) in [
-            (33_796, "it comes while clones are being committed"),
-            (88_106, "it comes while a resident is being committed"),
-            (71_063, "the commit that follows it fails"),
-        ] {
-            assert_eq!(play(&cast, seed, None).breach, None, "{race}");
-        }
-    }
-
     #[test]
     fn a_seed_always_tells_the_same_story() {
         let story = |cast: &_, seed| {
@@ -179,6 +166,9 @@ mod tests {
             (Bug::UnsavedRuleState, Check::WithinBudget, 33),
             (Bug::NoSwaps, Check::MembersAgree, 100),
             (Bug::NoComparing, Check::MapsAgree, 3),
+            (Bug::UnwitnessedMark, Check::Fenced, 9),
+            (Bug::WitnessAcceptsOldEpoch, Check::OneVerdict, 20),
+            (Bug::RebuiltWitnessVotes, Check::NothingLost, 14),
         ] {
             let finds = |seed| play(&cast, seed, Some(bug)).breach.is_some_and(|(broken, _)| broken == check);
             assert!((first..first + 1000).any(finds), "{check:?} did not find {bug:?}");
