@@ -103,7 +103,10 @@ impl HeldRun {
         if manager.members.table().get(&receiver).is_some_and(is_addressee) || !pause.is_over() {
             return false;
         }
-        let Some(later) = manager.known_to_others(run.id).await else { return false };
+        // The report may have come here, and to no other host.
+        let ended = manager.known(run.id).ok().flatten().filter(|found| found.run.verdict().is_some());
+        let later = if ended.is_some() { ended } else { manager.known_to_others(run.id).await };
+        let Some(later) = later else { return false };
         let has_gone_on = run.is_whole() && later.run.trail.len() > run.trail.len();
         let was_taken = later.run.epoch() == run.epoch() && (has_gone_on || later.run.verdict().is_some());
         was_taken && manager.journal.commit(vec![Write::SaveUpdate(later.update())]).await.is_ok()
