@@ -144,6 +144,11 @@ impl Adapters {
         Ok(Prepared { perform: prepared.perform.map(move |answer| secrets.withhold(answer)).boxed(), ..prepared })
     }
 
+    /// Replaces each of this host's secrets in a value by the secret's name.
+    pub fn blank_secrets(&self, value: &mut Value) {
+        self.spec.secrets.blank_all(value);
+    }
+
     /// Whether `signer` could make a call with some arguments or other.
     pub fn permits(&self, signer: &Identity, capability: &Capability) -> Result<(), Fault> {
         self.admit(signer, capability).map(drop)

@@ -98,7 +98,7 @@ impl Secrets {
         }
     }
 
-    fn blank_all(&self, value: &mut Value) {
+    pub(crate) fn blank_all(&self, value: &mut Value) {
         match value {
             Value::String(text) => self.blank(text),
             Value::Array(items) => items.iter_mut().for_each(|item| self.blank_all(item)),

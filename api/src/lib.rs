@@ -7,6 +7,7 @@ mod error;
 mod events;
 mod fleet;
 mod gauges;
+mod incidents;
 mod ingest;
 mod modules;
 mod mount;

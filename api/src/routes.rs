@@ -10,7 +10,7 @@ use wvm_fleet::{GOSSIP_PATH, MEMBER_RECORDS_PATH};
 use wvm_protocol::{Audience, peer, routes, witness as witnessing};
 
 use crate::{
-    events, fleet, gauges, modules,
+    events, fleet, gauges, incidents, modules,
     mount::{Document, Mounts},
     names, no_route, operation, replication, residents, runs, schemas, witness,
 };
@@ -55,6 +55,10 @@ fn add_for_operators(all: &mut Mounts) {
     all.describe(routes::PUBLISH_SCHEMA, gauges::apply, "Add or remove one");
     all.describe(routes::DEAD_LETTERS, schemas::dead_letters, "The dead letters");
     all.describe(routes::REPLAY, schemas::replay, "Feed them in again");
+
+    all.describe(routes::INCIDENTS, incidents::list, "A page of the fleet's incidents");
+    all.describe(routes::INCIDENT, incidents::show, "One incident");
+    all.describe(routes::ACKNOWLEDGE, incidents::acknowledge, "Take on what it needs");
 
     all.describe(routes::HOSTS, fleet::hosts, "The members");
     all.describe(routes::HEALTH, operation::health, "How each host is");
@@ -113,6 +117,7 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(peer::TEND_MODULES, modules::tend_here);
     all.add(peer::HEALTH, operation::health_here);
     all.add(peer::AUDIT, operation::audit_here);
+    all.add(peer::COPY_AUDIT, operation::copy_audit);
 
     all.add(peer::PUSH_GAUGE, replication::take_deployment);
     all.add(peer::PUSH_BINDINGS, replication::take_bindings);

@@ -65,12 +65,19 @@ impl GaugeFiles {
         Ok(Self { spec, gauge: gauge.clone(), modules, uploads, worklets, lints })
     }
 
-    /// What is allowed and probably not meant, such as an event that could choose what a worklet is allowed to do.
-    /// The [advice](Worklet::advice) on each worklet that it dispatches.
+    /// What `wvm check` says of a repair that would not be tried again, and of each worklet that the gauge dispatches.
     pub fn advice(&self) -> Vec<String> {
-        self.worklets.values().filter_map(|(worklet, _)| worklet.advice()).collect()
+        let advise = |rule: &Rule| {
+            format!(
+                "rule {} fires once for each episode, so a repair that fails is not tried again: give it a `cooldown`",
+                rule.id
+            )
+        };
+        let of_worklets = self.worklets.values().filter_map(|(worklet, _)| worklet.advice());
+        self.gauge.rules_that_repair_once().map(advise).chain(of_worklets).collect()
     }
 
+    /// What is allowed and probably not meant, such as an event that could choose what a worklet is allowed to do.
     pub fn warnings(&self) -> Vec<String> {
         let of_launch = |(rule, launch): (&Rule, &Launch)| {
             let plan = &self.worklets[&launch.template()].0.plan;

@@ -36,6 +36,24 @@ impl Membership {
         self.members.read().values().cloned().collect()
     }
 
+    /// The member that has this name. If `is_address`, the text may also be its address, or have a domain, a port or a scheme.
+    pub fn find(&self, text: &str, is_address: bool) -> Option<Name> {
+        fn host_of(address: &str) -> &str {
+            let address = address.split_once("://").map_or(address, |(_, rest)| rest);
+            let address = address.split('/').next().unwrap_or(address);
+            address.rsplit_once(':').filter(|(_, port)| port.parse::<u16>().is_ok()).map_or(address, |(host, _)| host)
+        }
+        let members = self.members.read();
+        let named = |text: &str| text.parse().ok().filter(|name| members.contains_key(name));
+        if !is_address {
+            return named(text);
+        }
+        let host = host_of(text);
+        let mut at_address = members.values().filter(|member| host_of(&member.address) == host);
+        let only_one_there = at_address.next().filter(|_| at_address.next().is_none());
+        named(host).or_else(|| named(host.split('.').next()?)).or(only_one_there.map(|it| it.identity.name.clone()))
+    }
+
     pub fn count(&self) -> usize {
         self.members.read().len()
     }

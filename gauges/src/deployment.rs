@@ -110,6 +110,9 @@ pub struct Switch {
     pub until: Option<Time>,
     /// Whether a probe runs.
     pub active: Option<bool>,
+    /// Why the rules are silenced.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub reason: Option<String>,
 }
 
 impl Switch {

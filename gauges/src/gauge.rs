@@ -9,6 +9,7 @@ use wvm_worklet::Action;
 
 use crate::{
     Launch, Probe, Rule, Source, Stream,
+    operators::Design,
     probe::ProbeSpec,
     rule::RuleSpec,
     source::{Reach, Upstream},
@@ -123,6 +124,32 @@ impl Gauge {
 
     pub fn reads_names(&self) -> bool {
         self.sources().any(|source| matches!(source, Source::Named(_)))
+    }
+
+    pub fn reads_lifecycle(&self) -> bool {
+        self.sources().any(|source| *source == Source::Lifecycle)
+    }
+
+    /// Whether a lifecycle event of this type could make one of its rules fire or reach one of its streams.
+    pub fn wants(&self, kind: &str) -> bool {
+        self.streams.iter().any(|stream| stream.from.contains(&Source::Lifecycle))
+            || self.rules.iter().any(|rule| rule.from.contains(&Source::Lifecycle) && rule.may_match(kind))
+    }
+
+    /// The rules on samples or alerts whose repair is not tried again if it fails.
+    pub fn rules_that_repair_once(&self) -> impl Iterator<Item = &Rule> {
+        self.rules.iter().filter(|rule| rule.repairs_once() && rule.from.iter().any(|source| self.repeats(source)))
+    }
+
+    /// Whether a source tells of the same trouble again and again.
+    fn repeats(&self, source: &Source) -> bool {
+        let Source::Part(None, id) = source else { return *source == Source::Alerts };
+        let of_stream = |stream: &Stream| match &stream.operator {
+            Some(recipe) => matches!(recipe.design, Design::Window(_) | Design::Hysteresis(_)),
+            None => stream.from.iter().any(|source| self.repeats(source)),
+        };
+        self.probes.iter().any(|probe| probe.id == *id && probe.samples())
+            || self.streams.iter().any(|stream| stream.id == *id && of_stream(stream))
     }
 
     pub fn sources(&self) -> impl Iterator<Item = &Source> {

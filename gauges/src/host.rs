@@ -1,10 +1,11 @@
 //! What a graph asks of the host that it runs on.
 
 use serde_json::Value;
+use wvm_incidents::IncidentId;
 use wvm_types::{Event, Identity, Name, Query, RunId, Span, Time};
 use wvm_worklet::Cause;
 
-use crate::{Alias, Crossing, KeyId, KeyRecord, KeyRecords, Launch, Row};
+use crate::{Alias, Case, Crossing, Decision, KeyId, KeyRecord, KeyRecords, Launch, Occasion, Progress, Row};
 
 /// What has become of a run that a rule launched.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -42,6 +43,24 @@ pub trait Host {
     /// The rows of a recent copy of what another hub had of a gauge, if there is one.
     fn hub_copy(&self, _gauge: &Name) -> Vec<Row> {
         Vec::new()
+    }
+
+    /// The incident that a run launched on this occasion belongs to. It is opened if the trouble has none yet.
+    fn incident(&mut self, _case: Case<'_>, _occasion: Occasion) -> Option<IncidentId> {
+        None
+    }
+
+    /// Records a decision in the case's incident. The same one may be made for every event.
+    fn decide(&mut self, _case: Case<'_>, _decision: Decision) {}
+
+    /// What the rule has done about a lifecycle event on any host, as its firing or as its recovery.
+    fn progress(&self, _case: Case<'_>, _is_recovery: bool) -> Progress {
+        Progress::Nothing
+    }
+
+    /// The member that has this name. If `is_address`, the text may also have a domain or a port, or be its address.
+    fn find_host(&self, _text: &str, _is_address: bool) -> Option<Name> {
+        None
     }
 
     fn is_silenced(&self, gauge: &Name, rule: &Name, key: &str) -> bool;

@@ -26,7 +26,7 @@ pub use graph::{Audience, Crossing, Graph, NodeStatus, Placed, Row, Tap, Target,
 pub use host::{Host, RunState};
 pub use packager::Packager;
 pub use probe::Probe;
-pub use rule::{KeyId, KeyRecord, KeyRecords, Launch, Rule, Summary};
+pub use rule::{Act, Case, Decision, Hold, KeyId, KeyRecord, KeyRecords, Launch, Occasion, Progress, Rule, Summary};
 pub use signal::{Nature, Signal};
 pub use source::Source;
 pub use stream::Stream;

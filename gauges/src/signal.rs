@@ -4,6 +4,7 @@ use std::{borrow::Cow, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
+use wvm_incidents::{IncidentId, lifecycle};
 use wvm_jacket::{Expression, Scope};
 use wvm_types::{Digest, Event, Name, Time, limits, text::clip};
 
@@ -41,6 +42,45 @@ impl Signal {
     pub fn arisen(event: Event) -> Self {
         let nature = if event.kind == crate::ingest::ALERT { Nature::Alert } else { Nature::Occurrence };
         Self::new(event, nature)
+    }
+
+    /// An event of the source `lifecycle`. Its key is its `subject`.
+    pub(crate) fn of_lifecycle(event: Event) -> Self {
+        let key = event.attributes.get("subject").and_then(Value::as_str).map(Arc::from);
+        Self { key, ..Self::new(event, Nature::Occurrence) }
+    }
+
+    pub fn is_lifecycle(&self) -> bool {
+        lifecycle::is_lifecycle(self.kind(), self.event["source"].as_str().unwrap_or_default())
+    }
+
+    fn lifecycle_attribute(&self, name: &str) -> Option<&str> {
+        self.event.get(name)?.as_str().filter(|_| self.is_lifecycle())
+    }
+
+    /// The incident that a lifecycle event tells of.
+    pub fn incident(&self) -> Option<IncidentId> {
+        self.lifecycle_attribute(lifecycle::INCIDENT)?.parse().ok()
+    }
+
+    /// The state that a lifecycle event begins.
+    pub fn begins(&self) -> Option<&str> {
+        self.lifecycle_attribute(lifecycle::BEGINS)
+    }
+
+    /// The state that a lifecycle event ends.
+    pub fn ends(&self) -> Option<&str> {
+        self.lifecycle_attribute(lifecycle::ENDS)
+    }
+
+    /// Whether a window, a pattern or the like has made it of other events.
+    pub(crate) fn is_derived(&self) -> bool {
+        let source = self.event["source"].as_str().unwrap_or_default();
+        self.key.is_some() && matches!(source.split('/').nth(3), Some("streams" | "rules"))
+    }
+
+    pub fn id(&self) -> &str {
+        self.event["id"].as_str().unwrap_or_default()
     }
 
     pub fn kind(&self) -> &str {

@@ -8,10 +8,14 @@ use wvm_types::{Name, Problems, Query, text::hint};
 
 use crate::Host;
 
+const LIFECYCLE: &str = "lifecycle";
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Source {
     Alerts,
     Events,
+    /// The fleet's own events, once for the fleet. It is written as a part is, and [`Upstream::resolve`] tells them apart.
+    Lifecycle,
     /// Those that residents are sent.
     Messages,
     /// The probes and streams, of any host, that this finds in the name tree.
@@ -51,6 +55,7 @@ impl fmt::Display for Source {
         match self {
             Self::Alerts => f.write_str("alerts"),
             Self::Events => f.write_str("events"),
+            Self::Lifecycle => f.write_str(LIFECYCLE),
             Self::Messages => f.write_str("messages"),
             Self::Named(query) => query.fmt(f),
             Self::Junctions => f.write_str("junctions"),
@@ -60,7 +65,7 @@ impl fmt::Display for Source {
     }
 }
 
-wvm_types::serde_as_text!(Source, "a probe, a stream, \"GAUGE/STREAM\", \"alerts\" or \"events\"");
+wvm_types::serde_as_text!(Source, "a probe, a stream, \"GAUGE/STREAM\", \"alerts\", \"events\" or \"lifecycle\"");
 
 /// Where a stream or a rule runs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -79,6 +84,16 @@ pub(crate) struct Upstream<'a> {
 }
 
 impl Upstream<'_> {
+    /// Makes `lifecycle` the built-in source, unless the gauge has a probe or a stream of that name.
+    pub fn resolve(&self, sources: &mut [Source]) {
+        let is_built_in = |id: &Name| id.as_str() == LIFECYCLE && self.parts.iter().all(|(part, _)| part != id);
+        for source in sources {
+            if matches!(source, Source::Part(None, id) if is_built_in(id)) {
+                *source = Source::Lifecycle;
+            }
+        }
+    }
+
     /// Gives [`Reach::Fleet`] if any of them is on the hub, or may be on any host.
     pub fn check(&self, sources: &[Source], path: &str, problems: &mut Problems) -> Reach {
         let mut reach = Reach::Host;
@@ -93,11 +108,12 @@ impl Upstream<'_> {
                         continue;
                     }
                     None => {
-                        let known = self.parts.iter().map(|(part, _)| part.as_str()).chain(["alerts", "events"]);
+                        let known =
+                            self.parts.iter().map(|(part, _)| part.as_str()).chain(["alerts", "events", LIFECYCLE]);
                         format!("there is no such source above: {}", hint(id.as_str(), known))
                     }
                 },
-                Source::Named(_) => {
+                Source::Named(_) | Source::Lifecycle => {
                     reach = Reach::Fleet;
                     continue;
                 }

@@ -83,7 +83,7 @@ pub(crate) fn settle(scope: Option<Reach>, upstream: Reach, path: &str, problems
     if (scope, upstream) == (Some(Reach::Host), Reach::Fleet) {
         problems.add(
             format!("{path}/scope"),
-            "one of its sources is on the hub or is a /name, so it runs on the hub: remove `scope`",
+            "one of its sources is on the hub, is `lifecycle` or is a /name, so it runs on the hub: remove `scope`",
         );
     }
     scope.unwrap_or(upstream)
@@ -92,7 +92,9 @@ pub(crate) fn settle(scope: Option<Reach>, upstream: Reach, path: &str, problems
 impl StreamSpec {
     pub fn compile(&self, upstream: &Upstream<'_>, path: &str, problems: &mut Problems) -> Stream {
         let (at, known) = (|key: &str| format!("{path}/{key}"), about_an_event());
-        let reach = settle(self.scope, upstream.check(&self.from, &at("from"), problems), path, problems);
+        let mut from = self.from.to_vec();
+        upstream.resolve(&mut from);
+        let reach = settle(self.scope, upstream.check(&from, &at("from"), problems), path, problems);
         let mut expression =
             |key: &str, source: Option<&str>| problems.take(at(key), Expression::parse(source?, &known));
         let whole_fleet = (self.scope == Some(Reach::Fleet) && self.window.is_some()).then_some("'fleet'");
@@ -127,7 +129,7 @@ impl StreamSpec {
         Stream {
             id: self.id.clone(),
             binder: self.bind.as_ref().and_then(|bind| bind.compile(&at("bind"), problems)).map(Arc::new),
-            from: self.from.to_vec(),
+            from,
             stages: [parser, when.map(Stage::Filter), time.map(Stage::Retime), map]
                 .into_iter()
                 .flatten()

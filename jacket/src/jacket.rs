@@ -108,17 +108,20 @@ impl Lock {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { attempts = 3, backoff = \"5s\" }")]
 pub struct Retry {
     /// In all, the first included.
     pub attempts: u32,
     #[serde(default = "Retry::default_backoff")]
     pub backoff: Span,
+    /// A condition on the `output` of the attempt that failed. If it is false, there is no further attempt.
+    #[serde(rename = "if", default, skip_serializing_if = "Option::is_none")]
+    condition: Option<String>,
 }
 
 impl Retry {
-    const NEVER: Self = Self { attempts: 1, backoff: Span::ZERO };
+    const NEVER: Self = Self { attempts: 1, backoff: Span::ZERO, condition: None };
 
     fn default_backoff() -> Span {
         Span::seconds(1)
@@ -134,6 +137,7 @@ pub struct Jacket {
     /// Whether the file gave no `timeout`.
     pub is_timeout_default: bool,
     pub retry: Retry,
+    pub retry_if: Option<Expression>,
     pub idempotent: bool,
     pub lock: Option<Lock>,
     pub until: Option<Expression>,
@@ -171,7 +175,8 @@ impl JacketSpec {
             until: condition("until", &self.until, &after),
             timeout: self.timeout.unwrap_or(DEFAULT_TIMEOUT),
             is_timeout_default: self.timeout.is_none(),
-            retry: self.retry.unwrap_or(Retry::NEVER),
+            retry_if: condition("retry/if", &self.retry.as_ref().and_then(|it| it.condition.clone()), &after),
+            retry: self.retry.clone().unwrap_or(Retry::NEVER),
             idempotent: self.idempotent,
             wake: wake.unwrap_or_default(),
             calendar: Calendar {

@@ -9,12 +9,14 @@ pub mod builtin;
 pub mod runs;
 pub mod sealed;
 
+mod audit;
 mod copies;
 mod deployments;
 mod env;
 mod events;
 mod gauges;
 mod guests;
+mod incidents;
 mod journal;
 mod locks;
 mod machine;
@@ -47,12 +49,14 @@ use self::{
 };
 
 pub use self::{
+    audit::AuditCopies,
     copies::Copies,
     deployments::Deployments,
     env::{Clock, Env, Reading, Tasks},
     events::{AlertClaims, Events},
     gauges::{Broker, Gauges, HubCopies, Outbox, PARCEL_BYTES, Parcel, Subscribers},
     guests::{Guest, Guests},
+    incidents::Incidents,
     journal::Journal,
     machine::Machine,
     members::Members,

@@ -24,6 +24,9 @@ pub trait Machine: Send + Sync {
     /// The value of `host` in conditions.
     fn facts(&self) -> Value;
 
+    /// Replaces each of the host's secrets in a value by the secret's name.
+    fn blank_secrets(&self, _value: &mut Value) {}
+
     /// The hosts that a step's name leads to, if a test has scripted that. Otherwise the name tree says.
     fn locate(&self, _query: &Query) -> Option<Result<Vec<Name>, String>> {
         None
@@ -49,6 +52,10 @@ impl Machine for Adapters {
 
     fn stores(&self) -> &BTreeMap<Name, Store> {
         Adapters::stores(self)
+    }
+
+    fn blank_secrets(&self, value: &mut Value) {
+        Adapters::blank_secrets(self, value);
     }
 
     fn facts(&self) -> Value {

@@ -13,6 +13,7 @@ use anyhow::{Context as _, Result, bail, ensure};
 use bytes::Bytes;
 use http::Method;
 use rand::{SeedableRng as _, rngs::StdRng};
+use serde::Serialize;
 use tokio::{
     sync::{Semaphore, mpsc},
     time::Instant,
@@ -20,7 +21,7 @@ use tokio::{
 use tracing::{debug, error};
 use wvm_fleet::{Announcement, GOSSIP_PATH, Member, MemberFlags, Membership, Moment, Outgoing, Swim, SwimInput};
 use wvm_store::{MemberRow, Write};
-use wvm_types::{Digest, Incarnation, Signed, Time, Trust};
+use wvm_types::{Digest, Incarnation, Name, Signed, Time, Trust, to_json};
 use wvm_worklet::topics::{self, RecordChange, TopicRecord};
 
 use crate::{Basics, Bug, Copies, CurrentSettings, Env, Journal, QUESTION, Transport};
@@ -115,6 +116,21 @@ impl Members {
         let mut changes = self.table.changes();
         let finding = async { while self.is_seeking_the_fleet() && changes.changed().await.is_ok() {} };
         let _ = tokio::time::timeout_at(self.opened + FINDING_THE_FLEET, finding).await;
+    }
+
+    /// The first `count` of the hosts that are up, in an order that follows from `seed`. Hosts that agree on who is up agree
+    /// on these. A host of release 0.1 is never among them.
+    pub(crate) fn elect(&self, count: usize, seed: &impl Serialize, except: Option<&Name>) -> Vec<Member> {
+        let mut hosts = self.table.all();
+        hosts.retain(|it| it.alive && it.flags.incarnation.is_some() && Some(&it.identity.name) != except);
+        hosts.sort_by_cached_key(|it| Digest::of(&to_json(&(seed, &it.identity.name))));
+        hosts.truncate(count);
+        hosts
+    }
+
+    pub(crate) fn is_elected(&self, count: usize, seed: &impl Serialize, except: Option<&Name>) -> bool {
+        let me = &self.settings.get().signer.identity.name;
+        self.elect(count, seed, except).iter().any(|member| member.identity.name == *me)
     }
 
     pub fn is_draining(&self) -> bool {

@@ -70,6 +70,9 @@ pub struct PartLoss {
 #[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 pub struct ProbeStatus {
     pub active: bool,
+    /// Whether an operator has turned it off, although its gauge has it on.
+    #[serde(default)]
+    pub switched_off: bool,
     /// Of the events that it can send.
     pub types: Vec<String>,
     /// When it last gave a result.

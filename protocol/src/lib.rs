@@ -9,6 +9,7 @@ pub mod routes;
 pub mod witness;
 
 mod gauges;
+mod incidents;
 mod operation;
 mod queries;
 mod residents;
@@ -26,6 +27,7 @@ use wvm_worklet::{Reason, Report};
 pub use wvm_adapters::daemon::runs::{Amended, Fate};
 
 pub use gauges::*;
+pub use incidents::*;
 pub use operation::*;
 pub use queries::*;
 pub use residents::*;

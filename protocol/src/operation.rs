@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 use wvm_gauges::Directive;
 use wvm_types::{Blob, Capability, Name, Outcome, RunId, Time};
 
@@ -92,9 +93,15 @@ pub struct Audit {
 /// One adapter call that may have altered a host.
 #[derive(Clone, Serialize, Deserialize, JsonSchema)]
 pub struct Change {
+    /// It is empty if a host of release 0.1 gave the entry.
+    #[serde(default)]
+    pub id: String,
     pub at: Time,
     pub host: Name,
     pub capability: Capability,
+    /// The call's arguments, less secrets. Release 0.1 recorded none.
+    #[serde(default)]
+    pub args: Value,
     pub run: RunId,
     pub worklet: Name,
     pub step: String,

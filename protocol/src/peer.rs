@@ -86,6 +86,8 @@ pub const MODULES: Route<(), (), Vec<Module>> = get("/peer/v1/modules");
 pub const TEND_MODULES: Route<(), ForOperator<Tend>, Option<Tended>> = post("/peer/v1/modules");
 pub const HEALTH: Route<(), (), Health> = get("/peer/v1/health");
 pub const AUDIT: Route<(), AuditQuery, Vec<Change>> = post("/peer/v1/audit");
+/// Sends entries of the caller's audit log. The answer says how much of that log the host now has. The journal has both types.
+pub const COPY_AUDIT: Route<(), Binary, Binary> = post("/peer/v1/audit/copies");
 
 /// One of two daemons that run as the same host.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -7,7 +7,7 @@ use wvm_types::{Digest, Name, Query, RunId, Span, Time, limits};
 use crate::Cursor;
 
 /// How many items a list has, unless its query says.
-const DEFAULT_LIMIT: usize = 100;
+pub(crate) const DEFAULT_LIMIT: usize = 100;
 
 #[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -1,6 +1,7 @@
 //! The routes for operators. `docs/api.md` describes them.
 
 use http::Method;
+use wvm_incidents::Incident;
 use wvm_types::{
     Event,
     Power::{Administer, Approve, Run, View},
@@ -45,6 +46,11 @@ pub const PUBLISH_SCHEMA: Route<(), Signed, Applied> = Route::new(Method::POST, 
 pub const DEAD_LETTERS: Route<EventQuery, (), DeadLetters> =
     Route::new(Method::GET, "/v1/dead-letters", Operators(View));
 pub const REPLAY: Route<(), EventQuery, ByHost<Replayed>> = Route::new(Method::POST, "/v1/replays", Operators(Run));
+
+pub const INCIDENTS: Route<IncidentQuery, (), Incidents> = Route::new(Method::GET, "/v1/incidents", Operators(View));
+pub const INCIDENT: Route<(), (), Incident> = Route::new(Method::GET, "/v1/incidents/{id}", Operators(View));
+pub const ACKNOWLEDGE: Route<(), Acknowledgement, Incident> =
+    Route::new(Method::POST, "/v1/incidents/{id}/acknowledgements", Operators(Run));
 
 pub const HOSTS: Route<(), (), Hosts> = Route::new(Method::GET, "/v1/hosts", Operators(View));
 pub const HEALTH: Route<(), (), ByHost<Health>> = Route::new(Method::GET, "/v1/health", Operators(View));

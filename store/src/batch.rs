@@ -4,12 +4,13 @@ use std::{collections::BTreeMap, sync::Arc};
 
 use anyhow::Result;
 use rusqlite::Connection;
+use wvm_incidents::Record;
 use wvm_types::{ClockStep, Event, Name, Rate, RunId, Signed, Time};
 use wvm_worklet::topics::{RecordChange, TopicRecord};
 
 use crate::{
-    AuditNotes, CustodyRow, DeadLetterRow, Lease, MemberRow, OutboxChange, Reader, RuleLaunch, RunUpdate, StateRow,
-    TupleStore, TupleWrite,
+    AuditEntry, AuditNotes, CustodyRow, DeadLetterRow, Lease, MemberRow, OutboxChange, Reader, RuleLaunch, RunUpdate,
+    StateRow, TupleStore, TupleWrite,
 };
 
 /// Writes that are applied in order, and all or none of them.
@@ -70,6 +71,12 @@ pub enum Write {
         custody: String,
         notes: AuditNotes,
     },
+    /// Keeps entries of another host's audit log, each with its position there.
+    CopyAudit {
+        author: String,
+        entries: Vec<(i64, AuditEntry)>,
+    },
+    SaveIncident(Arc<Record>),
     SaveLease(Lease),
     /// Removes a run's lease, and any that have lapsed.
     RemoveLease(RunId),
@@ -273,6 +280,8 @@ impl<'a> Transaction<'a> {
             Write::SetAsideCustody { key, reason } => self.set_aside_custody(&key, &reason),
             Write::SaveUpdate(update) => self.save_update(&update),
             Write::Audit { custody, notes } => self.save_audit(&custody, &notes),
+            Write::CopyAudit { author, entries } => self.copy_audit(&author, &entries),
+            Write::SaveIncident(record) => self.save_incident(&record),
             Write::SaveLease(lease) => self.save_lease(&lease),
             Write::RemoveLease(run) => self.remove_lease(run),
             Write::Park { custody, until, topics, seen } => self.park(&custody, until, &topics, seen),
@@ -306,6 +315,7 @@ impl<'a> Transaction<'a> {
             Write::Forget { runs_before, audit_before, count } => {
                 self.changes.forgotten += self.forget_runs(runs_before, count)?
                     + self.forget_audit(audit_before, count)?
+                    + self.forget_incidents(runs_before, count)?
                     + self.forget_claims(count)?
                     + self.forget_records(count)?
                     + self.forget_tuples(count)?

@@ -33,7 +33,7 @@ pub const CUSTODY: Table = Table {
 };
 
 /// The table `once` is not among them: to drop one of its keys would let something happen twice.
-pub static TABLES: [Table; 14] = [
+pub static TABLES: [Table; 16] = [
     CUSTODY,
     Table { name: "news", columns: "run, situation, envelope", run: "run", what: "the report of a run" },
     Table { name: "pages", columns: "run, head, page", run: "run", what: "a page of a trail" },
@@ -48,6 +48,8 @@ pub static TABLES: [Table; 14] = [
     Table { name: "tuples", columns: "store, key, stamp, writer, json", run: "NULL", what: "a tuple" },
     Table { name: "dead_letters", columns: "identity, json", run: "NULL", what: "a dead letter" },
     Table { name: "audit", columns: "at, json", run: "NULL", what: "an entry of the audit log" },
+    Table { name: "audit_copies", columns: "at, json", run: "NULL", what: "an entry of another host's audit log" },
+    Table { name: "incidents", columns: "id, json", run: "NULL", what: "an incident" },
 ];
 
 /// The tables in which a read has met a damaged row, by their places in [`TABLES`].

@@ -35,11 +35,12 @@ pub use self::{
     memory::{MemoryDisk, MemoryWriter},
     reserve::Room,
     tables::{
-        audit::{AuditEntry, AuditNotes},
+        audit::{AUDIT_TOPIC, AuditEntry, AuditNotes, AuditProgress},
         custody::{CustodyRow, CustodySummary, ResidentProfile, ResidentRow, ResidentSummary, StoredCustody},
         dead_letters::DeadLetterRow,
         events::event_identity,
         gauges::StateRow,
+        incidents::{IncidentFilter, IncidentTally},
         journal::RESTORED_ROW,
         launches::RuleLaunch,
         leases::Lease,

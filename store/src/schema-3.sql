@@ -46,3 +46,35 @@ CREATE TABLE losses (
     content TEXT
 ) STRICT;
 CREATE INDEX losses_by_run ON losses (run) WHERE run IS NOT NULL;
+
+-- Every host's parts of each incident, as `json`. The other columns are worked out from that, for lists. `hosts` has a comma
+-- on each side of each name. `repair_ms` is there if the incident was repaired with no person's help.
+CREATE TABLE incidents (
+    id TEXT PRIMARY KEY,
+    subject TEXT NOT NULL,
+    opened INTEGER NOT NULL,
+    closed INTEGER,
+    needs_person INTEGER NOT NULL,
+    repair_ms INTEGER,
+    due INTEGER,
+    hosts TEXT NOT NULL,
+    checksum INTEGER,
+    json TEXT NOT NULL
+) STRICT;
+CREATE INDEX incidents_by_time ON incidents (opened, id, closed, needs_person, repair_ms, hosts);
+CREATE INDEX open_incidents ON incidents (subject) WHERE closed IS NULL;
+CREATE INDEX closed_incidents ON incidents (closed) WHERE closed IS NOT NULL;
+CREATE INDEX due_incidents ON incidents (due) WHERE due IS NOT NULL;
+
+-- The entries of other hosts' audit logs. `author` is a host's name and incarnation, and `position` is the entry's there.
+CREATE TABLE audit_copies (
+    author TEXT NOT NULL,
+    position INTEGER NOT NULL,
+    at INTEGER NOT NULL,
+    outcome TEXT,
+    json TEXT NOT NULL,
+    checksum INTEGER,
+    UNIQUE (author, position)
+) STRICT;
+CREATE INDEX audit_copies_by_time ON audit_copies (at);
+CREATE INDEX audit_copies_unended ON audit_copies (author) WHERE outcome IS NULL;

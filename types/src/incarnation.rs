@@ -2,7 +2,7 @@ use std::{fmt, str::FromStr};
 
 /// Tells one state of a host from every other under the same name. A restart keeps it. It is new when the host's journal
 /// is made anew, is restored or has gone backwards, since the host has then forgotten what it had promised.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Incarnation(pub u64);
 
 impl FromStr for Incarnation {

@@ -193,6 +193,20 @@ pub const KEY_EPISODES: usize = 64;
 /// The records of rules' keys that hosts keep for each other: how many, and the size of one.
 pub const HOST_RECORDS: u32 = 20_000;
 pub const HOST_RECORD_BYTES: usize = 64 * KIB;
+/// What one host keeps in its part of an incident: entries of the timeline, and runs.
+pub const INCIDENT_ENTRIES: usize = 40;
+pub const INCIDENT_RUNS: usize = 20;
+/// The hosts that an incident names, and the hosts that have a part in it.
+pub const INCIDENT_HOSTS: usize = 32;
+pub const INCIDENT_TEXT_BYTES: usize = 320;
+pub const INCIDENT_SAMPLE_BYTES: usize = KIB;
+/// How many keys of one rule get an incident of their own on one host within [`STORM_WINDOW`].
+pub const RULE_INCIDENTS: usize = 500;
+/// How many incidents of one group are announced one by one within that time.
+pub const STORM_NOTICES: usize = 5;
+pub const STORM_WINDOW: Span = Span::minutes(10);
+/// The arguments of one change in the audit log.
+pub const AUDIT_ARGUMENTS_BYTES: usize = 4 * KIB;
 /// The rows that a hub copies to the hosts that would take its place.
 pub const HUB_COPY_BYTES: usize = 16 * MIB;
 pub const RATE_COUNT: u32 = 1_000_000;

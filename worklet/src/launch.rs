@@ -180,6 +180,7 @@ impl Verifier {
             origin: origin.name.clone(),
             launched: launch.at,
             event,
+            variable: serde_json::json!({"id": id, "name": plan.name}).into(),
             cause,
             ancestors,
             bundle,

@@ -9,6 +9,7 @@ use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time, is_default}
 
 use crate::{Citation, ControlStep, Record, Run, route::Change};
 
+const NO_UNDO: &str = "it has no `undo`";
 const UNKNOWN: &str = "its host never said what it did, so look there";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -119,6 +120,11 @@ pub struct Remainder {
 }
 
 impl Remainder {
+    /// Whether the change was never meant to be undone.
+    pub fn has_no_undo(&self) -> bool {
+        self.why == NO_UNDO
+    }
+
     /// As the parent of this worklet reports it.
     pub(crate) fn within(self, child: &Name) -> Self {
         Self { step: format!("{child}/{}", self.step), ..self }
@@ -225,7 +231,7 @@ impl Run {
             _ if change.is_unaccounted => UNKNOWN.to_owned(),
             (Some(Outcome::Lost), _) => "its host was lost before it could be undone".to_owned(),
             (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
-            (None, None) => "it has no `undo`".to_owned(),
+            (None, None) => NO_UNDO.to_owned(),
             (None, Some(_)) if self.route.ending.is_none() => "its parent did not undo it".to_owned(),
             (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
         };

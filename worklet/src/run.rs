@@ -39,6 +39,8 @@ pub struct Run {
     /// The records are shared, since each clone of a wave has them all.
     pub trail: Vec<Arc<Record>>,
     pub(crate) event: Value,
+    /// The value of `run` in expressions.
+    pub(crate) variable: Arc<Value>,
     /// The hosts that have signed so far: the origin, then one for each entry.
     pub(crate) hops: Vec<Name>,
     /// The host that signed last, clones aside. It alone may pass the run on.
@@ -368,7 +370,7 @@ impl Run {
     }
 
     pub(crate) fn scope<'a>(&'a self, now: Time, host: &'a Value) -> Scope<'a> {
-        let scope = Scope::at(now).with("params", &self.params).with("event", &self.event);
+        let scope = Scope::at(now).with("params", &self.params).with("event", &self.event).with("run", &self.variable);
         let input = self.route.input(&self.plan);
         scope.with("input", input).with("state", &self.state).with("steps", &self.route.steps).with("host", host)
     }

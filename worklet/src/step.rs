@@ -81,7 +81,8 @@ impl Step {
             Ordering::Greater => flow::RESUME,
         };
         let at = |key: &str| format!("{path}/{key}");
-        let anywhere = fixed.clone().with(&["state", "event", "now"]).with_first("steps", ids, readable);
+        let anywhere = fixed.clone().with(&["state", "event", "now"]).with_fields("run", ["id", "name"]);
+        let anywhere = anywhere.with_first("steps", ids, readable);
         let mut known = anywhere.clone().with(&["host"]);
         let guard = spec.guard.as_ref().map(|guard| problems.take(at("if"), Expression::parse(guard, &known)));
         if let Some(approval) = &spec.approval {

@@ -6,7 +6,7 @@ use wvm_types::{Object, Time};
 
 use crate::{Site, Which, topics};
 
-const VARIABLES: [&str; 9] = ["params", "state", "steps", "input", "output", "event", "events", "host", "now"];
+const VARIABLES: [&str; 10] = ["params", "state", "steps", "input", "output", "event", "events", "host", "now", "run"];
 
 #[derive(Clone, Debug)]
 pub struct Watch {

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::net::TcpStream;
 use wvm_fleet::{Credentials, Links, clock};
 use wvm_gauges::Directive;
-use wvm_protocol::{Gauges, Health, Host, HostGraph, PartLoss, ProbeStatus, routes};
+use wvm_protocol::{Gauges, Health, Host, HostGraph, IncidentQuery, Incidents, PartLoss, ProbeStatus, routes};
 use wvm_types::{
     Name, Span, Time, limits,
     text::{clip, join},
@@ -23,6 +23,7 @@ const LITTLE_ROOM: u64 = 256 << 20;
 const LONG_BEHIND: Span = Span::seconds(5);
 const FAR_BEHIND: u64 = 8 << 20;
 const LOSS_SHOWN: Span = Span::days(1);
+const INCIDENTS_LISTED: usize = 20;
 const AT_ONCE: usize = 64;
 
 #[derive(Serialize)]
@@ -120,6 +121,15 @@ impl Findings {
         }
         if hosts.iter().all(|host| !host.enrols || !host.alive) {
             self.add("fleet", "no host that is up can enrol or renew", "give one host `authority` in its file");
+        }
+        let query = IncidentQuery { needs_person: true, limit: Some(INCIDENTS_LISTED), ..IncidentQuery::default() };
+        match operator.call(routes::INCIDENTS.query(&query)).await {
+            Ok(page) => self.incidents(&page),
+            Err(why) => self.add(
+                "fleet",
+                format!("its incidents cannot be listed: {why}"),
+                "ask `--via` a host of this version",
+            ),
         }
         self.gauges(&operator.call(routes::GAUGES).await?);
         for graph in operator.call(routes::GRAPH).await?.hosts {
@@ -219,6 +229,30 @@ impl Findings {
         it.version
     }
 
+    fn incidents(&mut self, page: &Incidents) {
+        for incident in &page.incidents {
+            let Some(need) = incident.needs.first() else { continue };
+            // A run in doubt is a finding by itself, from before it is an incident.
+            let is_listed = |finding: &Finding| finding.about == format!("run {}", join(need.run, ""));
+            if incident.needs.len() == 1 && self.0.iter().any(is_listed) {
+                continue;
+            }
+            let fix = format!("`{}`, or `wvm incidents ack {}` if it is in hand", need.command, incident.id);
+            self.add(
+                format!("incident {}", incident.id),
+                format!("it needs a person: {}; {}", incident.summary, need.text),
+                &fix,
+            );
+        }
+        if let more @ 1.. = page.summary.count.saturating_sub(page.incidents.len()) {
+            self.add(
+                "fleet",
+                format!("{more} more incidents need a person"),
+                "`wvm incidents --needs-person` lists them",
+            );
+        }
+    }
+
     fn gauges(&mut self, listed: &Gauges) {
         for gauge in &listed.gauges {
             let about = format!("gauge {}", gauge.name);
@@ -245,6 +279,9 @@ impl Findings {
     fn probe(&mut self, about: &str, host: &Name, id: &Name, probe: &ProbeStatus) {
         if let Some(why) = probe.unknown.as_ref().and_then(|why| why.lines().next()) {
             self.add(about, format!("probe {id} cannot run on {host}: {why}"), "`wvm probes` has the whole reason");
+        }
+        if probe.switched_off {
+            self.add(about, format!("probe {id} is turned off on {host}"), "`wvm probes activate` it");
         }
         let is_far_behind = probe.lag_bytes >= FAR_BEHIND
             || probe.behind_since.is_some_and(|since| clock::now().since(since) >= LONG_BEHIND);

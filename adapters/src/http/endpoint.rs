@@ -16,7 +16,7 @@ use rustls::pki_types::{CertificateDer, ServerName, pem::PemObject as _};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use wvm_types::{
-    Fault, Span,
+    Fault, Object, Span,
     text::{cause, clip},
 };
 
@@ -35,6 +35,9 @@ pub struct Endpoint {
     /// Sent with every request, in place of a worklet's of the same name.
     #[serde(default)]
     pub headers: BTreeMap<String, String>,
+    /// Put into every request's body, which must then be a JSON object. It is for a service that takes its key there.
+    #[serde(default)]
+    fields: BTreeMap<String, String>,
     /// Trusted in place of the system's certificates.
     ca: Option<PathBuf>,
     /// The name that the TLS server is asked for and must have. The default is that of the header `Host`, or else the URL's.
@@ -55,7 +58,9 @@ impl From<String> for Endpoint {
 
 impl Endpoint {
     pub fn check(&mut self, base: &Path, secrets: &Secrets) -> Result<(), Fault> {
-        secrets.fill(self.headers.values_mut().chain([&mut self.url])).map_err(failed)?;
+        secrets
+            .fill(self.headers.values_mut().chain(self.fields.values_mut()).chain([&mut self.url]))
+            .map_err(failed)?;
         self.ca = self.ca.as_ref().map(|path| base.join(path));
         self.socket = self.socket.as_ref().map(|path| base.join(path));
         if self.socket.is_some() && self.url.is_empty() {
@@ -70,6 +75,17 @@ impl Endpoint {
 
     pub fn timeout(&self) -> Span {
         self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
+    /// A request's body with the endpoint's `fields` in it.
+    pub fn complete_body(&self, body: String) -> Result<String, Fault> {
+        if self.fields.is_empty() {
+            return Ok(body);
+        }
+        let mut object: Object = serde_json::from_str(&body)
+            .map_err(|_| failed("the endpoint has `fields`, so a body for it must be a JSON object"))?;
+        object.extend(self.fields.iter().map(|(name, value)| (name.clone(), value.as_str().into())));
+        Ok(serde_json::Value::from(object).to_string())
     }
 
     fn host_header(&self) -> Option<&String> {

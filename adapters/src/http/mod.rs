@@ -149,10 +149,10 @@ impl Outgoing {
             (Some(_), Some(_)) => {
                 return Err(failed(format!("give `{}` a `body` or `json`, not both", call.capability)));
             }
-            (Some(body), None) => request = request.body(body),
+            (Some(body), None) => request = request.body(endpoint.complete_body(body)?),
             (None, Some(json)) => {
                 headers.entry("content-type".into()).or_insert("application/json".into());
-                request = request.body(json.to_string());
+                request = request.body(endpoint.complete_body(json.to_string())?);
             }
             (None, None) => {}
         }

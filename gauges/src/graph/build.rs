@@ -221,6 +221,10 @@ impl Builder<'_> {
                 let feeds: Vec<Feed> = source.here(self.host).iter().filter_map(|part| self.part(part)).collect();
                 Feed { node: self.merge(&feeds, user).node, ..foreign }
             }
+            (Source::Lifecycle, Some(Placed { gauge, .. })) => {
+                let label = format!("lifecycle, for {}", gauge.name);
+                Feed { node: Some(self.entry(Entry::Lifecycle(gauge.name.clone()), label, user)), ..foreign }
+            }
             (_, Some(placed)) if !placed.runs_here => foreign,
             (Source::Part(..), _) => match self.part(source) {
                 Some(feed) => Feed { node: feed.node, has_alerts: feed.has_alerts, ..foreign },

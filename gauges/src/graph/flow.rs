@@ -87,10 +87,10 @@ impl Graph {
     }
 }
 
-/// On the hub, the same key on two hosts is two things. An alert is one wherever it came.
+/// On the hub, the same key on two hosts is two things. An alert or a lifecycle event is one wherever it came.
 fn abroad(signal: Signal) -> Signal {
     match &signal.key {
-        Some(key) if **key != *signal.host() && signal.kind() != crate::ingest::ALERT => {
+        Some(key) if **key != *signal.host() && signal.kind() != crate::ingest::ALERT && !signal.is_lifecycle() => {
             Signal { key: Some(format!("{}/{key}", signal.host()).into()), ..signal }
         }
         _ => signal,

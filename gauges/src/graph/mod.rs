@@ -10,7 +10,7 @@ use std::{collections::HashMap, sync::Arc};
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{ClockStep, Identity, Name, RunId, Time, text::hint};
+use wvm_types::{ClockStep, Event, Identity, Name, RunId, Time, text::hint};
 
 use self::node::{Kind, Node, Owner, Wiring};
 use crate::{Gauge, Host, Nature, Signal, Source, operators::Moment};
@@ -103,6 +103,8 @@ enum Entry {
     Source(Source),
     Inlet(Name, String),
     Called(Name, Name),
+    /// The lifecycle events for one gauge.
+    Lifecycle(Name),
 }
 
 pub struct Graph {
@@ -138,6 +140,13 @@ impl Graph {
         };
         if let Some(&node) = self.entries.get(&Entry::Source(source)) {
             self.flow(node, signal, audience, host);
+        }
+    }
+
+    /// Takes a lifecycle event for one gauge, and sends it on to that gauge's hub.
+    pub fn announce(&mut self, gauge: &Name, event: Event, host: &mut dyn Host) {
+        if let Some(&node) = self.entries.get(&Entry::Lifecycle(gauge.clone())) {
+            self.flow(node, Signal::of_lifecycle(event), Audience::AllBut(&[]), host);
         }
     }
 

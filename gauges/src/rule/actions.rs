@@ -3,11 +3,15 @@
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use wvm_incidents::{IncidentId, lifecycle};
 use wvm_jacket::{Scope, Template, Vocabulary};
-use wvm_types::{Event, Name, Object, Problems, RunId, Short, Span, Time, is_default, text::hint};
+use wvm_types::{Event, Name, Object, Problems, Short, Span, Time, is_default, text::hint};
 use wvm_worklet::{Cause, Citation};
 
-use super::Firing;
+use super::{
+    Act, Firing, Occasion,
+    notice::{BODY, Circumstances, Notice, NotifySpec},
+};
 use crate::{Probe, Signal};
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -41,22 +45,6 @@ impl From<String> for EmitSpec {
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub(super) struct NotifySpec {
-    endpoint: String,
-    #[serde(default, skip_serializing_if = "is_default")]
-    path: String,
-    #[serde(skip_serializing_if = "is_default")]
-    json: Option<Value>,
-}
-
-impl From<String> for NotifySpec {
-    fn from(endpoint: String) -> Self {
-        Self { endpoint, path: String::new(), json: None }
-    }
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { probe = \"fine\", for = \"5m\" }")]
 pub(super) struct Focus {
     probe: Name,
@@ -77,9 +65,17 @@ pub struct Launch {
     /// The parameters that the operator signs, and those that are filled from the event.
     pub fixed: Object,
     open: Vec<(String, Option<Template>)>,
+    notice: Option<Notice>,
 }
 
 impl Launch {
+    /// The occasion of the notice that a run with this `action` in its bounds posts. It is `None` for any other run.
+    pub fn notice_for(action: &str) -> Option<Occasion> {
+        let is_it = |occasion: &Occasion| action.strip_prefix(occasion.word()).is_some();
+        let occasion = [Occasion::Recovered, Occasion::Exhausted].into_iter().find(is_it).unwrap_or_default();
+        action.ends_with(NOTIFY).then_some(occasion)
+    }
+
     /// The name of its charter in the gauge's deployment.
     pub fn template(&self) -> String {
         format!("{}/{}", self.rule, self.action)
@@ -92,14 +88,17 @@ impl Launch {
 
 #[derive(Debug, Default)]
 pub(super) struct Actions {
-    /// `fired`, `recovered` or `exhausted`.
-    occasion: &'static str,
+    pub occasion: Occasion,
     pub launches: Vec<Launch>,
     emit: Option<(String, Option<Template>)>,
     focus: Option<Focus>,
 }
 
 impl Actions {
+    pub fn notifies(&self) -> bool {
+        self.launches.iter().any(|launch| launch.notice.is_some())
+    }
+
     pub fn dispatches(&self) -> bool {
         self.launches.iter().any(|launch| launch.worklet.is_ok())
     }
@@ -108,7 +107,7 @@ impl Actions {
 impl ActionsSpec {
     pub fn compile(
         &self,
-        (rule, occasion): (&Name, &'static str),
+        (rule, occasion): (&Name, Occasion),
         (known, probes): (&Vocabulary, Option<&[Probe]>),
         path: &str,
         problems: &mut Problems,
@@ -134,24 +133,16 @@ impl ActionsSpec {
             }
         }
         let launch = |action: &str, worklet, fixed, open| {
-            let action = if occasion == "fired" { action.to_owned() } else { format!("{occasion}:{action}") };
-            Launch { rule: rule.clone(), action, path: path.to_owned(), worklet, fixed, open }
+            let action =
+                if occasion == Occasion::Fired { action.to_owned() } else { format!("{}:{action}", occasion.word()) };
+            Launch { rule: rule.clone(), action, path: path.to_owned(), worklet, fixed, open, notice: None }
         };
         let mut launches = Vec::from_iter(self.dispatch.clone().map(|file| launch("", Ok(file), fixed, open)));
-        if let Some(Short(notify)) = &self.notify {
-            let is_named = notify.endpoint.parse::<Name>().is_ok().then_some(());
-            problems.take(
-                at("notify"),
-                is_named.ok_or(
-                    "name an endpoint under [adapters.http.endpoints] in the hosts' files, where its URL stays secret",
-                ),
-            );
-            let body =
-                notify.json.as_ref().and_then(|json| problems.take(at("notify/json"), Template::parse(json, known)));
-            launches.extend(
-                is_named.map(|()| launch("notify", Err(notify.manifest()), Object::new(), vec![(BODY.into(), body)])),
-            );
-        }
+        let notice = self.notify.as_ref().and_then(|Short(notify)| notify.compile(known, &at("notify"), problems));
+        launches.extend(notice.map(|(manifest, notice)| Launch {
+            notice: Some(notice),
+            ..launch(NOTIFY, Err(manifest), Object::new(), vec![(BODY.into(), None)])
+        }));
         let emit = self.emit.as_ref().map(|Short(EmitSpec { kind, data })| {
             problems.take(at("emit"), Event::check_foreign_type(kind));
             if kind.contains("${") {
@@ -164,18 +155,8 @@ impl ActionsSpec {
     }
 }
 
-const BODY: &str = "body";
+const NOTIFY: &str = "notify";
 const SHADOW: &str = "wvm.rule.shadow";
-
-impl NotifySpec {
-    fn manifest(&self) -> Value {
-        let with = json!({"path": self.path.replace("${", "$${"), "body": "${ params.body }", "headers": {"content-type": "application/json"}});
-        let jacket = json!({"retry": {"attempts": 30, "backoff": "10s"}, "idempotent": true});
-        let step =
-            json!({"id": "post", "call": format!("http.post:{}", self.endpoint), "with": with, "jacket": jacket});
-        json!({"name": "notify", "params": {BODY: {"type": "string"}}, "step": [step]})
-    }
-}
 
 impl Focus {
     /// There are no `probes` on the hub.
@@ -192,50 +173,92 @@ impl Focus {
 }
 
 impl Firing<'_> {
-    /// Gives the run that `dispatch` launched. It fails only if it has done nothing; a later failure is noted.
-    pub(super) fn perform(&mut self, actions: &Actions, signal: &Signal) -> Result<Option<RunId>, String> {
-        let (now, key) = (self.host.now(), json!(self.name));
-        let scope = signal.scope(now).with("key", &key);
-        let (occasion, gauge, rule) = (actions.occasion, self.gauge, &self.rule.id);
-        let text = format!("Rule {rule} of gauge {gauge} {occasion} for {} on {}", self.name, self.me);
-        let usual =
-            json!({"text": text, "gauge": gauge, "rule": rule, "occasion": occasion, "key": key, "host": self.me});
-        let fill = |template: &Option<Template>| template.as_ref().map_or(Ok(usual.clone()), |it| it.expand(&scope));
-        let (mut run, mut results, mut planned) = (None, Vec::new(), Vec::new());
+    /// It fails only if it has done nothing. A later failure is noted.
+    pub(super) fn perform(&mut self, actions: &Actions, signal: &Signal) -> Result<Act, String> {
+        let mut act = Act { occasion: actions.occasion, ..Act::default() };
+        let mut results = Vec::new();
+        let mut planned = Vec::new();
         for launch in &actions.launches {
-            let param = |(name, template): &(String, Option<Template>)| {
-                fill(template)
-                    .map(|value| (name.clone(), if launch.worklet.is_ok() { value } else { value.to_string().into() }))
-            };
-            let result = launch.open.iter().map(param).collect::<Result<Object, String>>().and_then(|params| {
-                if self.rule.is_shadow {
-                    let params: Object = launch.fixed.clone().into_iter().chain(params).collect();
-                    planned.push(json!({"dispatch": launch.worklet.as_deref().unwrap_or("notify"), "params": params}));
-                } else {
-                    let launched = self.host.launch(gauge, launch, cause(self.name, signal, params)?)?;
-                    *if launch.worklet.is_ok() { &mut run } else { &mut self.key.last_notice } = Some(launched);
-                }
-                Ok(())
-            });
+            let result = self.launch(launch, signal, &mut act).map(|plan| planned.push(plan));
             results.push(if results.is_empty() { Ok(result?) } else { result });
         }
         if let Some((kind, data)) = &actions.emit {
-            let result = fill(data).and_then(|data| {
+            let key = json!(self.name);
+            let data = match data {
+                Some(data) => data.expand(&signal.scope(self.host.now()).with("key", &key)),
+                None => Ok(self.usual_body(actions.occasion)),
+            };
+            let result = data.and_then(|data| {
                 planned.push(json!({"emit": kind, "data": data}));
                 if self.rule.is_shadow { Ok(()) } else { self.raise(kind, data, signal) }
             });
+            act.others.extend(result.is_ok().then(|| format!("raised the event {kind}")));
             results.push(if results.is_empty() { Ok(result?) } else { result });
         }
-        match &actions.focus {
-            Some(Focus { probe, .. }) if self.rule.is_shadow => planned.push(json!({"focus": probe})),
-            Some(Focus { probe, lasts }) => drop(self.whole.focus.insert(probe.clone(), now + *lasts)),
-            None => {}
+        if let Some(Focus { probe, lasts }) = &actions.focus {
+            planned.push(json!({"focus": probe}));
+            act.others.push(format!("turned the probe {probe} on for {lasts}"));
+            if !self.rule.is_shadow {
+                self.whole.focus.insert(probe.clone(), self.host.now() + *lasts);
+            }
         }
         if self.rule.is_shadow {
-            self.announce(SHADOW, json!({"occasion": occasion, "actions": planned}), signal);
+            self.announce(SHADOW, json!({"occasion": actions.occasion.word(), "actions": planned}), signal);
         }
         self.notes.problem = results.into_iter().find_map(Result::err);
-        Ok(run)
+        act.others.extend(self.notes.problem.iter().map(|why| format!("could not do the rest: {why}")));
+        Ok(act)
+    }
+
+    /// Takes only the `notify` of these actions.
+    pub(super) fn notify_again(&mut self, actions: &Actions, signal: &Signal) -> Result<Act, String> {
+        let mut act = Act { occasion: actions.occasion, ..Act::default() };
+        for launch in actions.launches.iter().filter(|launch| launch.notice.is_some()) {
+            self.launch(launch, signal, &mut act)?;
+        }
+        Ok(act)
+    }
+
+    /// The data of an `emit` and the body of a `notify`, unless the rule gives its own.
+    fn usual_body(&self, occasion: Occasion) -> Value {
+        let (occasion, gauge, rule) = (occasion.word(), self.gauge, &self.rule.id);
+        let text = format!("Rule {rule} of gauge {gauge} {occasion} for {} on {}", self.name, self.me);
+        json!({"text": text, "gauge": gauge, "rule": rule, "occasion": occasion, "key": self.name, "host": self.me})
+    }
+
+    /// Launches a worklet and adds that to `act`. It gives what a rule in shadow says in its place.
+    fn launch(&mut self, launch: &Launch, signal: &Signal, act: &mut Act) -> Result<Value, String> {
+        let case = self.case(signal);
+        let incident = self.host.incident(case, act.occasion);
+        let key = json!(self.name);
+        let scope = signal.scope(self.host.now()).with("key", &key);
+        let mut params = Object::new();
+        if let Some(notice) = &launch.notice {
+            let usual = &self.usual_body(act.occasion);
+            let circumstances = Circumstances { case, occasion: act.occasion, incident, scope: &scope, usual };
+            params.insert(BODY.into(), notice.body(&circumstances, self.host)?.to_string().into());
+        }
+        for (name, template) in launch.open.iter().filter_map(|(name, template)| Some((name, template.as_ref()?))) {
+            params.insert(name.clone(), template.expand(&scope)?);
+        }
+
+        let worklet = launch.worklet.as_deref().unwrap_or(NOTIFY);
+        if self.rule.is_shadow {
+            let params: Object = launch.fixed.clone().into_iter().chain(params).collect();
+            act.others.push(match launch.notice {
+                Some(_) => "sent a notice".into(),
+                None => format!("dispatched {worklet} with {}", json!(params)),
+            });
+            return Ok(json!({"dispatch": worklet, "params": params}));
+        }
+        let run = self.host.launch(self.gauge, launch, cause(self.name, signal, params, incident)?)?;
+        if launch.notice.is_some() {
+            act.notice = Some(run);
+            self.key.last_notice = Some(run);
+        } else {
+            act.run = Some(run);
+        }
+        Ok(Value::Null)
     }
 
     fn raise(&mut self, kind: &str, data: Value, signal: &Signal) -> Result<(), String> {
@@ -253,9 +276,12 @@ impl Firing<'_> {
     }
 }
 
-fn cause(key: &str, signal: &Signal, params: Object) -> Result<Cause, String> {
+fn cause(key: &str, signal: &Signal, params: Object, incident: Option<IncidentId>) -> Result<Cause, String> {
     let matched = signal.matched.iter().filter_map(|matched| matched.as_array()).flatten();
     let events = matched.filter_map(|event| Citation::deserialize(event).ok()).collect();
-    let event = Event::deserialize(&*signal.event).map_err(|why| why.to_string())?;
+    let mut event = Event::deserialize(&*signal.event).map_err(|why| why.to_string())?;
+    // Whichever host ends the run learns from this where to say so. A sender must not choose that.
+    event.attributes.remove(lifecycle::INCIDENT);
+    event.attributes.extend(incident.map(|id| (lifecycle::INCIDENT.into(), json!(id))));
     Ok(Cause { key: key.to_owned(), event, events, params })
 }

@@ -28,6 +28,11 @@ impl Firings {
         self.used(rate, now) >= rate.count
     }
 
+    /// When the oldest firing that counts against the rate stops counting.
+    pub fn eases(&self, rate: Rate, now: Time) -> Option<Time> {
+        self.0.iter().map(|(time, _)| *time + rate.per).find(|time| *time > now)
+    }
+
     pub fn latest(&self) -> Option<Time> {
         self.0.back().map(|(time, _)| *time)
     }

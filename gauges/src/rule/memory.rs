@@ -36,6 +36,16 @@ pub(crate) struct Notes {
     pub problem: Option<String>,
     pub silenced: u64,
     pub dropped: u64,
+    /// The first few keys that it has judged.
+    pub keys: Vec<String>,
+}
+
+impl Notes {
+    pub fn note_key(&mut self, key: &str) {
+        if self.keys.len() < Summary::KEYS && !self.keys.iter().any(|known| known == key) {
+            self.keys.push(key.into());
+        }
+    }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -151,6 +161,16 @@ impl Key {
         self.firings.used(budget, now).saturating_add(self.elsewhere.used(budget, now))
     }
 
+    /// When its budget next gains room.
+    pub(super) fn eases(&self, budget: Rate, now: Time) -> Time {
+        let times = [&self.firings, &self.elsewhere].into_iter().filter_map(|firings| firings.eases(budget, now));
+        times.min().unwrap_or(now + budget.per)
+    }
+
+    pub(super) fn is_tripped(&self) -> bool {
+        self.episodes.values().any(|episode| !episode.resolved)
+    }
+
     pub(super) fn last_fired(&self) -> Option<Time> {
         self.firings.latest().max(self.elsewhere.latest())
     }
@@ -206,6 +226,9 @@ pub struct Summary {
     /// How many keys are in trouble now, and the first few.
     pub tripped: usize,
     pub tripped_keys: Vec<String>,
+    /// The first few keys that it has judged since the daemon started, whether they are in trouble or not.
+    #[serde(default)]
+    pub keys: Vec<String>,
     /// How many keys have spent their budget.
     pub exhausted: usize,
     pub breaker_open: bool,
@@ -220,6 +243,11 @@ pub struct Summary {
     pub last_run: Option<RunId>,
     /// The last reason that an event could not be judged or an action failed.
     pub error: Option<String>,
+}
+
+impl Summary {
+    /// How many keys it lists.
+    pub const KEYS: usize = 10;
 }
 
 impl Default for Memory {
@@ -242,7 +270,8 @@ impl Memory {
             (self.keys.iter().filter(|(_, key)| key.episodes.values().any(is_open)), self.whole.get(""));
         Summary {
             tripped: tripped.clone().count(),
-            tripped_keys: tripped.take(10).map(|(name, _)| name.to_string()).collect(),
+            tripped_keys: tripped.take(Summary::KEYS).map(|(name, _)| name.to_string()).collect(),
+            keys: self.notes.keys.clone(),
             exhausted: self.keys.iter().filter(|(_, key)| key.used(rule.budget, now) >= rule.budget.count).count(),
             budget: rule.budget,
             spent: self.keys.iter().map(|(_, key)| key.used(rule.budget, now)).max().unwrap_or(0),

@@ -1,15 +1,18 @@
 //! When a rule fires: once for each episode of trouble, again after its cooldown, and never past its budget.
 
 mod actions;
+mod decision;
 mod firings;
+mod lifecycle;
 mod memory;
+mod notice;
 mod shared;
 mod spec;
 
 use std::sync::Arc;
 
 use serde_json::json;
-use wvm_jacket::Expression;
+use wvm_jacket::{Expression, Scope, Template};
 use wvm_types::{Name, Rate, RunId, Span, Time, limits, text::printable};
 
 use self::{
@@ -19,6 +22,8 @@ use self::{
 use crate::{Host, Nature, RunState, Signal, Source, operators::Recipe, source::Reach, stage::Stage};
 
 pub use actions::Launch;
+pub use decision::{Act, Case, Decision, Hold, Occasion};
+pub use lifecycle::Progress;
 pub(crate) use memory::Memory;
 pub use memory::Summary;
 pub use shared::{KeyId, KeyRecord, KeyRecords};
@@ -39,10 +44,16 @@ pub struct Rule {
     pub(crate) pattern: Option<Recipe>,
     when: Option<Expression>,
     key: Option<Expression>,
-    hold: Span,
-    cooldown: Option<Span>,
+    /// Its `when` as it is written, if every event must pass that first.
+    sifts_with: Option<Expression>,
+    has_constant_key: bool,
+    /// What trips it in words, and the summary of its incidents if it has its own.
+    condition: Option<String>,
+    summary: Option<Template>,
+    pub hold: Span,
+    pub cooldown: Option<Span>,
     max_chain: u64,
-    is_shadow: bool,
+    pub is_shadow: bool,
     actions: Actions,
     on_recovery: Option<Actions>,
     on_exhausted: Option<Actions>,
@@ -62,6 +73,8 @@ struct Firing<'a> {
     rule: &'a Rule,
     gauge: &'a Name,
     me: &'a Name,
+    /// Whether other hosts judge the same key.
+    is_fleets: bool,
     name: &'a str,
     key: &'a mut Key,
     whole: &'a mut Whole,
@@ -93,6 +106,26 @@ impl Rule {
     /// Whether trouble that occurrences tell of lasts until one says otherwise.
     fn is_episodic(&self) -> bool {
         self.hold > Span::ZERO || self.on_recovery.is_some()
+    }
+
+    fn notifies_of_recovery(&self) -> bool {
+        self.on_recovery.as_ref().is_some_and(Actions::notifies)
+    }
+
+    /// Whether it dispatches a worklet, and only once however long the trouble goes on.
+    pub(crate) fn repairs_once(&self) -> bool {
+        self.actions.dispatches() && self.cooldown.is_none() && self.pattern.is_none()
+    }
+
+    /// Whether an event of this type could pass its `when`.
+    pub(crate) fn may_match(&self, kind: &str) -> bool {
+        let Some(when) = &self.sifts_with else { return true };
+        if let Some(demanded) = when.demands(&["event", "type"]) {
+            return demanded == kind;
+        }
+        let reads_more = ["data", "subject", "host", "id", "time"].iter().any(|field| when.reads(&["event", field]));
+        let event = json!({"type": kind});
+        reads_more || when.reads(&["now"]) || when.holds(&Scope::at(Time::default()).with("event", &event)) != Ok(false)
     }
 
     /// A filter that holds back only occurrences that cannot matter to it.
@@ -129,8 +162,9 @@ impl Judge<'_> {
             let rest = rule.budget.per.max(rule.cooldown.unwrap_or_default());
             key.forget(*host, rest);
             let sharing = records.map(|records| records.apply_to(key, host.now()));
-            let result =
-                whole.update("", |whole| act(&mut Firing { rule, gauge, me, name, key, whole, notes, host: *host }));
+            let result = whole.update("", |whole| {
+                act(&mut Firing { rule, gauge, me, is_fleets: *is_fleets, name, key, whole, notes, host: *host })
+            });
             if let Some(record) = sharing.and_then(|sharing| sharing.finish(key, host.now())) {
                 let id = KeyId { gauge, part: &rule.part(), host: (!*is_fleets).then_some(me), key: name };
                 host.share_key(id, record, rest);
@@ -160,9 +194,16 @@ impl Judge<'_> {
             (Ok(holds), Ok(name)) => (holds, name),
             // An event that the rule is not about need not have a key.
             (Ok(false), Err(_)) => return Ok(()),
-            (Err(_), Ok(name)) if resolved => (false, name),
+            (Err(_), Ok(name)) if resolved || signal.ends().is_some() => (false, name),
             (Err(why), _) | (_, Err(why)) => return Err(why),
         };
+        self.memory.notes.note_key(&name);
+        if signal.is_lifecycle() {
+            if holds || signal.ends().is_some() {
+                self.at_key(&name, |firing| firing.observe_lifecycle(signal, holds));
+            }
+            return Ok(());
+        }
         // The trouble that this ends may be one that another host, or an earlier incarnation, has fired for.
         let is_known =
             || self.memory.keys.get(&name).is_some() || self.records(&name).is_some_and(|it| it.has_open_episode());
@@ -188,7 +229,7 @@ impl Judge<'_> {
             return Err(format!("`{when}` is false"));
         }
         let fired = self.at_key(&signal.key(self.rule.key.as_ref(), now)?, |it| {
-            it.await_run(&it.rule.actions).and_then(|()| it.fire(signal)).inspect(|_| it.key.exhausted = false)
+            it.await_turn(signal).and_then(|()| it.fire(signal)).inspect(|_| it.key.exhausted = false)
         });
         fired.map_err(|blocked| match blocked {
             Blocked::Until(_, why) => why.into(),
@@ -204,8 +245,21 @@ impl Judge<'_> {
     }
 }
 
-impl Firing<'_> {
+impl<'a> Firing<'a> {
+    fn case<'b>(&self, signal: &'b Signal) -> Case<'b>
+    where
+        'a: 'b,
+    {
+        let host = (!self.is_fleets).then_some(self.me);
+        Case { gauge: self.gauge, rule: self.rule, host, key: self.name, signal }
+    }
+
+    fn decide(&mut self, signal: &Signal, decision: Decision) {
+        self.host.decide(self.case(signal), decision);
+    }
+
     fn observe(&mut self, signal: &Signal, holds: bool, resolved: bool) {
+        let was_tripped = self.key.is_tripped();
         let (rule, now, data) = (self.rule, self.host.now(), &signal.event["data"]);
         let seen = (signal.nature == Nature::Alert).then_some(now);
         let alert = seen.map(|_| AlertId::of(data));
@@ -235,6 +289,9 @@ impl Firing<'_> {
                 self.key.episodes.insert(id, episode);
             }
         }
+        if was_tripped && !self.key.is_tripped() {
+            self.decide(signal, Decision::Recovered);
+        }
         if has_recovered && rule.on_recovery.is_some() {
             self.key.recovery = Some(signal.clone());
             self.recover();
@@ -248,7 +305,7 @@ impl Firing<'_> {
             (actions.dispatches() && self.is_silenced()).then(|| Blocked::Until(self.host.now() + LOOK_AGAIN[1], ""));
         match held.or(self.await_run(actions).err()) {
             Some(Blocked::Until(time, _)) => (self.key.recovery, self.key.look_at) = (Some(signal), time),
-            _ => self.key.last_run = self.attempt(actions, &signal).ok().flatten().or(self.key.last_run),
+            _ => self.key.last_run = self.attempt(actions, &signal, false).ok().flatten().or(self.key.last_run),
         }
     }
 
@@ -277,7 +334,7 @@ impl Firing<'_> {
 
     fn drain(&mut self) {
         while let Some(signal) = self.key.queue.front().cloned() {
-            if let Err(Blocked::Until(time, _)) = self.await_run(&self.rule.actions) {
+            if let Err(Blocked::Until(time, _)) = self.await_turn(&signal) {
                 return self.key.look_at = time;
             }
             self.key.queue.pop_front();
@@ -287,20 +344,43 @@ impl Firing<'_> {
 
     fn consider(&mut self, episode: &mut Episode, signal: &Signal, is_sample: bool) {
         episode.held = None;
-        let is_lost = || self.key.last_run.is_some_and(|run| self.host.run_state(run) == RunState::Lost);
-        if episode.dispatched && self.rule.cooldown.is_none() && !is_lost() {
-            return;
+        if episode.dispatched && self.rule.cooldown.is_none() {
+            match self.key.last_run.map(|run| self.host.run_state(run)) {
+                Some(RunState::Lost) => {}
+                Some(RunState::Ended) => return self.decide(signal, Decision::Held(Hold::Fired)),
+                _ => return self.decide(signal, Decision::Ongoing),
+            }
         }
         let due = episode.since + self.rule.hold;
-        let lasted = if self.host.now() < due { Err(Blocked::Until(due, "")) } else { Ok(()) };
-        match lasted.and_then(|()| self.await_run(&self.rule.actions)).and_then(|()| self.fire(signal)) {
+        let ready = if self.host.now() < due {
+            self.decide(signal, Decision::Held(Hold::For(due)));
+            Err(Blocked::Until(due, ""))
+        } else if episode.dispatched {
+            self.await_run(&self.rule.actions)
+        } else {
+            self.await_turn(signal)
+        };
+        match ready.and_then(|()| self.fire(signal)) {
             Ok(_) => (episode.dispatched, self.key.exhausted) = (true, false),
             // A repeat waits for fresh word that the trouble goes on.
             Err(Blocked::Until(time, _)) if !episode.dispatched && !is_sample => {
                 episode.held = Some((time, signal.clone()))
             }
+            Err(Blocked::Refused(_)) if signal.is_lifecycle() => {
+                episode.held = Some((self.host.now() + lifecycle::LOOK_AGAIN, signal.clone()));
+            }
             Err(_) => {}
         }
+    }
+
+    /// Waits for the run that an earlier event of the key has launched.
+    fn await_turn(&mut self, signal: &Signal) -> Result<(), Blocked> {
+        let actions = &self.rule.actions;
+        self.await_run(actions).inspect_err(|_| {
+            if let Some(run) = self.key.last_run.filter(|_| actions.dispatches()) {
+                self.decide(signal, Decision::Held(Hold::Run(run)));
+            }
+        })
     }
 
     /// Notifications keep their order, but a receiver that is down must not hold a worklet up.
@@ -329,6 +409,7 @@ impl Firing<'_> {
         let (rule, now) = (self.rule, self.host.now());
         if self.is_silenced() {
             self.notes.silenced += 1;
+            self.decide(signal, Decision::Held(Hold::Silence));
             return Err(Blocked::Refused("the rule is silenced".into()));
         }
         if signal.chain() >= rule.max_chain {
@@ -339,23 +420,35 @@ impl Firing<'_> {
         }
         let cool = self.key.last_fired().zip(rule.cooldown).map(|(latest, cooldown)| latest + cooldown);
         if let Some(cool) = cool.filter(|cool| now < *cool) {
+            self.decide(signal, Decision::Held(Hold::Cooldown(cool)));
             return Err(Blocked::Until(cool, "the key is in its cooldown"));
         }
-        let (limit, rate, announced) = match self.key.used(rule.budget, now) as usize + ahead {
-            used if used >= rule.budget.count as usize => ("budget", rule.budget, &mut self.key.exhausted),
-            _ if self.whole.firings.is_spent(rule.breaker, now) => ("breaker", rule.breaker, &mut self.whole.exhausted),
-            _ => return Ok(()),
+        let (limit, rate, announced) = if self.key.used(rule.budget, now) as usize + ahead >= rule.budget.count as usize
+        {
+            self.decide(signal, Decision::Held(Hold::Budget(self.key.eases(rule.budget, now))));
+            ("budget", rule.budget, &mut self.key.exhausted)
+        } else if self.whole.firings.is_spent(rule.breaker, now) {
+            let eases = self.whole.firings.eases(rule.breaker, now).unwrap_or(now);
+            self.decide(signal, Decision::Held(Hold::Breaker(eases)));
+            ("breaker", rule.breaker, &mut self.whole.exhausted)
+        } else {
+            return Ok(());
         };
         if !signal.kind().starts_with("wvm.rule.") && !std::mem::replace(announced, true) {
             self.announce("wvm.rule.exhausted", json!({"limit": limit, "rate": rate}), signal);
-            rule.on_exhausted.iter().for_each(|actions| drop(self.attempt(actions, signal)));
+            rule.on_exhausted.iter().for_each(|actions| drop(self.attempt(actions, signal, false)));
         }
         Err(Blocked::Refused(format!("the rule's {limit} of {rate} is spent")))
     }
 
     fn fire(&mut self, signal: &Signal) -> Result<Option<RunId>, Blocked> {
         self.check_limits(signal, 0)?;
-        let (run, now) = (self.attempt(&self.rule.actions, signal)?, self.host.now());
+        let (rule, now) = (self.rule, self.host.now());
+        let has_room_after = |cooldown: Span| {
+            self.key.used(rule.budget, now + cooldown) + u32::from(cooldown < rule.budget.per) < rule.budget.count
+        };
+        let will_retry = signal.nature != Nature::Occurrence && rule.cooldown.is_some_and(has_room_after);
+        let run = self.attempt(&rule.actions, signal, will_retry)?;
         self.key.recovery = None;
         self.key.firings.add(self.rule.budget, now);
         self.whole.firings.add(self.rule.breaker, now);
@@ -364,11 +457,16 @@ impl Firing<'_> {
         Ok(run)
     }
 
-    fn attempt(&mut self, actions: &Actions, signal: &Signal) -> Result<Option<RunId>, Blocked> {
-        self.perform(actions, signal).map_err(|why| self.refuse(why, signal))
+    /// Gives the run that `dispatch` launched.
+    fn attempt(&mut self, actions: &Actions, signal: &Signal, will_retry: bool) -> Result<Option<RunId>, Blocked> {
+        let act = self.perform(actions, signal).map_err(|why| self.refuse(why, signal))?;
+        let run = act.run;
+        self.decide(signal, Decision::Acted(Act { will_retry, ..act }));
+        Ok(run)
     }
 
     fn refuse(&mut self, why: String, signal: &Signal) -> Blocked {
+        self.decide(signal, Decision::Held(Hold::Refused(why.clone())));
         if self.notes.problem.replace(why.clone()).as_ref() != Some(&why) {
             self.announce("wvm.rule.refused", json!({"error": why}), signal);
         }

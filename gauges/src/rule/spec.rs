@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_jacket::{Expression, Vocabulary};
-use wvm_types::{Name, Object, Problems, Rate, Several, Short, Span, is_default, limits};
+use wvm_incidents::lifecycle;
+use wvm_jacket::{Expression, Template, Vocabulary};
+use wvm_types::{Name, Object, Problems, Rate, Several, Short, Span, is_default, limits, text::hint};
 
 use super::{
-    Rule,
-    actions::{ActionsSpec, EmitSpec, Focus, NotifySpec},
+    Occasion, Rule,
+    actions::{ActionsSpec, EmitSpec, Focus},
+    notice::NotifySpec,
 };
 use crate::{
     Probe, Source,
@@ -38,6 +40,8 @@ pub(crate) struct RuleSpec {
     hold: Option<Span>,
     #[serde(skip_serializing_if = "is_default")]
     key: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    summary: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
     count: Option<usize>,
     #[serde(skip_serializing_if = "is_default")]
@@ -97,6 +101,20 @@ fn expression(source: Option<&str>, known: &Vocabulary, path: String, problems: 
     problems.take(path, Expression::parse(source?, known))
 }
 
+/// A slip in the type of an event would leave a team without its notices, and nothing would show that.
+fn check_lifecycle_types(when: &str) -> Result<(), String> {
+    let texts = when.split(['\'', '"']).skip(1).step_by(2);
+    let is_unknown = |text: &&str| {
+        text.starts_with("wvm.")
+            && !text.contains(['*', '(', '['])
+            && !lifecycle::TYPES.iter().any(|it| it.starts_with(text))
+    };
+    match texts.into_iter().find(is_unknown) {
+        Some(kind) => Err(format!("`lifecycle` has no event of type `{kind}`: {}", hint(kind, lifecycle::TYPES))),
+        None => Ok(()),
+    }
+}
+
 impl RuleSpec {
     pub fn compile(
         &self,
@@ -108,6 +126,10 @@ impl RuleSpec {
         self.mistakes().for_each(|(key, why)| problems.add(at(key), why));
         let (mut from, is_called) = (self.from.to_vec(), self.from[..] == [Source::Junctions]);
         let steps = self.steps(&mut from, &path, problems);
+        upstream.resolve(&mut from);
+        if from == [Source::Lifecycle] {
+            problems.take(at("when"), check_lifecycle_types(self.when.as_deref().unwrap_or_default()));
+        }
         let sourced = if is_called { Reach::Host } else { upstream.check(&from, &at("from"), problems) };
         let reach = settle(self.scope, sourced, &path, problems);
         let when = expression(self.when.as_deref(), &known, at("when"), problems);
@@ -116,6 +138,8 @@ impl RuleSpec {
             from.iter().find(|it| matches!(it, Source::Named(_)) && self.missing.is_some() && self.key.is_none());
         let (name, literal) = (name.map(Source::to_string), name.map(|name| format!("'{name}'")));
         let key = expression(self.key.as_deref().or(literal.as_deref()), &known, at("key"), problems);
+        let has_constant_key = key.as_ref().is_some_and(|key| !key.reads(&["event"]));
+        let sifts_with = when.clone().filter(|_| self.sequence.is_empty());
         let expected = self.expect.as_ref().map(|keys| keys.to_vec()).or(key.as_ref().map(|_| Vec::from_iter(name)));
         let design = (self.missing.map(|period| Design::Heartbeat(period, expected)))
             .or(self.count.map(|count| Design::Burst(count, self.within.unwrap_or_default())))
@@ -148,11 +172,14 @@ impl RuleSpec {
         let context = (&known.with(&["key"]).with(matched), (reach == Reach::Host).then_some(probes));
         let Self { dispatch, params, emit, notify, focus, .. } = self.clone();
         let actions = ActionsSpec { dispatch, params, emit, notify, focus }.compile(
-            (&self.id, "fired"),
+            (&self.id, Occasion::Fired),
             context,
             &path,
             problems,
         );
+        let summary = self.summary.as_deref().map(|summary| Template::parse(&summary.into(), context.0));
+        let summary = summary.and_then(|parsed| problems.take(at("summary"), parsed));
+        let on_recovery = self.on_recovery.clone().or_else(|| self.resolution(&from).filter(|_| pattern.is_none()));
         let mut also = |spec: &Option<ActionsSpec>, key: &str, occasion| {
             spec.as_ref().map(|spec| spec.compile((&self.id, occasion), context, &at(key), problems))
         };
@@ -160,14 +187,18 @@ impl RuleSpec {
         let breaker = Rate { count: (budget.count * BUDGETS_IN_BREAKER).min(limits::RATE_COUNT), per: budget.per };
         Rule {
             id: self.id.clone(),
-            on_recovery: also(&self.on_recovery, "on_recovery", "recovered"),
-            on_exhausted: also(&self.on_exhausted, "on_exhausted", "exhausted"),
+            on_recovery: also(&on_recovery, "on_recovery", Occasion::Recovered),
+            on_exhausted: also(&self.on_exhausted, "on_exhausted", Occasion::Exhausted),
             filter: filter.map(|when| Arc::new(Stage::Filter(when))),
             hold: self.hold.unwrap_or_default(),
             cooldown: self.cooldown,
             breaker: self.breaker.unwrap_or(breaker),
             max_chain: self.max_chain.unwrap_or(DEFAULT_CHAIN).into(),
             is_shadow: self.shadow,
+            condition: self.describe_condition(),
+            summary,
+            has_constant_key,
+            sifts_with,
             from,
             reach,
             pattern,
@@ -175,6 +206,23 @@ impl RuleSpec {
             key,
             budget,
             actions,
+        }
+    }
+
+    /// A notice of a lifecycle event that has a `format` is followed by its resolution, although the rule does not say so.
+    fn resolution(&self, from: &[Source]) -> Option<ActionsSpec> {
+        let Short(notify) = self.notify.clone().filter(|it| it.0.format.is_some() && from == [Source::Lifecycle])?;
+        Some(ActionsSpec { notify: Some(Short(notify.without_text())), ..ActionsSpec::default() })
+    }
+
+    fn describe_condition(&self) -> Option<String> {
+        let within = self.within.unwrap_or_default();
+        match (self.missing, self.count, &self.when) {
+            (Some(period), ..) => Some(format!("no event has come for {period}")),
+            (_, Some(count), Some(when)) => Some(format!("`{when}` was true {count} times within {within}")),
+            (_, Some(count), None) => Some(format!("{count} events came within {within}")),
+            _ if !self.sequence.is_empty() => Some("the events of its sequence came in order".into()),
+            (.., when) => when.as_ref().map(|when| format!("`{when}` is true")),
         }
     }
 

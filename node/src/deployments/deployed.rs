@@ -109,6 +109,8 @@ impl Deployed {
 
     /// Whether a host may send events to its parts.
     pub fn admits(&self, host: &Identity) -> bool {
-        self.gauge.as_ref().is_some_and(|gauge| gauge.reads_names() || gauge.may_run_on(host))
+        self.gauge
+            .as_ref()
+            .is_some_and(|gauge| gauge.reads_names() || gauge.reads_lifecycle() || gauge.may_run_on(host))
     }
 }

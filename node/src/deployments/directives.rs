@@ -1,14 +1,16 @@
 //! Freezes and revocations. They spread as gauges do, and this is what each host then does about them.
 
+use std::sync::Arc;
+
 use anyhow::Result;
 use wvm_gauges::Directive;
 use wvm_protocol::IssuedDirective;
 use wvm_store::Write;
-use wvm_types::Name;
+use wvm_types::{Kind, Name};
 use wvm_worklet::topics::MAINTENANCE;
 
-use super::Deployments;
-use crate::retry_forever;
+use super::{Deployed, Deployments};
+use crate::{incidents::gauge_stopped, retry_forever};
 
 impl Deployments {
     /// The directives that are in force, the earliest first.
@@ -28,8 +30,12 @@ impl Deployments {
         self.freeze.read().clone()
     }
 
-    /// Applies the stored freezes and revocations. It gives the names of the documents whose signers are now revoked.
-    pub(super) fn apply_directives(&self) -> Vec<Name> {
+    pub(crate) fn has_revoked_host(&self, host: &Name) -> bool {
+        self.get(&Directive::Revoke { kind: Kind::Host, name: host.clone() }.name()).is_some()
+    }
+
+    /// Applies the stored freezes and revocations. It gives the documents whose signers are now revoked.
+    pub(super) fn apply_directives(&self) -> Vec<Arc<Deployed>> {
         let mut freeze = None;
         for IssuedDirective { directive, by, at } in self.directives() {
             match directive {
@@ -49,14 +55,15 @@ impl Deployments {
             .deployed
             .write()
             .extract_if(.., |_, it| it.check_not_revoked(&self.trust).is_err())
-            .map(|it| it.0)
+            .map(|(_, deployed)| deployed)
             .collect();
         self.list_switches();
         self.list_schemas();
         void
     }
 
-    pub(super) async fn enforce(&self, directive: &Directive) -> Result<()> {
+    /// `is_first_hand` says that the operator gave the directive to this host, which then opens any incidents that it causes.
+    pub(super) async fn enforce(&self, directive: &Directive, is_first_hand: bool) -> Result<()> {
         let void = self.apply_directives();
         let is_revocation = matches!(directive, Directive::Revoke { .. });
         if is_revocation {
@@ -65,8 +72,13 @@ impl Deployments {
         // Runs are not kept by who signed or launched them, so after a revocation each must look for itself.
         let wake = || if is_revocation { Write::WakeAll } else { Write::Touch(MAINTENANCE.into()) };
         // The directive is in force and is not taken a second time, so nothing else would wake the runs that it frees.
-        retry_forever(|| self.journal.commit(void.iter().cloned().map(Write::RemoveGauge).chain([wake()]).collect()))
-            .await;
+        let removals = || void.iter().map(|it| Write::RemoveGauge(it.deployment.name.clone()));
+        let stopped = |it: &Arc<Deployed>| {
+            gauge_stopped(it, &format!("{}, who applied it, has been revoked", it.signer.name), self.env.now())
+        };
+        // The gauge is forgotten with this commit, so no host could notice its end later.
+        let notes = || self.inbox.write(void.iter().filter(|it| is_first_hand && it.gauge.is_some()).map(stopped));
+        retry_forever(|| self.journal.commit(removals().chain([wake()]).chain(notes()).collect())).await;
         if is_revocation { self.graph.reconcile().await } else { Ok(()) }
     }
 }

@@ -56,7 +56,7 @@ impl Deployments {
         let deployed = Arc::new(Deployed::open(&self, signed)?);
         let name = deployed.deployment.name.clone();
         self.modules.require(deployed.modules.clone()).await?;
-        if let Some(later) = self.install(deployed.clone()).await? {
+        if let Some(later) = self.install(deployed.clone(), true).await? {
             let why = format!("another word on this was issued at {later}, later than this by the operator's clock");
             return Err(Reason::Clock.because(why).into());
         }
@@ -80,11 +80,11 @@ impl Deployments {
                 .await
                 .map_err(|why| NotTaken::Busy(why.to_string()))?;
         }
-        self.install(Arc::new(deployed)).await.map(drop)
+        self.install(Arc::new(deployed), false).await.map(drop)
     }
 
     /// Stores and starts a gauge. If a later one of that name is here, gives when that was issued.
-    async fn install(&self, new: Arc<Deployed>) -> Result<Option<Time>, NotTaken> {
+    async fn install(&self, new: Arc<Deployed>, is_first_hand: bool) -> Result<Option<Time>, NotTaken> {
         let _one_at_a_time = self.installing.lock().await;
         let (name, issued, now) = (new.deployment.name.clone(), new.deployment.issued, self.env.now());
         new.check_not_revoked(&self.trust).map_err(Refusal::from)?;
@@ -155,7 +155,7 @@ impl Deployments {
         self.deployed.write().insert(name.clone(), new.clone());
         if let Some(directive) = &new.deployment.directive {
             warn!(by = %new.signer.name, "decreed: {}", printable(&serde_json::json!(directive).to_string()));
-            return Ok(Box::pin(self.enforce(directive)).await.map(|()| None)?);
+            return Ok(Box::pin(self.enforce(directive, is_first_hand)).await.map(|()| None)?);
         }
         if name.as_str().starts_with("wvm.schema.") {
             self.list_schemas();

@@ -17,7 +17,8 @@ use wvm_types::{Identity, Name, Trust, limits};
 use wvm_worklet::{Reason, Refusal, Run, Verifier};
 
 use crate::{
-    Basics, Env, Journal, Modules, Transport, gauges::GraphQueue, replication::Replicator, schemas::BundleCache,
+    Basics, Env, Journal, Modules, Transport, gauges::GraphQueue, incidents::Inbox, replication::Replicator,
+    schemas::BundleCache,
 };
 
 pub(crate) use deployed::Deployed;
@@ -33,6 +34,7 @@ pub struct Deployments {
     transport: Arc<dyn Transport>,
     replicator: Arc<Replicator>,
     graph: GraphQueue,
+    inbox: Inbox,
     modules: Arc<Modules>,
     bundles: Arc<BundleCache>,
     /// Every deployment of the fleet, whether it is for this host or not, and the gauges that were removed.
@@ -60,6 +62,7 @@ impl Deployments {
             transport: basics.transport.clone(),
             replicator: basics.replicator.clone(),
             graph: basics.graph.clone(),
+            inbox: basics.inbox.clone(),
             deployed: RwLock::default(),
             switches: RwLock::default(),
             freeze: RwLock::default(),
@@ -134,6 +137,13 @@ impl Deployments {
             }
             None => Ok(()),
         }
+    }
+
+    /// The gauges that a lifecycle event of this type could matter to.
+    pub(crate) fn gauges_that_want(&self, kind: &str) -> Vec<Name> {
+        let deployed = self.deployed.read();
+        let gauges = deployed.values().filter_map(|it| it.gauge.as_ref());
+        gauges.filter(|gauge| gauge.wants(kind)).map(|gauge| gauge.name.clone()).collect()
     }
 
     /// The gauges, each with the operator who applied it.

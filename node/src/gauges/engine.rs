@@ -9,7 +9,7 @@ use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap
 use wvm_types::{ClockStep, Event, Name, Time};
 
 use super::{EngineParts, Work, hub_copies::PartsToCopy, pending::Pending, probe::RunningProbe};
-use crate::{Bug, PAUSE_AFTER_FAULT, deployments::Deployed, sealed::Sealed};
+use crate::{Bug, PAUSE_AFTER_FAULT, deployments::Deployed, incidents::Hubbed, sealed::Sealed};
 
 /// How many waiting pieces of work share one commit.
 const BATCHES: usize = 64;
@@ -44,6 +44,7 @@ impl Engine {
             Box::pin(parts.host_records.catch_up()).await;
             engine.reconcile();
         }
+        parts.incidents.set_hubbed(engine.hubbed());
         let mut stalls = parts.gossip.stalls.count();
         let (parts_to_copy, wanted) = watch::channel(PartsToCopy::new());
         parts.env.spawn_service("copying hubs", parts.clone().keep_copying_hubs(wanted));
@@ -84,6 +85,7 @@ impl Engine {
                 engine.rebuild_as_stored();
             }
             engine.switch_probes();
+            parts.incidents.set_hubbed(engine.hubbed());
             let to_copy = engine.parts_to_copy();
             parts_to_copy.send_if_modified(|known| std::mem::replace(known, to_copy) != *known);
             for task in engine.graph.tasks() {
@@ -145,9 +147,11 @@ impl Engine {
         }
         self.host.rows.extend(self.graph.changes());
         let fresh = Pending::new(self.host.parts.clone());
-        let pending = std::mem::replace(&mut self.host, fresh);
+        let mut pending = std::mem::replace(&mut self.host, fresh);
         outcome?;
+        let recorded = std::mem::take(&mut pending.recorded);
         pending.commit().await?;
+        self.host.recorded = recorded;
         self.committed_clock_steps = self.clock_steps;
         Ok(())
     }
@@ -216,6 +220,11 @@ impl Engine {
         }
     }
 
+    fn hubbed(&self) -> Hubbed {
+        let hubbed = self.placed.iter().filter(|it| it.hub.as_ref() == Some(&self.host.parts.name));
+        hubbed.filter(|it| it.gauge.reads_lifecycle()).map(|it| (it.gauge.name.clone(), it.issued)).collect()
+    }
+
     fn parts_to_copy(&self) -> PartsToCopy {
         let hubbed = self.placed.iter().filter(|it| it.hub.as_ref() == Some(&self.host.parts.name));
         let parts = hubbed.map(|it| (it.gauge.name.clone(), self.graph.parts_to_copy(&it.gauge.name)));
@@ -253,7 +262,9 @@ impl EngineParts {
         let me = self.settings.get().signer.identity.clone();
         let place = |it: &Arc<Deployed>| {
             let gauge = it.gauge.clone()?;
-            let candidates: Vec<_> = gauge.hub.iter().flat_map(|hub| self.members.matching(hub)).collect();
+            let mut candidates: Vec<_> = gauge.hub.iter().flat_map(|hub| self.members.matching(hub)).collect();
+            // A host of release 0.1 refuses such a gauge.
+            candidates.retain(|it| it.flags.incarnation.is_some() || !gauge.reads_lifecycle());
             let elect = |only_up: bool| {
                 gauge.elect(candidates.iter().filter(|it| it.alive || !only_up).map(|it| &it.identity.name))
             };

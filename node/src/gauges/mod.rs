@@ -1,6 +1,7 @@
 //! The gauges that run on this host: their probes, their graph, and the events that cross to other hosts.
 
 mod arrivals;
+mod decisions;
 mod engine;
 mod hub_copies;
 mod outbox;
@@ -18,8 +19,8 @@ use wvm_fleet::Membership;
 use wvm_types::Name;
 
 use crate::{
-    CurrentSettings, Deployments, Env, Events, Journal, Members, Modules, Names, Peers, Schemas, Telemetry,
-    replication::HostRecords, runs::RunManager,
+    CurrentSettings, Deployments, Env, Events, Incidents, Journal, Members, Modules, Names, Peers, Schemas, Telemetry,
+    incidents::Inbox, replication::HostRecords, runs::RunManager,
 };
 
 pub(crate) use self::{
@@ -53,6 +54,8 @@ pub(crate) struct EngineParts {
     pub outbox: Arc<Outbox>,
     pub peers: Arc<Peers>,
     pub host_records: Arc<HostRecords>,
+    pub inbox: Inbox,
+    pub incidents: Arc<Incidents>,
     pub gossip: Arc<Members>,
     pub subscribers: Arc<Subscribers>,
 }

@@ -9,12 +9,16 @@ use anyhow::{Result, bail};
 use serde_json::Value;
 use tracing::{info, warn};
 use wvm_fleet::Sort;
-use wvm_gauges::{Alias, Crossing, Host, KeyId, KeyRecord, KeyRecords, Launch, Row, RunState};
+use wvm_gauges::{
+    Alias, Case, Crossing, Decision, Host, KeyId, KeyRecord, KeyRecords, Launch, Occasion, Progress, Row, RunState,
+    Switch,
+};
+use wvm_incidents::{IncidentId, Note};
 use wvm_store::{DeadLetterRow, Reader, StateRow, Write, event_identity};
 use wvm_types::{Capability, Event, Identity, Name, Path, Query, RunId, Span, Time, text::printable};
 use wvm_worklet::{Cause, Site as _};
 
-use super::{EngineParts, hub_copies, outbox::Shipment, shared_keys::ChangedKeys};
+use super::{EngineParts, decisions::Recorded, hub_copies, outbox::Shipment, shared_keys::ChangedKeys};
 use crate::{
     Bug, Reading,
     names::save_binding,
@@ -35,6 +39,9 @@ pub struct Pending {
     pub dead: Vec<DeadLetterRow>,
     /// The events that are dead letters no more, if they were.
     pub revived: Vec<String>,
+    /// What incidents have been told of rules' decisions, which is handed on to the next commit; and what they are yet to be.
+    pub(super) recorded: Recorded,
+    pub(super) notes: Vec<Note>,
     events: Vec<Event>,
     identities: HashSet<String>,
     dispatches: Vec<Dispatch>,
@@ -66,6 +73,8 @@ impl Pending {
             shipment: Shipment::default(),
             dead: Vec::new(),
             revived: Vec::new(),
+            recorded: Recorded::default(),
+            notes: Vec::new(),
             events: Vec::new(),
             identities: HashSet::new(),
             dispatches: Vec::new(),
@@ -81,7 +90,7 @@ impl Pending {
         self.noting_failure(self.parts.journal.read(read))
     }
 
-    fn noting_failure<T: Default>(&self, read: Result<T>) -> T {
+    pub(super) fn noting_failure<T: Default>(&self, read: Result<T>) -> T {
         read.unwrap_or_else(|why| {
             self.read_error.get_or_init(|| format!("{why:#}"));
             T::default()
@@ -99,6 +108,21 @@ impl Pending {
             !self.parts.journal.read(|journal| journal.has_event(&identity))? && self.identities.insert(identity);
         self.events.extend(is_new.then(|| event.clone()));
         Ok(is_new)
+    }
+
+    /// The worklet of a run that has been launched since the last commit.
+    pub(super) fn worklet_of(&self, run: RunId) -> Option<&Name> {
+        self.dispatches.iter().rev().map(|it| it.held.run()).find(|it| it.id == run).map(|it| &it.plan.name)
+    }
+
+    /// The silence that holds a key back and lasts the longest.
+    pub(super) fn silence(&self, gauge: &Name, rule: &Name, key: &str) -> Option<Switch> {
+        let applies = |it: &&Switch| {
+            it.until.is_some_and(|until| self.clock.now < until)
+                && it.is_for((gauge, rule), &self.parts.name)
+                && it.key.as_ref().is_none_or(|it| it == key)
+        };
+        self.parts.deployments.switches().iter().filter(applies).max_by_key(|it| it.until).cloned()
     }
 
     /// The operator who answers for what a gauge does now.
@@ -128,6 +152,7 @@ impl Pending {
         writes.extend(records.iter().map(Unpublished::write));
         writes.extend(marks.into_iter().map(|(host, position)| Write::SetInboxPosition { host, position }));
         writes.extend(dispatches.iter().map(|dispatch| Write::Optional(dispatch.held.first_writes())));
+        writes.extend(parts.inbox.write(self.notes));
         writes.extend(shipment.into_writes(&parts.outbox));
         if writes.is_empty() {
             return Ok(());
@@ -186,11 +211,23 @@ impl Host for Pending {
     }
 
     fn is_silenced(&self, gauge: &Name, rule: &Name, key: &str) -> bool {
-        self.parts.deployments.switches().iter().any(|it| {
-            it.until.is_some_and(|until| self.clock.now < until)
-                && it.is_for((gauge, rule), &self.parts.name)
-                && it.key.as_ref().is_none_or(|it| it == key)
-        })
+        self.silence(gauge, rule, key).is_some()
+    }
+
+    fn incident(&mut self, case: Case<'_>, occasion: Occasion) -> Option<IncidentId> {
+        self.incident_of(case, occasion)
+    }
+
+    fn decide(&mut self, case: Case<'_>, decision: Decision) {
+        self.record_decision(case, decision);
+    }
+
+    fn progress(&self, case: Case<'_>, is_recovery: bool) -> Progress {
+        self.progress_of(case, is_recovery)
+    }
+
+    fn find_host(&self, text: &str, is_address: bool) -> Option<Name> {
+        self.parts.members.find(text, is_address)
     }
 
     fn may_read(&self, reader: &Identity, kind: &str) -> Result<(), String> {

@@ -59,7 +59,8 @@ impl RunningProbe {
 
     pub fn status(&self, gauge: &Name, probe: &Probe, now: Time) -> ProbeStatus {
         let types = [format!("{gauge}.{}", probe.id)].into_iter().chain(probe.emits.clone()).collect();
-        ProbeStatus { active: now < *self.on_until.borrow(), types, ..self.readings.lock().status.clone() }
+        let active = now < *self.on_until.borrow();
+        ProbeStatus { active, switched_off: probe.is_active && !active, types, ..self.readings.lock().status.clone() }
     }
 
     pub fn samples(&self) -> Vec<Event> {

@@ -3,6 +3,7 @@
 use anyhow::{Context as _, Result, ensure};
 use tokio::sync::{mpsc, oneshot};
 use wvm_gauges::{Audience, Signal};
+use wvm_types::{Event, Name};
 
 use super::Engine;
 use crate::replication::HostRecord;
@@ -41,6 +42,16 @@ impl GraphQueue {
             Box::new(drop)
         });
         self.0.send(work).await.ok().context("the gauges have stopped")
+    }
+
+    /// Gives lifecycle events to gauges, and returns once all that came of them is on disk.
+    pub async fn announce(&self, events: Vec<(Name, Event)>) -> Result<()> {
+        self.act(move |engine| {
+            for (gauge, event) in events {
+                engine.graph.announce(&gauge, event, &mut engine.host);
+            }
+        })
+        .await
     }
 
     /// Tells rules of other hosts' records, if the queue has room. A rule reads them anyway before it next judges the key.

@@ -13,11 +13,12 @@ use tokio::{
 use tracing::{info, warn};
 use wvm_adapters::{Answer, Coverage, Operation, Prepared, Sampling, catalogue};
 use wvm_gauges::{Nature, Probe, Row, Signal};
+use wvm_incidents::{Change, EntryKind, Heading, IncidentId, Note, Subject, Trouble};
 use wvm_jacket::Scope;
 use wvm_protocol::Lost;
 use wvm_schemas::names_a_schema;
 use wvm_store::RESTORED_ROW;
-use wvm_types::{Capability, Effect, Event, Fault, Name, Time, limits, text::printable, to_json};
+use wvm_types::{Capability, Effect, Event, Fault, Name, Span, Time, limits, text::printable, to_json};
 use wvm_worklet::custody::{Job, Success};
 
 use super::{
@@ -100,8 +101,10 @@ impl<'a> Sampler<'a> {
     }
 
     async fn note(&self, unknown: Option<&String>) {
+        let is_first;
         let was_unknown = {
             let status = &mut self.readings.lock().status;
+            is_first = status.sampled.is_none() && status.unknown.is_none();
             status.sampled = unknown.is_none().then(|| self.parts.env.now()).or(status.sampled);
             std::mem::replace(&mut status.unknown, unknown.cloned()).is_some()
         };
@@ -121,6 +124,30 @@ impl<'a> Sampler<'a> {
             None if was_unknown => info!(%gauge, %probe, "sampling again"),
             _ => {}
         }
+        // The first sample also ends an incident that was opened before the daemon or the probe last started.
+        if was_unknown != unknown.is_some() || is_first {
+            drop(self.note_incident(unknown, was_unknown).await.inspect_err(|why| warn!(%gauge, %probe, "{why:#}")));
+        }
+    }
+
+    async fn note_incident(&self, unknown: Option<&String>, was_unknown: bool) -> Result<()> {
+        let EngineParts { env, name: host, journal, inbox, .. } = &**self.parts;
+        let (gauge, probe, now) = (self.gauge, &self.probe.id, env.now());
+        let subject = Subject::Probe { gauge: gauge.clone(), probe: probe.clone(), host: host.clone() };
+        // A probe that comes and goes has one incident for each day.
+        let today = IncidentId::of(&(&subject, now.as_millis() / Span::days(1).as_millis()));
+        let open = journal.read(|journal| journal.open_incidents_of(&subject))?.pop().map(|record| record.id());
+        let note = match unknown {
+            Some(why) => {
+                let summary = format!("Probe {gauge}/{probe} cannot see on {host}: {why}");
+                let changes =
+                    [Change::Trouble(Trouble::Lasting { lapses: None }), Change::entry(EntryKind::Blind, why)];
+                Note::opening(open.unwrap_or(today), Heading::new(subject, summary, vec![host.clone()], now), changes)
+            }
+            None if open.is_none() && !was_unknown => return Ok(()),
+            None => Note::ending(open.unwrap_or(today), now, EntryKind::Recovered, "the probe is sampling again"),
+        };
+        journal.commit_sparing_reserve(Vec::from_iter(inbox.write([note]))).await.map(drop)
     }
 
     async fn load(&self) -> Result<Stored> {

@@ -16,9 +16,10 @@ use wvm_types::{ClockStep, Name, Trust};
 use wvm_worklet::{Verifier, topics};
 
 use crate::{
-    CurrentSettings, Deployments, Env, Events, Gauges, Guests, HubCopies, Journal, Members, Modules, Names, Outbox,
-    Peers, ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, Transport, TupleStores,
+    AuditCopies, CurrentSettings, Deployments, Env, Events, Gauges, Guests, HubCopies, Incidents, Journal, Members,
+    Modules, Names, Outbox, Peers, ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, Transport, TupleStores,
     gauges::{Engine, EngineParts, GraphQueue, Links, Work},
+    incidents::{Inbox, IncidentParts},
     replication::{HostRecords, Replicator},
     runs::{ParkedRuns, RunManager, RunParts},
     schemas::BundleCache,
@@ -52,6 +53,7 @@ pub(crate) struct Basics {
     pub peers: Arc<Peers>,
     pub replicator: Arc<Replicator>,
     pub graph: GraphQueue,
+    pub inbox: Inbox,
     pub telemetry: Arc<dyn Telemetry>,
 }
 
@@ -69,6 +71,8 @@ pub struct Node {
     subscribers: Arc<Subscribers>,
     gauges: Gauges,
     hub_copies: HubCopies,
+    incidents: Arc<Incidents>,
+    audit_copies: Arc<AuditCopies>,
     replicated_map: Arc<ReplicatedMap>,
     /// It is taken at the start.
     unstarted: Mutex<Option<Unstarted>>,
@@ -106,6 +110,7 @@ impl Node {
             verifier: Arc::new(Verifier::new(trust.clone())),
             settings: CurrentSettings::new(settings),
             replicator: Replicator::new(peers.clone()),
+            inbox: Inbox::new(env.clone(), journal.clone()),
             members: table,
             name,
             env,
@@ -137,7 +142,15 @@ impl Node {
         let runs = RunManager::open(&basics, run_parts)?;
         let host_records = HostRecords::open(&basics)?;
         let outbox = Outbox::open(&basics, links)?;
+        let incident_parts = IncidentParts {
+            members: members.clone(),
+            deployments: deployments.clone(),
+            runs: runs.clone(),
+            host_records: host_records.clone(),
+        };
         Ok(Arc::new(Self {
+            incidents: Incidents::new(&basics, incident_parts),
+            audit_copies: AuditCopies::new(&basics, members.clone()),
             subscribers: Subscribers::new(&basics, deployments.clone(), names.clone()),
             gauges: Gauges::new(&basics, outbox.clone()),
             hub_copies: HubCopies::new(&basics, deployments.clone()),
@@ -172,6 +185,8 @@ impl Node {
         self.runs.resume_watching()?;
         self.outbox.start_senders();
         self.replicated_map.start();
+        self.incidents.start();
+        env.spawn_service("copying the audit log", self.audit_copies.clone().keep_copying());
         env.spawn_service("watching for stranded runs", self.runs.clone().watch_for_stranded_runs());
         env.spawn_service("the mirrors of stores", self.tuple_stores.clone().reconcile_mirrors());
         env.spawn_service("setting damage aside", journal.clone().set_damage_aside());
@@ -216,6 +231,8 @@ impl Node {
             outbox: self.outbox.clone(),
             peers: self.basics.peers.clone(),
             host_records: self.replicated_map.host_records().clone(),
+            inbox: self.basics.inbox.clone(),
+            incidents: self.incidents.clone(),
             gossip: self.members.clone(),
             subscribers: self.subscribers.clone(),
         };

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use wvm_types::{Name, Trust};
 
 use crate::{
-    Deployments, Env, Events, Gauges, HubCopies, Journal, Members, Modules, Names, Node, Outbox, Peers, ReplicatedMap,
-    Schemas, Settings, Subscribers, Telemetry, TupleStores, runs::RunManager,
+    AuditCopies, Deployments, Env, Events, Gauges, HubCopies, Incidents, Journal, Members, Modules, Names, Node,
+    Outbox, Peers, ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, TupleStores, runs::RunManager,
 };
 
 impl Node {
@@ -36,6 +36,14 @@ impl Node {
 
     pub fn hub_copies(&self) -> &HubCopies {
         &self.hub_copies
+    }
+
+    pub fn incidents(&self) -> &Arc<Incidents> {
+        &self.incidents
+    }
+
+    pub fn audit_copies(&self) -> &Arc<AuditCopies> {
+        &self.audit_copies
     }
 
     pub fn peers(&self) -> &Peers {

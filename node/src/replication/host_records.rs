@@ -25,7 +25,11 @@ use wvm_types::{
 use wvm_worklet::topics::{RecordChange, TopicRecord};
 
 use super::{Collection, DOCUMENTS_AT_ONCE, Replicator};
-use crate::{Basics, CurrentSettings, Env, Journal, Peers, QUESTION, gauges::GraphQueue};
+use crate::{
+    Basics, CurrentSettings, Env, Journal, Peers, QUESTION,
+    gauges::GraphQueue,
+    incidents::{Inbox, Item, RECORD_PREFIX},
+};
 
 /// The topic under which the records are kept, and the name of their collection.
 const TOPIC: &str = "host-records";
@@ -96,6 +100,7 @@ pub struct HostRecords {
     peers: Arc<Peers>,
     replicator: Arc<Replicator>,
     graph: GraphQueue,
+    inbox: Inbox,
     index: Mutex<Index>,
     unpushed: Mutex<BTreeMap<String, Signed>>,
     has_unpushed: Notify,
@@ -119,6 +124,7 @@ impl HostRecords {
             peers: basics.peers.clone(),
             replicator: basics.replicator.clone(),
             graph: basics.graph.clone(),
+            inbox: basics.inbox.clone(),
             index: Mutex::default(),
             unpushed: Mutex::default(),
             has_unpushed: Notify::new(),
@@ -239,7 +245,13 @@ impl HostRecords {
         if fresh.is_empty() {
             return Ok(());
         }
-        self.journal.commit(fresh.values().map(|(_, stored)| stored.write()).collect()).await?;
+        let part_of_incident = |(stored_as, (record, _)): (&String, &(HostRecord, Unpublished))| {
+            let incident = record.key.strip_prefix(RECORD_PREFIX)?.parse().ok()?;
+            let author = stored_as.split_once(' ')?.1.to_owned();
+            Some(Item::Part { incident, author, part: record.body.clone() })
+        };
+        let parts = self.inbox.write(fresh.iter().filter_map(part_of_incident));
+        self.journal.commit(fresh.values().map(|(_, stored)| stored.write()).chain(parts).collect()).await?;
         for stored_as in fresh.keys() {
             self.note_stored(stored_as);
         }

@@ -18,6 +18,7 @@ use wvm_worklet::{
 use super::{
     RunManager, View,
     active::{Room, RunHandle},
+    incident_notes::Milestone,
     lease_recovery::note_keepers,
 };
 use crate::retry_forever;
@@ -34,6 +35,8 @@ pub struct HeldRun {
     pub(super) is_restored: bool,
     /// What its next commit adds to the audit log.
     pub(super) audit: Mutex<AuditNotes>,
+    /// The last milestone that incidents have been told of.
+    milestone: Mutex<Milestone>,
     /// The sum of the clock's steps that the times in `custody` allow for.
     pub(super) clock_steps: ClockStep,
     /// The length of its trail when it arrived, which tells this custody from an earlier one of the same run.
@@ -70,7 +73,7 @@ impl HeldRun {
         let world = manager.world();
         let custody = Custody::take(run, &world);
         world.check_reads()?;
-        Ok(Self::new(manager, custody, leg, world.clock_steps()))
+        Ok(Self { milestone: Mutex::default(), ..Self::new(manager, custody, leg, world.clock_steps()) })
     }
 
     /// Makes room for a resident that has come from elsewhere, or says why there is none.
@@ -90,6 +93,7 @@ impl HeldRun {
             abandoned: CancellationToken::new(),
             room: manager.active.room(run.envelope().size()),
             _pins: run.charter.modules.values().map(|digest| manager.modules.pin(*digest)).collect(),
+            milestone: Mutex::new(manager.milestone(run, custody.situation())),
             custody,
             leg,
             clock_steps,
@@ -187,12 +191,19 @@ impl HeldRun {
         writes
     }
 
+    /// The write that tells incidents of a new milestone. It belongs in the next commit.
+    fn incident_write(&self) -> Option<Write> {
+        let items = self.manager.note_milestone(self.run(), self.custody.situation(), *self.milestone.lock());
+        self.manager.inbox.write(items)
+    }
+
     /// Commits the custody, however long the disk takes. It gives false, and commits nothing, if `visit` is not new.
     pub(super) async fn commit(&self, visit: Option<String>) -> bool {
         let row = self.row();
-        let committed =
-            self.retry_forever(|| self.manager.journal.try_commit(self.writes(row.clone(), visit.clone()))).await;
+        let writes = || self.writes(row.clone(), visit.clone()).into_iter().chain(self.incident_write()).collect();
+        let committed = self.retry_forever(|| self.manager.journal.try_commit(writes())).await;
         if committed.is_ok() {
+            *self.milestone.lock() = self.manager.milestone(self.run(), self.custody.situation());
             std::mem::take(&mut *self.audit.lock());
             self.show(row.update.clone());
         } else if let Some(put_off) = self.custody.given_back() {
@@ -204,8 +215,14 @@ impl HeldRun {
     pub(super) async fn release(self) {
         let row = self.row();
         let notes = std::mem::take(&mut *self.audit.lock());
+        // A copy that a later epoch has replaced says nothing more of the run.
+        let before = if self.abandoned.is_cancelled() { None } else { Some(*self.milestone.lock()) };
+        let items = before.map(|before| self.manager.note_milestone(self.run(), self.custody.situation(), before));
+        let incident = self.manager.inbox.record(&items.unwrap_or_default());
         let writes = || {
-            vec![Write::Audit { custody: row.key.clone(), notes: notes.clone() }, Write::ReleaseCustody(row.clone())]
+            let audit = Write::Audit { custody: row.key.clone(), notes: notes.clone() };
+            let incident = incident.clone().map(Write::ChangeRecords);
+            Vec::from_iter([audit, Write::ReleaseCustody(row.clone())].into_iter().chain(incident))
         };
         if row.update.summary.is_final() && self.run().origin == self.manager.name {
             self.retry_forever(|| self.manager.journal.commit(writes())).await;

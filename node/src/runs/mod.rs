@@ -11,6 +11,7 @@ mod endings;
 mod full_disk;
 mod handover;
 mod held;
+mod incident_notes;
 mod intake;
 mod keepers;
 mod lease_recovery;
@@ -51,11 +52,11 @@ use self::{
 };
 use crate::{
     Basics, CurrentSettings, Deployments, Env, Events, Journal, Locks, Members, Modules, Names, Peers,
-    PrioritySemaphore, Telemetry, TupleStores, gauges::GraphQueue, replication::Replicator,
+    PrioritySemaphore, Telemetry, TupleStores, gauges::GraphQueue, incidents::Inbox, replication::Replicator,
 };
 
 pub use self::{broadcasts::Broadcast, handover::NotTaken, search::Found, sending::frame, view::View};
-pub(crate) use self::{calls::CallSource, held::HeldRun, parked::ParkedRuns};
+pub(crate) use self::{calls::CallSource, held::HeldRun, incident_notes::notices_blocked, parked::ParkedRuns};
 
 /// The other parts that runs use, besides the [`Basics`].
 pub(crate) struct RunParts {
@@ -89,6 +90,7 @@ pub struct RunManager {
     replicator: Arc<Replicator>,
     telemetry: Arc<dyn Telemetry>,
     graph: GraphQueue,
+    inbox: Inbox,
     members: Arc<Members>,
     modules: Arc<Modules>,
     tuple_stores: Arc<TupleStores>,
@@ -132,6 +134,7 @@ impl RunManager {
             replicator: basics.replicator.clone(),
             telemetry: basics.telemetry.clone(),
             graph: basics.graph.clone(),
+            inbox: basics.inbox.clone(),
             active: Arc::default(),
             locks: Locks::open(basics.env.clone(), basics.journal.clone())?,
             junction_slots: PrioritySemaphore::new(basics.env.clone()),

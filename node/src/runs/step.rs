@@ -5,7 +5,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use tracing::{error, info};
 use wvm_adapters::Prepared;
 use wvm_store::AuditEntry;
-use wvm_types::{Capability, Fault, Name, Outcome, Time, text::printable};
+use wvm_types::{Capability, Effect, Fault, Name, Outcome, Time, text::printable};
 use wvm_worklet::{
     custody::{Attempt, Failure, Job, Watchdog},
     topics,
@@ -16,6 +16,7 @@ use super::{CallSource, HeldRun, active::ChangeUnderWay};
 use crate::{
     Bug, PAUSE_AFTER_FAULT,
     attempt::{Surroundings, attempt},
+    audit,
 };
 
 /// Held from an attempt's first change until its end is committed, so that a daemon that is stopping waits. A later epoch
@@ -59,7 +60,7 @@ impl HeldRun {
             admission = Some(manager.junction_slots.acquire(rank).await);
             module
         };
-        let mut step = Step { held: self, changing };
+        let mut step = Step { held: self, changing, args: Value::Null };
         let mut ended = attempt(module, manager.settings.get().limits.junction_bytes(), job, &mut step, halt).await;
         drop(admission);
         if manager.env.has(Bug::ForgottenCalls) && ended.result.is_err() {
@@ -83,6 +84,8 @@ impl HeldRun {
 struct Step<'a> {
     held: &'a mut HeldRun,
     changing: &'a mut Changing,
+    /// The arguments of the change that was last prepared, as the audit log is to have them.
+    args: Value,
 }
 
 impl Step<'_> {
@@ -100,7 +103,10 @@ impl Step<'_> {
 
 impl Surroundings for Step<'_> {
     fn prepare(&mut self, call: &Capability, args: Value) -> Result<Prepared, Fault> {
-        let prepared = self.call_source().prepare(call, args, None)?;
+        let prepared = self.call_source().prepare(call, args.clone(), None)?;
+        if prepared.effect == Effect::Change {
+            self.args = audit::redact(args, &*self.held.manager.settings.get().machine);
+        }
         if self.held.manager.env.has(Bug::HastyUndo) && self.held.run().is_undoing() {
             drop(self.held.manager.env.run_apart("a hasty undo", prepared.perform));
             return Ok(Prepared { perform: Box::pin(std::future::ready(Ok(Value::Null.into()))), ..prepared });
@@ -131,9 +137,11 @@ impl Surroundings for Step<'_> {
         self.held.check_fence().await;
         let run = self.held.run();
         let entry = AuditEntry {
+            id: String::new(),
             at: manager.env.now(),
             host: manager.name.clone(),
             capability: change.clone(),
+            args: std::mem::take(&mut self.args),
             run: run.id,
             worklet: run.plan.name.clone(),
             step: run.due_step().unwrap_or_default().into(),

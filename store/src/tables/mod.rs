@@ -5,6 +5,7 @@ pub mod custody;
 pub mod dead_letters;
 pub mod events;
 pub mod gauges;
+pub mod incidents;
 pub mod launches;
 pub mod leases;
 pub mod losses;

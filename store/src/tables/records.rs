@@ -51,6 +51,15 @@ impl Reader<'_> {
         rows.collect()
     }
 
+    /// The keys and bodies of the first `count` records that were put under a topic.
+    pub fn oldest_records(self, topic: &str, count: usize) -> Result<Vec<(String, Vec<u8>)>> {
+        let mut select = self.db.prepare_cached(
+            "SELECT key, body FROM intact_mail
+             WHERE position IN (SELECT position FROM mail WHERE topic = ? ORDER BY position LIMIT ?) ORDER BY position",
+        )?;
+        select.query_and_then(params![topic, count as i64], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
+    }
+
     pub fn count_messages(self, resident: RunId) -> Result<usize> {
         Ok(self.mailbox(resident)?.messages)
     }
@@ -118,7 +127,7 @@ impl Transaction<'_> {
         self.execute(sql, params![topic, count]).map(drop)
     }
 
-    fn note_topic(&mut self, topic: &str) {
+    pub(super) fn note_topic(&mut self, topic: &str) {
         if self.changes.topics.last().is_none_or(|last| last != topic) {
             self.changes.topics.push(topic.to_owned());
         }

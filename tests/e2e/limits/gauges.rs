@@ -60,7 +60,7 @@ fn gauges_and_switches() {
     for (until, active) in [(Some(clock::now() + limits::LONGEST_SILENCE), None), (None, Some(true))] {
         trial.fill("2000", (limits::SWITCHES, 2 * limits::SWITCHES), async |it| {
             let (gauge, part, host) = ("g1".parse().unwrap(), "r".parse().ok(), format!("h{it}").parse().ok());
-            let switch = Switch { gauge, part, host, key: None, until, active };
+            let switch = Switch { gauge, part, host, key: None, until, active, reason: None };
             client.post_signed("/v1/gauges", &switch.issue(clock::now())?).await
         });
     }

@@ -300,7 +300,12 @@ impl Custody {
             return Err(too_slow);
         }
         let counted = work.round.attempts.ended;
-        let Some(due) = jacket.retry_at(counted, failure.outcome, now).filter(|_| !withheld) else {
+        // A condition that cannot be evaluated, as on an attempt that gave no output, does not end the retries.
+        let is_hopeless = jacket.retry_if.as_ref().is_some_and(|condition| {
+            let scope = self.scope(work, site).with("output", &ending.output);
+            Watch::new(condition, &scope, self.events_since(stop, work)).holds(site) == Ok(false)
+        });
+        let Some(due) = jacket.retry_at(counted, failure.outcome, now).filter(|_| !withheld && !is_hopeless) else {
             return Err(ending);
         };
         if unsettled {

@@ -14,11 +14,16 @@ hosts --json
 console ./worklets
 doctor
 doctor --config /etc/wvm/wvm.toml
+incidents --since 12h
+incidents --needs-person
+incidents show 5f0c2a91d3e7
+incidents ack 5f0c2a91d3e7 --note restarted-by-hand
 freeze --reason incident-112
 freeze web-1 --lift
 revoke web-1
 revoke sam --operator
 audit --host web-1
+audit --export --since 30d
 backup create /srv/backups/wvm-monday --config /etc/wvm/wvm.toml
 new heal-api
 build heal-api
@@ -29,6 +34,7 @@ run heal-web -p host=web-1 --dry-run
 run oci://registry.example/ops/heal-web:1.2 -p host=web-1 --detach
 rerun 06b16d0328961c75f562 --from repair
 runs --name heal-web --unfinished
+runs --status failed --host web-1 --since 12h
 status 06b16d0328961c75f562 --wait
 cancel 06b16d0328961c75f562
 approve 06b16d0328961c75f562 -p version=1.4

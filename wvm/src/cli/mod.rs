@@ -12,6 +12,7 @@ mod follow;
 mod gauges;
 mod generate;
 mod graph;
+mod incidents;
 mod messages;
 mod modules;
 mod moves;
@@ -22,19 +23,20 @@ mod registry;
 mod render;
 mod reroute;
 mod residents;
+mod run_list;
 mod runs;
 mod schemas;
 mod switches;
 mod verify;
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{path::PathBuf, process::ExitCode, str::FromStr};
 
 use anstream::{eprintln, println};
 use anyhow::{Context as _, Result, ensure};
 use clap::{Args, CommandFactory as _, FromArgMatches as _, Parser, Subcommand};
 use serde::Serialize;
 use tokio::signal::unix::{SignalKind, signal};
-use wvm_types::{Diagnostics, Object, text::printable};
+use wvm_types::{Diagnostics, Object, Span, Time, text::printable};
 
 use crate::{
     local::demo_service,
@@ -87,6 +89,8 @@ enum Command {
     Console(console::Console),
     /// Look for the usual mistakes: closed ports, skewed clocks, old certificates, idle grants
     Doctor(operation::Doctor),
+    /// List what has gone wrong, what was done about it, and what needs a person
+    Incidents(incidents::List),
     /// Stop all changes on a host or the fleet; probes carry on
     Freeze(operation::Freeze),
     /// Shut a host or an operator out of the fleet
@@ -110,7 +114,7 @@ enum Command {
     /// Launch a run that has ended again, from its first step or a later one
     Rerun(runs::Rerun),
     /// List the fleet's runs, the latest first
-    Runs(runs::List),
+    Runs(run_list::List),
     /// Show one run
     Status(runs::Show),
     /// Stop a run and undo its changes
@@ -198,6 +202,19 @@ impl Output {
     }
 }
 
+/// A time in the past, written as how long ago it was or as a date.
+#[derive(Clone, Copy)]
+struct Since(Time);
+
+impl FromStr for Since {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let time = text.parse::<Span>().map(|span| wvm_fleet::clock::now() - span).or_else(|_| text.parse());
+        time.map(Self).map_err(|_| "write how long ago, as in 12h, or a time, as in 2030-01-31T08:00:00Z".into())
+    }
+}
+
 #[derive(Args)]
 struct Home {
     /// The operator's identity and hosts [default: ~/.config/wvm]
@@ -248,6 +265,7 @@ impl Command {
             Self::Demo(it) => it.main().await,
             Self::Console(it) => it.main().await,
             Self::Doctor(it) => it.main().await,
+            Self::Incidents(it) => it.main().await,
             Self::Freeze(it) => it.main().await,
             Self::Revoke(it) => it.main().await,
             Self::Audit(it) => it.main().await,

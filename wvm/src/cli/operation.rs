@@ -1,6 +1,6 @@
 //! `freeze`, `revoke`, `doctor`, `audit` and `backup`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anstream::println;
 use anyhow::{Result, ensure};
@@ -10,11 +10,11 @@ use wvm_fleet::clock;
 use wvm_gauges::Directive;
 use wvm_protocol::{AuditQuery, Change, Directives, routes};
 use wvm_types::{
-    Kind, Name, Time, limits,
-    text::{hint, join, printable},
+    Kind, Name, Span, Time, limits,
+    text::{clip, hint, join, printable},
 };
 
-use super::{Exit, Output, Remote, gauges::warn_pending, paint};
+use super::{Exit, Output, Remote, Since, gauges::warn_pending, paint};
 use crate::{
     backup,
     config::HostFile,
@@ -22,7 +22,7 @@ use crate::{
     operator::Operator,
 };
 
-async fn check_host(operator: &Operator, name: &Name) -> Result<()> {
+pub(super) async fn check_host(operator: &Operator, name: &Name) -> Result<()> {
     let hosts: Vec<Name> = operator.hosts().await?.hosts.into_iter().map(|it| it.name).collect();
     ensure!(hosts.contains(name), "the fleet has no host called {name}: {}", hint(name.as_str(), &hosts));
     Ok(())
@@ -166,6 +166,12 @@ pub struct Audit {
     /// Only those from before this time, as in 2030-01-31T08:00:00Z
     #[arg(long, value_name = "TIME")]
     before: Option<Time>,
+    /// Only those of this last stretch, as in 12h, or since this time
+    #[arg(long, value_name = "DURATION|TIME")]
+    since: Option<Since>,
+    /// Print all of them as JSON Lines, however many there are; it exits with 4 if a host did not answer
+    #[arg(long, conflicts_with = "limit")]
+    export: bool,
     /// The most to show
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=limits::PAGE as i64))]
     limit: u16,
@@ -175,21 +181,67 @@ pub struct Audit {
 
 impl Audit {
     pub(super) async fn main(self) -> Result<Exit> {
-        let request =
-            routes::AUDIT.query(&AuditQuery { host: self.host, before: self.before, limit: Some(self.limit.into()) });
+        let operator = self.remote.operator().await?;
+        if self.export {
+            return self.export(&operator).await;
+        }
+        let audit = self.page(&operator, self.before, self.limit.into()).await?;
         let row = |it: &Change| {
             let by = it.rule.as_ref().map_or(it.signer.to_string(), |rule| format!("{rule}, of {}", it.signer));
             let step = format!("{}/{}{}", it.worklet, it.step, if it.undo { " (undo)" } else { "" });
             let outcome = it.outcome.map_or("under way".into(), |it| it.to_string());
-            [it.at.to_string(), it.host.to_string(), it.capability.to_string(), outcome, step, it.run.to_string(), by]
+            let args = if it.args.is_null() { String::new() } else { clip(&it.args.to_string(), 60) };
+            [
+                it.at.to_string(),
+                it.host.to_string(),
+                it.capability.to_string(),
+                outcome,
+                step,
+                it.run.to_string(),
+                by,
+                args,
+            ]
         };
-        self.remote.output.show(&self.remote.operator().await?.call(request).await?, |audit| {
+        self.remote.output.show(&audit, |audit| {
             paint::warn_unreachable(&audit.unreachable);
             match &audit.changes[..] {
                 [] => println!("No changes."),
-                all => paint::table(["TIME", "HOST", "CHANGE", "OUTCOME", "STEP", "RUN", "BY"], all.iter().map(row)),
+                all => paint::table(
+                    ["TIME", "HOST", "CHANGE", "OUTCOME", "STEP", "RUN", "BY", "ARGUMENTS"],
+                    all.iter().map(row),
+                ),
             }
         })
+    }
+
+    async fn page(&self, operator: &Operator, before: Option<Time>, limit: usize) -> Result<wvm_protocol::Audit> {
+        let query = AuditQuery { host: self.host.clone(), before, limit: Some(limit) };
+        let mut page = operator.call(routes::AUDIT.query(&query)).await?;
+        page.changes.retain(|change| self.since.is_none_or(|Since(since)| change.at >= since));
+        Ok(page)
+    }
+
+    async fn export(&self, operator: &Operator) -> Result<Exit> {
+        let mut before = self.before;
+        let mut unreachable = BTreeSet::new();
+        loop {
+            let mut page = self.page(operator, before, limits::PAGE).await?;
+            unreachable.extend(page.unreachable);
+            // A page may end within a millisecond, whose entries then all go in the next.
+            let boundary = page.changes.get(limits::PAGE - 1).map(|last| last.at);
+            page.changes.retain(|change| Some(change.at) != boundary);
+            for change in &page.changes {
+                println!("{}", serde_json::to_string(change)?);
+            }
+            let Some(boundary) = boundary else { break };
+            ensure!(
+                !page.changes.is_empty(),
+                "over a page of changes began at {boundary}: export one `--host` at a time"
+            );
+            before = Some(boundary + Span::millis(1));
+        }
+        paint::warn_unreachable(&Vec::from_iter(unreachable.iter().cloned()));
+        Ok(if unreachable.is_empty() { Exit::Succeeded } else { Exit::Unknown })
     }
 }
 

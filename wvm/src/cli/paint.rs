@@ -35,7 +35,7 @@ pub fn warn(text: impl Display) {
 
 pub fn warn_unreachable(hosts: &[Name]) {
     if !hosts.is_empty() {
-        warn(format_args!("no answer from {}", join(hosts, ", ")));
+        warn(format_args!("no answer from {}, so this may be incomplete", join(hosts, ", ")));
     }
 }
 

@@ -1,4 +1,4 @@
-//! `run`, `rerun`, `runs`, `status` and `cancel`.
+//! `run`, `rerun`, `status` and `cancel`.
 
 use std::{collections::BTreeSet, path::PathBuf};
 
@@ -7,14 +7,11 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use http::StatusCode;
 use wvm_author::{Own, Worklet};
-use wvm_protocol::{Cursor, PageQuery, new_run_id, routes};
-use wvm_types::{
-    Digest, Name, Object, Outcome, RunId, Span, limits,
-    text::{clip, join},
-};
+use wvm_protocol::new_run_id;
+use wvm_types::{Digest, Object, Outcome, RunId, Span, text::join};
 use wvm_worklet::{Report, Status};
 
-use super::{Exit, Follower, Remote, given, paint, pair, render, stop_signal};
+use super::{Exit, Follower, Remote, given, paint, pair, stop_signal};
 use crate::{
     operator::{Operator, Trouble},
     profile,
@@ -228,55 +225,5 @@ impl Cancel {
             return Ok(Exit::Unknown);
         }
         Ok(Exit::Succeeded)
-    }
-}
-
-#[derive(Args)]
-pub struct List {
-    /// Only the runs of this worklet
-    #[arg(long)]
-    name: Option<Name>,
-    /// Only the runs that have not ended
-    #[arg(long)]
-    unfinished: bool,
-    /// The most to show
-    #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..=limits::PAGE as i64))]
-    limit: u16,
-    /// Go on from the `next` of an earlier page
-    #[arg(long, value_name = "NEXT")]
-    before: Option<Cursor>,
-    #[command(flatten)]
-    remote: Remote,
-}
-
-impl List {
-    pub(super) async fn main(self) -> Result<Exit> {
-        let query = PageQuery {
-            name: self.name,
-            before: self.before,
-            limit: Some(self.limit.into()),
-            unfinished: self.unfinished,
-        };
-        self.remote.output.show(&self.remote.operator().await?.call(routes::RUNS.query(&query)).await?, |page| {
-            paint::warn_unreachable(&page.unreachable);
-            if page.runs.is_empty() && page.next.is_none() {
-                return println!(
-                    "No runs{}.",
-                    if page.unreachable.is_empty() { "" } else { " on the hosts that answered" }
-                );
-            }
-            let row = |run: &Report| {
-                let by = run.cause.as_ref().map_or(run.signer.to_string(), |cause| format!("gauge {}", cause.gauge));
-                let took = run.ended.map(|ended| paint::span(ended.since(run.launched))).unwrap_or_default();
-                let waiting = run.waiting_for.as_ref().map(|awaited| format!("for {awaited}"));
-                let note = clip(&run.error.clone().or(waiting).or(render::passed_over(run)).unwrap_or_default(), 80);
-                let name = format!("{}{}", run.name, if run.dry_run { " (dry run)" } else { "" });
-                [run.id.to_string(), name, run.status.to_string(), paint::ago(run.launched), took, by, note]
-            };
-            paint::table(["ID", "WORKLET", "STATUS", "LAUNCHED", "TOOK", "BY", "NOTE"], page.runs.iter().map(row));
-            page.next
-                .iter()
-                .for_each(|next| println!("{}", paint::dim(format_args!("There are more: add --before {next}"))));
-        })
     }
 }

@@ -1,6 +1,6 @@
 //! `probes` and `silence`: an operator's word on parts of a gauge that is applied.
 
-use std::str::FromStr;
+use std::{collections::BTreeSet, str::FromStr};
 
 use anstream::println;
 use anyhow::{Context as _, Result, ensure};
@@ -8,10 +8,10 @@ use clap::{Args, Subcommand};
 use serde_json::json;
 use wvm_fleet::clock;
 use wvm_gauges::Switch;
-use wvm_protocol::{ByHost, Events, GaugeOnHost, Gauges, Sample, Sampled, routes};
+use wvm_protocol::{ByHost, Events, GaugeOnHost, GaugeStatus, Gauges, Sample, Sampled, routes};
 use wvm_types::{
     Name, Span, limits,
-    text::{hint, join},
+    text::{clip, hint, join},
 };
 
 use super::{
@@ -41,13 +41,13 @@ impl Part {
         host: Option<&Name>,
         what: &str,
         ids: fn(&GaugeOnHost) -> Vec<&Name>,
-    ) -> Result<()> {
-        let (Self(name, part), listed) = (self, operator.call(routes::GAUGES).await?);
-        let gauge = listed.gauges.iter().find(|gauge| gauge.name == *name);
+    ) -> Result<GaugeStatus> {
+        let (Self(name, part), mut listed) = (self, operator.call(routes::GAUGES).await?);
+        let gauge = listed.gauges.extract_if(.., |gauge| gauge.name == *name).next();
         let gauge = gauge.with_context(|| {
             format!("there is no gauge {name}: {}", hint(name.as_str(), listed.gauges.iter().map(|it| &it.name)))
         })?;
-        let known: std::collections::BTreeSet<&Name> = gauge.hosts.iter().flat_map(ids).collect();
+        let known: BTreeSet<&Name> = gauge.hosts.iter().flat_map(ids).collect();
         if let Some(part) = part.as_ref().filter(|part| !known.contains(part) && !gauge.hosts.is_empty()) {
             anyhow::bail!("gauge {name} has no such {what}: {}", hint(part.as_str(), known));
         }
@@ -59,8 +59,24 @@ impl Part {
                 hint(host.as_str(), hosts())
             );
         }
-        Ok(())
+        Ok(gauge)
     }
+}
+
+/// Why a silence may hold nothing back, if that is so.
+fn unmatched(switch: &Switch, gauge: &GaugeStatus) -> Option<String> {
+    let hosts = gauge.hosts.iter().filter(|here| switch.host.as_ref().is_none_or(|host| *host == here.host));
+    let rules =
+        hosts.flat_map(|here| &here.rules).filter(|(id, _)| switch.part.as_ref().is_none_or(|part| part == *id));
+    let rules = Vec::from_iter(rules.map(|(_, rule)| rule));
+    if rules.is_empty() {
+        return Some("this silence matches nothing, since no such rule runs on those of its hosts that answer".into());
+    }
+    let key = switch.key.as_ref()?;
+    let known = BTreeSet::from_iter(rules.iter().flat_map(|rule| rule.keys.iter().chain(&rule.tripped_keys)));
+    let others = if known.is_empty() { "it has seen none yet".into() } else { hint(key, &known) };
+    (!known.contains(key))
+        .then(|| format!("this silence matches nothing now, since the rule shows no key `{key}`: {others}"))
 }
 
 async fn issue(remote: &Remote, operator: &Operator, switch: Switch, done: String) -> Result<Exit> {
@@ -86,6 +102,9 @@ pub struct Silence {
     /// Only the rules that run on this host
     #[arg(long)]
     host: Option<Name>,
+    /// Why, for the incidents that it holds back
+    #[arg(long, conflicts_with = "lift")]
+    reason: Option<String>,
     /// End the silence that has the same rule, key and host
     #[arg(long, conflicts_with = "lasts")]
     lift: bool,
@@ -100,17 +119,20 @@ impl Silence {
             "a silence lasts at most {}: for longer, give the rule `shadow = true`",
             limits::LONGEST_SILENCE
         );
+        let reason = self.reason.map(|reason| clip(&reason, limits::INCIDENT_TEXT_BYTES));
         let operator = self.remote.operator().await?;
-        self.rules.check(&operator, self.host.as_ref(), "rule", |here| here.rules.keys().collect()).await?;
+        let status =
+            self.rules.check(&operator, self.host.as_ref(), "rule", |here| here.rules.keys().collect()).await?;
         let (Part(gauge, part), until) =
             (self.rules, if self.lift { Default::default() } else { clock::now() + self.lasts });
-        let switch = Switch { gauge, part, host: self.host, key: self.key, until: Some(until), active: None };
+        let switch = Switch { gauge, part, host: self.host, key: self.key, until: Some(until), active: None, reason };
         if self.lift {
-            let silences = operator.call(routes::GAUGES).await?.gauges.into_iter().flat_map(|gauge| gauge.silences);
             ensure!(
-                silences.into_iter().any(|it| it.name() == switch.name()),
+                status.silences.iter().any(|it| it.name() == switch.name()),
                 "there is no such silence: `wvm gauges` lists them"
             );
+        } else if let Some(why) = unmatched(&switch, &status) {
+            paint::warn(why);
         }
         issue(
             &self.remote,
@@ -165,7 +187,7 @@ impl Probes {
             return issue(
                 &self.remote,
                 &operator,
-                Switch { gauge, part: Some(probe), host: self.host, key: None, until: None, active },
+                Switch { gauge, part: Some(probe), host: self.host, key: None, until: None, active, reason: None },
                 done,
             )
             .await;

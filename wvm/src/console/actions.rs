@@ -124,7 +124,8 @@ struct Silence {
 
 async fn silence(console: Shared, Json(Silence { gauge, part, host, key, lasts }): Json<Silence>) -> Reply<Applied> {
     let until = Some(lasts.map(|lasts| clock::now() + lasts).unwrap_or_default());
-    let word =
-        Switch { gauge, part, host, key, until, active: None }.issue(clock::now()).map_err(anyhow::Error::msg)?;
+    let word = Switch { gauge, part, host, key, until, active: None, reason: None }
+        .issue(clock::now())
+        .map_err(anyhow::Error::msg)?;
     Ok(Json(console.operator.publish(routes::APPLY, &word).await?))
 }

@@ -128,6 +128,11 @@ impl Monitoring {
                 set(family, &[state], count as f64);
             }
         }
+        if let Ok(open) = node.incidents().summary_of_open().await {
+            set(&Family("incidents_open", &[], "The fleet's incidents that have not closed."), &[], open.count as f64);
+            let family = &Family("incidents_needing_person", &[], "Those of them that need a person.");
+            set(family, &[], open.needing_person as f64);
+        }
         if let Ok(losses) = node.count_journal_losses() {
             set(&Family("journal_losses", &[], "Losses of the journal in the past week."), &[], losses.into());
         }
