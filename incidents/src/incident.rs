@@ -135,6 +135,9 @@ impl Record {
             }
             known.value.will_retry = will_retry;
         }
+        // The host that knew the end of an old run may have dropped it, while another still has its start.
+        let dropped_through = parts().map(|part| part.runs_dropped_through).max().unwrap_or_default();
+        runs.retain(|_, note| note.value.state != RunState::Running || note.value.launched > dropped_through);
         let mut runs = Vec::from_iter(runs);
         runs.sort_by_key(|(_, note)| note.value.launched);
         let blocks = parts().filter_map(|part| part.block.as_ref());

@@ -24,6 +24,8 @@ pub struct Part {
     pub(crate) trouble: Option<Dated<Trouble>>,
     pub(crate) block: Option<Dated<Option<Block>>>,
     pub(crate) runs: BTreeMap<RunId, Dated<RunNote>>,
+    /// The latest launch among the runs that have been dropped from `runs`.
+    pub(crate) runs_dropped_through: Time,
     pub(crate) marks: Vec<Dated<Mark>>,
     pub(crate) acknowledged: Vec<String>,
     pub(crate) timeline: Vec<Entry>,
@@ -46,6 +48,7 @@ impl Part {
             trouble: None,
             block: None,
             runs: BTreeMap::new(),
+            runs_dropped_through: Time::default(),
             marks: Vec::new(),
             acknowledged: Vec::new(),
             timeline: Vec::new(),
@@ -107,8 +110,9 @@ impl Part {
         let order = |note: &RunNote| (note.state.remains().is_some_and(|it| it != Remains::Nothing), note.launched);
         if self.runs.len() > limits::INCIDENT_RUNS
             && let Some(id) = self.runs.iter().min_by_key(|(_, it)| order(&it.value)).map(|(id, _)| *id)
+            && let Some(dropped) = self.runs.remove(&id)
         {
-            self.runs.remove(&id);
+            self.runs_dropped_through = self.runs_dropped_through.max(dropped.value.launched);
         }
     }
 }

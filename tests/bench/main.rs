@@ -6,6 +6,7 @@
 mod authoring;
 mod events;
 mod floor;
+mod incidents;
 mod members;
 mod overload;
 mod peers;
@@ -54,6 +55,7 @@ enum Part {
     Parked,
     Authoring,
     Gauges,
+    Incidents,
     Residents,
     Schemas,
     // The trials.
@@ -81,6 +83,7 @@ impl Part {
                 let idle = on_a_fleet(1, "", async |it| events::idle_logs(it, &Operator::open(&it.home())?).await);
                 Ok(json!({"graph": events::graph()?, "log": log.await?, "idle_logs": idle.await?}))
             }
+            Self::Incidents => Box::pin(incidents::measure()).await,
             Self::Residents => Ok(json!({
                 "moving": on_a_fleet(2, "", async |it| residents::moving(it).await).await?,
                 "names": on_a_fleet(10, "", async |it| residents::names(it).await).await?,

@@ -64,7 +64,7 @@ fn a_repair_is_one_incident_that_outlives_its_host_with_the_audit_log() {
     assert_eq!((&incident["hosts"], &incident["timeline"][0]["sample"]["exists"]), (&json!(["web"]), &json!(true)));
     assert!(incident["repaired_alone"] == true && incident["ms_to_repair"].as_i64() >= Some(300), "{incident}");
     let run = incident["runs"][0].as_str().unwrap();
-    assert!(fleet.read("web/data/log").starts_with(run));
+    assert_eq!(fleet.read("web/data/log"), format!("{run} hunter2hunter2"));
 
     let copied = "SELECT count(*) FROM audit_copies WHERE outcome NOTNULL";
     wait_for("the copies", || ["a", "b"].iter().all(|host| fleet.count(host, copied) == Some(2)));

@@ -102,7 +102,7 @@ fn each_need_raises_one_alert_and_resolves_it(kills_the_sender: bool) {
     fleet.emit("x", "bad", &json!({}));
     fleet.emit("x", "bad", &json!({}));
     let remains = fleet.run(&(note("one", "x") + "[[step]]\nid = 'look'\ncall = 'files.read:data/missing'"), &[]);
-    let asks = fleet.launch(&(note("asks", "x") + "approval = {}"));
+    let asks = fleet.launch(&(note("asks", "x") + "approval = { role = 'dev' }"));
     fleet.wvm(&["apply", "lapses.toml"]).code(0);
     fleet.wvm(&["revoke", "sam", "--operator"]).says("Revoked");
     fleet.kill("y");
@@ -171,7 +171,7 @@ fn a_page_that_dies_with_its_hub_is_sent_by_the_next_and_a_host_that_dies_is_tol
     ));
 
     receiver.status.store(429, Ordering::Relaxed);
-    let id = fleet.launch(&(note("asks", "x") + "approval = {}"));
+    let id = fleet.launch(&(note("asks", "x") + "approval = { role = 'dev' }"));
     fleet.await_incident("429", |it| it["kind"] == "notice" && it["needs_person"] == true);
     fleet.wvm(&["doctor"]).code(1).says("The notices of rule notices/page do not get through");
     let hub = kill_hub(&fleet);

@@ -20,6 +20,10 @@ fn first_state(rerun: Option<&Rerun>) -> &[u8] {
     rerun.map_or("{}", |rerun| rerun.state.get()).as_bytes()
 }
 
+fn run_variable(id: RunId, plan: &Plan) -> Arc<Value> {
+    serde_json::json!({"id": id, "name": plan.name}).into()
+}
+
 fn choose_witnesses(plan: &Plan, params: &Object, world: &dyn World) -> Result<Vec<Witness>, Refusal> {
     let Some(wanted) = &plan.witnesses else { return Ok(Vec::new()) };
     wanted.choose(plan, &params.clone().into(), world).map_err(|why| Unauthorized.because(why))
@@ -123,6 +127,7 @@ impl Verifier {
         run.envelope.launch = world.signer().sign(&launch);
         if launch.parent.is_none() {
             run.id = run.charter.mandate.run_id(&run.envelope.launch);
+            run.variable = run_variable(run.id, &run.plan);
         }
         (run.head, run.fork_point) = (run.envelope.launch.digest(), run.envelope.launch.digest());
         check_dates(&run, world.now())?;
@@ -180,7 +185,7 @@ impl Verifier {
             origin: origin.name.clone(),
             launched: launch.at,
             event,
-            variable: serde_json::json!({"id": id, "name": plan.name}).into(),
+            variable: run_variable(id, &plan),
             cause,
             ancestors,
             bundle,

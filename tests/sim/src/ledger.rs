@@ -143,7 +143,7 @@ pub struct Ledger {
     /// The junctions under each host's lock, by host and task, with the slots that each believes in.
     inside: BTreeMap<(usize, u64), u64>,
     /// From the first junction of each run until its last.
-    spans: BTreeMap<RunId, (Time, Time)>,
+    spans: BTreeMap<(RunId, Option<usize>), (Time, Time)>,
 }
 
 pub fn copy_of(run: &Run) -> String {
@@ -293,7 +293,9 @@ impl Ledger {
         // An epoch that has been fenced off may still start a junction, and that can mark nothing.
         let is_fenced = run.epoch() < self.takeovers.latest_epoch(run.id);
         if run.is_whole() && !run.is_dry() && run.parent().is_none() && !is_fenced {
-            self.spans.entry(run.id).or_insert((now, now)).1 = now;
+            // A takeover may lack the entry of a lock under which nothing was marked, and the run then takes the lock anew.
+            let taken_at = run.trail.iter().position(|record| record.control == Some(wvm_worklet::ControlStep::Lock));
+            self.spans.entry((run.id, taken_at)).or_insert((now, now)).1 = now;
         }
         let lock = &self.step(run.due_step().unwrap_or_default())["jacket"]["lock"];
         if lock.is_null() || run.is_dry() {
@@ -383,7 +385,7 @@ impl Ledger {
     /// No more runs at once than the fleet's lock has slots.
     pub fn check_fleet_lock(&mut self) {
         let spans =
-            Vec::from_iter(self.spans.iter().filter(|(id, _)| !self.resolved.contains(id)).map(|(_, span)| *span));
+            Vec::from_iter(self.spans.iter().filter(|((id, _), _)| !self.resolved.contains(id)).map(|(_, span)| *span));
         let most =
             spans.iter().map(|(began, _)| spans.iter().filter(|(from, to)| from <= began && began <= to).count()).max();
         // A new incarnation of a keeper does not wait for the word of a host that is down or cut off.

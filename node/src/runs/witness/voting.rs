@@ -67,6 +67,7 @@ struct Draft<'a> {
     committed: Option<Vec<u8>>,
     /// The subject's bytes, if they are to replace those that are committed.
     later: Option<&'a [u8]>,
+    was_closed: bool,
 }
 
 fn put(topic: &str, id: RunId, body: Vec<u8>, last_moment: Time) -> Write {
@@ -126,14 +127,16 @@ impl RunManager {
             if self.witnessed.timers.lock().len() >= limits::RUNS_WITNESSED {
                 return Err(NotTaken::Busy(format!("it is a witness of its limit of {} runs", limits::RUNS_WITNESSED)));
             }
-            return Ok(Draft { record: WitnessRecord::new(subject, sender), committed: None, later: Some(bytes) });
+            let record = WitnessRecord::new(subject, sender);
+            return Ok(Draft { record, committed: None, later: Some(bytes), was_closed: false });
         };
         let committed = Some(to_json(&record));
+        let was_closed = record.is_closed;
         let later = record.learn(subject, sender)?.then_some(bytes);
-        Ok(Draft { record, committed, later })
+        Ok(Draft { record, committed, later, was_closed })
     }
 
-    async fn commit_draft(self: &Arc<Self>, Draft { record, committed, later }: Draft<'_>) -> Result<()> {
+    async fn commit_draft(self: &Arc<Self>, Draft { record, committed, later, .. }: Draft<'_>) -> Result<()> {
         let (id, last_moment) = (record.summary.id, record.summary.last_moment);
         let json = to_json(&record);
         if record.is_closed {
@@ -190,6 +193,8 @@ impl RunManager {
             let is_current = key.is_some() || position >= draft.record.summary.position;
             match draft.record.accept(&subject, key.zip(mark)) {
                 Err(_) if self.env.has(Bug::WitnessAcceptsOldEpoch) => {}
+                // A child that is sent back to undo may be refused for an old promise. Its witnesses must then take it over.
+                Err(why) if draft.was_closed => return self.commit_draft(draft).await.map_err(NotTaken::Fault).and(Err(why.into())),
                 voted => voted?,
             }
             // A resolution that was forced has had no promise, and fences off the earlier epochs all the same.
