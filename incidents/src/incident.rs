@@ -8,7 +8,7 @@ use wvm_types::{Name, RunId, Span, Time, limits};
 
 use crate::{
     Block, Change, Entry, EntryKind, Heading, IncidentId, Kind, Mark, Need, Note, Part, Reason, Remains, RunNote,
-    RunState, Subject, Trouble, part::Dated,
+    RunState, Subject, Trouble, needs::FAILURES, part::Dated,
 };
 
 /// An incident as people and programs see it.
@@ -149,10 +149,16 @@ impl Record {
         }
     }
 
-    /// The runs that no host has said the end of, each with its state and the rank that that was at.
-    pub fn unended_runs(&self) -> Vec<(RunId, RunState, i64)> {
-        let runs = self.merged().runs.into_iter().map(|(id, note)| (id, note.value.state, note.value.rank));
-        runs.filter(|(_, state, _)| state.remains().is_none()).collect()
+    /// The runs that no host has said the end of.
+    pub fn unended_runs(&self) -> Vec<(RunId, RunNote)> {
+        let runs = self.merged().runs.into_iter().map(|(id, note)| (id, note.value));
+        runs.filter(|(_, note)| note.state.remains().is_none()).collect()
+    }
+
+    /// The host that wrote the timeline's last entry about a run.
+    pub fn last_seen_on(&self, run: RunId) -> Option<&Name> {
+        let entries = self.parts.values().flat_map(|part| &part.timeline).filter(|entry| entry.run == Some(run));
+        entries.max_by_key(|entry| entry.at).map(|entry| &entry.host)
     }
 
     /// Whether this author's own word on a run is that it is in doubt.
@@ -207,10 +213,10 @@ impl Record {
             });
         }
 
-        let repaired = merged.repaired().filter(|_| closed.is_some());
-        let involves_a_person = |entry: &Entry| {
-            matches!(entry.kind, EntryKind::Approval | EntryKind::Acknowledged | EntryKind::Blocked | EntryKind::Closed)
-        };
+        let has = |kind: EntryKind| timeline.iter().any(|entry| entry.kind == kind);
+        let repaired = merged.repaired().filter(|_| closed.is_some() && !has(EntryKind::Closed));
+        let of_people = [EntryKind::Approval, EntryKind::Acknowledged, EntryKind::Blocked, EntryKind::Rerun];
+        let has_needed_a_person = of_people.into_iter().any(has) || merged.has_given_up();
         Incident {
             id: self.id,
             kind: subject.kind(),
@@ -226,7 +232,7 @@ impl Record {
             runs: merged.runs.iter().map(|(id, _)| *id).collect(),
             ms_to_notice: began.map(|began| opened.since(began).as_millis()),
             ms_to_repair: repaired.map(|time| time.since(*opened).as_millis()),
-            repaired_alone: repaired.is_some() && !timeline.iter().any(involves_a_person),
+            repaired_alone: repaired.is_some() && !has_needed_a_person,
             timeline,
             left_out,
         }
@@ -266,12 +272,24 @@ impl Merged<'_> {
             || self.trouble_ends().is_some_and(|ends| ends <= now);
         // The incident of a run is there for what the run needs, and the run itself may go on for ever.
         let is_at_work = self.heading.subject.kind() != Kind::Run
-            && self.runs.iter().any(|(_, note)| note.value.state.remains().is_none());
-        let entries = timeline.iter().filter(|it| !matches!(it.kind, EntryKind::Acted | EntryKind::Notified));
+            && self
+                .runs
+                .iter()
+                .map(|(_, note)| note.value.state)
+                .any(|it| it.remains().is_none() && it != RunState::OutOfSight);
+        let entries = timeline
+            .iter()
+            .filter(|it| !matches!(it.kind, EntryKind::Acted | EntryKind::Notified | EntryKind::Undelivered));
         let block_ended = self.block.and_then(|it| it.value.as_ref()?.until).filter(|until| *until <= now);
         let runs = self.runs.iter().map(|(_, note)| note.at);
         let times = entries.map(|entry| entry.at).chain(runs).chain(self.trouble_ends()).chain(block_ended);
         (is_over && !is_at_work).then(|| times.fold(self.heading.opened, Time::max))
+    }
+
+    /// Whether its repairs have failed in a way that needed a person, even if a later one succeeded.
+    fn has_given_up(&self) -> bool {
+        let failures = self.runs.iter().filter(|(_, note)| matches!(note.value.state, RunState::Failed(_)));
+        failures.clone().count() >= FAILURES || failures.clone().any(|(_, note)| !note.value.will_retry)
     }
 
     /// When the trouble was over, if a repair had a part in that.

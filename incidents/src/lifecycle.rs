@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use wvm_types::{Event, Name, Time};
 
-use crate::{Incident, IncidentId, Kind, Need, Reason};
+use crate::{EntryKind, Incident, IncidentId, Kind, Need, Reason};
 
 pub const HOST_DOWN: &str = "wvm.host.down";
 pub const HOST_UP: &str = "wvm.host.up";
@@ -52,7 +52,12 @@ impl Events<'_> {
         let command = need.map_or_else(|| format!("wvm incidents show {id}"), |need| need.command.clone());
         let text = match (kind, need) {
             (HOST_UP, _) => format!("{} is up again", hosts.first().unwrap_or(self.me)),
-            (SETTLED, _) => format!("Needs nobody now: {summary}"),
+            (SETTLED, _) => match self.incident.timeline.iter().rfind(|entry| entry.kind != EntryKind::Notified) {
+                Some(last) if last.kind == EntryKind::Acknowledged => {
+                    format!("In hand, since {}. {summary}", last.text)
+                }
+                _ => format!("Needs nobody now: {summary}"),
+            },
             (CLOSED, _) => format!("Closed: {summary}"),
             // The summary of a run's own incident would only say the same again.
             (_, Some(need)) if self.incident.kind == Kind::Run => format!("Needs a person: {}", need.text),

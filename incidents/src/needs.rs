@@ -9,7 +9,7 @@ use wvm_types::{RunId, Span, Time};
 use crate::{IncidentId, Kind, Remains, RunNote, RunState, Trouble, incident::Merged, part::Dated};
 
 /// A rule that goes on trying needs a person all the same once this many of its repairs in a row have failed.
-const FAILURES: usize = 3;
+pub(crate) const FAILURES: usize = 3;
 /// How long trouble may outlast a repair that succeeded and will not be made again. An alert takes minutes to resolve.
 const TIME_TO_RECOVER: Span = Span::minutes(15);
 
@@ -51,6 +51,8 @@ pub struct Need {
 fn of_run(id: RunId, Dated { at, value: note }: &Dated<RunNote>, reason: Reason, what: &str) -> Need {
     let command = match reason {
         Reason::Approval => format!("wvm approve {id}"),
+        // No host could resolve it.
+        _ if note.state == RunState::OutOfSight => "wvm hosts".into(),
         Reason::InDoubt => format!("wvm resolve {id} --fail"),
         Reason::Failed => format!("wvm rerun {id}"),
         _ => format!("wvm status {id}"),
@@ -98,8 +100,9 @@ impl Merged<'_> {
         // A recovery shows that a change which has no undo did no harm. Trouble that only passes has none.
         let can_recover = self.trouble.is_some_and(|it| !matches!(it.value, Trouble::Passing { .. }));
         let (reason, what) = match note.value.state {
-            RunState::AwaitsApproval => (Reason::Approval, "waits for approval"),
+            RunState::AwaitsApproval => (Reason::Approval, "is waiting"),
             RunState::InDoubt => (Reason::InDoubt, "is in doubt"),
+            RunState::OutOfSight => (Reason::InDoubt, "is out of sight"),
             state => match state.remains()? {
                 Remains::Nothing => return None,
                 Remains::WithoutUndo if can_recover => return None,
@@ -109,10 +112,11 @@ impl Merged<'_> {
         Some(of_run(id, note, reason, what))
     }
 
-    /// What the latest repair needs, unless the trouble has ended since its launch.
+    /// What the latest repair to have ended needs, unless the trouble has ended since its launch.
     fn need_of_last_run(&self) -> Option<Need> {
         let ended = || self.runs.iter().rev().filter(|(_, note)| note.value.state.remains().is_some());
-        let (last_id, last) = self.runs.last()?;
+        // A run that is under way has mended nothing yet.
+        let (last_id, last) = ended().next()?;
         if self.trouble.is_some_and(|it| it.value == Trouble::Over && it.at > last.value.launched) {
             return None;
         }
@@ -126,7 +130,9 @@ impl Merged<'_> {
             }
             _ if last.value.will_retry => None,
             RunState::Failed(_) => Some(of_run(*last_id, last, Reason::Failed, "failed, and will not be tried again")),
-            RunState::Succeeded(_) if is_lasting && self.heading.subject.kind() == Kind::Rule => {
+            RunState::Succeeded(_)
+                if is_lasting && self.runs.last()?.0 == *last_id && self.heading.subject.kind() == Kind::Rule =>
+            {
                 let what = "succeeded, but the trouble goes on and the rule will not fire again";
                 Some(Need { since: last.at + TIME_TO_RECOVER, ..of_run(*last_id, last, Reason::Unrepaired, what) })
             }

@@ -117,6 +117,8 @@ pub enum RunState {
     Running,
     AwaitsApproval,
     InDoubt,
+    /// The only host that knew of it is down.
+    OutOfSight,
     Succeeded(Remains),
     /// It was a rule's repair, and did not succeed.
     Failed(Remains),
@@ -129,7 +131,7 @@ impl RunState {
     pub fn remains(self) -> Option<Remains> {
         match self {
             Self::Succeeded(remains) | Self::Failed(remains) | Self::Stopped(remains) => Some(remains),
-            Self::Running | Self::AwaitsApproval | Self::InDoubt => None,
+            Self::Running | Self::AwaitsApproval | Self::InDoubt | Self::OutOfSight => None,
         }
     }
 }
@@ -191,10 +193,13 @@ pub enum EntryKind {
     /// A rule raised an event, sent a notice or turned a probe on.
     Acted,
     Notified,
+    Undelivered,
     Approval,
     InDoubt,
     Succeeded,
     Failed,
+    /// A person has launched one of its runs again.
+    Rerun,
     Recovered,
     Acknowledged,
     Down,

@@ -77,6 +77,16 @@ fn a_repair_that_will_be_tried_again_needs_nobody_until_it_has_failed_three_time
 }
 
 #[test]
+fn a_failure_needs_a_person_until_a_later_repair_has_succeeded() {
+    let mut story = Story::new(Trouble::Passing { until: Time::default() });
+    story.repair(1, false, RunState::Failed(Remains::Nothing));
+    story.note_run("a", 2, -1, RunState::Running, false);
+    assert_eq!(story.reasons(), [Reason::Failed]);
+    story.note_run("b", 2, 100, RunState::Succeeded(Remains::Nothing), false);
+    assert!(story.incident().closed.is_some() && !story.incident().repaired_alone);
+}
+
+#[test]
 fn a_recovery_ends_the_need_of_a_failure_but_not_that_of_changes_which_remain() {
     for (remains, after) in [(Remains::WithoutUndo, vec![]), (Remains::Unintended, vec![Reason::Remains])] {
         let mut story = Story::lasting();

@@ -23,8 +23,8 @@ const HEALTHY_FOR: Duration = Duration::from_secs(10);
 pub async fn measure() -> Result<Value> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     let endpoint = format!("[adapters.http.endpoints]\nteam = 'http://{}/'", listener.local_addr()?);
-    let (sender, mut arrivals) = mpsc::unbounded_channel();
-    let take = async move || drop(sender.send(Instant::now()));
+    let (sender, mut arrivals) = mpsc::channel(16);
+    let take = async move || sender.try_send(Instant::now()).map_err(|_| "the benchmark is behind");
     tokio::spawn(axum::serve(listener, Router::new().route("/", post(take))).into_future());
     on_a_fleet(3, &endpoint, async |fleet| {
         let operator = Operator::open(&fleet.home())?;
@@ -63,8 +63,9 @@ async fn healthy(fleet: &Fleet, operator: &Operator) -> Result<u64> {
 }
 
 /// From launching a run that asks for approval on host-3 until its notice has come from the hub, host-1.
-async fn notices(fleet: &Fleet, operator: &Operator, arrivals: &mut mpsc::UnboundedReceiver<Instant>) -> Result<Value> {
-    let rule = "[[rule]]\nid = 'r'\nfrom = 'lifecycle'\nwhen = \"event.type == 'wvm.approval.wanted'\"\nnotify = 'team'";
+async fn notices(fleet: &Fleet, operator: &Operator, arrivals: &mut mpsc::Receiver<Instant>) -> Result<Value> {
+    let rule =
+        "[[rule]]\nid = 'r'\nfrom = 'lifecycle'\nwhen = \"event.type == 'wvm.approval.wanted'\"\nnotify = 'team'";
     apply(fleet, operator, &format!("name = 'notices'\non = 'host-1'\n{rule}")).await?;
     operator.only_via("host-3").await?;
     let asks = worklet(fleet, "[[step]]\nid = 's'\nrun = 'std#echo'\napproval = { role = 'dev' }")?;

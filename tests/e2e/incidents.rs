@@ -181,6 +181,40 @@ fn changes_that_remain_need_a_person_however_many_runs_follow_and_runs_can_be_fo
 }
 
 #[test]
+fn a_repair_whose_only_host_dies_needs_a_person_until_that_is_back() {
+    let mut fleet = TestFleet::of(&["a", "b"], "");
+    fleet.write("slow/worklet.toml", &format!("name = 'slow'\n{}jacket.wake = 'go'", note("one", "b")));
+    fleet.apply("name = 'g'\non = 'b'\nrule = [{ id = 'r', from = 'events', when = \"event.type == 'bad'\", dispatch = 'slow' }]");
+    fleet.emit("b", "bad", &json!({}));
+    wait_for("a to hear of it", || !fleet.incidents(&["--via", "a"]).is_empty());
+    fleet.kill("b");
+    fleet.await_incident("no other host knows how far", |it| it["needs_person"] == true);
+    fleet.start("b");
+    fleet.await_incident("no other host knows how far", |it| it["needs_person"] == false && !is_closed(it));
+    fleet.emit("b", "go", &json!({}));
+    fleet.await_incident("ended as succeeded", is_closed);
+}
+
+#[test]
+fn the_command_of_a_page_ends_its_need_and_a_late_acknowledgement_changes_nothing() {
+    let fleet = TestFleet::of(&["a"], "");
+    fleet.write_failing();
+    fleet.apply("name = 'g'\non = 'a'\nrule = [{ id = 'r', from = 'events', when = \"event.type == 'bad'\", dispatch = 'fails' }]");
+    fleet.emit("a", "bad", &json!({}));
+    let incident = fleet.await_incident("wvm rerun", |_| true);
+    let command = Vec::from_iter(incident["needs"][0]["command"].as_str().unwrap().split(' ').skip(1));
+    fleet.wvm(&command).code(1);
+    fleet.await_incident("dev ran", |it| it["needs_person"] == true);
+
+    fleet.write("a/data/missing", "");
+    fleet.wvm(&command).code(0);
+    let closed = fleet.await_incident("ended as succeeded", is_closed);
+    assert_eq!(closed["repaired_alone"], false);
+    fleet.wvm(&["incidents", "ack", closed["id"].as_str().unwrap()]).code(0);
+    assert_eq!(fleet.incidents(&[]), [closed]);
+}
+
+#[test]
 fn a_blind_probe_is_an_incident_until_it_sees_again() {
     let fleet = TestFleet::of(&["a"], "");
     fleet.apply("name = 'g'\non = 'a'\nprobe = [{ id = 'p', call = 'files.read:data/later', every = '50ms' }]");

@@ -129,7 +129,7 @@ fn each_need_raises_one_alert_and_resolves_it(kills_the_sender: bool) {
     assert_eq!((alerts.len(), sent(&fleet)), (expected.len(), expected.len()));
 
     if let Some(hub) = first_hub {
-        let marked = |it: &Value| it.to_string().contains("sent its notice");
+        let marked = |it: &Value| it.to_string().contains("was sent");
         wait_for("the marks", || fleet.incidents(&["--needs-person"]).iter().all(marked));
         kill_hub(&fleet);
         fleet.start(&hub);

@@ -78,5 +78,7 @@ fn a_run_on_a_rebuilt_host_is_in_doubt_and_cancelling_it_does_not_exit_0() {
 
     fleet.wvm(&["resolve", &id, "--fail", "--via", "a"]).code(0);
     fleet.finish(&id);
+    let incident = fleet.await_incident("`last` on rebuilt may remain", |it| it["needs_person"] == true);
+    fleet.wvm(&["incidents", "ack", incident["id"].as_str().unwrap()]).code(0);
     fleet.wvm(&["doctor"]).code(0);
 }

@@ -134,6 +134,21 @@ fn without_a_majority_a_run_waits_and_only_a_forced_resolution_goes_on() {
 }
 
 #[test]
+fn a_key_that_is_launched_again_on_a_rebuilt_origin_is_one_run() {
+    let mut fleet = fleet();
+    let manifest = [&WITNESSED.replace("2s", "5s"), &note("one", "x"), "jacket.wake = 'go'\n"].concat();
+    let launch = |fleet: &TestFleet| fleet.run(&manifest, &["--detach", "--key", "k", "--via", "x"])["id"].take();
+    let id = launch(&fleet);
+    fleet.kill("x");
+    fleet.rebuild("x");
+    assert_eq!(launch(&fleet), id);
+    wait_for("the takeover", || fleet.wvm(&["status", id.as_str().unwrap(), "--json"]).json()["takeovers"] == 1);
+    fleet.emit("x", "go", &json!({}));
+    assert_eq!(fleet.finish(id.as_str().unwrap())["status"], "succeeded");
+    assert_eq!(fleet.read("x/data/log"), "one ");
+}
+
+#[test]
 fn too_few_witnesses_are_counted_and_check_advises_them() {
     let fleet = TestFleet::of(&["a", "b"], "");
     fleet.write("w.toml", &format!("name = 'w'\nwitnesses = 3\n{}", note("one", "b")));

@@ -111,6 +111,11 @@ impl Run {
         self.route.is_winding_up()
     }
 
+    /// The event that a rule dispatched it for, or dispatched the run that it repeats for. It is `null` if there is none.
+    pub fn event(&self) -> &Value {
+        &self.event
+    }
+
     /// The bounds of the template that it was launched from, if it was.
     pub fn bounds(&self) -> Option<&Bounds> {
         if let Mandate::Template(bounds) = &self.charter.mandate { Some(bounds) } else { None }

@@ -136,12 +136,13 @@ impl Findings {
             self.links(&graph);
         }
         for it in operator.call(routes::DIRECTIVES).await?.directives {
-            if let Directive::Freeze { host, .. } = it.directive {
-                let fix = "`wvm freeze --lift` when changes may go on";
+            if let Directive::Freeze { host, reason } = it.directive {
+                let named = host.as_ref().map(|host| format!(" {host}")).unwrap_or_default();
+                let why = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                 self.add(
                     host.map_or("fleet".into(), |it| it.to_string()),
-                    format!("{} froze it at {}", it.by, it.at),
-                    fix,
+                    format!("{} froze it at {}{why}", it.by, it.at),
+                    &format!("`wvm freeze{named} --lift` when changes may go on"),
                 );
             }
         }

@@ -164,7 +164,10 @@ impl Case<'_> {
             return format!("{name} is firing{place}{detail} (rule {rule})");
         }
         let detail = DETAILS.iter().find_map(|field| data[field].as_str().filter(|text| !text.is_empty()));
-        let detail = detail.map_or_else(|| self.condition(), |text| clip(text, DETAIL_BYTES));
+        let detail = detail.map_or_else(
+            || self.condition(),
+            |text| format!("{} says: {}", self.signal.kind(), clip(text, DETAIL_BYTES)),
+        );
         format!("Rule {rule} tripped{place}: {detail}")
     }
 

@@ -167,7 +167,9 @@ impl Notice {
                 body["command"] = json!(message.command);
                 body["dedup_key"] = message.dedup_key.into();
                 body["type"] = circumstances.case.signal.kind().into();
-                body["incident"] = json!(circumstances.incident);
+                body["incident"] = circumstances
+                    .incident
+                    .map_or_else(|| circumstances.case.data()["incident"].clone(), |id| json!(id));
                 body["hosts"] = json!(message.hosts);
                 body
             }
@@ -217,7 +219,8 @@ impl Message {
     /// The text is cut before the command is.
     fn with_command(&self) -> String {
         let command = self.command.as_ref().map(|command| format!(". Run: {command}")).unwrap_or_default();
-        clip(&self.text, TEXT_BYTES.saturating_sub(command.len())) + &command
+        let text = if command.is_empty() { &self.text } else { self.text.trim_end_matches(['.', '?', '!']) };
+        clip(text, TEXT_BYTES.saturating_sub(command.len())) + &command
     }
 
     /// Slack reads `&`, `<` and `>` as the start of a mention or a link, even where `mrkdwn` is off.

@@ -61,9 +61,10 @@ impl Pending {
         let noted = self.recorded.subjects.peek(subject);
         let known = noted.and_then(|noted| noted.incident);
         let has_recovered = noted.is_some_and(|noted| noted.has_recovered);
-        // The recorder may not have come to this host's latest notes yet.
+        // An incident that the journal lacks has yet to be recorded, or else has long been forgotten.
+        let is_recent = noted.is_some_and(|noted| self.now() < noted.check_at + LONGEST_QUIET);
         if let Some(id) = known.filter(|_| !has_recovered)
-            && self.read(|journal| journal.incident(id)).is_none_or(|record| record.is_current(self.now()))
+            && self.read(|journal| journal.incident(id)).map_or(is_recent, |record| record.is_current(self.now()))
         {
             return Some(id);
         }
@@ -77,7 +78,7 @@ impl Pending {
 
     fn open_incident(&mut self, heading: Heading, first: Change) -> IncidentId {
         let id = IncidentId::of(&self.parts.env.new_id());
-        *self.noted(&heading.subject) = Noted { incident: Some(id), ..Noted::default() };
+        *self.noted(&heading.subject) = Noted { incident: Some(id), check_at: self.now(), ..Noted::default() };
         self.notes.push(Note::opening(id, heading, [first, Change::Trouble(Trouble::Passing { until: self.now() })]));
         id
     }

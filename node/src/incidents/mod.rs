@@ -135,6 +135,9 @@ impl Incidents {
     /// Records that a person has taken on all that an incident needs now, and gives the incident as it then is.
     pub async fn acknowledge(&self, id: IncidentId, by: &Name, note: Option<String>) -> Result<Option<Incident>> {
         let Some(incident) = self.get(id)? else { return Ok(None) };
+        if incident.closed.is_some() {
+            return Ok(Some(incident));
+        }
         let text = format!("{by} acknowledged it{}", note.map(|note| format!(": {note}")).unwrap_or_default());
         let needs = incident.needs.into_iter().map(|need| need.id).collect();
         let changes = [Change::Acknowledged(needs), Change::entry(EntryKind::Acknowledged, &text)];

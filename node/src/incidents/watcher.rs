@@ -7,7 +7,9 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use anyhow::Result;
 use tokio::time::{Instant, sleep, timeout};
 use tracing::error;
-use wvm_incidents::{Block, Change, EntryKind, Heading, IncidentId, Note, Reason, Record, RunState, Subject, Trouble};
+use wvm_incidents::{
+    Block, Change, EntryKind, Heading, IncidentId, Note, Reason, Record, RunNote, RunState, Subject, Trouble,
+};
 use wvm_store::IncidentFilter;
 use wvm_types::{Name, RunId, Span, Time};
 
@@ -71,6 +73,7 @@ impl Incidents {
         notes.extend(self.follow_runs(&open, doubts)?);
         let now = self.env.now();
         for record in &open {
+            notes.extend(Box::pin(self.runs_out_of_sight(record)).await?);
             notes.extend(self.end_of(record, &open).filter(|_| self.members.is_elected(1, &record.id(), None)));
             let renew_at = |written: Time| written + Span::of(PART_LIFETIME.duration() / 2);
             if record.part(&self.author).is_some_and(|part| now > renew_at(part.written())) {
@@ -116,9 +119,11 @@ impl Incidents {
         let mut notes = Vec::new();
         let mut doubted = Vec::new();
         for record in open {
-            for (run, state, rank) in record.unended_runs() {
+            for (run, RunNote { state, rank, .. }) in record.unended_runs() {
                 let known = self.journal.read(|journal| journal.run_rank(run))?;
-                let has_gone_on = known.is_some_and(|it| it.is_final() || it.0 > rank && state != RunState::Running);
+                let has_gone_on = known.is_some_and(|it| {
+                    it.is_final() || it.0 > rank && state != RunState::Running || state == RunState::OutOfSight
+                });
                 let is_found = state == RunState::InDoubt && record.is_doubted_by(run, &self.author);
                 if doubts.contains_key(&run) {
                     doubted.extend((state == RunState::InDoubt).then_some(run));
@@ -132,9 +137,31 @@ impl Incidents {
             if let Some(note) = self.runs.note_as_known(*run, Some(since.elapsed()))? {
                 let known = self.journal.read(|journal| journal.incident(note.incident))?;
                 let is_noted = |it: Record| {
-                    it.unended_runs().iter().any(|(id, state, _)| id == run && *state == RunState::InDoubt)
+                    it.unended_runs().iter().any(|(id, note)| id == run && note.state == RunState::InDoubt)
                 };
                 notes.extend((!known.is_some_and(is_noted)).then_some(note));
+            }
+        }
+        Ok(notes)
+    }
+
+    /// A host that dies while it repairs itself may take the only record of its run with it, so that no host has it in doubt.
+    async fn runs_out_of_sight(&self, record: &Record) -> Result<Vec<Note>> {
+        let is_down = |host: &&Name| self.members.table().get(host).is_none_or(|member| !member.alive);
+        let mut notes = Vec::new();
+        for (run, note) in record.unended_runs() {
+            if matches!(note.state, RunState::InDoubt | RunState::OutOfSight) {
+                continue;
+            }
+            if let Some(host) = record.last_seen_on(run).filter(is_down)
+                && self.members.is_elected(1, &run, None)
+                && Box::pin(self.runs.find(run)).await?.is_none()
+            {
+                let text = format!("{host} is down, and no other host knows how far the run had come");
+                let entry =
+                    Change::entry_of_run(EntryKind::InDoubt, &format!("run {run} is out of sight: {text}"), run);
+                let note = RunNote { state: RunState::OutOfSight, text, ..note };
+                notes.push(Note::new(record.id(), self.env.now(), [entry, Change::Run(run, note)]));
             }
         }
         Ok(notes)

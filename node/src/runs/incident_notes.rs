@@ -8,8 +8,8 @@ use wvm_gauges::{Launch, Occasion};
 use wvm_incidents::{
     Block, Change, EntryKind, Heading, Mark, Note, Reason, Remains, RunNote, RunState, Subject, Trouble, lifecycle,
 };
-use wvm_types::{Event, Name, RunId, Time, limits, text::join};
-use wvm_worklet::{ControlStep, Record, Report, Run, Situation, Status};
+use wvm_types::{Event, Name, Outcome, RunId, Time, limits, text::join};
+use wvm_worklet::{ControlStep, Record, Report, Run, Situation, Status, custody::AFTER_A_FAILURE};
 
 use super::RunManager;
 use crate::incidents::Item;
@@ -35,6 +35,10 @@ pub(super) enum Milestone {
 /// The occasion of the notice that a run posts, if it is a rule's `notify`.
 fn notice_for(run: &Run) -> Option<Occasion> {
     Launch::notice_for(&run.bounds()?.action)
+}
+
+fn was_denied(run: &Run) -> bool {
+    run.visits().any(|it| it.control == Some(ControlStep::Approval) && it.outcome == Outcome::Denied)
 }
 
 fn remains(report: &Report, run: &Run) -> Remains {
@@ -63,7 +67,7 @@ impl RunManager {
             None => Milestone::UnderWay,
             Some(_) if run.awaited_approval().is_some() => Milestone::AwaitsApproval(run.trail.len()),
             Some(awaited) if self.deployments.freeze().is_some_and(|it| awaited.ends_with(&it)) => Milestone::Frozen,
-            Some(awaited) if notice_for(run).is_some() && awaited.contains(", after: ") => Milestone::Undelivered,
+            Some(awaited) if notice_for(run).is_some() && awaited.contains(AFTER_A_FAILURE) => Milestone::Undelivered,
             Some(_) => Milestone::UnderWay,
         }
     }
@@ -80,7 +84,7 @@ impl RunManager {
         let has_met_a_person =
             run.visits().any(|it| matches!(it.control, Some(ControlStep::Approval | ControlStep::Resolution)));
         // Most runs succeed with no rule and no person, and must not pay for a note.
-        let is_plain = run.cause.is_none() && !has_met_a_person;
+        let is_plain = run.event().is_null() && !has_met_a_person;
         let has_plainly_succeeded = is_plain && run.verdict() == Some(Status::Succeeded) && !run.has_had_witnesses();
         let note = (!has_plainly_succeeded).then(|| self.note_run(run, situation, false));
         let note = note.filter(|note| note.heading.is_some() || !is_plain);
@@ -113,15 +117,20 @@ impl RunManager {
         let report = run.report(situation);
         let milestone = self.milestone(run, situation);
         let remains = remains(&report, run);
+        // A child has its parent's event, and an incident of its own for what only it waits for.
+        let shared = run.event()[lifecycle::INCIDENT].as_str().filter(|_| run.parent().is_none());
+        let shared = shared.and_then(|id| id.parse().ok());
         let (state, kind) = match (run.verdict(), milestone) {
             _ if is_in_doubt => (RunState::InDoubt, Some(EntryKind::InDoubt)),
             (Some(Status::Succeeded), _) => (RunState::Succeeded(remains), Some(EntryKind::Succeeded)),
             // The failure of a child is its parent's to deal with.
-            (Some(status), _) if status == Status::Cancelled || run.parent().is_some() => {
+            (Some(status), _) if status == Status::Cancelled || was_denied(run) || run.parent().is_some() => {
                 (RunState::Stopped(remains), Some(EntryKind::Failed))
             }
             // Whoever launched a run by hand sees it fail, and need only hear of what it has left.
-            (Some(_), _) if run.bounds().is_none() => (RunState::Stopped(remains), Some(EntryKind::Failed)),
+            (Some(_), _) if run.bounds().is_none() && shared.is_none() => {
+                (RunState::Stopped(remains), Some(EntryKind::Failed))
+            }
             (Some(_), _) => (RunState::Failed(remains), Some(EntryKind::Failed)),
             (None, Milestone::AwaitsApproval(_)) => (RunState::AwaitsApproval, Some(EntryKind::Approval)),
             (None, Milestone::Frozen) => (RunState::Running, Some(EntryKind::Held)),
@@ -142,19 +151,17 @@ impl RunManager {
             state,
             text,
         };
-        let changes = kind
-            .map(|kind| Change::entry_of_run(kind, &sentence, run.id))
-            .into_iter()
-            .chain([Change::Run(run.id, note)]);
+        let rerun = run.rerun().filter(|_| run.verdict().is_some()).map(|rerun| {
+            Change::entry_of_run(EntryKind::Rerun, &format!("{} ran {} again", report.signer, rerun.of), run.id)
+        });
+        let entry = kind.map(|kind| Change::entry_of_run(kind, &sentence, run.id));
+        let changes = rerun.into_iter().chain(entry).chain([Change::Run(run.id, note)]);
 
         let needs_person = match state {
             RunState::Running => false,
-            RunState::AwaitsApproval | RunState::InDoubt | RunState::Failed(_) => true,
+            RunState::AwaitsApproval | RunState::InDoubt | RunState::OutOfSight | RunState::Failed(_) => true,
             RunState::Succeeded(remains) | RunState::Stopped(remains) => remains != Remains::Nothing,
         };
-        // A child has its parent's cause, and an incident of its own for what only it waits for.
-        let shared =
-            run.cause.as_ref().filter(|_| run.parent().is_none()).and_then(|it| lifecycle::incident_of(&it.event));
         let subject = Subject::Run(run.id);
         let id = shared.unwrap_or_else(|| subject.sole_incident());
         if shared.is_none() && !needs_person {
@@ -171,20 +178,26 @@ impl RunManager {
         let (Some(bounds), Some(cause)) = (run.bounds(), &run.cause) else { return Vec::new() };
         let (now, rule) = (self.env.now(), format!("{}/{}", bounds.gauge, bounds.rule));
         let is_sent = run.verdict() == Some(Status::Succeeded);
+        let is_of_lifecycle = lifecycle::is_lifecycle(&cause.event.kind, &cause.event.source);
+        let notice = match occasion {
+            _ if is_of_lifecycle => format!("the notice of {} by rule {rule}", cause.event.kind),
+            occasion => format!("the notice that rule {rule} has {}", occasion.word()),
+        };
+        let awaited = situation.waiting_for.as_deref().unwrap_or_default();
         let text = match milestone {
-            Milestone::Ended if is_sent => format!("rule {rule} sent its notice that it has {}", occasion.word()),
             Milestone::UnderWay | Milestone::AwaitsApproval(_) => return Vec::new(),
-            _ => {
-                let report = run.report(situation);
-                format!(
-                    "a notice of rule {rule} has not got through: {}",
-                    join(report.error.or(report.waiting_for), "")
-                )
+            Milestone::Frozen => format!("{notice} waits for {awaited}"),
+            Milestone::Undelivered => {
+                let why = awaited.split_once(AFTER_A_FAILURE).map_or(awaited, |(_, why)| why);
+                format!("{notice} has not got through, and is being tried again: {why}")
             }
+            Milestone::Ended if is_sent => format!("{notice} was sent"),
+            Milestone::Ended => format!("{notice} was given up: {}", join(run.report(situation).error, "")),
         };
 
-        let mut changes = vec![Change::entry_of_run(EntryKind::Notified, &text, run.id)];
-        if is_sent && lifecycle::is_lifecycle(&cause.event.kind, &cause.event.source) {
+        let kind = if is_sent { EntryKind::Notified } else { EntryKind::Undelivered };
+        let mut changes = vec![Change::entry_of_run(kind, &text, run.id)];
+        if is_sent && is_of_lifecycle {
             let is_recovery = occasion == Occasion::Recovered;
             let begins = lifecycle::attribute(&cause.event, lifecycle::BEGINS).map(str::to_owned);
             changes.push(Change::Mark(Mark { rule, event: cause.event.id.clone(), begins, is_recovery, notice: None }));

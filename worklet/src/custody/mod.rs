@@ -43,6 +43,9 @@ pub use travel::Travel;
 pub use witnessed::Confirm;
 pub use work::Work;
 
+/// In what a run waits for, this stands between its next attempt and the error of its last.
+pub const AFTER_A_FAILURE: &str = ", after: ";
+
 /// The part of custody that is committed beside the envelope.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", deny_unknown_fields)]

@@ -5,7 +5,8 @@ use serde_json::Value;
 use wvm_types::{Capability, Effect, Outcome, RunId, Time, is_default, limits, text::join};
 
 use super::{
-    Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Placement, Success, reboot::Reboot, rounds::Round,
+    AFTER_A_FAILURE, Attempt, Custody, Ending, Failure, Holding, Input, Next, Phase, Placement, Success,
+    reboot::Reboot, rounds::Round,
 };
 use crate::{CallResult, Calls, Edit, Editor, Remainder, Site, Watch, route::Stop};
 
@@ -314,7 +315,7 @@ impl Custody {
         }
         (work.round.attempts.retry_at, self.dirty) = (Some(due), true);
         self.situation.waiting_for =
-            Some(format!("attempt {} of {}, after: {}", counted + 1, jacket.retry.attempts, failure.error));
+            Some(format!("attempt {} of {}{AFTER_A_FAILURE}{}", counted + 1, jacket.retry.attempts, failure.error));
         Ok(Next::Sleep(now))
     }
 

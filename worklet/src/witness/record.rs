@@ -6,7 +6,7 @@ use wvm_types::{Capability, Incarnation, Name, limits};
 use super::{Marks, Promise, Subject, Summary};
 use crate::{
     ControlStep, Rank,
-    Reason::{Forged, Replayed, Superseded},
+    Reason::{Replayed, Superseded},
     Refusal,
 };
 
@@ -45,7 +45,8 @@ impl WitnessRecord {
             && offered.length >= known.length
             && run.head_after(known.length) != self.summary.head
         {
-            return Err(Forged.because(format!("{sender} has another trail for the same epoch of the run")));
+            // An operator whose host lost a launch may have launched the same id again. That copy must give way.
+            return Err(Replayed.because(format!("{sender} has another trail for the same epoch of the run")));
         }
         if offered <= known || self.is_closed && offered.epoch == known.epoch {
             return Ok(false);

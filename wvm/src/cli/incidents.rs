@@ -4,7 +4,7 @@ use anstream::println;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use wvm_fleet::clock;
-use wvm_incidents::{Incident, IncidentId};
+use wvm_incidents::{EntryKind, Incident, IncidentId};
 use wvm_protocol::{Acknowledgement, IncidentCursor, IncidentQuery, IncidentSummary, Incidents, routes};
 use wvm_types::{
     Name, Span, limits,
@@ -60,7 +60,8 @@ impl List {
             Some(Action::Show { id }) => output.show(&operator.call(routes::INCIDENT.at(id)).await?, show),
             Some(Action::Ack { id, note }) => {
                 let incident = operator.call(routes::ACKNOWLEDGE.at(id).json(&Acknowledgement { note })).await?;
-                output.show(&incident, |incident| println!("Acknowledged {id}. It is {}.", state(incident)))
+                output
+                    .show(&incident, |incident| println!("Incident {id} needs nobody now. It is {}.", state(incident)))
             }
             None => {
                 let query = IncidentQuery {
@@ -84,6 +85,7 @@ impl List {
 fn state(incident: &Incident) -> &'static str {
     match incident.closed {
         _ if incident.needs_person => "in need of a person",
+        None if incident.timeline.iter().any(|entry| entry.kind == EntryKind::Acknowledged) => "open, and acknowledged",
         None => "open",
         Some(_) if incident.repaired_alone => "repaired",
         Some(_) => "closed",
@@ -162,12 +164,10 @@ fn show(incident: &Incident) {
     });
     paint::table(["AFTER", "ON", "WHAT", "WHY"], rows);
     for need in &incident.needs {
-        println!(
-            "\n{} {}\n  run: {}",
-            paint::caution("Needs a person:"),
-            printable(&need.text),
-            printable(&need.command)
-        );
+        println!("\n{} {}", paint::caution("Needs a person:"), printable(&need.text));
+        if !need.command.starts_with("wvm incidents show") {
+            println!("  run: {}", printable(&need.command));
+        }
     }
     if incident.needs_person {
         println!("{}", paint::dim(format_args!("To say that it is in hand: wvm incidents ack {}", incident.id)));

@@ -194,7 +194,9 @@ impl RunManager {
             match draft.record.accept(&subject, key.zip(mark)) {
                 Err(_) if self.env.has(Bug::WitnessAcceptsOldEpoch) => {}
                 // A child that is sent back to undo may be refused for an old promise. Its witnesses must then take it over.
-                Err(why) if draft.was_closed => return self.commit_draft(draft).await.map_err(NotTaken::Fault).and(Err(why.into())),
+                Err(why) if draft.was_closed => {
+                    return self.commit_draft(draft).await.map_err(NotTaken::Fault).and(Err(why.into()));
+                }
                 voted => voted?,
             }
             // A resolution that was forced has had no promise, and fences off the earlier epochs all the same.
