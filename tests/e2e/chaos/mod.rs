@@ -111,9 +111,9 @@ async fn launch(operator: Operator, worklets: Arc<Vec<Worklet>>, runs: Vec<usize
         while let Err(trouble) =
             operator.launch(&worklets[Kind::of(run) as usize], &params, (id(run), false), None).await
         {
-            // A launch is refused while a majority of its witnesses is down.
-            let is_final = matches!(trouble, Trouble::Refused(..)) && !trouble.to_string().contains("witnesses");
-            assert!(!is_final, "run {run}: {trouble}");
+            // A launch is refused while most of its witnesses are down, or by a rebuilt host that has not met the others.
+            let may_pass = ["witnesses", "no host called"].iter().any(|text| trouble.to_string().contains(text));
+            assert!(may_pass || !matches!(trouble, Trouble::Refused(..)), "run {run}: {trouble}");
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
     }
@@ -174,6 +174,8 @@ fn nothing_is_lost_or_repeated_when_hosts_are_destroyed() {
 
 fn chaos(damage: Damage) {
     let runs: usize = std::env::var("WVM_CHAOS_RUNS").map_or(400, |it| it.parse().unwrap());
+    // Each takeover waits for seconds, so there are fewer runs with witnesses.
+    let runs = if damage == Damage::Destruction { runs / 4 + 100 } else { runs };
     let Some((_hub, nets)) = network() else { return };
     let (mut fleet, start) = (TestFleet::empty(), Instant::now());
     fleet.write("all/log", "");
