@@ -142,10 +142,20 @@ fn a_key_that_is_launched_again_on_a_rebuilt_origin_is_one_run() {
     fleet.kill("x");
     fleet.rebuild("x");
     assert_eq!(launch(&fleet), id);
-    wait_for("the takeover", || fleet.wvm(&["status", id.as_str().unwrap(), "--json"]).json()["takeovers"] == 1);
+    fleet.await_waiting(id.as_str().unwrap(), "go");
     fleet.emit("x", "go", &json!({}));
     assert_eq!(fleet.finish(id.as_str().unwrap())["status"], "succeeded");
     assert_eq!(fleet.read("x/data/log"), "one ");
+}
+
+#[test]
+fn the_report_of_a_run_outlives_the_only_host_that_it_visited() {
+    let mut fleet = fleet();
+    let id = fleet.run(&[WITNESSED, &note("one", "x")].concat(), &["--via", "x"])["id"].take();
+    wait_for("a witness to keep the report", || fleet.count("w1", "SELECT count(*) FROM runs") == Some(1));
+    fleet.kill("x");
+    fleet.rebuild("x");
+    assert_eq!(fleet.wvm(&["status", id.as_str().unwrap(), "--json"]).json()["status"], "succeeded");
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use wvm_types::{Capability, Incarnation, Name, limits};
 
-use super::{Marks, Promise, Subject, Summary};
+use super::{Marks, Position, Promise, Subject, Summary};
 use crate::{
     ControlStep, Rank,
     Reason::{Replayed, Superseded},
@@ -45,7 +45,12 @@ impl WitnessRecord {
             && offered.length >= known.length
             && run.head_after(known.length) != self.summary.head
         {
-            // An operator whose host lost a launch may have launched the same id again. That copy must give way.
+            // An operator whose host lost a launch may have launched the same id again. A launch under which this witness
+            // has accepted nothing gives way, or each launch could keep the other from a majority for ever.
+            if known == Position::default() && self.marks.is_empty() && !self.is_closed {
+                self.summary = subject.summary(sender);
+                return Ok(true);
+            }
             return Err(Replayed.because(format!("{sender} has another trail for the same epoch of the run")));
         }
         if offered <= known || self.is_closed && offered.epoch == known.epoch {

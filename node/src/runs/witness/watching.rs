@@ -139,7 +139,9 @@ impl RunManager {
                 *attempts = Attempts::default();
                 return Ok(None);
             }
-            Finding::Delivered => return self.close(summary, Vec::new()).await.map(|_| Some(Duration::ZERO)),
+            Finding::Delivered => {
+                return self.close(summary, self.keep_report(summary.id)?).await.map(|_| Some(Duration::ZERO));
+            }
             Finding::Later(host) if self.catch_up(summary.id, &host).await? => return Ok(Some(STAGGER / 4)),
             Finding::Later(_) => Vec::new(),
             Finding::Unheld(silent) => silent,
@@ -183,6 +185,15 @@ impl RunManager {
             resident => self.restart_resident(&record, resident, bytes, silent, attempts).await?,
         }
         Ok(None)
+    }
+
+    /// The write that keeps the report of a run that has ended, so that the report outlives the run's origin.
+    fn keep_report(&self, id: RunId) -> Result<Vec<Write>, NotTaken> {
+        let Some(bytes) = self.witnessed_bytes(id)? else { return Ok(Vec::new()) };
+        let Subject::Run(run) = self.verifier.open_subject(&bytes)? else { return Ok(Vec::new()) };
+        let situation =
+            Situation { stage: Stage::Arrived, custodian: run.origin.clone(), in_doubt: false, waiting_for: None };
+        Ok(vec![Write::SaveUpdate(RunUpdate::of(&run, &situation))])
     }
 
     /// Whether this is a resident that its run will not go back to, or that has expired.
