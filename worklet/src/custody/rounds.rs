@@ -104,6 +104,7 @@ impl Custody {
         };
         (self.holding, self.dirty) = (Holding::No, true);
         self.revise(work);
+        self.account_for_round(stop, work);
         Ok(Next::Sleep(now))
     }
 }

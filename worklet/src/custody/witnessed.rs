@@ -40,6 +40,8 @@ struct Account {
 enum Progress {
     /// It has launched these children, or left its resident.
     Forked(Vec<RunId>),
+    /// Its step repeats, and this is its work as the latest round left it.
+    Repeating(Box<Work>),
     Ended {
         record: Box<Record>,
         state: Option<Value>,
@@ -138,6 +140,12 @@ impl Custody {
         }
     }
 
+    pub(super) fn account_for_round(&mut self, stop: &Stop, work: &Work) {
+        if self.run.is_witnessed() && self.run.resident().is_none() && work.calls.changed() {
+            self.keep_account(stop, Progress::Repeating(work.clone().into()));
+        }
+    }
+
     pub(super) fn account_for_end(&mut self, stop: &Stop, record: &Record, state: &Option<Value>) {
         let is_marked = record.calls.changed() || !record.children.is_empty();
         if self.run.is_witnessed() && is_marked && stop.resident_call.is_none() {
@@ -163,6 +171,8 @@ impl Custody {
                 work.forked = true;
                 work.children = children;
             }
+            // The rounds that have ended are not made again. The next may have begun.
+            Some(Progress::Repeating(earlier)) => *work = Work { marks, ..*earlier },
             None if marks.is_empty() => {
                 let why = "the run was taken over as this step began, and this host does not know what it had launched";
                 return Err(Ending::failure(Outcome::Interrupted, why));
