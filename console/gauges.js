@@ -1,137 +1,264 @@
-// The gauges; and one with its plots, its rules and its operators.
+// The gauges, and one with its incidents, its rules, its plots and its operators.
 
-import { ask, keepFresh, search } from "./api.js";
-import { h, show } from "./dom.js";
-import { badge, banner, card, clip, count, dialog, empty, field, filters, gaugeLink, item, prose, select, some, table, toast, track, unanswered, when } from "./parts.js";
-import { figures, plot, thresholds } from "./plot.js";
+import { useMemo, useState } from "preact/hooks";
+import { ask, reason, search, usePolled } from "./api.js";
+import { h, mount } from "./dom.js";
+import { field, filters, Form, input, order, select } from "./forms.js";
+import { incidentItem } from "./incidents.js";
+import {
+  badge,
+  banner,
+  card,
+  clip,
+  count,
+  empty,
+  gaugeLink,
+  item,
+  list,
+  loaded,
+  prose,
+  row,
+  table,
+  track,
+  unanswered,
+  when,
+} from "./parts.js";
+import { plots, seriesName } from "./plot.js";
 import { diagram } from "./route.js";
 
-const PLOTS = 4;
+const PARTS = 8;
+/** How many samples one request brings, and how many the page keeps of each series. */
 const SAMPLES = 600;
+const KEPT = 300;
+const SERIES_KEPT = 2000;
+/** How many hosts in trouble are asked for their own samples, which those of a large fleet would crowd out. */
+const TROUBLED = 3;
 
-/** @type {() => Promise<{gauges: Gauge[], unreachable: string[]}>} */
-const load = () => ask("api/v1/gauges");
-/** @type {(gauge: Gauge) => RuleState[]} */
-const states = (gauge) => gauge.hosts.flatMap((here) => Object.values(here.rules));
-
-/** @type {(gauge: Gauge) => HTMLElement} */
-function standing(gauge) {
-  if (states(gauge).some((it) => it.tripped > 0)) return badge("tripped");
-  if (gauge.hosts.some((here) => Object.values(here.probes).some((it) => it.unknown))) return badge("cannot see", "warn");
-  if (gauge.silences.length > 0) return badge("silenced", "plain");
-  return gauge.hosts.length > 0 ? badge("clear", "good") : badge("on no host", "warn");
-}
+/** @type {(gauge: GaugeLine) => View} */
+const gaugeRow = (gauge) =>
+  row(gauge.name, [
+    h("strong", "", gaugeLink(gauge.name)),
+    h("span", "row", gauge.badges.map(badge)),
+    [h("code", "", gauge.on), h("span", "dim", ` · ${count(gauge.host_count, "host")}`)],
+    `fired ${count(gauge.fired, "time")}`,
+    h("span", "dim", `by ${gauge.signer}, `, when(gauge.applied)),
+  ]);
 
 /** @param {Visit} visit */
-export async function gaugesPage({ main, signal }) {
-  const row = (/** @type {Gauge} */ it) => [
-    h("strong", "", gaugeLink(it.name)), standing(it), [h("code", "", it.on), h("span", "dim", ` · ${count(it.hosts.length, "host")}`)],
-    `fired ${count(states(it).reduce((sum, rule) => sum + rule.dispatched, 0), "time")}`, h("span", "dim", `by ${it.signer}, `, when(it.applied)),
+export function GaugesPage({ pause }) {
+  /** @type {Polled<GaugeList>} */
+  const polled = usePolled(
+    () => ask("api/gauges"),
+    () => pause,
+  );
+  const none = empty("No gauges yet", "`wvm apply gauge.toml` has the fleet watch something.");
+  return [
+    h("h1", "", "Gauges"),
+    loaded(polled, ({ gauges, unreachable }) => [
+      unanswered(unreachable),
+      h(
+        "div",
+        "card",
+        gauges.length > 0 ? table(["Gauge", "State", "On", "Rules", "Applied"], gauges.map(gaugeRow)) : none,
+      ),
+    ]),
   ];
-  await keepFresh(signal, 2000, async () => {
-    const { gauges, unreachable } = await load();
-    const list = gauges.length > 0 ? table(["Gauge", "State", "On", "Rules", "Applied"], gauges.map(row)) : empty("No gauges yet", "`wvm apply gauge.toml` has the fleet watch something.");
-    show(main, h("h1", "", "Gauges"), unanswered(unreachable), h("div", "card", list));
+}
+
+/** @type {(rule: RuleLine) => View} */
+function ruleItem({ spec, badges, budget, spent, share, last_run, error }) {
+  const lastRun = last_run && h("a", { href: `#/runs/${last_run}` }, "Last run");
+  return item(spec.id, h("strong", "", spec.id), badges.map(badge), [
+    h(
+      "p",
+      "",
+      spec.when && ["when ", h("code", "", spec.when)],
+      spec.for && ` for ${spec.for}`,
+      spec.dispatch && ` → ${spec.dispatch}`,
+    ),
+    budget && h("p", "", `Budget ${budget} for each key. The busiest has spent ${spent}. `, lastRun),
+    budget && track(0, share, share >= 1 ? "bad" : "busy"),
+    error && h("p", "toned bad", prose(clip(error, 400))),
+  ]);
+}
+
+/** The hosts and keys on offer are those of the rule that is chosen. @param {{gauge: GaugeView}} props */
+function SilenceFields({ gauge }) {
+  const [chosen, choose] = useState("");
+  const rules = gauge.rules.filter((rule) => !chosen || rule.spec.id === chosen);
+  const keys = new Map(rules.flatMap((rule) => Object.entries(rule.keys)));
+  const onChange = (/** @type {Event} */ event) => choose(/** @type {HTMLSelectElement} */ (event.target).value);
+  const key = h("input", { name: "key", list: "keys", placeholder: "every key", autocomplete: "off" });
+  return [
+    h(
+      "div",
+      { onChange },
+      field("Rule", select("rule", [["", "every rule"], ...gauge.rules.map((rule) => rule.spec.id)])),
+    ),
+    rules.every((rule) => rule.is_by_host) && field("Host", select("host", [["", "every host"], ...gauge.hosts])),
+    field("Key", key, "The keys that it has seen are offered"),
+    h(
+      "datalist",
+      { id: "keys" },
+      ...[...keys].map(([value, label]) => h("option", { value, label: label || undefined })),
+    ),
+    field("For", input("lasts", "1h"), "Such as 30m or 2h"),
+    field("Reason", input("reason"), "For the incidents that it holds back"),
+  ];
+}
+
+/** @type {(gauge: GaugeView, visit: Visit) => DialogSpec} */
+const silenceDialog = (gauge, visit) => ({
+  title: `Silence ${gauge.name}`,
+  content: mount(SilenceFields, { gauge }),
+  verb: "Silence",
+  send: ({ lasts, ...others }) => {
+    const given = Object.entries(others).filter(([, value]) => value);
+    return order(visit, "api/silences", { gauge: gauge.name, lasts, ...Object.fromEntries(given) });
+  },
+});
+
+/** @type {(silence: SilenceLine, visit: Visit) => View} */
+function silenceBanner({ text, switch: { gauge, part, host, key } }, visit) {
+  const send = () => order(visit, "api/silences", { gauge, rule: part, host, key });
+  const lift =
+    visit.me.powers.includes("run") && mount(Form, { content: null, buttons: [h("button", "", "Lift")], send });
+  return h("div", { key: text, class: "banner warn row apart" }, h("span", "", prose(text)), lift);
+}
+
+/** Each operator comes straight after what it reads, so that the arrows stay short. @type {(gauge: string, all: Operator[]) => Box[]} */
+function operatorBoxes(gauge, all) {
+  const used = all.filter((operator) => operator.users.some((user) => user.startsWith(`${gauge}/`)));
+  /** @type {Operator[]} */
+  const placed = [];
+  const place = (/** @type {Operator} */ operator) => {
+    const lacksAnInput = used.some((input) => operator.inputs.includes(input.id) && !placed.includes(input));
+    if (placed.includes(operator) || lacksAnInput) return;
+    placed.push(operator);
+    used.filter((next) => next.inputs.includes(operator.id)).forEach(place);
+  };
+  used.forEach(place);
+  return placed.map(({ id, operator, rate, users, dropped, set_aside }) => {
+    const lost = dropped + set_aside;
+    const tone = lost > 0 ? "warn" : "plain";
+    const notes = [
+      `${rate.toFixed(1)} events/s`,
+      users.length > 1 && `shared by ${users.length}`,
+      lost > 0 && `${lost} lost`,
+    ];
+    const edges = placed.flatMap((next, to) => (next.inputs.includes(id) ? [{ to, label: "", is_detour: false }] : []));
+    return { title: operator, lines: [{ text: notes.filter(Boolean).join(" · "), tone }], tone, edges };
   });
 }
 
-/** @type {(gauge: Gauge, rule: RuleSpec) => HTMLElement} */
-function ruleItem(gauge, rule) {
-  const all = gauge.hosts.flatMap((here) => here.rules[rule.id] ?? []);
-  const [keys, spent, budget] = [all.flatMap((it) => it.tripped_keys), Math.max(0, ...all.map((it) => it.spent)), all[0]?.budget];
-  const [last, error, most] = [all.find((it) => it.last_run)?.last_run, all.find((it) => it.error)?.error, parseInt(budget ?? "1")];
-  return item(
-    [h("strong", "", rule.id), keys.length > 0 && ` for ${some(keys.map((key) => clip(key, 60)))}`],
-    [all.some((it) => it.shadow) && badge("shadow", "plain"), all.some((it) => it.breaker_open) && badge("breaker open"), keys.length > 0 ? badge("tripped") : badge("clear", "good")],
-    [
-      h("p", "", rule.when && ["when ", h("code", "", rule.when)], rule.for && ` for ${rule.for}`, rule.dispatch && ` → ${rule.dispatch}`),
-      budget && [h("p", "", `Budget ${budget} for each key. The busiest has spent ${spent}. `, last && h("a", { href: `#/runs/${last}` }, "Last run")), track(0, Math.min(1, spent / most), spent >= most ? "bad" : "busy")],
-      error && h("p", "toned bad", prose(clip(error, 400))),
-    ]);
+/** @param {{name: string, host: string | null, pause: number}} props */
+function Operators({ name, host, pause }) {
+  /** @type {Polled<{hosts: {host: string, nodes: Operator[]}[]}>} */
+  const polled = usePolled(
+    () => ask("api/v1/graph"),
+    () => 3 * pause,
+  );
+  const graphs = polled.data?.hosts.filter((graph) => !host || graph.host === host) ?? [];
+  const drawn = graphs.map((graph) => ({ host: graph.host, boxes: operatorBoxes(name, graph.nodes) }));
+  const richest = drawn.sort((a, b) => b.boxes.length - a.boxes.length)[0];
+  const draw = () => (richest?.boxes.length ? diagram("The operators", richest.boxes) : empty("None are running", ""));
+  return card("Operators", richest && h("span", "dim", `on ${richest.host}`), loaded(polled, draw));
 }
 
-/** @type {(gauge: Gauge) => void} */
-function silence(gauge) {
-  const every = "every rule";
-  const fields = [
-    field("Rule", select("part", [every, ...(gauge.spec.rule ?? []).map((it) => it.id)])),
-    field("For", h("input", { name: "lasts", value: "1h", required: true }), "Such as 30m or 2h"),
-    field("Key", h("input", { name: "key", placeholder: "every key" })),
-  ];
-  dialog(`Silence ${gauge.name}`, fields, "Silence", ({ part, lasts, key }) =>
-    ask("api/silences", { gauge: gauge.name, part: part === every ? null : part, key: key || null, lasts }).then(() => `Silenced for ${lasts}.`));
+/** Hosts keep few samples, and a stream only how it stands, so the page keeps what it has seen. @type {(known: Samples | undefined, events: CloudEvent[]) => Samples} */
+function remember(known, events) {
+  const samples = new Map(known);
+  for (const [name, fresh] of Map.groupBy(events, seriesName)) {
+    const all = new Map([...(samples.get(name) ?? []), ...fresh].map((event) => [event.id, event]));
+    const sorted = [...all.values()].sort((a, b) => Date.parse(a.time) - Date.parse(b.time));
+    samples.delete(name);
+    samples.set(name, sorted.slice(-KEPT));
+  }
+  return new Map([...samples].slice(-SERIES_KEPT));
 }
 
-/** @type {(silence: Silence, me: Me) => HTMLElement} */
-function silenceBanner({ until, ...what }, me) {
-  const lift = () => ask("api/silences", { gauge: what.gauge, part: what.part, host: what.host, key: what.key }).then(() => toast("Lifted."), (error) => toast(error.message));
-  const text = [what.part ? `Rule ${what.part}` : "Every rule", " is silenced", what.key && ` for ${what.key}`, what.host && ` on ${what.host}`, ". That ends ", when(until), "."];
-  return h("div", "banner plain row apart", h("span", "", text), me.powers.includes("run") && h("button", { onclick: lift, "data-silence": JSON.stringify(what) }, "Lift"));
-}
-
-/** The fields that rules read come first. @type {(gauge: Gauge, id: string, events: CloudEvent[]) => Content} */
-function plots(gauge, id, events) {
-  const conditions = (gauge.spec.rule ?? []).filter((rule) => rule.from?.includes(id)).flatMap((rule) => rule.when ?? []);
-  const isRead = (/** @type {string} */ path) => Number(conditions.some((it) => it.includes(`event.data${path}`)));
-  const paths = [...new Set(events.slice(-20).flatMap((event) => figures(event.data).map(([path]) => path)))].sort((a, b) => isRead(b) - isRead(a));
-  const varies = (/** @type {string} */ path) => new Set(events.map((event) => figures(event.data).find(([its]) => its === path)?.[1])).size > 1;
-  const worthy = paths.filter((path, index) => index === 0 || isRead(path) || varies(path)).slice(0, PLOTS);
-  return worthy.map((path) => card([id, h("span", "dim", ` ${path.slice(1)}`)], null, plot(events, path, thresholds(conditions, path))));
-}
-
-/** @type {(gauge: string, all: Operator[]) => Box[]} */
-function operators(gauge, all) {
-  const used = all.filter((it) => it.users.some((user) => user.startsWith(`${gauge}/`)));
-  // Each comes straight after what it reads, so that edges stay short.
-  /** @type {Operator[]} */
-  const own = [];
-  const place = (/** @type {Operator} */ it) => {
-    if (own.includes(it) || used.some((input) => it.inputs.includes(input.id) && !own.includes(input))) return;
-    own.push(it);
-    used.filter((next) => next.inputs.includes(it.id)).forEach(place);
+/** @param {{gauge: GaugeView, part: string, isProbe: boolean, host: string | null, pause: number}} props */
+function Plots({ gauge, part, isProbe, host, pause }) {
+  const [troubled] = useState({ hosts: new Set(/** @type {string[]} */ ([])) });
+  troubled.hosts = new Set(gauge.incidents.flatMap((incident) => incident.hosts));
+  /** @type {(host: string | null) => Promise<{events: CloudEvent[]}>} */
+  const read = (host) =>
+    isProbe
+      ? ask(`api/v1/events?${search({ type: `${gauge.name}.${part}`, host, limit: String(SAMPLES) })}`)
+      : ask("api/v1/subscriptions", { from: `${gauge.name}/${part}`, current: true });
+  const load = async (/** @type {Samples | undefined} */ known) => {
+    const others = isProbe && !host ? [...troubled.hosts].slice(0, TROUBLED) : [];
+    const answers = await Promise.all([host, ...others].map(read));
+    const events = answers.flatMap((answer) => answer.events).filter((event) => !host || event.host === host);
+    return remember(known, events);
   };
-  used.forEach(place);
-  return own.map((it) => ({
-    title: it.operator,
-    note: [`${it.rate.toFixed(1)} events/s`, it.users.length > 1 && `shared by ${it.users.length}`, it.dropped + it.set_aside > 0 && `${it.dropped + it.set_aside} lost`].filter(Boolean).join(" · "),
-    tone: it.dropped + it.set_aside > 0 ? "warn" : "plain",
-    edges: own.flatMap((next, to) => (next.inputs.includes(it.id) ? [{ to, label: "", is_detour: false }] : [])),
-  }));
+  const { data, error, at } = usePolled(load, () => pause);
+  const rules = gauge.rules.map((rule) => rule.spec).filter((rule) => [rule.from].flat().includes(part));
+  const about = { conditions: rules.flatMap((rule) => rule.when ?? []), troubled: troubled.hosts, now: at ?? 0 };
+  const cards = useMemo(() => data && plots(part, data, about), [data]);
+  return [
+    Boolean(error) && banner("warn", `The samples of ${part} are out of date: `, prose(reason(error))),
+    cards?.length === 0 ? card(part, null, empty("Nothing to plot", "It has given no numbers yet.")) : cards,
+  ];
+}
+
+/** @type {(gauge: GaugeView, visit: Visit) => Content} */
+function heading(gauge, visit) {
+  const maySilence = visit.me.powers.includes("run") && gauge.rules.length > 0;
+  const others = gauge.problem_count - gauge.problems.length;
+  const problems = gauge.problems.map((problem) => h("p", "", prose(clip(problem, 500))));
+  return [
+    h(
+      "div",
+      "row apart",
+      h("div", "row", h("h1", "", gauge.name), gauge.badges.map(badge)),
+      maySilence && h("button", { onClick: () => visit.open(silenceDialog(gauge, visit)) }, "Silence"),
+    ),
+    h(
+      "p",
+      "dim",
+      "On ",
+      h("code", "", gauge.on),
+      `, which is ${count(gauge.host_count, "host")}. Applied by ${gauge.signer}, `,
+      when(gauge.applied),
+      ".",
+    ),
+    unanswered(gauge.unreachable),
+    gauge.silences.map((silence) => silenceBanner(silence, visit)),
+    problems.length > 0 && banner("warn", problems, others > 0 && prose(`\`wvm doctor\` lists ${others} more.`)),
+  ];
 }
 
 /** @param {Visit} visit */
-export async function gaugePage({ main, id, query, signal, me }) {
-  const [host, head, body] = [query.get("host"), h("div", "stack"), h("div", "stack")];
-  const chooser = filters(`gauges/${id}`, field("Host", h("input", { name: "host", value: host, placeholder: "all" })));
-  /** A stream keeps only how it stands, so its past is what this page has seen. @type {Map<string, CloudEvent[]>} */
-  const seen = new Map();
-  const ofStream = async (/** @type {string} */ part) => {
-    /** @type {{events: CloudEvent[]}} */
-    const { events } = await ask("api/v1/subscriptions", { from: `${id}/${part}`, current: true });
-    const known = seen.get(part) ?? [];
-    const fresh = events.filter((it) => (!host || it.host === host) && !known.some((old) => old.id === it.id));
-    return seen.set(part, [...known, ...fresh].slice(-SAMPLES)).get(part) ?? [];
-  };
-  const ofProbe = (/** @type {string} */ part) =>
-    /** @type {Promise<{events: CloudEvent[]}>} */ (ask(`api/v1/events?${search({ type: `${id}.${part}`, host, limit: String(SAMPLES) })}`)).then((it) => it.events);
-  await keepFresh(signal, 2000, async () => {
-    const { gauges, unreachable } = await load();
-    const gauge = gauges.find((it) => it.name === id);
-    if (!gauge) return show(main, h("div", "card", empty(`There is no gauge ${id}`, "It may have been removed.")));
-    const parts = [...(gauge.spec.probe ?? []).map((it) => ({ ...it, read: ofProbe })), ...(gauge.spec.stream ?? []).map((it) => ({ ...it, read: ofStream }))].slice(0, 8);
-    const charts = await Promise.all(parts.map(async (it) => plots(gauge, it.id, await it.read(it.id).catch(() => []))));
-    /** @type {{hosts: {host: string, nodes: Operator[]}[]}} */
-    const graph = await ask("api/v1/graph");
-    const richest = graph.hosts.filter((it) => !host || it.host === host).map((it) => ({ host: it.host, boxes: operators(id, it.nodes) })).sort((a, b) => b.boxes.length - a.boxes.length)[0];
-    const problems = gauge.hosts.flatMap((here) => [...Object.entries(here.probes).flatMap(([probe, it]) => (it.unknown ? `probe ${probe} cannot run: ${it.unknown}` : [])), ...here.problems].map((why) => `${here.host}: ${why}`));
-    show(head,
-      h("div", "row apart", h("div", "row", h("h1", "", id), standing(gauge)), me.powers.includes("run") && h("button", { onclick: () => silence(gauge) }, "Silence")),
-      h("p", "dim", "On ", h("code", "", gauge.on), `, which is ${count(gauge.hosts.length, "host")}. Applied by ${gauge.signer}, `, when(gauge.applied), "."),
-      unanswered(unreachable), gauge.silences.map((it) => silenceBanner(it, me)), problems.slice(0, 3).map((why) => banner("warn", prose(clip(why, 500)))),
-      h("div", "columns",
-        card("Rules", null, gauge.spec.rule ? h("ul", "list", gauge.spec.rule.map((rule) => ruleItem(gauge, rule))) : empty("It has none", "Other gauges and subscribers read its events.")),
-        card("Operators", richest && h("span", "dim", `on ${richest.host}`), richest?.boxes.length ? diagram("The operators", richest.boxes) : empty("None are running", ""))));
-    show(body, charts.flat().length > 0 ? h("div", "columns", charts) : h("div", "card", empty("Nothing to plot", "Its probes and streams have given no numbers yet.")));
-    show(main, head, chooser, body);
+export function GaugePage(visit) {
+  const { id: name, pause } = visit;
+  const host = visit.query.get("host")?.trim() || null;
+  /** @type {Polled<GaugeView>} */
+  const polled = usePolled(
+    () => ask(`api/gauges/${name}`),
+    () => pause,
+  );
+  return loaded(polled, (gauge) => {
+    const parts = [
+      ...(gauge.spec.probe ?? []).map(({ id }) => ({ part: id, isProbe: true })),
+      ...(gauge.spec.stream ?? []).map(({ id }) => ({ part: id, isProbe: false })),
+    ];
+    const rules =
+      gauge.rules.length > 0
+        ? list(gauge.rules.map(ruleItem), 0)
+        : empty("It has none", "Other gauges and subscribers read its events.");
+    const incidents = list(gauge.incidents.map(incidentItem), gauge.incident_count, "#/incidents?show=open");
+    return [
+      heading(gauge, visit),
+      gauge.incident_count > 0 && card("Open incidents", null, incidents),
+      h("div", "columns", card("Rules", null, rules), mount(Operators, { name, host, pause })),
+      parts.length > 0 && filters(`gauges/${name}`, field("Host", input("host", host, "all"))),
+      h(
+        "div",
+        "columns",
+        ...parts.slice(0, PARTS).map((it) => mount(Plots, { ...it, key: it.part, gauge, host, pause })),
+      ),
+      parts.length > PARTS && h("p", "dim", `${parts.length - PARTS} more probes and streams are not plotted.`),
+    ];
   });
 }

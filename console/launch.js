@@ -1,28 +1,57 @@
 // Launching a worklet from a form that is made from its parameters.
 
-import { ask, search } from "./api.js";
-import { h, show } from "./dom.js";
-import { badge, banner, card, count, empty, form, item, paramFields } from "./parts.js";
+import { useState } from "preact/hooks";
+import { ask, search, usePolled } from "./api.js";
+import { h, mount } from "./dom.js";
+import { changed, controls, Form, launch } from "./forms.js";
+import { badge, banner, card, count, empty, item, list, loaded } from "./parts.js";
+
+/** @type {(offer: Offer, isChosen: boolean) => View} */
+function offerItem({ path, name, error, description, steps }, isChosen) {
+  const link = { href: `#/launch?${search({ worklet: path })}`, "aria-current": isChosen ? "true" : undefined };
+  const state = error
+    ? badge({ text: "has mistakes", tone: "bad" })
+    : isChosen && badge({ text: "chosen", tone: "busy" });
+  return item(path, h("a", link, h("strong", "", name ?? path)), state, description ?? (steps && count(steps, "step")));
+}
+
+/** @param {{offer: Offer, visit: Visit}} props */
+function LaunchForm({ offer: { path, fields = [] }, visit }) {
+  const [nonce] = useState(() => crypto.randomUUID());
+  return mount(Form, {
+    content: [
+      controls(fields),
+      h("p", "dim", "A dry run walks the route and makes its reads, and only reports its changes."),
+    ],
+    // Enter presses the first button, so that is the one that changes nothing.
+    buttons: [h("button", { value: "dry" }, "Dry run"), h("button", { class: "primary", value: "real" }, "Launch")],
+    send: (values, button) =>
+      launch(visit, "api/runs", nonce, { path, params: changed(fields, values), dry_run: button !== "real" }),
+  });
+}
 
 /** @param {Visit} visit */
-export async function launchPage({ main, query, me }) {
-  /** @type {[Offer[], {hosts: Host[]}]} */
-  const [offers, { hosts }] = await Promise.all([ask("api/worklets"), ask("api/v1/hosts")]);
-  const title = h("h1", "", "Launch");
-  if (!me.powers.includes("run")) return show(main, title, h("div", "card", empty("You can look, but not launch", "That takes the role `runner`.")));
-  if (offers.length === 0) return show(main, title, h("div", "card", empty("No worklets here", "Start the console as `wvm console FOLDER`, or make one with `wvm new NAME`.")));
-  const chosen = offers.find((it) => it.path === query.get("worklet")) ?? offers[0];
-  const offer = (/** @type {Offer} */ it) =>
-    item(h("a", { href: `#/launch?${search({ worklet: it.path })}`, "aria-current": it === chosen && "true" }, h("strong", "", it.name ?? it.path)),
-      it.error ? badge("has mistakes") : it === chosen && badge("chosen", "busy"), it.description ?? (it.steps && count(it.steps, "step")));
-  // Enter presses the first button, so that is the one that changes nothing.
-  const buttons = [h("button", { value: "dry" }, "Dry run"), h("button", { class: "primary", value: "real" }, "Launch")];
-  const launch = async (/** @type {Record<string, string>} */ params, /** @type {string} */ button) => {
-    /** @type {Run} */
-    const run = await ask("api/runs", { path: chosen.path, params, dry_run: button !== "real" });
-    location.hash = `#/runs/${run.id}`;
+export function LaunchPage(visit) {
+  /** @type {Polled<Offer[]>} */
+  const polled = usePolled(
+    () => ask("api/worklets"),
+    (offers) => (offers ? Infinity : visit.pause),
+  );
+  const draw = (/** @type {Offer[]} */ offers) => {
+    const chosen = offers.find((offer) => offer.path === visit.query.get("worklet")) ?? offers[0];
+    if (!chosen) {
+      return h(
+        "div",
+        "card",
+        empty("No worklets here", "Start the console as `wvm console FOLDER`, or make one with `wvm new NAME`."),
+      );
+    }
+    const items = offers.map((offer) => offerItem(offer, offer === chosen));
+    const detail = chosen.error
+      ? banner("bad", h("pre", "", chosen.error))
+      : mount(LaunchForm, { key: chosen.path, offer: chosen, visit });
+    return h("div", "columns", card("Worklets", null, list(items, 0)), card(chosen.name ?? chosen.path, null, detail));
   };
-  const fields = [paramFields(chosen.params ?? {}, hosts), h("p", "dim", "A dry run walks the route and makes its reads, and only reports its changes.")];
-  const detail = chosen.error ? banner("bad", h("pre", "", chosen.error)) : form(fields, buttons, launch);
-  show(main, title, h("div", "columns", card("Worklets", null, h("ul", "list", offers.map(offer))), card(chosen.name ?? chosen.path, null, detail)));
+  const refusal = h("div", "card", empty("You can look, but not launch", "That takes the role `runner`."));
+  return [h("h1", "", "Launch"), visit.me.powers.includes("run") ? loaded(polled, draw) : refusal];
 }

@@ -1,72 +1,97 @@
 // The hosts, grouped by a label, and the worklets that move between them.
 
-import { h, show } from "./dom.js";
-import { badge, card, count, toneOf } from "./parts.js";
+import { useEffect, useLayoutEffect, useRef, useState } from "preact/hooks";
+import { h, mount } from "./dom.js";
+import { badge, card, count } from "./parts.js";
 
-/** Past this many, a host is a square with no name. */
+/** Past this many, a host that is well is a square with no name. So is any other, past this many of those. */
 const NAMED = 60;
+const MOST_GROUPS = 24;
 const HOP = 600;
-const HOPS_SHOWN = 12;
 
-/** The label that most hosts have, of those that part them into a few groups. @type {(hosts: Host[]) => string | undefined} */
+/** The label that most hosts have, of those that part them into a few groups. @type {(hosts: HostLine[]) => string | undefined} */
 function grouping(hosts) {
-  const values = (/** @type {string} */ key) => hosts.map((host) => host.labels[key]).filter(Boolean);
-  const keys = [...new Set(hosts.flatMap((host) => Object.keys(host.labels)))].sort((a, b) => Number(b === "role") - Number(a === "role") || values(b).length - values(a).length);
-  return keys.find((key) => new Set(values(key)).size > 1 && new Set(values(key)).size <= 24) ?? keys.find((key) => new Set(values(key)).size === 1);
+  const labels = Map.groupBy(
+    hosts.flatMap((host) => Object.entries(host.labels)),
+    ([key]) => key,
+  );
+  const keys = [...labels].map(([key, uses]) => ({
+    key,
+    rank: key === "role" ? Infinity : uses.length,
+    groups: new Set(uses.map(([, value]) => value)).size,
+  }));
+  keys.sort((a, b) => b.rank - a.rank);
+  return (keys.find(({ groups }) => groups > 1 && groups <= MOST_GROUPS) ?? keys.find(({ groups }) => groups === 1))
+    ?.key;
 }
 
-export class FleetMap {
-  #groups = h("div", "map");
-  #overlay = h("div");
-  #frame = h("div", "frame", this.#groups, this.#overlay);
-  /** For each run, how many of its stops have been shown, and the walk that shows them. @type {Map<string, {shown: number, dot: HTMLElement, walk: Promise<unknown>}>} */
-  #walks = new Map();
-  #isFirst = true;
-  card = card("Fleet", h("div", "row", badge("up", "good"), badge("in trouble", "warn"), badge("down"), h("span", "dim", "A dot on a host is a worklet")), this.#frame);
+/** @type {(host: HostLine, isSquare: boolean) => View} */
+function hostLink({ name, state }, isSquare) {
+  const isWell = state.tone === "good";
+  const attributes = {
+    key: name,
+    class: `host ${state.tone}${isSquare ? " square" : ""}`,
+    href: `#/incidents?host=${name}`,
+    title: `${name}: ${state.text}`,
+    // A thousand stops for the Tab key would be a trap.
+    tabindex: isSquare ? -1 : undefined,
+    "data-host": name,
+  };
+  return h("a", attributes, !isSquare && [name, !isWell && h("span", "toned", state.text)]);
+}
 
-  /** @param {Host[]} hosts @param {Set<string>} troubled @param {Run[]} runs */
-  draw(hosts, troubled, runs) {
-    const key = grouping(hosts);
-    const groups = Map.groupBy(hosts, (host) => (key && host.labels[key] ? `${key}=${host.labels[key]}` : key ? "others" : "all"));
-    const one = (/** @type {Host} */ host) => {
-      const [tone, state] = !host.alive ? ["bad", "down"] : troubled.has(host.name) ? ["warn", "in trouble"] : host.draining ? ["plain", "draining"] : ["good", "up"];
-      const title = `${host.name} is ${state}, at ${host.address}`;
-      // A thousand stops for the Tab key would be a trap.
-      const tabindex = hosts.length > NAMED && tone === "good" ? -1 : null;
-      return h("a", { class: `host ${tone}`, href: `#/events?host=${host.name}`, title, tabindex, "data-host": host.name }, host.name, tone !== "good" && h("span", "toned", state));
-    };
-    this.#groups.classList.toggle("dense", hosts.length > NAMED);
-    show(this.#groups, [...groups].map(([name, members]) => h("div", "group", h("h3", "", `${name} · ${count(members.length, "host")}`), h("div", "hosts", members.map(one)))));
-    runs.forEach((run) => this.#follow(run));
-    for (const [id, { dot, walk }] of this.#walks) {
-      if (runs.every((run) => run.id !== id) && this.#walks.delete(id)) walk.then(() => dot.remove());
-    }
-    this.#isFirst = false;
-  }
+/**
+ * A hop takes milliseconds, so a run is walked again at a pace that can be seen. `shown` counts the stops that need no walk.
+ * @param {{run: RunLine, shown: number}} props
+ */
+function Traveller({ run, shown }) {
+  const first = run.stop_count - run.stops.length;
+  const [reached, setReached] = useState(shown);
+  const dot = useRef(/** @type {HTMLElement | null} */ (null));
+  const place = Math.min(Math.max(reached, first), run.stop_count);
+  const host = run.stops[Math.min(place - first, run.stops.length - 1)];
+  useEffect(() => {
+    const timer = place < run.stop_count ? setTimeout(() => setReached(place + 1), HOP) : undefined;
+    return () => clearTimeout(timer);
+  }, [place, run.stop_count]);
+  useLayoutEffect(() => {
+    const box = dot.current?.parentElement?.querySelector(`[data-host="${CSS.escape(host)}"]`);
+    if (!dot.current || !(box instanceof HTMLElement)) return;
+    dot.current.style.translate = `${box.offsetLeft + box.offsetWidth - 11}px ${box.offsetTop - 6}px`;
+  });
+  if (run.ended && place === run.stop_count) return null;
+  const title = `${run.name}: ${run.badge.text}, on ${host}`;
+  return h("a", { ref: dot, class: `traveller ${run.badge.tone}`, href: `#/runs/${run.id}`, title, "data-at": host });
+}
 
-  /** @param {string} host */
-  #place(host) {
-    const [box, frame] = [this.#groups.querySelector(`[data-host="${CSS.escape(host)}"]`)?.getBoundingClientRect(), this.#frame.getBoundingClientRect()];
-    return box ? `${box.right - frame.left - 11}px ${box.top - frame.top - 6}px` : "0 0";
-  }
-
-  /** A hop takes milliseconds, so a run is walked again at a pace that can be seen. @param {Run} run */
-  #follow(run) {
-    const stops = [run.origin, ...run.trail.map((hop) => hop.host), run.custodian].flatMap((host, index, all) => (host && host !== all[index - 1] ? [host] : []));
-    const known = this.#walks.get(run.id) ?? { shown: this.#isFirst ? stops.length : 0, dot: h("a", { href: `#/runs/${run.id}` }), walk: Promise.resolve() };
-    const [dot, last, fresh] = [known.dot, stops[stops.length - 1], stops.slice(known.shown).slice(-HOPS_SHOWN)];
-    const duration = matchMedia("(prefers-reduced-motion: reduce)").matches ? 0 : HOP;
-    Object.assign(dot, { className: `traveller ${toneOf(run.status)}`, title: `${run.name}: ${run.status}, on ${last}` });
-    const walk = async () => {
-      if (!dot.isConnected && (fresh.length > 0 || !run.ended)) this.#overlay.append(dot);
-      for (const host of fresh) {
-        const to = this.#place(host);
-        await dot.animate({ translate: [dot.style.translate || to, to] }, { duration, easing: "ease-in-out" }).finished;
-        [dot.style.translate, dot.dataset.at] = [to, host];
-      }
-      [dot.style.translate, dot.dataset.at] = [this.#place(last), last];
-      if (run.ended && dot.isConnected) await dot.animate({ opacity: 0 }, duration).finished.then(() => dot.remove());
-    };
-    this.#walks.set(run.id, { shown: stops.length, dot, walk: known.walk.then(walk) });
-  }
+/** @param {{hosts: HostLine[], activity: Activity | null}} props */
+export function FleetMap({ hosts, activity }) {
+  const [opened] = useState(Date.now());
+  const key = grouping(hosts);
+  const groups = Map.groupBy(hosts, ({ labels }) => (!key ? "all" : labels[key] ? `${key}=${labels[key]}` : "others"));
+  const unwell = hosts.filter((host) => host.state.tone !== "good").length;
+  const isSquare = (/** @type {HostLine} */ host) => (host.state.tone === "good" ? hosts.length : unwell) > NAMED;
+  const drawn = [...groups].map(([name, members]) => {
+    const links = members.map((host) => hostLink(host, isSquare(host)));
+    const title = h("h3", "", `${name} · ${count(members.length, "host")}`);
+    return h(
+      "div",
+      { key: name, class: "group" },
+      title,
+      h("div", hosts.length > NAMED ? "hosts dense" : "hosts", links),
+    );
+  });
+  const runs = new Map([...(activity?.latest ?? []), ...(activity?.unfinished ?? [])].map((run) => [run.id, run]));
+  const travellers = [...runs.values()].map((run) =>
+    mount(Traveller, { key: run.id, run, shown: Date.parse(run.launched) < opened ? run.stop_count : 0 }),
+  );
+  const legend = h(
+    "div",
+    "row",
+    badge({ text: "up", tone: "good" }),
+    badge({ text: "in trouble or not answering", tone: "warn" }),
+    badge({ text: "down or needs a person", tone: "bad" }),
+    h("span", "dim", "A dot on a host is a worklet"),
+  );
+  return card("Fleet", legend, h("div", "frame", h("div", "map", drawn), travellers));
 }

@@ -1,45 +1,91 @@
-// The name tree.
+// The name tree, or what a query finds in it.
 
-import { ask, keepFresh, Refusal, search } from "./api.js";
-import { h, show } from "./dom.js";
-import { badge, banner, empty, field, filters, prose } from "./parts.js";
+import { useState } from "preact/hooks";
+import { ask, search, usePolled } from "./api.js";
+import { h, mount } from "./dom.js";
+import { field, filters, input } from "./forms.js";
+import { badge, banner, loaded, prose, row, table } from "./parts.js";
 
-const SHOWN = 100;
+const SHOWN = 200;
+const EVERY = 3000;
+const OPEN_AT_FIRST = ["/hosts", "/services"];
+
+/** @type {(query: string) => Polled<{names: Named[], error: string | null}>} */
+const useNames = (query) =>
+  usePolled(
+    () => ask(`api/names?${search({ query })}`),
+    () => EVERY,
+  );
+
+/** @type {(entry: Named) => View} */
+const kind = (entry) =>
+  badge({ text: entry.down ? `${entry.kind}, down` : entry.kind, tone: entry.down || entry.error ? "bad" : "plain" });
 
 /** @type {(entry: Named) => Content} */
-const about = (entry) => [
-  entry.kind !== "directory" && [" ", badge(entry.down ? `${entry.kind}, down` : entry.kind, entry.down || entry.error ? "bad" : "plain")],
-  h("span", "dim", " ", [entry.target && `→ ${entry.target}`, entry.kind !== "host" && entry.host && `on ${entry.host}`, ...Object.entries(entry.attributes).map((it) => it.join("=")), entry.error].filter(Boolean).join(" · ")),
-];
+function attributes({ resident, attributes, error }) {
+  const pairs = Object.entries(attributes).map((pair) => pair.join("="));
+  return [[resident, ...pairs].join(" "), error && [" ", prose(error)]];
+}
 
-/** What lies under one name. A level is fetched when it is opened. @type {(path: string, open: Set<string>) => Promise<HTMLElement>} */
-async function level(path, open) {
-  /** @type {{names: Named[], error: string | null}} */
-  const { names, error } = await ask(`api/v1/names?${search({ query: path })}`);
-  const branch = async (/** @type {Named} */ entry) => {
-    const label = [h("strong", "", /[*[]/.test(path) && !path.endsWith("/*") ? entry.name : entry.name.split("/").at(-1)), about(entry)];
-    if (entry.kind !== "directory" && !(entry.kind === "host" && !entry.target)) return h("li", "", label);
-    const toggle = async (/** @type {Event} */ { target }) => {
-      if (!(target instanceof HTMLDetailsElement)) return;
-      if (!target.open) open.delete(entry.name);
-      else if (!open.has(entry.name) && open.add(entry.name)) target.append(await level(`${entry.name}/*`, open));
-      if (!target.open) target.querySelector("ul")?.remove();
-    };
-    const inner = open.has(entry.name) && (await level(`${entry.name}/*`, open));
-    return h("li", "", h("details", { id: entry.name, open: Boolean(inner), ontoggle: toggle }, h("summary", "", label), inner));
-  };
-  const more = names.length > SHOWN && h("li", "dim", `and ${names.length - SHOWN} more: narrow the query`);
-  return h("ul", "tree", await Promise.all(names.slice(0, SHOWN).map(branch)), more, names.length === 0 && h("li", "dim", path.endsWith("/*") ? "nothing here" : prose(error ?? "")));
+/** @type {(entry: Named) => string} */
+const keyOf = ({ name, target, host }) => `${name} ${target} ${host}`;
+
+/** @type {(names: Named[]) => Content} */
+const more = (names) => names.length > SHOWN && h("p", "dim", `and ${names.length - SHOWN} more: narrow the query`);
+
+/** What lies beneath a name is fetched while the name is open. @param {{entry: Named}} props */
+function Branch({ entry }) {
+  const [isOpen, setOpen] = useState(OPEN_AT_FIRST.includes(entry.name));
+  const place = [entry.target && `→ ${entry.target} `, entry.kind !== "host" && entry.host && `on ${entry.host} `];
+  const label = [
+    h("strong", "", entry.name.split("/").at(-1)),
+    entry.kind !== "directory" && [" ", kind(entry)],
+    h("span", "dim", " ", place, attributes(entry)),
+  ];
+  if (entry.kind !== "directory" && !(entry.kind === "host" && !entry.target)) return h("li", "", label);
+  const onToggle = (/** @type {ToggleEvent} */ event) => setOpen(event.newState === "open");
+  return h(
+    "li",
+    "",
+    h("details", { open: isOpen, onToggle }, h("summary", "", label), isOpen && mount(Level, { path: entry.name })),
+  );
+}
+
+/** @param {{path: string}} props @returns {Content} */
+function Level({ path }) {
+  return loaded(useNames(`${path}/*`), ({ names }) => {
+    const branches = names.slice(0, SHOWN).map((entry) => mount(Branch, { key: keyOf(entry), entry }));
+    return [h("ul", "tree", branches, names.length === 0 && h("li", "dim", "nothing here")), more(names)];
+  });
+}
+
+/** The same rows as `wvm ls`. @param {{query: string}} props */
+function Found({ query }) {
+  const nameRow = (/** @type {Named} */ entry) =>
+    row(keyOf(entry), [
+      [h("strong", "", entry.name), entry.target && ` → ${entry.target}`],
+      kind(entry),
+      entry.host,
+      h("span", "dim", attributes(entry)),
+    ]);
+  return loaded(useNames(query), ({ names, error }) =>
+    error
+      ? banner("warn", prose(error))
+      : h(
+          "div",
+          "card",
+          table(["Name", "Kind", "Host", "Attributes"], names.slice(0, SHOWN).map(nameRow)),
+          more(names),
+        ),
+  );
 }
 
 /** @param {Visit} visit */
-export async function namesPage({ main, query, signal }) {
-  const [wanted, tree, open] = [query.get("query"), h("div", "card", empty("Loading…", "")), new Set(["/hosts", "/services"])];
-  const box = field("Query", h("input", { name: "query", value: wanted, placeholder: "/services/*" }));
-  box.className = "grow";
-  show(main, h("h1", "", "Names"), filters("names", box), tree);
-  await keepFresh(signal, 3000, async () => show(tree, await level(wanted ?? "/*", open))).catch((error) => {
-    if (!(error instanceof Refusal) || error.status !== 400) throw error;
-    show(tree, banner("bad", prose(error.message)));
-  });
+export function NamesPage(visit) {
+  const query = visit.query.get("query")?.trim();
+  return [
+    h("h1", "", "Names"),
+    filters("names", h("div", "grow", field("Query", input("query", query, "/services/... or role=db")))),
+    query ? mount(Found, { query }) : h("div", "card", mount(Level, { path: "" })),
+  ];
 }

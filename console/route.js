@@ -1,39 +1,87 @@
 // Boxes and arrows: a run's route, and a host's operators.
 
-import { h, svg } from "./dom.js";
+import { h } from "./dom.js";
 import { clip } from "./parts.js";
 
-const [WIDTH, HEIGHT, ROW, LANE] = [230, 44, 66, 14];
+const WIDTH = 250;
+const TITLE = 30;
+const LINE = 15;
+const GAP = 22;
+const LANE = 14;
+const LABELS = 140;
 const MOST = 200;
 
-/** One box under another. An arrow to the next goes straight down, and any other round the side. @type {(label: string, all: Box[]) => HTMLElement} */
+/** @typedef {{top: number, bottom: number}} Extent */
+
+/** @type {(from: Extent, to: Extent, label: string) => Content} */
+function straightArrow(from, to, label) {
+  const x = 24;
+  return [
+    h("path", { class: "edge", d: `M${x} ${from.bottom}V${to.top - 5}` }),
+    h("path", { class: "head", d: `M${x} ${to.top}l-4 -7h8z` }),
+    label && h("text", { class: "dim", x: x + 10, y: to.top - 7 }, clip(label, 30), h("title", {}, label)),
+  ];
+}
+
+/** @type {(from: Extent, to: Extent, edge: Edge, lane: number) => Content} */
+function sideArrow(from, to, { label, is_detour }, lane) {
+  const x = WIDTH + LANE * (lane + 1.5);
+  const start = from.bottom - 10;
+  const end = to.top + 10;
+  return [
+    h("path", { class: is_detour ? "edge detour" : "edge", d: `M${WIDTH} ${start}H${x}V${end}H${WIDTH + 5}` }),
+    h("path", { class: "head", d: `M${WIDTH} ${end}l7 -4v8z` }),
+    label &&
+      h("text", { class: "dim", x: x + 6, y: start + (end > start ? 14 : -6) }, clip(label, 22), h("title", {}, label)),
+  ];
+}
+
+/** @type {(box: Box, extent: Extent) => View} */
+function drawBox({ title, lines, tone }, { top, bottom }) {
+  return h(
+    "g",
+    { class: tone, transform: `translate(0 ${top})`, "data-box": title },
+    h("title", {}, [title, ...lines.map((line) => line.text)].join("\n")),
+    h("rect", { class: "box", width: WIDTH, height: bottom - top, rx: 8 }),
+    h("text", { x: 12, y: 20, "font-weight": 600 }, clip(title, 28)),
+    lines.map((line, index) =>
+      h("text", { class: `note ${line.tone}`, x: 12, y: 20 + LINE * (index + 1) }, clip(line.text, 40)),
+    ),
+  );
+}
+
+/** One box under another. An arrow to the next goes straight down, and any other round the side. @type {(label: string, all: Box[]) => View} */
 export function diagram(label, all) {
   const boxes = all.slice(0, MOST);
-  /** The last row that each lane is taken to. @type {number[]} */
+  /** @type {Extent[]} */
+  const extents = [];
+  for (const box of boxes) {
+    const top = (extents.at(-1)?.bottom ?? -GAP) + GAP;
+    extents.push({ top, bottom: top + TITLE + LINE * box.lines.length });
+  }
+  const edges = boxes.flatMap((box, from) =>
+    box.edges.filter(({ to }) => to < boxes.length).map((edge) => ({ from, ...edge })),
+  );
+  edges.sort((a, b) => Math.min(a.from, a.to) - Math.min(b.from, b.to));
+  const isStraight = (/** @type {Edge & {from: number}} */ edge) => edge.to === edge.from + 1 && !edge.is_detour;
+
+  /** The last box that each lane is taken to. @type {number[]} */
   const lanes = [];
-  const arrows = boxes.flatMap((box, from) => box.edges.filter(({ to }) => to < boxes.length).map((edge) => ({ from, ...edge })));
-  const drawn = arrows.sort((a, b) => Math.min(a.from, a.to) - Math.min(b.from, b.to)).map(({ from, to, label: text, is_detour }) => {
-    const [style, title] = [`edge${is_detour ? " detour" : ""}`, text && svg("title", {}, text)];
-    if (to === from + 1 && !is_detour) {
-      const [x, y] = [24, to * ROW];
-      const words = text && svg("text", { class: "dim", x: x + 10, y: y - 7 }, clip(text, 30), title);
-      return [svg("path", { class: style, d: `M${x} ${from * ROW + HEIGHT}V${y - 5}` }), svg("path", { class: "head", d: `M${x} ${y}l-4 -7h8z` }), words];
-    }
-    const free = lanes.findIndex((until) => until < Math.min(from, to));
+  const arrows = edges.map((edge) => {
+    if (isStraight(edge)) return straightArrow(extents[edge.from], extents[edge.to], edge.label);
+    const free = lanes.findIndex((until) => until < Math.min(edge.from, edge.to));
     const lane = free < 0 ? lanes.length : free;
-    lanes[lane] = Math.max(from, to);
-    const [x, start, end] = [WIDTH + LANE * (lane + 1.5), from * ROW + HEIGHT * 0.7, to * ROW + HEIGHT * 0.3];
-    const words = text && svg("text", { class: "dim", x: x + 6, y: start + (to > from ? 14 : -6) }, clip(text, 22), svg("title", {}, text));
-    return [svg("path", { class: style, d: `M${WIDTH} ${start}H${x}V${end}H${WIDTH + 5}` }, title), svg("path", { class: "head", d: `M${WIDTH} ${end}l7 -4v8z` }), words];
+    lanes[lane] = Math.max(edge.from, edge.to);
+    return sideArrow(extents[edge.from], extents[edge.to], edge, lane);
   });
-  const box = (/** @type {Box} */ { title, note, tone }, /** @type {number} */ index) =>
-    svg("g", { class: tone, transform: `translate(0 ${index * ROW})` },
-      svg("title", {}, `${title}\n${note}`),
-      svg("rect", { class: "box", width: WIDTH, height: HEIGHT, rx: 8 }),
-      svg("text", { x: 12, y: note ? 19 : 27, "font-weight": 600 }, clip(title, 26)),
-      svg("text", { class: "dim", x: 12, y: 35 }, clip(note, 36)));
-  const hasWords = arrows.some((it) => it.label && (it.is_detour || it.to !== it.from + 1));
-  const [width, height] = [WIDTH + LANE * (lanes.length + 1) + (hasWords ? 140 : 0) + 2, boxes.length * ROW - (ROW - HEIGHT) + 2];
-  const picture = svg("svg", { width, height, viewBox: `-1 -1 ${width} ${height}`, role: "img", "aria-label": label }, drawn, boxes.map(box));
+  const hasLabels = edges.some((edge) => edge.label && !isStraight(edge));
+  const width = WIDTH + LANE * (lanes.length + 1) + (hasLabels ? LABELS : 0) + 2;
+  const height = (extents.at(-1)?.bottom ?? 0) + 2;
+  const picture = h(
+    "svg",
+    { width, height, viewBox: `-1 -1 ${width} ${height}`, role: "img", "aria-label": label },
+    arrows,
+    boxes.map((box, index) => drawBox(box, extents[index])),
+  );
   return h("div", "scroll", picture, all.length > MOST && h("p", "dim", `and ${all.length - MOST} more`));
 }

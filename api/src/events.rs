@@ -50,7 +50,8 @@ pub async fn list(node: Shared, Extension(caller): Extension<Caller>, uri: Uri) 
     let wanted: EventQuery = query(&uri)?;
     check_host(&node, wanted.host.as_ref())?;
     let mut events = events_here(&node, &caller.identity, &wanted).await?;
-    let others = node.peers().gather(peer::EVENTS.json(&ForOperator::new(&caller.identity, &wanted)), QUESTION).await;
+    let question = peer::EVENTS.json(&ForOperator::new(&caller.identity, &wanted));
+    let others = node.peers().gather_from(|member| wanted.is_for(&member.identity.name), question, QUESTION).await;
     events.extend(others.answers.into_values().flatten());
     Ok(Json(Events { events: latest(events, &wanted), unreachable: others.unreachable }))
 }

@@ -4,8 +4,8 @@ use axum::{Extension, Json, body::Body};
 use base64::{Engine as _, prelude::BASE64_URL_SAFE_NO_PAD};
 use http::{StatusCode, Uri};
 use tracing::info;
-use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES};
-use wvm_protocol::{Hosts, Invite, Invited, Join, Joined, Renewed, peer::Daemon};
+use wvm_fleet::{Authority, Enrolment, GOSSIP_BYTES, Member};
+use wvm_protocol::{Host, Hosts, Invite, Invited, Join, Joined, Renewed, peer::Daemon};
 use wvm_store::{Conflict, Write};
 use wvm_types::{Digest, Signed, Span, Time, limits};
 
@@ -17,7 +17,12 @@ const PEERS_GIVEN: usize = 8;
 const SMALL_BODY: usize = 16 * limits::KIB;
 
 pub async fn hosts(node: Shared) -> Json<Hosts> {
-    Json(Hosts { hosts: node.members().table().all().into_iter().map(Into::into).collect() })
+    let table = node.members().table();
+    let host = |member: Member| {
+        let is_suspect = table.is_suspect(&member.identity.name);
+        Host::new(member, is_suspect)
+    };
+    Json(Hosts { hosts: table.all().into_iter().map(host).collect() })
 }
 
 fn authority(settings: &Settings) -> Result<&Authority> {

@@ -115,7 +115,11 @@ fn check_host(node: &Node, host: Option<&Name>) -> Result<()> {
 }
 
 fn query<T: DeserializeOwned>(uri: &http::Uri) -> Result<T> {
-    axum::extract::Query::try_from_uri(uri).map(|query| query.0).map_err(Error::bad)
+    axum::extract::Query::try_from_uri(uri).map(|query| query.0).map_err(|rejection| {
+        // The rejection itself begins with words about its parser. Its source names the key and the mistake.
+        let mistake = std::error::Error::source(&rejection).map_or(rejection.to_string(), ToString::to_string);
+        Error::bad(format!("the query is wrong at {mistake}"))
+    })
 }
 
 /// Work that commits and then acts must not stop half way because its caller has gone.

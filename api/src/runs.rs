@@ -44,7 +44,8 @@ pub async fn status(node: Shared, Path(id): Path<String>, uri: Uri) -> Result<Js
 }
 
 pub async fn list(node: Shared, uri: Uri) -> Result<Json<Runs>> {
-    Ok(Json(node.runs().page(&query(&uri)?, |found| Some(found.report(false))).await?))
+    let wanted: PageQuery = query(&uri)?;
+    Ok(Json(node.runs().page(&wanted, |found| Some(found.report(false)).filter(|run| wanted.matches(run))).await?))
 }
 
 pub async fn cancel_everywhere(node: Shared, body: Body) -> Result<Json<Ordered>> {

@@ -1,6 +1,9 @@
 //! The table of hosts that this one knows of. It is a hint for routing and never a permission.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+};
 
 use parking_lot::RwLock;
 use tokio::sync::watch;
@@ -14,12 +17,14 @@ const CHECKSUM: usize = 4;
 pub struct Membership {
     revocations: Arc<Revocations>,
     members: RwLock<BTreeMap<Name, Member>>,
+    /// The members that have missed a probe, and are not yet taken to be down. It is for people, and routes nothing.
+    suspects: RwLock<BTreeSet<Name>>,
     changes: watch::Sender<()>,
 }
 
 impl Membership {
     pub fn new(revocations: Arc<Revocations>) -> Self {
-        Self { revocations, members: RwLock::default(), changes: watch::Sender::default() }
+        Self { revocations, members: RwLock::default(), suspects: RwLock::default(), changes: watch::Sender::default() }
     }
 
     pub fn drop_revoked(&self) {
@@ -52,6 +57,14 @@ impl Membership {
         let mut at_address = members.values().filter(|member| host_of(&member.address) == host);
         let only_one_there = at_address.next().filter(|_| at_address.next().is_none());
         named(host).or_else(|| named(host.split('.').next()?)).or(only_one_there.map(|it| it.identity.name.clone()))
+    }
+
+    pub fn is_suspect(&self, name: &Name) -> bool {
+        self.suspects.read().contains(name)
+    }
+
+    pub(crate) fn set_suspects(&self, suspects: BTreeSet<Name>) {
+        *self.suspects.write() = suspects;
     }
 
     pub fn count(&self) -> usize {

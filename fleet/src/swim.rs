@@ -136,6 +136,8 @@ impl Swim {
             self.seek_pause = self.seek_pause.mul_f32(1.3).min(SEEK_JOINED);
         } else if let Some(Reverse((_, timer))) = self.timers.pop() {
             report(self.foca.handle_timer(timer, &mut self.runtime));
+            let suspects = self.foca.iter_members().filter(|member| member.state() == State::Suspect);
+            self.table.set_suspects(suspects.map(|member| member.id().name.clone()).collect());
         }
         self.flush();
     }

@@ -41,6 +41,19 @@ pub struct Incident {
     pub left_out: usize,
 }
 
+impl Incident {
+    /// How it stands, in words that fit after "it is".
+    pub fn state(&self) -> &'static str {
+        match self.closed {
+            _ if self.needs_person => "in need of a person",
+            None if self.timeline.iter().any(|entry| entry.kind == EntryKind::Acknowledged) => "open, and acknowledged",
+            None => "open",
+            Some(_) if self.repaired_alone => "repaired",
+            Some(_) => "closed",
+        }
+    }
+}
+
 /// The parts of one incident, by their authors. An author is one incarnation of a host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Record {

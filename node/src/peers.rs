@@ -83,10 +83,20 @@ impl Peers {
         A::decode(reply.body).map_err(|why| format!("its answer cannot be read: {why}"))
     }
 
-    /// Asks every other member. Those believed down are asked too, since they may have just come back.
     pub async fn ask_all<A: Answer>(&self, request: Request<A>, limit: Duration) -> BTreeMap<Name, Result<A, String>> {
-        let others = self.members.all().into_iter().filter(|member| member.identity.name != self.name);
-        let answers = stream::iter(others.collect::<Vec<_>>()).map(|member| {
+        self.ask_each(|_| true, request, limit).await
+    }
+
+    /// Asks each other member that is chosen. Those believed down are asked too, since they may have just come back.
+    async fn ask_each<A: Answer>(
+        &self,
+        is_chosen: impl Fn(&Member) -> bool,
+        request: Request<A>,
+        limit: Duration,
+    ) -> BTreeMap<Name, Result<A, String>> {
+        let mut others = self.members.all();
+        others.retain(|member| member.identity.name != self.name && is_chosen(member));
+        let answers = stream::iter(others).map(|member| {
             let host = member.identity.name.clone();
             let request = request.clone();
             async move {
@@ -101,8 +111,17 @@ impl Peers {
     }
 
     pub async fn gather<A: Answer>(&self, request: Request<A>, limit: Duration) -> Gathered<A> {
+        self.gather_from(|_| true, request, limit).await
+    }
+
+    pub async fn gather_from<A: Answer>(
+        &self,
+        is_chosen: impl Fn(&Member) -> bool,
+        request: Request<A>,
+        limit: Duration,
+    ) -> Gathered<A> {
         let mut gathered = Gathered { answers: BTreeMap::new(), unreachable: Vec::new() };
-        for (host, answer) in self.ask_all(request, limit).await {
+        for (host, answer) in self.ask_each(is_chosen, request, limit).await {
             match answer {
                 Ok(answer) => drop(gathered.answers.insert(host, answer)),
                 Err(_) => gathered.unreachable.push(host),

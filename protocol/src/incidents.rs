@@ -1,6 +1,6 @@
 //! The JSON of the routes for incidents.
 
-use std::{fmt, str::FromStr};
+use std::{collections::BTreeSet, fmt, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -22,6 +22,9 @@ pub struct IncidentQuery {
     pub host: Option<Name>,
     pub before: Option<IncidentCursor>,
     pub limit: Option<usize>,
+    /// Asks no other host whether it answers. `unreachable` then has the hosts that are known to be down.
+    #[serde(default)]
+    pub local: bool,
 }
 
 impl IncidentQuery {
@@ -47,6 +50,8 @@ pub struct IncidentSummary {
     pub count: usize,
     pub open: usize,
     pub needing_person: usize,
+    /// The hosts that the open ones concern.
+    pub hosts: BTreeSet<Name>,
     pub repaired_alone: usize,
     /// How long those took.
     pub median_ms_to_repair: Option<i64>,

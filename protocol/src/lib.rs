@@ -119,6 +119,9 @@ pub struct Host {
     pub name: Name,
     pub address: String,
     pub alive: bool,
+    /// Whether it has missed a probe. Unless it answers soon, it is then taken to be down.
+    #[serde(default)]
+    pub suspect: bool,
     pub draining: bool,
     /// Whether it has the CA's key.
     pub enrols: bool,
@@ -127,13 +130,14 @@ pub struct Host {
     pub certificate_expires: Time,
 }
 
-impl From<Member> for Host {
-    fn from(Member { identity, address, alive, flags, .. }: Member) -> Self {
+impl Host {
+    pub fn new(Member { identity, address, alive, flags, .. }: Member, is_suspect: bool) -> Self {
         let (name, labels) = (identity.name.clone(), identity.labels.clone());
         Self {
             name,
             address,
             alive,
+            suspect: alive && is_suspect,
             labels,
             interest: flags.interest.to_vec(),
             draining: flags.draining,

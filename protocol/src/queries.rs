@@ -1,15 +1,19 @@
 //! The queries of routes.
 
+use std::{fmt, str::FromStr};
+
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_types::{Digest, Name, Query, RunId, Span, Time, limits};
+use wvm_types::{Digest, Name, Query, RunId, Span, Time, limits, text::join};
+use wvm_worklet::{Report, Status};
 
 use crate::Cursor;
 
 /// How many items a list has, unless its query says.
 pub(crate) const DEFAULT_LIMIT: usize = 100;
 
-#[derive(Default, Serialize, Deserialize, JsonSchema)]
+/// Which runs to list. A page may have fewer than its limit and still have a `next`.
+#[derive(Clone, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PageQuery {
     pub name: Option<Name>,
@@ -18,9 +22,53 @@ pub struct PageQuery {
     /// Only those that have not ended.
     #[serde(default)]
     pub unfinished: bool,
+    /// Only those with this in their worklet's name.
+    pub name_part: Option<String>,
+    pub status: Option<Statuses>,
+    /// Only those that have had a step on this host, or are there now.
+    pub host: Option<Name>,
+    /// Only those that were launched at this time or later.
+    pub since: Option<Time>,
 }
 
+#[derive(Clone)]
+pub struct Statuses(pub Vec<Status>);
+
+impl FromStr for Statuses {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.split(',').map(str::parse).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl fmt::Display for Statuses {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&join(&self.0, ","))
+    }
+}
+
+wvm_types::serde_as_text!(Statuses, "statuses with commas between them, such as failed,undo-failed");
+
 impl PageQuery {
+    pub fn matches(&self, run: &Report) -> bool {
+        let mut hosts = run.trail.iter().map(|entry| &entry.host).chain([&run.custodian]).flatten();
+        self.name_part.as_ref().is_none_or(|part| run.name.as_str().contains(part))
+            && self.status.as_ref().is_none_or(|Statuses(wanted)| wanted.contains(&run.status))
+            && self.host.as_ref().is_none_or(|wanted| hosts.any(|host| host == wanted))
+            && self.since.is_none_or(|since| since <= run.launched)
+    }
+
+    /// Whether it has a filter that a host of release 0.1 would refuse.
+    pub fn has_new_filters(&self) -> bool {
+        self.name_part.is_some() || self.status.is_some() || self.host.is_some() || self.since.is_some()
+    }
+
+    /// The same query without those filters.
+    pub fn as_released(&self) -> Self {
+        Self { name_part: None, status: None, host: None, since: None, ..self.clone() }
+    }
+
     pub fn count(&self) -> usize {
         self.limit.unwrap_or(DEFAULT_LIMIT).clamp(1, limits::PAGE)
     }

@@ -47,7 +47,7 @@ pub use self::{
         losses::Loss,
         members::MemberRow,
         outbox::{Movement, OutboxChange},
-        runs::{RunSummary, RunUpdate, Unfinished},
+        runs::{Ended, RunFilter, RunSummary, RunUpdate, Unfinished},
         tuples::{DELETIONS_KEPT, MirrorProgress, TupleChange, TupleStore, TupleWrite},
     },
 };

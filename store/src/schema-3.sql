@@ -26,6 +26,11 @@ ALTER TABLE custody ADD COLUMN set_back INTEGER NOT NULL DEFAULT 0;
 ALTER TABLE runs ADD COLUMN unended_origin TEXT;
 CREATE INDEX unended_runs ON runs (unended_origin, over) WHERE unended_origin IS NOT NULL;
 
+-- How a run ended and the hosts that it had a step on, for lists. `hosts` has a comma on each side of each name. A run that
+-- has not ended has neither, nor has a row of an earlier version.
+ALTER TABLE runs ADD COLUMN status TEXT;
+ALTER TABLE runs ADD COLUMN hosts TEXT;
+
 -- The one row about the journal itself. `id` is the host's incarnation.
 -- `clock_steps` is the sum of the steps of this host's clock, in milliseconds.
 CREATE TABLE journal (

@@ -4,6 +4,7 @@
 //! each part, and `docs/reliability.md` the trials.
 
 mod authoring;
+mod console;
 mod events;
 mod floor;
 mod incidents;
@@ -56,6 +57,7 @@ enum Part {
     Authoring,
     Gauges,
     Incidents,
+    Console,
     Residents,
     Schemas,
     // The trials.
@@ -84,6 +86,7 @@ impl Part {
                 Ok(json!({"graph": events::graph()?, "log": log.await?, "idle_logs": idle.await?}))
             }
             Self::Incidents => Box::pin(incidents::measure()).await,
+            Self::Console => on_a_fleet(3, "", console::measure).await,
             Self::Residents => Ok(json!({
                 "moving": on_a_fleet(2, "", async |it| residents::moving(it).await).await?,
                 "names": on_a_fleet(10, "", async |it| residents::names(it).await).await?,

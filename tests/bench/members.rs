@@ -29,19 +29,23 @@ impl Document for MemberRecord {
     const SIGNED_BY: Kind = Kind::Host;
 }
 
-/// The first host remembers them all, and the second has to learn of them. None answers, so they go down one by one.
-pub async fn measure(fleet: &mut Fleet) -> Result<Value> {
-    fleet.stop().await?;
+/// Has the first host, which is not running, remember as many absent members as make the fleet this large.
+pub fn add_absent(fleet: &Fleet, size: usize) -> Result<()> {
     let (authority, mut journal) = (fleet.authority()?, Connection::open(fleet.dir.join("host-1/state/journal.db"))?);
     let (record, rows) =
         (MemberRecord { address: fleet.hosts[0].address.clone(), generation: 1 }, journal.transaction()?);
-    for name in (fleet.hosts.len()..MEMBERS).map(|number| format!("absent-{number}")) {
+    for name in (fleet.hosts.len()..size).map(|number| format!("absent-{number}")) {
         let host = Enrolment::host(name.parse().map_err(Error::msg)?, Labels::new());
         let signed = authority.enrol(&host, new_key(), clock::now())?.signer.sign(&record);
-        rows.execute("INSERT INTO members VALUES (?, ?, 1)", [name, serde_json::to_string(&signed)?])?;
+        rows.execute("INSERT INTO members VALUES (?, ?, 1, NULL)", [name, serde_json::to_string(&signed)?])?;
     }
-    rows.commit()?;
+    Ok(rows.commit()?)
+}
 
+/// The first host remembers them all, and the second has to learn of them. None answers, so they go down one by one.
+pub async fn measure(fleet: &mut Fleet) -> Result<Value> {
+    fleet.stop().await?;
+    add_absent(fleet, MEMBERS)?;
     let (start, operator) = (Instant::now(), Operator::open(&fleet.home())?);
     restart(fleet, |_| Ok(Command::new(WVM))).await?;
     operator.only_via(&fleet.hosts[1].address).await?;

@@ -42,16 +42,16 @@ pub async fn fan(fleet: &Fleet) -> Result<Value> {
 }
 
 /// Copies the rows that the last tour left on a host, under new ids.
-fn lengthen(host: &Path) -> Result<()> {
+pub fn lengthen(host: &Path, count: u32) -> Result<()> {
     Ok(Connection::open(host.join("state/journal.db"))?.execute_batch(&format!(
         "PRAGMA cache_size = -1000000; PRAGMA journal_mode = OFF; BEGIN;
          CREATE TEMP TABLE last AS SELECT * FROM runs JOIN news ON id = run ORDER BY launched DESC LIMIT 1;
          CREATE TEMP TABLE keys AS SELECT * FROM once ORDER BY keep_until DESC
              LIMIT (SELECT count(*) FROM once) / (SELECT count(*) FROM runs);
-         CREATE TEMP TABLE ids AS WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {FINISHED})
+         CREATE TEMP TABLE ids AS WITH RECURSIVE up(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {count})
              SELECT n, lower(hex(randomblob(10))) AS new FROM up;
-         INSERT INTO runs SELECT new, name, launched - {FINISHED} + n, rank, over, unended_origin FROM last, ids;
-         INSERT INTO news SELECT new, situation, envelope FROM last, ids;
+         INSERT INTO runs SELECT new, name, launched - {count} + n, rank, over, unended_origin, status, hosts FROM last, ids;
+         INSERT INTO news SELECT new, situation, envelope, NULL FROM last, ids;
          INSERT INTO once SELECT iif(key LIKE 'delivery/%', substr(key, 1, length(key) - 20) || new, replace(key, id, new)),
              answer, keep_until FROM last, keys, ids WHERE true ON CONFLICT DO NOTHING;
          COMMIT"
@@ -61,7 +61,7 @@ fn lengthen(host: &Path) -> Result<()> {
 /// The tour before and after each journal is given a million finished runs, and the start with those.
 pub async fn history(fleet: &mut Fleet) -> Result<Value> {
     let empty = tours(fleet).await?;
-    restart(fleet, |host| lengthen(host).map(|()| Command::new(WVM))).await?;
+    restart(fleet, |host| lengthen(host, FINISHED).map(|()| Command::new(WVM))).await?;
     tokio::time::sleep(QUIET).await;
     let (full, mut start) = (tours(fleet).await?, None);
     restart(fleet, |_| Ok((Command::new(WVM), start.get_or_insert_with(Instant::now)).0)).await?;

@@ -151,7 +151,8 @@ fn a_failover_completes_or_says_what_remains_whichever_step_its_host_dies_at() {
         site.reset();
         let id = site.launch(Some(step));
         // Until another host has heard that the step before has ended, a takeover must take its end for unknown.
-        let told = format!("SELECT count(*) FROM news WHERE run = '{id}' AND situation ->> 'waiting_for' LIKE '%never%'");
+        let told =
+            format!("SELECT count(*) FROM news WHERE run = '{id}' AND situation ->> 'waiting_for' LIKE '%never%'");
         wait_for("the origin to hear of the wait", || site.fleet.count("ops-3", &told) == Some(1));
         site.fleet.kill(host);
         assert_eq!(site.judge(&site.fleet.finish(&id)), expected, "before {step}");

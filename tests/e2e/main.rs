@@ -5,7 +5,6 @@
 mod adapters;
 mod approvals;
 mod authoring;
-mod browser;
 mod chaos;
 mod children;
 mod clock_steps;

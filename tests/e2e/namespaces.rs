@@ -56,3 +56,24 @@ impl Namespace {
         format!("/proc/{}/root{}", self.pid(), path.display()).into()
     }
 }
+
+/// The address of a host of [`network`].
+pub fn address(host: usize) -> String {
+    format!("192.0.2.{}", host + 1)
+}
+
+/// A namespace for each host, on a bridge in one that this thread is then in. Rules in the chain `chaos input` cut it off.
+pub fn network(hosts: usize) -> Option<(Namespace, Vec<Namespace>)> {
+    let (hub, _, _) = (Namespace::new("--net")?, program(&["nft"])?, program(&["ip"])?);
+    hub.shell("ip link set lo up; ip link add fleet up type bridge; ip address add 192.0.2.100/24 dev fleet");
+    let plug = |host: usize| {
+        let net = Namespace::new("--net")?;
+        hub.shell(&format!("ip link add to{host} up master fleet type veth peer name wire netns {}", net.pid()));
+        net.shell(&format!("ip link set lo up; ip link set wire up; ip address add {}/24 dev wire", address(host)));
+        net.shell("nft 'add table chaos; add chain chaos input { type filter hook input priority 0; }'");
+        Some(net)
+    };
+    let nets = (0..hosts).map(plug).collect::<Option<_>>()?;
+    hub.enter();
+    Some((hub, nets))
+}

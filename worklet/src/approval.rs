@@ -7,10 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{
     Digest, Document, Identity, Kind, Name, Object, Outcome, Power, RunId, Signed, Span, Time, is_default, limits,
-    text::join,
+    text::{clip, join},
 };
 
 use crate::{ControlStep, Params, Record, Run, Verifier};
+
+/// How much of each answer so far a run shows while it waits for more.
+const ANSWER_SHOWN: usize = 300;
 
 /// A `[step.approval]` table.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -59,6 +62,14 @@ pub(crate) enum Tally {
 }
 
 impl Approval {
+    /// Refuses an operator who may not decide this at all.
+    pub fn check_role(&self, operator: &Identity) -> Result<(), String> {
+        match operator.roles.contains(&self.role) {
+            true => Ok(()),
+            false => Err(format!("deciding this takes the role `{}`, which {operator} lacks", self.role)),
+        }
+    }
+
     pub fn quorum(&self) -> usize {
         self.quorum.map_or(1, |quorum| quorum.get() as usize)
     }
@@ -91,9 +102,7 @@ impl Verifier {
             .ok_or("the run is not waiting for this decision")?;
         // The date is the operator's own word, so it must also be one at which the run could have been waiting.
         signer.valid_at(decision.at.max(run.launched)).map_err(|why| why.to_string())?;
-        if !signer.roles.contains(&approval.role) {
-            return Err(format!("deciding this takes the role `{}`, which {signer} lacks", approval.role));
-        }
+        approval.check_role(&signer)?;
         if decision.approve && approval.second_person && signer.name == run.signer.name {
             return Err(format!("{signer} signed this run, and it asks for a second person"));
         }
@@ -123,15 +132,22 @@ impl Verifier {
             return Tally::Approved(most.iter().map(|(_, signed)| (*signed).clone()).collect(), output);
         }
         let asked: Vec<&String> = approval.input.names().collect();
+        let so_far = valid.iter().map(|((decision, signer), _)| {
+            let answers = decision.input.iter().map(|(name, value)| format!("{name} = {value}"));
+            match asked.is_empty() {
+                true => signer.name.to_string(),
+                false => format!("{} answered {}", signer.name, clip(&join(answers, " and "), ANSWER_SHOWN)),
+            }
+        });
         let parts = [
-            Some(if asked.is_empty() { "approval".into() } else { format!("an answer ({})", join(asked, ", ")) }),
+            Some(if asked.is_empty() { "approval".into() } else { format!("an answer ({})", join(&asked, ", ")) }),
             Some(format!(
                 " by {} with the role `{}`",
                 if approval.quorum() == 1 { "someone".into() } else { approval.quorum().to_string() },
                 approval.role
             )),
             approval.second_person.then(|| format!(", other than {}", run.signer.name)),
-            (!names.is_empty()).then(|| format!(" (so far {})", join(&names, ", "))),
+            (!valid.is_empty()).then(|| format!(" (so far {})", join(so_far, ", "))),
             approval.message.as_ref().map(|message| format!(": {message}")),
         ];
         Tally::Open(parts.into_iter().flatten().collect())

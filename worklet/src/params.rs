@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use indexmap::IndexMap;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -12,34 +13,36 @@ use wvm_types::{
 
 use crate::plan::check_identifier;
 
+/// In the order in which they are declared.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(transparent)]
-pub struct Params(BTreeMap<String, Param>);
+pub struct Params(#[schemars(with = "BTreeMap<String, Param>")] IndexMap<String, Param>);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table such as { type = \"string\", default = \"nginx\" }")]
-struct Param {
+pub struct Param {
     #[serde(rename = "type")]
-    kind: Type,
+    pub kind: ParamType,
     #[serde(skip_serializing_if = "is_default")]
-    description: Option<String>,
+    pub description: Option<String>,
     #[serde(skip_serializing_if = "is_default")]
-    default: Option<Value>,
+    pub default: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
-    one_of: Option<Vec<Value>>,
+    pub one_of: Option<Vec<Value>>,
     #[serde(skip_serializing_if = "is_default")]
-    pattern: Option<Pattern>,
+    pub pattern: Option<Pattern>,
     #[serde(skip_serializing_if = "is_default")]
-    min: Option<f64>,
+    pub min: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
-    max: Option<f64>,
+    pub max: Option<f64>,
     #[serde(skip_serializing_if = "is_default")]
-    within: Option<Selector>,
+    pub within: Option<Selector>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
-enum Type {
+#[schemars(rename = "Type")]
+pub enum ParamType {
     String,
     #[serde(alias = "integer")]
     Int,
@@ -54,22 +57,22 @@ impl Param {
     /// The value in this parameter's type. Text is converted, since command lines and alert labels are text.
     fn accept(&self, given: &Value) -> Result<Value, String> {
         let value = match (self.kind, given) {
-            (Type::Int | Type::Float | Type::Bool, Value::String(text)) => {
+            (ParamType::Int | ParamType::Float | ParamType::Bool, Value::String(text)) => {
                 text.parse().unwrap_or_else(|_| given.clone())
             }
-            (Type::String, Value::Number(_) | Value::Bool(_)) => given.to_string().into(),
+            (ParamType::String, Value::Number(_) | Value::Bool(_)) => given.to_string().into(),
             _ => given.clone(),
         };
         let shown = clip(&given.to_string(), 80);
         let value = match (self.kind, &value) {
-            (Type::Float, Value::Number(number)) => number.as_f64().into(),
-            (Type::Int, Value::Number(number)) if number.is_i64() => value,
-            (Type::String, Value::String(_)) | (Type::Bool, Value::Bool(_)) => value,
-            (Type::Host, Value::String(text)) => Name::of_host(text)?.as_str().into(),
-            (Type::Int, _) => return Err(format!("{shown} is not a whole number")),
-            (Type::Float, _) => return Err(format!("{shown} is not a number")),
-            (Type::Bool, _) => return Err(format!("{shown} is neither true nor false")),
-            (Type::String | Type::Host, _) => return Err(format!("{shown} is not a string")),
+            (ParamType::Float, Value::Number(number)) => number.as_f64().into(),
+            (ParamType::Int, Value::Number(number)) if number.is_i64() => value,
+            (ParamType::String, Value::String(_)) | (ParamType::Bool, Value::Bool(_)) => value,
+            (ParamType::Host, Value::String(text)) => Name::of_host(text)?.as_str().into(),
+            (ParamType::Int, _) => return Err(format!("{shown} is not a whole number")),
+            (ParamType::Float, _) => return Err(format!("{shown} is not a number")),
+            (ParamType::Bool, _) => return Err(format!("{shown} is neither true nor false")),
+            (ParamType::String | ParamType::Host, _) => return Err(format!("{shown} is not a string")),
         };
         let same = |choice: &Value| *choice == value || choice.is_number() && choice.as_f64() == value.as_f64();
         if let Some(choices) = self.one_of.as_ref().filter(|choices| !choices.iter().any(same)) {
@@ -93,17 +96,23 @@ impl Params {
         self.0.keys()
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&String, &Param)> {
+        self.0.iter()
+    }
+
     pub(crate) fn check_declarations(&self, table: &str, problems: &mut Problems) {
         for (name, param) in &self.0 {
             let path = format!("{table}/{name}");
             problems.take(&path, check_identifier(name));
-            let (textual, numeric) =
-                (matches!(param.kind, Type::String | Type::Host), matches!(param.kind, Type::Int | Type::Float));
+            let (textual, numeric) = (
+                matches!(param.kind, ParamType::String | ParamType::Host),
+                matches!(param.kind, ParamType::Int | ParamType::Float),
+            );
             for (key, misplaced, types) in [
                 ("pattern", param.pattern.is_some() && !textual, "`string` and `host`"),
                 ("min", param.min.is_some() && !numeric, "`int` and `float`"),
                 ("max", param.max.is_some() && !numeric, "`int` and `float`"),
-                ("within", param.within.is_some() && param.kind != Type::Host, "`host`"),
+                ("within", param.within.is_some() && param.kind != ParamType::Host, "`host`"),
             ] {
                 if misplaced {
                     problems.add(format!("{path}/{key}"), format!("`{key}` only bounds parameters of type {types}"));
@@ -149,7 +158,7 @@ impl Params {
     /// Whether this parameter takes any text at all.
     pub fn is_unbounded(&self, name: &str) -> bool {
         self.0.get(name).is_some_and(|param| {
-            matches!(param.kind, Type::String | Type::Host)
+            matches!(param.kind, ParamType::String | ParamType::Host)
                 && (param.one_of.is_none() && param.pattern.is_none() && param.within.is_none())
         })
     }

@@ -5,7 +5,10 @@ use std::fmt;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
-use wvm_types::{Blob, Capability, Event, Name, Outcome, RunId, Time, is_default};
+use wvm_types::{
+    Blob, Capability, Event, Name, Outcome, RunId, Time, is_default,
+    text::{clip, hint},
+};
 
 use crate::{Citation, ControlStep, Record, Run, route::Change};
 
@@ -27,8 +30,30 @@ pub enum Status {
 }
 
 impl Status {
+    pub const ALL: [Self; 9] = [
+        Self::Running,
+        Self::Waiting,
+        Self::InDoubt,
+        Self::Succeeded,
+        Self::Failed,
+        Self::RolledBack,
+        Self::UndoFailed,
+        Self::Cancelled,
+        Self::Expired,
+    ];
+
     pub fn is_final(self) -> bool {
         !matches!(self, Self::Running | Self::Waiting | Self::InDoubt)
+    }
+}
+
+impl std::str::FromStr for Status {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::ALL.into_iter().find(|status| status.to_string() == text.trim()).ok_or_else(|| {
+            format!("there is no status {:?}: {}", clip(text, 80), hint(text, Self::ALL.map(|it| it.to_string())))
+        })
     }
 }
 

@@ -9,7 +9,7 @@ use wvm_types::{
     text::{clip, hint},
 };
 
-use crate::{Plan, Step, Target, flow};
+use crate::{Plan, Run, Step, Target, flow};
 
 const DEFAULT_EDITS: usize = 16;
 
@@ -230,6 +230,47 @@ impl Plan {
             }
         }
         Ok(())
+    }
+}
+
+/// The edits that one editor may make to a run as it stands. The lists hold the ids of steps.
+#[derive(Serialize)]
+pub struct OpenEdits {
+    pub redirect: Vec<String>,
+    /// These may also be replaced.
+    pub remove: Vec<String>,
+    pub spares: Vec<String>,
+    /// The steps that a spare may go before.
+    pub ahead: Vec<String>,
+    /// The hosts that an edit may name.
+    pub hosts: Option<Selector>,
+}
+
+impl Run {
+    /// It gives `None` if this editor may make no edit to the route.
+    pub fn edits_open_to(&self, editor: Editor<'_>) -> Option<OpenEdits> {
+        let (plan, route) = (&self.plan, &self.route);
+        let is_ahead = |place: &usize| route.unbegun(plan) == Some(*place) || route.lies_ahead(plan, *place);
+        let id = |place: usize| plan.steps[place].id.clone();
+        let ahead: Vec<String> = (0..plan.main).filter(is_ahead).map(id).collect();
+        let allows = |edit: Edit| plan.check_edits(editor, &[edit], route.edits.made).is_ok();
+        let standing =
+            || (0..plan.main).filter(|place| is_ahead(place) && !route.edits.removed.contains(place)).map(id);
+        let somewhere = || Several::from(vec![self.origin.clone()]);
+        let open = OpenEdits {
+            redirect: standing()
+                .filter(|id| allows(Edit { redirect: Some(id.clone()), on: somewhere(), ..Edit::default() }))
+                .collect(),
+            remove: standing().filter(|id| allows(Edit { remove: Some(id.clone()), ..Edit::default() })).collect(),
+            spares: (plan.main..plan.steps.len())
+                .map(id)
+                .filter(|id| allows(Edit { insert: Some(id.clone()), ..Edit::default() }))
+                .collect(),
+            hosts: plan.reroute.hosts.clone(),
+            ahead,
+        };
+        let has_any = !(open.redirect.is_empty() && open.remove.is_empty() && open.spares.is_empty());
+        (has_any && self.closed_to_edits().is_none()).then_some(open)
     }
 }
 

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::net::TcpStream;
 use wvm_fleet::{Credentials, Links, clock};
 use wvm_gauges::Directive;
-use wvm_protocol::{Gauges, Health, Host, HostGraph, IncidentQuery, Incidents, PartLoss, ProbeStatus, routes};
+use wvm_protocol::{GaugeStatus, Health, Host, HostGraph, IncidentQuery, Incidents, PartLoss, ProbeStatus, routes};
 use wvm_types::{
     Name, Span, Time, limits,
     text::{clip, join},
@@ -131,7 +131,9 @@ impl Findings {
                 "ask `--via` a host of this version",
             ),
         }
-        self.gauges(&operator.call(routes::GAUGES).await?);
+        for gauge in operator.call(routes::GAUGES).await?.gauges {
+            self.gauge(&gauge);
+        }
         for graph in operator.call(routes::GRAPH).await?.hosts {
             self.links(&graph);
         }
@@ -254,25 +256,23 @@ impl Findings {
         }
     }
 
-    fn gauges(&mut self, listed: &Gauges) {
-        for gauge in &listed.gauges {
-            let about = format!("gauge {}", gauge.name);
-            if gauge.expires < clock::now() + Span::days(30) {
-                self.add(&about, format!("it is signed until {}", gauge.expires), "`wvm apply` it again");
+    pub fn gauge(&mut self, gauge: &GaugeStatus) {
+        let about = format!("gauge {}", gauge.name);
+        if gauge.expires < clock::now() + Span::days(30) {
+            self.add(&about, format!("it is signed until {}", gauge.expires), "`wvm apply` it again");
+        }
+        if gauge.hosts.is_empty() {
+            self.add(&about, format!("no host that answers matches `{}`", gauge.on), "correct its `on`");
+        }
+        for here in &gauge.hosts {
+            for (id, probe) in &here.probes {
+                self.probe(&about, &here.host, id, probe);
             }
-            if gauge.hosts.is_empty() {
-                self.add(&about, format!("no host that answers matches `{}`", gauge.on), "correct its `on`");
+            for why in &here.unwired {
+                self.add(&about, format!("on {}, {why}", here.host), "correct the gauge, and apply it again");
             }
-            for here in &gauge.hosts {
-                for (id, probe) in &here.probes {
-                    self.probe(&about, &here.host, id, probe);
-                }
-                for why in &here.unwired {
-                    self.add(&about, format!("on {}, {why}", here.host), "correct the gauge, and apply it again");
-                }
-                for loss in &here.losses {
-                    self.loss(&about, &here.host, loss);
-                }
+            for loss in &here.losses {
+                self.loss(&about, &here.host, loss);
             }
         }
     }
@@ -282,7 +282,11 @@ impl Findings {
             self.add(about, format!("probe {id} cannot run on {host}: {why}"), "`wvm probes` has the whole reason");
         }
         if probe.switched_off {
-            self.add(about, format!("probe {id} is turned off on {host}"), "`wvm probes activate` it");
+            self.add(
+                about,
+                format!("probe {id} is turned off on {host}, until someone turns it on"),
+                "`wvm probes activate` it",
+            );
         }
         let is_far_behind = probe.lag_bytes >= FAR_BEHIND
             || probe.behind_since.is_some_and(|since| clock::now().since(since) >= LONG_BEHIND);

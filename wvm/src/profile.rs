@@ -18,6 +18,13 @@ struct Profile {
     worklet: BTreeMap<Name, Object>,
 }
 
+/// A worklet's parameters, checked and typed: those that are given, or else the profile's, or else the defaults.
+pub fn bind(home: &Path, plan: &Plan, given: Object) -> Result<Object> {
+    let mut values = params(home, plan)?;
+    values.extend(given);
+    plan.bind(&values).map_err(anyhow::Error::msg)
+}
+
 pub fn params(home: &Path, plan: &Plan) -> Result<Object> {
     let path = home.join("profile.toml");
     if !path.exists() {

@@ -55,6 +55,7 @@ pub(crate) struct Whole {
     pub exhausted: bool,
     pub dispatched: u64,
     pub last_run: Option<RunId>,
+    pub last_run_at: Option<Time>,
     /// Until when it keeps each probe on.
     pub focus: BTreeMap<Name, Time>,
 }
@@ -241,6 +242,8 @@ pub struct Summary {
     /// How often a silence has held it back.
     pub silenced: u64,
     pub last_run: Option<RunId>,
+    /// When it launched that run.
+    pub last_run_at: Option<Time>,
     /// The last reason that an event could not be judged or an action failed.
     pub error: Option<String>,
 }
@@ -280,6 +283,7 @@ impl Memory {
             shadow: rule.is_shadow,
             silenced: self.notes.silenced,
             last_run: whole.and_then(|whole| whole.last_run),
+            last_run_at: whole.and_then(|whole| whole.last_run_at),
             error: self.notes.problem.clone(),
         }
     }

@@ -453,7 +453,11 @@ impl<'a> Firing<'a> {
         self.key.firings.add(self.rule.budget, now);
         self.whole.firings.add(self.rule.breaker, now);
         (self.whole.exhausted, self.whole.dispatched) = (false, self.whole.dispatched + 1);
-        (self.key.last_run, self.whole.last_run) = (run, run.or(self.whole.last_run));
+        self.key.last_run = run;
+        if run.is_some() {
+            self.whole.last_run = run;
+            self.whole.last_run_at = Some(now);
+        }
         Ok(run)
     }
 

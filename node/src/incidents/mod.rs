@@ -89,12 +89,13 @@ impl Incidents {
     }
 
     async fn summary(&self, filter: IncidentFilter) -> Result<IncidentSummary> {
-        let IncidentTally { count, open, needing_person, repairs_ms } =
+        let IncidentTally { count, open, needing_person, hosts, repairs_ms } =
             self.journal.scan(move |journal| journal.tally_incidents(&filter)).await?;
         Ok(IncidentSummary {
             count,
             open,
             needing_person,
+            hosts,
             repaired_alone: repairs_ms.len(),
             median_ms_to_repair: repairs_ms.get(repairs_ms.len() / 2).copied(),
             longest_ms_to_repair: repairs_ms.last().copied(),
@@ -105,9 +106,13 @@ impl Incidents {
     pub async fn page(&self, query: IncidentQuery) -> Result<wvm_protocol::Incidents> {
         let count = query.count();
         let before = query.before.map(|IncidentCursor(time, id)| (time, id));
-        let IncidentQuery { open, needs_person, since, host, .. } = query;
+        let IncidentQuery { open, needs_person, since, host, local, .. } = query;
         let filter = IncidentFilter { is_open: open, needs_person, since, host };
-        let unreachable = self.peers.gather(routes::PING, QUESTION).await.unreachable;
+        let members = self.members.table().all();
+        let unreachable = match local {
+            true => members.iter().filter(|member| !member.alive).map(|member| member.identity.name.clone()).collect(),
+            false => self.peers.gather(routes::PING, QUESTION).await.unreachable,
+        };
         let summary = self.summary(filter.clone()).await?;
         let records = self.journal.scan(move |journal| journal.incidents(&filter, before, count + 1)).await?;
 
@@ -122,7 +127,7 @@ impl Incidents {
             }
         }
         let next = incidents.last().filter(|_| records.len() > incidents.len());
-        let released = self.members.table().all().into_iter().filter(|member| member.flags.incarnation.is_none());
+        let released = members.iter().filter(|member| member.flags.incarnation.is_none());
         Ok(wvm_protocol::Incidents {
             next: next.map(|last| IncidentCursor(last.opened, last.id)),
             unrecorded: released.map(|member| member.identity.name.clone()).collect(),

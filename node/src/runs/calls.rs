@@ -91,7 +91,7 @@ impl Daemon for CallSource {
         let runs = self.runs.clone();
         let caller = self.calling_worklet()?;
         let before = before.map(str::parse).transpose().map_err(Fault::Failed)?;
-        let query = PageQuery { name: Some(worklet), before, limit: None, unfinished: true };
+        let query = PageQuery { name: Some(worklet), before, unfinished: true, ..PageQuery::default() };
         let listing = async move {
             let page = runs.glimpses(query, Some(&caller)).await.map_err(failed)?;
             Ok(RunPage { runs: page.runs, unreachable: page.unreachable, next: page.next.map(|it| it.to_string()) })

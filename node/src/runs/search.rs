@@ -11,11 +11,12 @@ use futures_util::{StreamExt as _, stream};
 use http::StatusCode;
 use tokio::time::{Instant, timeout_at};
 use tracing::error;
+use wvm_fleet::Member;
 use wvm_protocol::{
-    Binary, Cursor, PageQuery, Runs,
+    Binary, Cursor, PageQuery, Runs, Statuses,
     peer::{self, ListedRun},
 };
-use wvm_store::{RunSummary, RunUpdate, Unfinished};
+use wvm_store::{Ended, RunFilter, RunSummary, RunUpdate, Unfinished};
 use wvm_types::{Name, RunId, limits, text::join};
 use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
 
@@ -92,6 +93,11 @@ pub(super) fn holders_clause(holders: &BTreeSet<RunId>) -> String {
         2..=HOLDERS_NAMED => format!(", which runs {named} hold"),
         count => format!(", which runs {named} and {} more hold", count - HOLDERS_NAMED),
     }
+}
+
+/// Whether a query asks how runs stand or where they have been, which a host that has passed a run on cannot say.
+fn is_by_state(query: &PageQuery) -> bool {
+    query.unfinished || query.status.is_some() || query.host.is_some()
 }
 
 /// Of two that rank alike the second is taken, as the fresher word.
@@ -244,20 +250,41 @@ impl RunManager {
 
     /// This host's part of a page, and one more to show whether there is another.
     pub async fn summaries(&self, query: &PageQuery) -> Result<Vec<ListedRun>> {
-        let (name, before, count) =
-            (query.name.clone(), query.before.map(|Cursor(time, id)| (time, id)), query.count() + 1);
-        let only = match query.unfinished {
-            true => Some(Unfinished { origin: self.name.clone(), others: self.stranded_runs()? }),
-            false => None,
+        let before = query.before.map(|Cursor(time, id)| (time, id));
+        let count = query.count() + 1;
+        let statuses = query.status.clone().map_or(Status::ALL.to_vec(), |Statuses(wanted)| wanted);
+        let mut filter = RunFilter {
+            name: query.name.clone(),
+            name_part: query.name_part.clone(),
+            since: query.since,
+            ..RunFilter::default()
         };
-        let page = self.journal.scan(move |journal| journal.runs(name.as_ref(), only.as_ref(), before, count)).await?;
+        if query.unfinished || is_by_state(query) && statuses.iter().any(|status| !status.is_final()) {
+            filter.unfinished = Some(Unfinished { origin: self.name.clone(), others: self.stranded_runs()? });
+        }
+        if !query.unfinished && is_by_state(query) && statuses.iter().any(|status| status.is_final()) {
+            filter.ended = Some(Ended { statuses, host: query.host.clone() });
+        }
+        let page = self.journal.scan(move |journal| journal.runs(&filter, before, count)).await?;
         let listed = |RunSummary { id, name, launched, rank, over }| ListedRun { id, name, launched, rank, over };
         Ok(page.into_iter().map(listed).collect())
     }
 
+    /// A host of release 0.1 is asked without the filters that it lacks, so its part has runs that do not match.
+    async fn summaries_of_others(&self, query: &PageQuery) -> Gathered<Vec<ListedRun>> {
+        let is_released = |member: &Member| member.flags.incarnation.is_none();
+        let (mut all, released) = tokio::join!(
+            self.peers.gather_from(|member| !is_released(member), peer::RUNS.query(query), QUESTION),
+            self.peers.gather_from(is_released, peer::RUNS.query(&query.as_released()), QUESTION),
+        );
+        all.answers.extend(released.answers);
+        all.unreachable.extend(released.unreachable);
+        all
+    }
+
     /// A page of the whole fleet's runs, each from the host that knows the most of it.
     pub async fn page<T>(&self, query: &PageQuery, show: impl Fn(&Found) -> Option<T>) -> Result<Runs<T>> {
-        let Gathered { answers, mut unreachable } = self.peers.gather(peer::RUNS.query(query), QUESTION).await;
+        let Gathered { answers, mut unreachable } = self.summaries_of_others(query).await;
         let mut best = BTreeMap::<RunId, (ListedRun, Name)>::new();
         for (host, summaries) in [(self.name.clone(), self.summaries(query).await?)].into_iter().chain(answers) {
             for summary in summaries {
@@ -278,7 +305,7 @@ impl RunManager {
             match found.as_mut().filter(is_hearsay) {
                 None => {}
                 // A host that has passed a run on leaves it out of this list, and may know more than the origin does.
-                Some(_) if query.unfinished => found = later(found, self.find(cursor.1).await?),
+                Some(_) if is_by_state(query) => found = later(found, self.find(cursor.1).await?),
                 Some(it) if silent.contains(&it.situation.custodian) => it.strand_with_silent_custodian(),
                 Some(it) => self.note_if_lost(it).await,
             }

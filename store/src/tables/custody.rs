@@ -200,7 +200,7 @@ impl Reader<'_> {
 
 impl Transaction<'_> {
     pub fn save_custody(&self, row: &CustodyRow) -> Result<()> {
-        let RunUpdate { summary, origin, situation, envelope } = &row.update;
+        let RunUpdate { summary, origin, situation, envelope, .. } = &row.update;
         // A row that is there is updated and not replaced, which spares a page of the key's index.
         self.execute(
             "INSERT INTO custody VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9, ?10,
@@ -226,7 +226,7 @@ impl Transaction<'_> {
         if row.run_update().is_some() {
             // Only a report that is stored ranks as final, since nothing replaces that.
             let rank = Rank(summary.rank.0 - i64::from(summary.is_final()));
-            self.list_run(&RunSummary { rank, ..summary.clone() }, origin)?;
+            self.list_run(&RunSummary { rank, ..summary.clone() }, origin, None)?;
         }
         Ok(())
     }

@@ -1,11 +1,13 @@
 //! The fleet's incidents. Every host has them all.
 
+use std::collections::BTreeSet;
+
 use anyhow::Result;
 use rusqlite::params;
 use wvm_incidents::{IncidentId, Record, Subject};
 use wvm_types::{Name, Time};
 
-use super::from_json;
+use super::{between_commas, from_json};
 use crate::{Reader, batch::Transaction};
 
 /// Which incidents a list or a tally is of.
@@ -23,6 +25,8 @@ pub struct IncidentTally {
     pub count: usize,
     pub open: usize,
     pub needing_person: usize,
+    /// Those that the open ones concern.
+    pub hosts: BTreeSet<Name>,
     /// How long each that was repaired with no person's help took, the quickest first.
     pub repairs_ms: Vec<i64>,
 }
@@ -39,10 +43,7 @@ impl IncidentFilter {
     }
 
     fn parameters(&self) -> (i64, String) {
-        (
-            self.since.map_or(i64::MIN, Time::as_millis),
-            self.host.as_ref().map_or(",".into(), |host| format!(",{host},")),
-        )
+        (self.since.map_or(i64::MIN, Time::as_millis), between_commas(&self.host))
     }
 }
 
@@ -79,13 +80,18 @@ impl Reader<'_> {
     }
 
     pub fn tally_incidents(self, filter: &IncidentFilter) -> Result<IncidentTally> {
-        let sql = format!("SELECT closed IS NULL, needs_person, repair_ms {}", filter.clauses());
+        let sql = format!("SELECT closed IS NULL, needs_person, repair_ms, hosts {}", filter.clauses());
         let mut select = self.db.prepare_cached(&sql)?;
         let mut rows = select.query(filter.parameters())?;
         let mut tally = IncidentTally::default();
         while let Some(row) = rows.next()? {
             tally.count += 1;
-            tally.open += usize::from(row.get::<_, bool>(0)?);
+            if row.get(0)? {
+                tally.open += 1;
+                for host in row.get_ref(3)?.as_str()?.split(',').filter(|host| !host.is_empty()) {
+                    tally.hosts.insert(host.parse().map_err(anyhow::Error::msg)?);
+                }
+            }
             tally.needing_person += usize::from(row.get::<_, bool>(1)?);
             tally.repairs_ms.extend(row.get::<_, Option<i64>>(2)?);
         }
@@ -107,7 +113,7 @@ impl Reader<'_> {
 impl Transaction<'_> {
     pub fn save_incident(&self, record: &Record) -> Result<()> {
         let incident = record.incident(self.now);
-        let hosts = String::from_iter(incident.hosts.iter().map(|host| format!(",{host}"))) + ",";
+        let hosts = between_commas(&incident.hosts);
         self.execute(
             "REPLACE INTO incidents VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, checksum(?1, ?9), ?9)",
             params![

@@ -40,3 +40,8 @@ fn parse_or_null<T: FromStr<Err = String>>(row: &Row<'_>, column: usize) -> Resu
 fn from_json<T: DeserializeOwned>(row: &Row<'_>, column: usize) -> Result<T> {
     Ok(serde_json::from_str(row.get_ref(column)?.as_str_or_null()?.unwrap_or("null"))?)
 }
+
+/// A list in which `instr` can find one whole item, or any if it is given the list of none.
+fn between_commas(items: impl IntoIterator<Item: std::fmt::Display>) -> String {
+    String::from_iter(items.into_iter().map(|item| format!(",{item}"))) + ","
+}

@@ -1,16 +1,32 @@
 //! The latest that this host knows of each run that it has seen.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
 use anyhow::Result;
-use rusqlite::{Row, params};
+use rusqlite::{Row, ToSql, params, types::Value as SqlValue};
 use wvm_types::{Name, RunId, Time};
-use wvm_worklet::{Rank, Run, Situation, wire::Envelope};
+use wvm_worklet::{Rank, Run, Situation, Status, wire::Envelope};
 
-use super::{from_json, pages::PagedEnvelope, parse};
+use super::{between_commas, from_json, pages::PagedEnvelope, parse};
 use crate::{Reader, batch::Transaction};
 
-/// Which runs a list is to have, if not all: those in this host's custody, or that were when it was set aside, and these.
+/// Which runs a list is to have. With `unfinished` or `ended` it has only those, and with neither it has all.
+#[derive(Default)]
+pub struct RunFilter {
+    pub name: Option<Name>,
+    pub name_part: Option<String>,
+    pub since: Option<Time>,
+    pub unfinished: Option<Unfinished>,
+    pub ended: Option<Ended>,
+}
+
+/// The runs that ended with one of these statuses, and had a step on this host.
+pub struct Ended {
+    pub statuses: Vec<Status>,
+    pub host: Option<Name>,
+}
+
+/// The runs in this host's custody, or that were when it was set aside, and these.
 pub struct Unfinished {
     /// The runs that this origin has not seen end.
     pub origin: Name,
@@ -24,6 +40,14 @@ pub struct RunUpdate {
     pub origin: Name,
     pub situation: Situation,
     pub envelope: Arc<PagedEnvelope>,
+    ending: Option<Ending>,
+}
+
+/// The columns `status` and `hosts` of a run that has ended.
+#[derive(Clone)]
+pub(super) struct Ending {
+    status: Status,
+    hosts: String,
 }
 
 /// What a list of runs needs to know of each.
@@ -52,7 +76,10 @@ impl RunUpdate {
             rank: run.rank(situation),
             over: run.ended().unwrap_or(run.last_moment()),
         };
-        Self { summary, origin: run.origin.clone(), situation: situation.clone(), envelope: PagedEnvelope::of(run) }
+        let hosts = || BTreeSet::from_iter(run.visits().filter_map(|record| record.host.as_ref()));
+        let ending = run.verdict().map(|status| Ending { status, hosts: between_commas(hosts()) });
+        let envelope = PagedEnvelope::of(run);
+        Self { summary, origin: run.origin.clone(), situation: situation.clone(), envelope, ending }
     }
 }
 
@@ -77,32 +104,48 @@ impl Reader<'_> {
     }
 
     /// A page of runs, the latest launched first, from just before the run at `before`.
-    pub fn runs(
-        self,
-        name: Option<&Name>,
-        only: Option<&Unfinished>,
-        before: Option<(Time, RunId)>,
-        count: usize,
-    ) -> Result<Vec<RunSummary>> {
-        let among = match only {
-            None => "coalesce(?5, ?6) IS NULL",
-            Some(_) => {
-                "id IN (SELECT run FROM custody WHERE branch IS NULL AND resident IS NULL
-                        UNION SELECT run FROM losses WHERE source = 'custody'
-                        UNION SELECT id FROM runs WHERE unended_origin = ?5
-                        UNION SELECT value FROM json_each(?6))"
-            }
+    ///
+    /// Only a run's report says whether it matches. A row that lacks a status or hosts is listed in case it does.
+    pub fn runs(self, filter: &RunFilter, before: Option<(Time, RunId)>, count: usize) -> Result<Vec<RunSummary>> {
+        let unfinished = "id IN (SELECT run FROM custody WHERE branch IS NULL AND resident IS NULL
+                                 UNION SELECT run FROM losses WHERE source = 'custody'
+                                 UNION SELECT id FROM runs WHERE unended_origin = :origin
+                                 UNION SELECT value FROM json_each(:others))";
+        let ended = format!(
+            "rank & {0} = {0} AND coalesce(instr(:statuses, ',' || status || ','), 1) AND coalesce(instr(hosts, :host), 1)",
+            Rank::ENDED
+        );
+        let among = match (&filter.unfinished, &filter.ended) {
+            (None, None) => "true".into(),
+            (Some(_), None) => unfinished.into(),
+            (None, Some(_)) => ended,
+            (Some(_), Some(_)) => format!("({ended} OR {unfinished})"),
         };
         let mut select = self.db.prepare_cached(&format!(
             "SELECT id, name, launched, rank, over FROM runs
-             WHERE {among} AND (launched, id) < (?1, ?2) AND (?3 IS NULL OR name = ?3)
-             ORDER BY launched DESC, id DESC LIMIT ?4",
+             WHERE {among} AND (launched, id) < (:time, :id) AND launched >= :since
+                 AND (:name IS NULL OR name = :name) AND instr(name, :part)
+             ORDER BY launched DESC, id DESC LIMIT :count",
         ))?;
         let (time, id) = before.map_or((i64::MAX, String::new()), |(time, id)| (time.as_millis(), id.to_string()));
-        let origin = only.map(|only| only.origin.as_str());
-        let others = only.map(|only| serde_json::to_string(&only.others)).transpose()?;
-        let parameters = params![time, id, name.map(Name::as_str), count as i64, origin, others];
-        let rows = select.query_and_then(parameters, |row| {
+        let mut values: Vec<(&str, SqlValue)> = vec![
+            (":time", time.into()),
+            (":id", id.into()),
+            (":since", filter.since.map_or(i64::MIN, Time::as_millis).into()),
+            (":name", filter.name.as_ref().map(Name::to_string).into()),
+            (":part", filter.name_part.clone().unwrap_or_default().into()),
+            (":count", (count as i64).into()),
+        ];
+        if let Some(Unfinished { origin, others }) = &filter.unfinished {
+            values.push((":origin", origin.to_string().into()));
+            values.push((":others", serde_json::to_string(others)?.into()));
+        }
+        if let Some(Ended { statuses, host }) = &filter.ended {
+            values.push((":statuses", between_commas(statuses).into()));
+            values.push((":host", between_commas(host).into()));
+        }
+        let parameters = Vec::from_iter(values.iter().map(|(name, value)| (*name, value as &dyn ToSql)));
+        let rows = select.query_and_then(&*parameters, |row| {
             Ok(RunSummary {
                 id: parse(row, 0)?,
                 name: parse(row, 1)?,
@@ -135,27 +178,30 @@ impl Reader<'_> {
 
 impl Transaction<'_> {
     /// Lists a run, and says whether this summary is as late as any that is known of it.
-    pub(super) fn list_run(&self, summary: &RunSummary, origin: &Name) -> Result<bool> {
+    pub(super) fn list_run(&self, summary: &RunSummary, origin: &Name, ending: Option<&Ending>) -> Result<bool> {
         let id = summary.id.to_string();
         let over = summary.over.as_millis();
         let unended_origin = (!summary.is_final()).then_some(origin.as_str());
+        let (status, hosts) = ending.map(|ending| (ending.status.to_string(), &ending.hosts)).unzip();
         let changed = self.execute(
-            "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6)
+            "INSERT INTO runs VALUES (?1, ?2, ?3, ?4, ?5, ?6, NULL, NULL)
              ON CONFLICT DO UPDATE SET rank = excluded.rank WHERE excluded.rank > rank OR excluded.rank = rank AND ?6 NOTNULL",
             params![id, summary.name.as_str(), summary.launched.as_millis(), summary.rank.0, over, unended_origin],
         )?;
         if changed == 1 {
             // These seldom change. Setting them in the statement above would write a page of their index at every commit.
             self.execute(
-                "UPDATE runs SET over = ?2, unended_origin = ?3 WHERE id = ?1 AND (over, unended_origin) IS NOT (?2, ?3)",
-                params![id, over, unended_origin],
+                "UPDATE runs SET (over, unended_origin, status, hosts) = (?2, ?3, ?4, ?5)
+                 WHERE id = ?1 AND (over, unended_origin, status) IS NOT (?2, ?3, ?4)",
+                params![id, over, unended_origin, status, hosts],
             )?;
         }
         Ok(changed == 1)
     }
 
-    pub fn save_update(&mut self, RunUpdate { summary, origin, situation, envelope }: &RunUpdate) -> Result<()> {
-        if self.list_run(summary, origin)? {
+    pub fn save_update(&mut self, update: &RunUpdate) -> Result<()> {
+        let RunUpdate { summary, origin, situation, envelope, ending } = update;
+        if self.list_run(summary, origin, ending.as_ref())? {
             self.execute(
                 "INSERT INTO news VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))
                  ON CONFLICT DO UPDATE SET (situation, envelope, checksum) = (?2, ?3, excluded.checksum)",

@@ -18,7 +18,10 @@ use wvm_author::{Own, Worklet};
 use wvm_types::{Digest, Object, RunId};
 
 use self::judge::{Admitted, nothing_admitted, verdicts};
-use crate::{harness::*, namespaces::Namespace};
+use crate::{
+    harness::*,
+    namespaces::{address, network},
+};
 
 const HOSTS: [&str; 5] = ["h1", "h2", "h3", "h4", "h5"];
 const RUNS_FOR_EACH_KILL: usize = 40;
@@ -119,26 +122,6 @@ async fn launch(operator: Operator, worklets: Arc<Vec<Worklet>>, runs: Vec<usize
     }
 }
 
-fn address(host: usize) -> String {
-    format!("192.0.2.{}", host + 1)
-}
-
-/// A namespace for each host, on a bridge in one that this thread is then in.
-fn network() -> Option<(Namespace, Vec<Namespace>)> {
-    let (hub, _, _) = (Namespace::new("--net")?, program(&["nft"])?, program(&["ip"])?);
-    hub.shell("ip link set lo up; ip link add fleet up type bridge; ip address add 192.0.2.100/24 dev fleet");
-    let plug = |host: usize| {
-        let net = Namespace::new("--net")?;
-        hub.shell(&format!("ip link add to{host} up master fleet type veth peer name wire netns {}", net.pid()));
-        net.shell(&format!("ip link set lo up; ip link set wire up; ip address add {}/24 dev wire", address(host)));
-        net.shell("nft 'add table chaos; add chain chaos input { type filter hook input priority 0; }'");
-        Some(net)
-    };
-    let nets = (0..HOSTS.len()).map(plug).collect::<Option<_>>()?;
-    hub.enter();
-    Some((hub, nets))
-}
-
 /// Gives up only once `left` has stood still for five minutes, which is several times the longest pause between tries.
 fn await_none(what: &str, mut left: impl FnMut() -> usize) {
     let (mut last, mut since) = (left(), Instant::now());
@@ -176,7 +159,7 @@ fn chaos(damage: Damage) {
     let runs: usize = std::env::var("WVM_CHAOS_RUNS").map_or(400, |it| it.parse().unwrap());
     // Each takeover waits for seconds, so there are fewer runs with witnesses.
     let runs = if damage == Damage::Destruction { runs / 4 + 100 } else { runs };
-    let Some((_hub, nets)) = network() else { return };
+    let Some((_hub, nets)) = network(HOSTS.len()) else { return };
     let (mut fleet, start) = (TestFleet::empty(), Instant::now());
     fleet.write("all/log", "");
     HOSTS.iter().for_each(|name| fleet.add(name, "fleet=test", "all = \"../all\"\n"));

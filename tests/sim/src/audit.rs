@@ -113,7 +113,7 @@ impl Sim {
         let mut ledger = self.ledger.lock();
         for host in 0..self.cast.hosts.len() {
             let disk = self.fleet.disk(self.name(host))?;
-            for summary in disk.read(|journal| journal.runs(None, None, None, 1000))? {
+            for summary in disk.read(|journal| journal.runs(&wvm_store::RunFilter::default(), None, 1000))? {
                 let Some((situation, envelope)) = disk.read(|journal| journal.run_update(summary.id))? else {
                     continue;
                 };

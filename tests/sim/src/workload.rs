@@ -41,8 +41,8 @@ pub fn compose(dice: &mut impl Rng, hosts: usize) -> (Value, Vec<&'static str>) 
         "params": {"host": {"type": "host"}, "never": {"type": "bool", "default": false}},
         "step": Vec::from_iter((0..count).map(|index| step(&format!("s{index}")))),
     });
-    let flags = (0..count)
-        .flat_map(|index| [("place", 0.9), ("flow", 0.5), ("jacket", 0.5), ("resident", 0.15)].map(|it| (index, it)));
+    let kinds = [("place", 0.9), ("flow", 0.5), ("jacket", 0.5), ("resident", 0.15), ("caller", 0.4)];
+    let flags = (0..count).flat_map(|index| kinds.map(|it| (index, it)));
     let first = [(0, ("witnesses", 0.5)), (0, ("worklet", 0.7)), (0, ("worklet", 0.3))];
     let (mut used, last) = (Vec::new(), [(0, ("lifetime", 0.1))]);
     for (index, (kind, chance)) in first.into_iter().chain(flags).chain(last) {

@@ -14,6 +14,9 @@ fn failed(why: impl ToString) -> Ending {
     Ending::failure(Outcome::Failed, why)
 }
 
+/// How many of the children that it waits for a run names.
+const NAMED: usize = 8;
+
 impl Custody {
     /// Whether this is a child which nothing waits for any more. An operator has resolved its parent, or the parent has
     /// been taken over from the host that launched it.
@@ -85,8 +88,10 @@ impl Custody {
 
     /// It waits even past its expiry, since a child may have changed hosts, and ends by itself then.
     fn await_children(&mut self, out: &[RunId], to: &str, site: &dyn Site) -> Next {
-        let more = if out.len() > 1 { format!(" and {} more", out.len() - 1) } else { String::new() };
-        self.situation.waiting_for = Some(format!("child run {}{more} to {to}", out[0]));
+        let more = if out.len() > NAMED { format!(" and {} more", out.len() - NAMED) } else { String::new() };
+        let named = join(out.iter().take(NAMED), ", ");
+        let noun = if out.len() == 1 { "run" } else { "runs" };
+        self.situation.waiting_for = Some(format!("child {noun} {named}{more} to {to}"));
         Next::Wait(self.wait(site.now() + limits::LONGEST_SPAN))
     }
 

@@ -5,7 +5,7 @@ use std::collections::{HashMap, HashSet};
 use wvm_types::{Name, Outcome, Signed};
 
 use super::{Cursor, Route, Then};
-use crate::{ControlStep, Edit, Plan, Record, reroute::Alteration};
+use crate::{ControlStep, Edit, Plan, Record, Run, reroute::Alteration};
 
 /// A spare step, with the hosts that its edit named.
 #[derive(Clone, Debug)]
@@ -17,9 +17,28 @@ struct Detour {
     hosts: Vec<Name>,
 }
 
+/// A spare step that an edit has put on the route. Both fields are places in the plan.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Insertion {
+    pub spare: usize,
+    pub before: usize,
+}
+
+/// How a run's route differs from its manifest's, for showing it to a person.
+#[derive(Default)]
+pub struct Itinerary {
+    /// In the order in which they are run.
+    pub inserted: Vec<Insertion>,
+    pub removed: HashSet<usize>,
+    /// The steps that go to hosts which an edit has named.
+    pub hosts: HashMap<usize, Vec<Name>>,
+}
+
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Edits {
     detours: Vec<Detour>,
+    /// Those that the run has set out on, each with the place that it came before.
+    taken: Vec<Insertion>,
     pub removed: HashSet<usize>,
     replacements: HashMap<usize, Detour>,
     /// Those of each step's present pass, and those that count from its next.
@@ -77,6 +96,7 @@ impl Edits {
         let due =
             self.detours.iter().position(|it| it.before.map_or(it.after != Some(index), |before| before == index))?;
         let detour = self.detours.remove(due);
+        self.taken.push(Insertion { spare: detour.spare, before: index });
         Some(self.set_out(detour, index))
     }
 
@@ -93,6 +113,26 @@ impl Edits {
 
     pub(super) fn begin_pass(&mut self, step: usize) {
         self.hosts.extend(self.redirects.remove_entry(&step));
+    }
+}
+
+impl Run {
+    pub fn itinerary(&self) -> Itinerary {
+        let (edits, plan) = (&self.route.edits, &self.plan);
+        let next = match self.route.stop() {
+            Some(stop) if stop.step < plan.main => plan.steps[stop.step].next.otherwise,
+            Some(_) => edits.resume,
+            None => plan.steps.len(),
+        };
+        let mut itinerary =
+            Itinerary { inserted: edits.taken.clone(), removed: edits.removed.clone(), hosts: edits.hosts.clone() };
+        itinerary.hosts.extend(edits.redirects.clone());
+        for Detour { before, spare, hosts, .. } in edits.detours.iter().chain(edits.replacements.values()) {
+            itinerary.inserted.push(Insertion { spare: *spare, before: before.unwrap_or(next) });
+            itinerary.hosts.insert(*spare, hosts.clone());
+        }
+        itinerary.hosts.retain(|_, hosts| !hosts.is_empty());
+        itinerary
     }
 }
 

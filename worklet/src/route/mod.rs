@@ -12,6 +12,7 @@ use wvm_types::{Capability, Name, Outcome};
 use self::{edits::Edits, residents::Then};
 use crate::{ControlStep, Halt, Plan, Rerun, Rule, Status};
 
+pub use edits::{Insertion, Itinerary};
 pub(crate) use residents::{Resident, ResidentCall};
 
 /// The next thing to do.

@@ -1,15 +1,13 @@
 //! `approve`, `answer`, `deny` and `resolve`: what an operator signs about a run as it stands.
 
-use anstream::println;
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{ArgGroup, Args};
-use wvm_fleet::clock;
-use wvm_protocol::routes;
-use wvm_types::{RunId, text::join};
-use wvm_worklet::{Report, Resolution, Status};
+use serde_json::json;
+use wvm_protocol::Fate;
+use wvm_types::RunId;
 
 use super::{Exit, Remote, given, paint, pair};
-use crate::operator::Answer;
+use crate::operator::{Answer, Decided, Resolving};
 
 #[derive(Args)]
 pub struct Approve {
@@ -56,35 +54,9 @@ pub struct Resolve {
 
 impl Resolve {
     pub(super) async fn main(self) -> Result<Exit> {
-        let (operator, id) = (self.remote.operator_with_urgency(true).await?, self.id);
-        let host = operator.settle_on_one().await?;
-        let (run, Report { status, .. }) = operator.verified(id).await?;
-        ensure!(
-            matches!(status, Status::InDoubt | Status::Waiting),
-            "run {id} is {status}, so there is nothing to resolve"
-        );
-        ensure!(!self.force || run.is_witnessed(), "run {id} has no witnesses, so it needs no --force");
-        let order = operator.signer().sign(&Resolution {
-            run: id,
-            point: run.point(),
-            host: host.clone(),
-            retry: !self.fail,
-            at: clock::now(),
-            force: self.force,
-        });
-        self.remote.output.show(&operator.call(routes::RESOLVE.json(&order)).await?, |ordered| {
-            if self.force {
-                paint::warn(format_args!(
-                    "the run has no witnesses any more: a change may be made twice, and nothing takes it over"
-                ));
-            } else if !ordered.unreachable.is_empty() && !run.is_witnessed() {
-                paint::warn(format_args!(
-                    "work may be repeated until these hosts hear of it: {}",
-                    join(&ordered.unreachable, ", ")
-                ));
-            }
-            println!("{host} has taken the run over. To follow it: wvm status {id} --wait");
-        })
+        let operator = self.remote.operator_with_urgency(true).await?;
+        let (ordered, result) = operator.resolve(self.id, Resolving { retry: !self.fail, force: self.force }).await?;
+        self.remote.output.show(&ordered, |_| paint::order_result(&result, &paint::how_to_follow(self.id)))
     }
 }
 
@@ -102,10 +74,7 @@ impl Deny {
 
 async fn decide(remote: &Remote, id: RunId, step: Option<String>, answer: Answer) -> Result<Exit> {
     let approved = matches!(answer, Answer::Approve(_));
-    let run = remote.operator().await?.decide(id, step, answer).await?;
-    let waiting = run.due_step().unwrap_or_default();
-    remote.output.show(&serde_json::json!({"run": id, "step": waiting, "approved": approved}), |_| {
-        let verb = if approved { "Approved" } else { "Denied" };
-        println!("{verb} step {waiting} of {}. To follow it: wvm status {id} --wait", run.plan.name);
-    })
+    let Decided { step, result } = remote.operator().await?.decide(id, step, None, answer).await?;
+    let shown = json!({"run": id, "step": step, "approved": approved, "still_waits": result.fate == Fate::Pending});
+    remote.output.show(&shown, |_| paint::order_result(&result, &paint::how_to_follow(id)))
 }

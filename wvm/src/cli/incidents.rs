@@ -4,7 +4,7 @@ use anstream::println;
 use anyhow::Result;
 use clap::{Args, Subcommand};
 use wvm_fleet::clock;
-use wvm_incidents::{EntryKind, Incident, IncidentId};
+use wvm_incidents::{Incident, IncidentId};
 use wvm_protocol::{Acknowledgement, IncidentCursor, IncidentQuery, IncidentSummary, Incidents, routes};
 use wvm_types::{
     Name, Span, limits,
@@ -61,7 +61,7 @@ impl List {
             Some(Action::Ack { id, note }) => {
                 let incident = operator.call(routes::ACKNOWLEDGE.at(id).json(&Acknowledgement { note })).await?;
                 output
-                    .show(&incident, |incident| println!("Incident {id} needs nobody now. It is {}.", state(incident)))
+                    .show(&incident, |incident| println!("Incident {id} needs nobody now. It is {}.", incident.state()))
             }
             None => {
                 let query = IncidentQuery {
@@ -71,6 +71,7 @@ impl List {
                     host: self.host,
                     before: self.before,
                     limit: Some(self.limit.into()),
+                    local: false,
                 };
                 let page = operator.call(routes::INCIDENTS.query(&query)).await?;
                 if let Some(host) = query.host.filter(|_| page.summary.count == 0) {
@@ -79,16 +80,6 @@ impl List {
                 output.show(&page, list)
             }
         }
-    }
-}
-
-fn state(incident: &Incident) -> &'static str {
-    match incident.closed {
-        _ if incident.needs_person => "in need of a person",
-        None if incident.timeline.iter().any(|entry| entry.kind == EntryKind::Acknowledged) => "open, and acknowledged",
-        None => "open",
-        Some(_) if incident.repaired_alone => "repaired",
-        Some(_) => "closed",
     }
 }
 
@@ -110,7 +101,7 @@ fn list(page: &Incidents) {
     }
     let row = |it: &Incident| {
         let lasted = paint::span(it.closed.unwrap_or_else(clock::now).since(it.opened));
-        let state = it.needs.first().map_or(state(it).into(), |need| format!("needs a person: {}", need.reason));
+        let state = it.needs.first().map_or(it.state().into(), |need| format!("needs a person: {}", need.reason));
         [
             it.id.to_string(),
             paint::ago(it.opened),
@@ -142,7 +133,7 @@ fn show(incident: &Incident) {
     println!("{}", paint::bold(printable(&incident.summary)));
     let key = incident.key.as_ref().map(|key| format!(", key {key}")).unwrap_or_default();
     let facts = [
-        ("incident", Some(format!("{}, {}", incident.id, state(incident)))),
+        ("incident", Some(format!("{}, {}", incident.id, incident.state()))),
         ("hosts", (!incident.hosts.is_empty()).then(|| join(&incident.hosts, ", "))),
         (
             "rule",

@@ -204,7 +204,7 @@ impl Output {
 
 /// A time in the past, written as how long ago it was or as a date.
 #[derive(Clone, Copy)]
-struct Since(Time);
+pub(crate) struct Since(pub Time);
 
 impl FromStr for Since {
     type Err = String;

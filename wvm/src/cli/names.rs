@@ -14,22 +14,18 @@ use wvm_types::{
 };
 
 use super::{Exit, Remote, paint};
-use crate::operator::{Operator, Trouble};
+use crate::operator::{Operator, Trouble, parse_name_query};
 
 #[derive(Args)]
 pub struct List {
     /// A name, or a query such as '/hosts/*(role=db)' or '/services/...'
-    #[arg(default_value = "/", value_parser = query_or_labels)]
+    #[arg(default_value = "/", value_parser = parse_name_query)]
     query: Query,
     /// Go on printing what comes and goes; with --json, the whole list on a line at each change
     #[arg(long)]
     watch: bool,
     #[command(flatten)]
     remote: Remote,
-}
-
-fn query_or_labels(text: &str) -> Result<Query, String> {
-    if text.contains('=') && !text.contains('/') { format!("/hosts/*({text})").parse() } else { text.parse() }
 }
 
 pub(super) async fn look_up(operator: &Operator, query: &Query, after: Option<Digest>) -> Result<Listed, Trouble> {

@@ -4,10 +4,13 @@ use std::fmt::Display;
 
 use anstream::{eprintln, println};
 use anstyle::{AnsiColor, Style};
+use wvm_protocol::Fate;
 use wvm_types::{
-    Name, Span, Time,
+    Name, RunId, Span, Time,
     text::{join, printable},
 };
+
+use crate::operator::OrderResult;
 
 fn styled(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
@@ -63,4 +66,18 @@ pub fn table<const N: usize>(heads: [&str; N], rows: impl Iterator<Item = [Strin
         let line = join(row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")), "  ");
         println!("{}", if index == 0 { dim(line.trim_end()) } else { line.trim_end().to_owned() });
     }
+}
+
+/// Says what came of an order. `next` is added to a result that leaves something to follow.
+pub fn order_result(result: &OrderResult, next: &str) {
+    result.warnings.iter().for_each(warn);
+    let text = printable(&result.text);
+    match result.fate {
+        Fate::Made | Fate::Pending => println!("{text}{next}"),
+        Fate::Refused => println!("{}", verdict(false, text)),
+    }
+}
+
+pub fn how_to_follow(run: RunId) -> String {
+    format!(" To follow it: wvm status {run} --wait")
 }

@@ -1,22 +1,12 @@
 //! `reroute`: an operator's edit to a run in flight.
 
-use std::time::{Duration, Instant};
-
-use anstream::println;
 use anyhow::Result;
 use clap::{ArgGroup, Args};
 use serde_json::Value;
-use wvm_fleet::clock;
-use wvm_protocol::{Fate, WaitQuery, routes};
-use wvm_types::{
-    Name, RunId, Span,
-    text::{join, printable},
-};
-use wvm_worklet::{Amendment, Edit};
+use wvm_types::{Name, RunId, Span};
+use wvm_worklet::Edit;
 
 use super::{Exit, Remote, paint, pair};
-
-const POLL: Duration = Duration::from_secs(15);
 
 #[derive(Args)]
 #[command(group = ArgGroup::new("step").args(["insert", "remove", "replace", "redirect"]))]
@@ -63,41 +53,8 @@ impl Reroute {
             Edit { insert, before, remove, replace, with, redirect, on: on.into(), ..Edit::default() },
         ];
         let edits: Vec<Edit> = edits.into_iter().filter(|edit| *edit != Edit::default()).collect();
-        let (operator, asked) = (remote.operator().await?, printable(&join(&edits, "; ")));
-        let order = operator.signer().sign(&Amendment { run: id, edits, at: clock::now() });
-        let until = Instant::now() + timeout.duration();
-        let amended = loop {
-            let wait = until.saturating_duration_since(Instant::now()).min(POLL);
-            let query = WaitQuery { wait: Some(Span::of(wait)) };
-            let amended = operator.call(routes::AMEND.query(&query).json(&order)).await?;
-            if amended.outcome != Fate::Pending || wait < POLL {
-                break amended;
-            }
-        };
-        remote.output.show(&amended, |amended| match amended.outcome {
-            Fate::Made => {
-                println!("{} {asked}. To follow it: wvm status {id} --wait", paint::verdict(true, "Rerouted:"))
-            }
-            Fate::Refused => {
-                println!(
-                    "{} {}",
-                    paint::verdict(false, "Refused:"),
-                    printable(amended.error.as_deref().unwrap_or_default())
-                )
-            }
-            Fate::Pending => {
-                if !amended.unreachable.is_empty() {
-                    paint::warn(format_args!("these hosts have not heard of it: {}", join(&amended.unreachable, ", ")));
-                }
-                println!(
-                    "The run is busy, and judges the edit when it next waits or ends a step: wvm status {id} --wait"
-                );
-            }
-        })?;
-        Ok(match amended.outcome {
-            Fate::Made => Exit::Succeeded,
-            Fate::Refused => Exit::Failed,
-            Fate::Pending => Exit::Unknown,
-        })
+        let (amended, result) = remote.operator().await?.reroute(id, edits, timeout).await?;
+        remote.output.show(&amended, |_| paint::order_result(&result, &paint::how_to_follow(id)))?;
+        Ok(result.fate.into())
     }
 }

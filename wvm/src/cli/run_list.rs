@@ -3,19 +3,12 @@
 use anstream::println;
 use anyhow::Result;
 use clap::Args;
-use wvm_protocol::{Cursor, PageQuery, Runs, routes};
+use wvm_protocol::{Cursor, PageQuery, Runs, Statuses};
 use wvm_types::{Name, limits, text::clip};
 use wvm_worklet::{Report, Status};
 
 use super::{Exit, Remote, Since, paint, render};
 use crate::operator::Operator;
-
-/// How many runs one command looks through for those that match. Past that it gives the place to go on from.
-const LOOKED_THROUGH: usize = 20_000;
-
-fn status(text: &str) -> Result<Status, String> {
-    serde_json::from_value(text.trim().into()).map_err(|why| why.to_string().replace("variant", "status"))
-}
 
 #[derive(Args)]
 pub struct List {
@@ -23,7 +16,7 @@ pub struct List {
     #[arg(long)]
     name: Option<String>,
     /// Only the runs with one of these statuses, such as failed,undo-failed
-    #[arg(long, value_delimiter = ',', value_parser = status)]
+    #[arg(long, value_delimiter = ',')]
     status: Vec<Status>,
     /// Only the runs that have had a step on this host, or are there now
     #[arg(long)]
@@ -45,55 +38,22 @@ pub struct List {
 }
 
 impl List {
-    /// The worklet that `--name` names whole, if any run has that name.
-    async fn whole_name(&self, operator: &Operator) -> Result<Option<Name>> {
-        let Some(name) = self.name.as_ref().and_then(|name| name.parse::<Name>().ok()) else { return Ok(None) };
-        let query = PageQuery { name: Some(name), limit: Some(1), ..PageQuery::default() };
-        let is_known = !operator.call(routes::RUNS.query(&query)).await?.runs.is_empty();
-        Ok(query.name.filter(|_| is_known))
-    }
-
-    fn matches(&self, run: &Report) -> bool {
-        let was_on = |host: &Name| {
-            run.trail.iter().map(|entry| &entry.host).chain([&run.custodian]).flatten().any(|it| it == host)
-        };
-        self.name.as_ref().is_none_or(|part| run.name.as_str().contains(part))
-            && (self.status.is_empty() || self.status.contains(&run.status))
-            && self.host.as_ref().is_none_or(was_on)
-    }
-
-    /// Hosts filter only by a whole name and by whether a run has ended, so this asks for pages until it has enough.
     async fn find(&self, operator: &Operator) -> Result<Runs> {
-        let name = self.whole_name(operator).await?;
-        let limit = usize::from(self.limit);
-        let is_sifted = !self.status.is_empty() || self.host.is_some() || self.name.is_some() && name.is_none();
-        let unfinished = self.unfinished || !self.status.is_empty() && self.status.iter().all(|it| !it.is_final());
-        let size = if is_sifted { limit.max(limits::PAGE / 4) } else { limit };
-        let mut query = PageQuery { name, before: self.before, limit: Some(size), unfinished };
-        let mut found: Runs = Runs { runs: Vec::new(), unreachable: Vec::new(), next: None };
-        for _ in 0..if is_sifted { LOOKED_THROUGH / size } else { 1 } {
-            let page = operator.call(routes::RUNS.query(&query)).await?;
-            found.unreachable.extend(page.unreachable);
-            found.next = page.next;
-            for run in page.runs {
-                if self.since.is_some_and(|Since(since)| run.launched < since) {
-                    found.next = None;
-                    break;
-                }
-                if let Some(last) = found.runs.get(limit - 1) {
-                    found.next = Some(Cursor(last.launched, last.id));
-                    break;
-                }
-                found.runs.extend(self.matches(&run).then_some(run));
-            }
-            if found.next.is_none() || found.runs.len() == limit {
-                break;
-            }
-            query.before = found.next;
-        }
-        found.unreachable.sort();
-        found.unreachable.dedup();
-        Ok(found)
+        let name = match &self.name {
+            Some(text) => operator.worklet_called(text).await?,
+            None => None,
+        };
+        let query = PageQuery {
+            name_part: self.name.clone().filter(|_| name.is_none()),
+            name,
+            status: (!self.status.is_empty()).then(|| Statuses(self.status.clone())),
+            host: self.host.clone(),
+            since: self.since.map(|Since(time)| time),
+            unfinished: self.unfinished,
+            before: self.before,
+            limit: Some(self.limit.into()),
+        };
+        Ok(operator.find_runs(&query).await?)
     }
 
     pub(super) async fn main(self) -> Result<Exit> {

@@ -1,19 +1,18 @@
 //! `run`, `rerun`, `status` and `cancel`.
 
-use std::{collections::BTreeSet, path::PathBuf};
+use std::path::PathBuf;
 
 use anstream::println;
 use anyhow::{Result, ensure};
 use clap::Args;
-use http::StatusCode;
 use wvm_author::{Own, Worklet};
-use wvm_protocol::new_run_id;
-use wvm_types::{Digest, Object, Outcome, RunId, Span, text::join};
+use wvm_protocol::Fate;
+use wvm_types::{Object, RunId, Span};
 use wvm_worklet::{Report, Status};
 
 use super::{Exit, Follower, Remote, given, paint, pair, stop_signal};
 use crate::{
-    operator::{Operator, Trouble},
+    operator::{Launched, Operator, RerunChoices, Trouble},
     profile,
 };
 
@@ -31,9 +30,7 @@ impl Launch {
     pub(super) fn load(&self, own: Own, remote: &Remote) -> Result<(Worklet, Object)> {
         let (flags, worklet) = (given(&self.params)?, Worklet::load(&self.path, own)?);
         worklet.warnings().iter().for_each(paint::warn);
-        let mut params = profile::params(&remote.home.path()?, &worklet.plan)?;
-        params.extend(flags);
-        let params = worklet.plan.bind(&params).map_err(anyhow::Error::msg)?;
+        let params = profile::bind(&remote.home.path()?, &worklet.plan, flags)?;
         Ok((worklet, params))
     }
 }
@@ -58,7 +55,10 @@ impl Following {
         Ok(())
     }
 
-    async fn show(&self, remote: &Remote, operator: &Operator, run: Report) -> Result<Exit> {
+    async fn show(&self, remote: &Remote, operator: &Operator, Launched { run, warning }: Launched) -> Result<Exit> {
+        if let Some(warning) = warning {
+            paint::warn(warning);
+        }
         if self.detach {
             return remote.output.show(&run, |run| println!("{}", run.id));
         }
@@ -87,36 +87,9 @@ impl Run {
         ensure!(self.key.as_deref() != Some(""), "--key is empty");
         let (worklet, params) = self.launch.load(Own::Build, &self.remote)?;
         let operator = self.remote.operator_with_urgency(worklet.plan.is_urgent()).await?;
-        let id = match &self.key {
-            Some(key) => Digest::of_parts(&[b"key", key.as_bytes(), &[self.dry_run.into()]]).into(),
-            None => new_run_id(),
-        };
-        let run = match self.earlier(&operator, id).await? {
-            Some(earlier) => earlier,
-            None => {
-                self.following.prepare(&self.remote, &operator).await?;
-                operator.launch(&worklet, &params, (id, self.dry_run), None).await?
-            }
-        };
-        self.following.show(&self.remote, &operator, run).await
-    }
-
-    async fn earlier(&self, operator: &Operator, id: RunId) -> Result<Option<Report>> {
-        if self.key.is_none() {
-            return Ok(None);
-        }
-        match operator.report(id).await {
-            Err(Trouble::Refused(StatusCode::NOT_FOUND, _)) => Ok(None),
-            found => {
-                let run = found?;
-                paint::warn(format_args!(
-                    "this key launched {} {}, and nothing is launched now",
-                    run.name,
-                    paint::ago(run.launched)
-                ));
-                Ok(Some(run))
-            }
-        }
+        self.following.prepare(&self.remote, &operator).await?;
+        let launched = operator.launch_once(&worklet, &params, self.key.as_deref(), self.dry_run).await?;
+        self.following.show(&self.remote, &operator, launched).await
     }
 }
 
@@ -129,6 +102,9 @@ pub struct Rerun {
     /// Walk the route, make the reads, and report the changes without making them
     #[arg(long)]
     dry_run: bool,
+    /// Make the changes, although the earlier run was a dry run
+    #[arg(long, conflicts_with = "dry_run")]
+    for_real: bool,
     #[command(flatten)]
     following: Following,
     #[command(flatten)]
@@ -138,17 +114,20 @@ pub struct Rerun {
 impl Rerun {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
-        let (earlier, _) = operator.verified(self.id).await?;
-        let rerun = earlier.prepare_rerun(self.from.as_deref()).map_err(anyhow::Error::msg)?;
-        let undone =
-            earlier.visits().filter(|it| it.outcome == Outcome::Undone && rerun.earlier.contains_key(&it.step));
-        let undone = BTreeSet::from_iter(undone.map(|it| &it.step));
-        if !undone.is_empty() {
-            paint::warn(format_args!("these steps were undone, and are not done again: {}", join(undone, ", ")));
-        }
+        let dry_run = (self.dry_run || self.for_real).then_some(self.dry_run);
         self.following.prepare(&self.remote, &operator).await?;
-        let run = operator.rerun(&earlier, rerun, self.dry_run || earlier.is_dry()).await?;
-        self.following.show(&self.remote, &operator, run).await
+        let launched = operator.rerun(self.id, RerunChoices { from: self.from, dry_run, key: None }).await?;
+        self.following.show(&self.remote, &operator, launched).await
+    }
+}
+
+impl From<Fate> for Exit {
+    fn from(fate: Fate) -> Self {
+        match fate {
+            Fate::Made => Self::Succeeded,
+            Fate::Refused => Self::Failed,
+            Fate::Pending => Self::Unknown,
+        }
     }
 }
 
@@ -206,24 +185,12 @@ pub struct Cancel {
 impl Cancel {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator_with_urgency(true).await?;
-        let run: Report = operator.report(self.id).await?;
-        let mut untold = Vec::new();
-        if !run.status.is_final() {
-            untold = operator.cancel(self.id).await?.unreachable;
+        let cancelling = operator.cancel(self.id).await?;
+        let run = follow(&self.remote, &operator, cancelling.run.clone(), Some(self.timeout)).await?;
+        let result = cancelling.result(&run);
+        if result.fate != Fate::Made {
+            paint::warn(result.text);
         }
-        let run = follow(&self.remote, &operator, run, Some(self.timeout)).await?;
-        if run.status.is_final() && run.status != Status::Cancelled {
-            paint::warn(format_args!("the run ended as {}, not as cancelled", run.status));
-            return Ok(Exit::Failed);
-        }
-        if run.status == Status::InDoubt || run.custodian.is_some_and(|custodian| untold.contains(&custodian)) {
-            paint::warn(format_args!(
-                "the cancellation is recorded, but the host that has the run has not heard, and may go on with it. \
-                 If that host is gone for good: wvm resolve {} --fail",
-                self.id
-            ));
-            return Ok(Exit::Unknown);
-        }
-        Ok(Exit::Succeeded)
+        Ok(result.fate.into())
     }
 }

@@ -1,131 +1,144 @@
-//! What the page asks for. Reads pass through to a host, and orders are signed here.
+//! The orders that the page gives. Each takes the path that its command takes, and answers with what came of it.
 
-use std::{path::PathBuf, sync::Arc};
+use std::path::PathBuf;
 
-use axum::{
-    Json, Router,
-    extract::{Path, State},
-    response::IntoResponse,
-    routing::{get, post},
+use axum::{Json, extract::Path};
+use serde::{Deserialize, Serialize};
+use wvm_incidents::IncidentId;
+use wvm_protocol::{Acknowledgement, Fate, RunQuery, routes};
+use wvm_types::{Digest, Name, Object, RunId, Span};
+use wvm_worklet::Edit;
+
+use super::{Console, Reply, Shared, shelf, typed};
+use crate::{
+    operator::{Answer, Launched, OrderResult, RerunChoices, Resolving, Silence},
+    profile,
 };
-use bytes::Bytes;
-use http::{Method, Uri, header::CONTENT_TYPE};
-use serde::Deserialize;
-use serde_json::{Value, json};
-use wvm_fleet::clock;
-use wvm_gauges::Switch;
-use wvm_protocol::{Amended, Applied, Ordered, WaitQuery, new_run_id, routes};
-use wvm_types::{Name, Object, Power, RunId, Span};
-use wvm_worklet::{Amendment, Edit, Report};
 
-use super::{Console, Problem, shelf};
-use crate::operator::Answer;
-use wvm_author::chart::chart;
+/// How long an order waits to see what the run makes of it.
+const PATIENCE: Span = Span::seconds(5);
 
-type Shared = State<Arc<Console>>;
-type Reply<T> = Result<Json<T>, Problem>;
-
-pub fn router(console: Console) -> Router {
-    Router::new()
-        .route("/v1/{*route}", get(relay))
-        .route("/v1/subscriptions", post(relay))
-        .route("/me", get(me))
-        .route("/worklets", get(worklets))
-        .route("/runs", post(launch))
-        .route("/runs/{id}", get(run))
-        .route("/runs/{id}/decision", post(decide))
-        .route("/runs/{id}/cancellation", post(cancel))
-        .route("/runs/{id}/edit", post(reroute))
-        .route("/silences", post(silence))
-        .with_state(Arc::new(console))
-}
-
-async fn relay(console: Shared, method: Method, uri: Uri, body: Bytes) -> Result<impl IntoResponse, Problem> {
-    let path = uri.path_and_query().map_or("/", |it| it.as_str());
-    Ok(([(CONTENT_TYPE, "application/json")], console.operator.exchange(method, path, body).await?))
-}
-
-async fn me(console: Shared) -> Json<Value> {
-    let me = &console.operator.signer().identity;
-    let powers = [Power::Run, Power::Approve, Power::Administer].into_iter().filter(|power| me.may(*power).is_ok());
-    Json(json!({"name": me.name, "roles": me.roles, "powers": Vec::from_iter(powers)}))
-}
-
-async fn worklets(State(console): Shared) -> Reply<Vec<Value>> {
-    Ok(Json(tokio::task::spawn_blocking(move || shelf::list(&console.worklets)).await?))
+impl Console {
+    /// Answers an order, after which the latest roll call is out of date.
+    fn ordered<T>(&self, result: T) -> Reply<T> {
+        self.roll_calls.expire();
+        Ok(Json(result))
+    }
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Launch {
+pub struct Launch {
     path: PathBuf,
+    /// Those that the person has changed, as text.
     params: Object,
     dry_run: bool,
+    /// The same for each press of one form's button, so that a lost answer launches nothing twice.
+    key: Option<String>,
 }
 
-async fn launch(console: Shared, Json(Launch { path, params, dry_run }): Json<Launch>) -> Reply<Report> {
+#[derive(Serialize)]
+pub struct NewRun {
+    id: RunId,
+    warning: Option<String>,
+}
+
+impl From<Launched> for NewRun {
+    fn from(Launched { run, warning }: Launched) -> Self {
+        Self { id: run.id, warning }
+    }
+}
+
+pub async fn launch(console: Shared, Json(Launch { path, params, dry_run, key }): Json<Launch>) -> Reply<NewRun> {
     let places = console.worklets.clone();
     let worklet = tokio::task::spawn_blocking(move || shelf::load(&places, &path)).await??;
-    let (params, id) = (worklet.plan.bind(&params).map_err(anyhow::Error::msg)?, new_run_id());
-    Ok(Json(console.operator.launch(&worklet, &params, (id, dry_run), None).await?))
-}
-
-/// The report, with what its signatures say besides: the route, who signed each entry, and what is asked of a person.
-async fn run(console: Shared, Path(id): Path<RunId>) -> Reply<Value> {
-    let (run, report) = console.operator.verified(id).await?;
-    let (trust, mut shown) = (&console.operator.credentials.trust, run.visits().peekable());
-    let entries = run
-        .trail
-        .iter()
-        .zip(&run.envelope().trail)
-        .filter(|(record, _)| shown.next_if(|it| std::ptr::eq(*it, record.as_ref())).is_some());
-    let receipts = entries.map(|(_, signed)| json!({"digest": signed.digest(), "by": trust.identify(&signed.certificate).ok().map(|it| it.name.clone())}));
-    Ok(Json(json!({
-        "receipts": Vec::from_iter(receipts), "route": chart(&run.plan, &run.params), "approval": run.awaited_approval(),
-        "reroute": run.plan.reroute, "report": Report { trail: run.visits().cloned().collect(), ..report },
-    })))
+    let params = profile::bind(console.operator.home(), &worklet.plan, params)?;
+    console.ordered(console.operator.launch_once(&worklet, &params, key.as_deref(), dry_run).await?.into())
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Decide {
-    step: String,
+pub struct Rerun {
+    from: Option<String>,
+    dry_run: Option<bool>,
+    key: String,
+}
+
+pub async fn rerun(console: Shared, Path(id): Path<RunId>, Json(rerun): Json<Rerun>) -> Reply<NewRun> {
+    let choices = RerunChoices { from: rerun.from, dry_run: rerun.dry_run, key: Some(rerun.key) };
+    console.ordered(console.operator.rerun(id, choices).await?.into())
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Decide {
+    /// Where the run stood on the page.
+    point: Digest,
     approve: bool,
     #[serde(default)]
     input: Object,
     reason: Option<String>,
 }
 
-async fn decide(console: Shared, Path(id): Path<RunId>, Json(it): Json<Decide>) -> Reply<()> {
-    let answer = if it.approve { Answer::Approve(it.input) } else { Answer::Deny(it.reason) };
-    Ok(Json(console.operator.decide(id, Some(it.step), answer).await.map(drop)?))
+pub async fn decide(console: Shared, Path(id): Path<RunId>, Json(decide): Json<Decide>) -> Reply<OrderResult> {
+    let answer = if decide.approve { Answer::Approve(decide.input) } else { Answer::Deny(decide.reason) };
+    console.ordered(console.operator.decide(id, None, Some(decide.point), answer).await?.result)
 }
 
-async fn cancel(console: Shared, Path(id): Path<RunId>) -> Reply<Ordered> {
-    Ok(Json(console.operator.cancel(id).await?))
-}
-
-async fn reroute(console: Shared, Path(run): Path<RunId>, Json(edit): Json<Edit>) -> Reply<Amended> {
-    let order = console.operator.signer().sign(&Amendment { run, edits: vec![edit], at: clock::now() });
-    let query = WaitQuery { wait: Some(Span::seconds(5)) };
-    Ok(Json(console.operator.call(routes::AMEND.query(&query).json(&order)).await?))
+pub async fn cancel(console: Shared, Path(id): Path<RunId>) -> Reply<OrderResult> {
+    let cancelling = console.operator.cancel(id).await?;
+    let query = RunQuery { wait: Some(PATIENCE), ..RunQuery::default() };
+    console.ordered(cancelling.result(&console.operator.call(routes::RUN.at(id).query(&query)).await?))
 }
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Silence {
-    gauge: Name,
-    part: Option<Name>,
-    host: Option<Name>,
-    key: Option<String>,
-    /// Nothing lifts it.
-    lasts: Option<Span>,
+pub struct Resolve {
+    retry: bool,
 }
 
-async fn silence(console: Shared, Json(Silence { gauge, part, host, key, lasts }): Json<Silence>) -> Reply<Applied> {
-    let until = Some(lasts.map(|lasts| clock::now() + lasts).unwrap_or_default());
-    let word = Switch { gauge, part, host, key, until, active: None, reason: None }
-        .issue(clock::now())
-        .map_err(anyhow::Error::msg)?;
-    Ok(Json(console.operator.publish(routes::APPLY, &word).await?))
+pub async fn resolve(
+    console: Shared,
+    Path(id): Path<RunId>,
+    Json(Resolve { retry }): Json<Resolve>,
+) -> Reply<OrderResult> {
+    let (_, result) = console.operator.resolve(id, Resolving { retry, force: false }).await?;
+    console.ordered(result)
+}
+
+pub async fn reroute(console: Shared, Path(id): Path<RunId>, Json(edit): Json<Edit>) -> Reply<OrderResult> {
+    let (_, result) = console.operator.reroute(id, vec![edit], PATIENCE).await?;
+    console.ordered(result)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SilenceForm {
+    gauge: Name,
+    rule: Option<Name>,
+    host: Option<Name>,
+    key: Option<String>,
+    reason: Option<String>,
+    /// As it was typed. Without it, the silence is lifted.
+    lasts: Option<String>,
+}
+
+pub async fn silence(console: Shared, Json(form): Json<SilenceForm>) -> Reply<OrderResult> {
+    let SilenceForm { gauge, rule, host, key, reason, lasts } = form;
+    let lasts = match lasts {
+        Some(text) => Some(typed("For", Some(&text))?.ok_or(anyhow::anyhow!("For: say how long, as in 30m"))?),
+        None => None,
+    };
+    let (_, _, result) = console.operator.silence(Silence { gauge, rule, host, key, reason, lasts }).await?;
+    console.ordered(result)
+}
+
+pub async fn acknowledge(
+    console: Shared,
+    Path(id): Path<IncidentId>,
+    Json(acknowledgement): Json<Acknowledgement>,
+) -> Reply<OrderResult> {
+    let incident = console.operator.call(routes::ACKNOWLEDGE.at(id).json(&acknowledgement)).await?;
+    let fate = if incident.needs_person { Fate::Pending } else { Fate::Made };
+    console.ordered(OrderResult::new(fate, format!("The incident is now {}.", incident.state())))
 }

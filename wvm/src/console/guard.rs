@@ -22,7 +22,9 @@ const SESSIONS: usize = 32;
 const HEADERS: [(&str, &str); 5] = [
     (
         "content-security-policy",
-        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; \
+        // The digest is that of the import map in `index.html`.
+        "default-src 'none'; script-src 'self' 'sha256-TAbL/PMcbst52m8vRAQcMRctBHB80QBeDX6pe5L8t0A='; \
+         style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; \
          form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'",
     ),
     ("x-content-type-options", "nosniff"),

@@ -1,27 +1,38 @@
 //! The console: a page on loopback that acts with the operator's identity.
 
 mod actions;
+mod forms;
+mod gauges;
 mod guard;
+mod incidents;
+mod overview;
+mod roll_call;
+mod route;
+mod runs;
 mod shelf;
 
-use std::{path::PathBuf, process::Stdio, sync::Arc};
+use std::{fmt::Display, path::PathBuf, process::Stdio, str::FromStr, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use axum::{
     Json, Router,
-    extract::Path,
+    extract::{Path, Query, State},
     middleware::from_fn_with_state,
     response::{IntoResponse, Response},
     routing::{get, post},
 };
-use http::{StatusCode, header::CONTENT_TYPE};
-use serde_json::json;
+use bytes::Bytes;
+use http::{Method, StatusCode, Uri, header::CONTENT_TYPE};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
 use tokio::net::TcpListener;
+use wvm_protocol::{Listed, NameQuery, routes};
+use wvm_types::{Power, Span};
 
-use self::guard::Guard;
+use self::{guard::Guard, roll_call::RollCalls};
 use crate::{
     cli::paint,
-    operator::{Operator, Trouble},
+    operator::{Operator, Trouble, parse_name_query},
 };
 
 macro_rules! assets {
@@ -29,6 +40,9 @@ macro_rules! assets {
 }
 
 const ASSETS: &[(&str, &str)] = assets!(
+    "vendor/preact.js",
+    "vendor/hooks.js",
+    "vendor/LICENSE",
     "index.html",
     "style.css",
     "icon.svg",
@@ -36,6 +50,9 @@ const ASSETS: &[(&str, &str)] = assets!(
     "api.js",
     "dom.js",
     "parts.js",
+    "forms.js",
+    "incidents.js",
+    "run-actions.js",
     "overview.js",
     "map.js",
     "runs.js",
@@ -50,8 +67,41 @@ const ASSETS: &[(&str, &str)] = assets!(
 
 struct Console {
     operator: Operator,
+    roll_calls: RollCalls,
     /// Where worklets are looked for. The page can launch no other.
     worklets: Vec<PathBuf>,
+}
+
+type Shared = State<Arc<Console>>;
+type Reply<T> = Result<Json<T>, Problem>;
+
+/// How the page colours something.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Tone {
+    Plain,
+    Good,
+    Busy,
+    Warn,
+    Bad,
+}
+
+#[derive(Serialize)]
+struct Badge {
+    text: String,
+    tone: Tone,
+}
+
+impl Badge {
+    fn new(text: impl ToString, tone: Tone) -> Self {
+        Self { text: text.to_string(), tone }
+    }
+}
+
+/// What a person has typed into a field, unless they have left it empty. A mistake is named by the field's label.
+fn typed<T: FromStr<Err: Display>>(label: &str, text: Option<&str>) -> Result<Option<T>> {
+    let text = text.map(str::trim).filter(|text| !text.is_empty());
+    text.map(|text| text.parse().map_err(|why| anyhow!("{label}: {why}"))).transpose()
 }
 
 struct Problem(anyhow::Error);
@@ -79,12 +129,59 @@ fn asset(name: &str) -> Response {
         Some("js") => "text/javascript",
         Some("css") => "text/css",
         Some("svg") => "image/svg+xml",
-        _ => "text/html; charset=utf-8",
+        Some("html") => "text/html; charset=utf-8",
+        _ => "text/plain; charset=utf-8",
     };
     match ASSETS.iter().find(|(known, _)| *known == name) {
         Some((_, text)) => ([(CONTENT_TYPE, kind)], *text).into_response(),
         None => StatusCode::NOT_FOUND.into_response(),
     }
+}
+
+/// What the page asks for. It works nothing out for itself: these routes say how things stand, and sign its orders.
+fn api(console: Console) -> Router {
+    Router::new()
+        .route("/v1/{*route}", get(relay))
+        .route("/v1/subscriptions", post(relay))
+        .route("/me", get(me))
+        .route("/overview", get(overview::show))
+        .route("/incidents", get(incidents::list))
+        .route("/incidents/{id}", get(incidents::show))
+        .route("/incidents/{id}/acknowledgement", post(actions::acknowledge))
+        .route("/gauges", get(gauges::list))
+        .route("/gauges/{name}", get(gauges::show))
+        .route("/silences", post(actions::silence))
+        .route("/names", get(names))
+        .route("/worklets", get(shelf::list))
+        .route("/runs", get(runs::list).post(actions::launch))
+        .route("/runs/{id}", get(runs::show))
+        .route("/runs/{id}/decision", post(actions::decide))
+        .route("/runs/{id}/cancellation", post(actions::cancel))
+        .route("/runs/{id}/resolution", post(actions::resolve))
+        .route("/runs/{id}/rerun", post(actions::rerun))
+        .route("/runs/{id}/edit", post(actions::reroute))
+        .with_state(Arc::new(console))
+}
+
+async fn relay(console: Shared, method: Method, uri: Uri, body: Bytes) -> Result<impl IntoResponse, Problem> {
+    let path = uri.path_and_query().map_or("/", |it| it.as_str());
+    Ok(([(CONTENT_TYPE, "application/json")], console.operator.exchange(method, path, body).await?))
+}
+
+async fn me(console: Shared) -> Json<Value> {
+    let me = &console.operator.signer().identity;
+    let powers = [Power::Run, Power::Approve, Power::Administer].into_iter().filter(|power| me.may(*power).is_ok());
+    Json(json!({"name": me.name, "roles": me.roles, "powers": Vec::from_iter(powers)}))
+}
+
+#[derive(Deserialize)]
+struct NameSearch {
+    query: String,
+}
+
+async fn names(console: Shared, Query(search): Query<NameSearch>) -> Reply<Listed> {
+    let query = parse_name_query(search.query.trim()).map_err(anyhow::Error::msg)?;
+    Ok(Json(console.operator.call(routes::NAMES.query(&NameQuery { query, after: None, wait: Span::ZERO })).await?))
 }
 
 pub fn announce(link: &str) {
@@ -107,12 +204,12 @@ pub async fn serve(
     let router = Router::new()
         .nest(
             "/api",
-            actions::router(Console { operator, worklets })
+            api(Console { operator, worklets, roll_calls: RollCalls::default() })
                 .layer(from_fn_with_state(guard.clone(), guard::check_session)),
         )
         .route("/session", post(guard::sign_in).with_state(guard.clone()))
         .route("/", get(async || asset("index.html")))
-        .route("/{name}", get(async |Path(name): Path<String>| asset(&name)))
+        .route("/{*name}", get(async |Path(name): Path<String>| asset(&name)))
         .layer(from_fn_with_state(guard, guard::check_origin));
     let link = links.borrow_and_update().clone();
     tell(&link);

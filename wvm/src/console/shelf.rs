@@ -3,10 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result};
+use axum::{Json, extract::State};
 use serde_json::{Value, json};
+use wvm_author::{MANIFEST_FILE, Own, Worklet};
+use wvm_protocol::Host;
 use wvm_types::limits;
 
-use wvm_author::{MANIFEST_FILE, Own, Worklet};
+use super::{Reply, Shared, forms};
+use crate::profile;
 
 fn paths(places: &[PathBuf]) -> Vec<PathBuf> {
     let has_one = |dir: &Path| dir.join(MANIFEST_FILE).is_file();
@@ -20,16 +24,25 @@ fn paths(places: &[PathBuf]) -> Vec<PathBuf> {
     places.iter().flat_map(of_place).take(limits::PAGE).collect()
 }
 
+fn describe(path: &Path, home: &Path, hosts: &[Host]) -> Result<Value> {
+    let Worklet { plan, .. } = Worklet::load(path, Own::Skip)?;
+    let manifest: Value = serde_json::from_str(plan.manifest.get())?;
+    let fields = forms::fields(&plan.params, &profile::params(home, &plan)?, hosts);
+    let description = &manifest["description"];
+    Ok(json!({"path": path, "name": plan.name, "description": description, "fields": fields, "steps": plan.main}))
+}
+
 /// Each is read afresh, so an edit shows without a restart.
-pub fn list(places: &[PathBuf]) -> Vec<Value> {
-    let describe = |path: PathBuf| match Worklet::load(&path, Own::Skip) {
-        Ok(Worklet { plan, .. }) => {
-            let manifest: Value = serde_json::from_str(plan.manifest.get()).unwrap_or_default();
-            json!({"path": path, "name": plan.name, "description": manifest["description"], "params": plan.params, "steps": plan.main})
-        }
-        Err(why) => json!({"path": path, "error": format!("{why:#}")}),
+pub async fn list(State(console): Shared) -> Reply<Vec<Value>> {
+    let hosts = console.operator.hosts().await?.hosts;
+    let read_all = move || {
+        let offer = |path: &PathBuf| {
+            describe(path, console.operator.home(), &hosts)
+                .unwrap_or_else(|why| json!({"path": path, "error": format!("{why:#}")}))
+        };
+        paths(&console.worklets).iter().map(offer).collect()
     };
-    paths(places).into_iter().map(describe).collect()
+    Ok(Json(tokio::task::spawn_blocking(read_all).await?))
 }
 
 pub fn load(places: &[PathBuf], path: &Path) -> Result<Worklet> {

@@ -1,12 +1,14 @@
 //! Signs the charter of one run, and launches it on one host at most.
 
-use std::sync::Arc;
+use std::{collections::BTreeSet, sync::Arc};
 
+use anyhow::{Result, ensure};
+use http::StatusCode;
 use wvm_author::{Uploads, Worklet};
 use wvm_fleet::{Link, clock};
 use wvm_protocol::{RunQuery, new_run_id, routes};
-use wvm_types::{Name, Object, RunId, Signed, Span};
-use wvm_worklet::{Charter, Mandate, Report, Rerun, Run};
+use wvm_types::{Digest, Name, Object, Outcome, RunId, Signed, Span, text::join};
+use wvm_worklet::{Charter, Mandate, Report};
 
 use super::{Operator, Trouble, call_uploading};
 
@@ -19,7 +21,56 @@ struct Launch<'a> {
     wait: Option<Span>,
 }
 
+/// A run that has been launched, now or by an earlier request with the same key.
+pub struct Launched {
+    pub run: Report,
+    /// What the operator should know of it.
+    pub warning: Option<String>,
+}
+
+pub struct RerunChoices {
+    pub from: Option<String>,
+    /// Without it, the new run is dry if the earlier one was.
+    pub dry_run: Option<bool>,
+    pub key: Option<String>,
+}
+
+fn id_for(key: Option<&str>, dry_run: bool) -> RunId {
+    key.map_or_else(new_run_id, |key| Digest::of_parts(&[b"key", key.as_bytes(), &[dry_run.into()]]).into())
+}
+
 impl Operator {
+    /// The run that a key has launched already, if it has.
+    async fn launched_by(&self, key: Option<&str>, dry_run: bool) -> Result<Option<Launched>, Trouble> {
+        if key.is_none() {
+            return Ok(None);
+        }
+        match self.report(id_for(key, dry_run)).await {
+            Err(Trouble::Refused(StatusCode::NOT_FOUND, _)) => Ok(None),
+            found => {
+                let run = found?;
+                let warning =
+                    format!("this key launched {} at {}, and nothing is launched now", run.name, run.launched);
+                Ok(Some(Launched { run, warning: Some(warning) }))
+            }
+        }
+    }
+
+    /// Launches a worklet, unless the same key has launched a run before.
+    pub async fn launch_once(
+        &self,
+        worklet: &Worklet,
+        params: &Object,
+        key: Option<&str>,
+        dry_run: bool,
+    ) -> Result<Launched, Trouble> {
+        if let Some(earlier) = self.launched_by(key, dry_run).await? {
+            return Ok(earlier);
+        }
+        let run = self.launch(worklet, params, (id_for(key, dry_run), dry_run), None).await?;
+        Ok(Launched { run, warning: None })
+    }
+
     /// Signs a charter for the first host that answers, and launches it there. The host may `wait` for the run's end.
     pub async fn launch(
         &self,
@@ -33,13 +84,28 @@ impl Operator {
     }
 
     /// Launches an earlier run's worklet again, in the same way.
-    pub async fn rerun(&self, earlier: &Run, rerun: Rerun, dry_run: bool) -> Result<Report, Trouble> {
-        let id = new_run_id();
-        let rerun = Arc::new(rerun);
+    pub async fn rerun(&self, of: RunId, RerunChoices { from, dry_run, key }: RerunChoices) -> Result<Launched> {
+        let (earlier, _) = self.verified(of).await?;
+        let dry_run = dry_run.unwrap_or(earlier.is_dry());
+        ensure!(
+            dry_run || !earlier.is_dry() || from.is_none(),
+            "run {of} was a dry run and changed nothing, so a real one must begin at the first step"
+        );
+        if let Some(launched) = self.launched_by(key.as_deref(), dry_run).await? {
+            return Ok(launched);
+        }
+        let rerun = Arc::new(earlier.prepare_rerun(from.as_deref()).map_err(anyhow::Error::msg)?);
+        let undone =
+            earlier.visits().filter(|it| it.outcome == Outcome::Undone && rerun.earlier.contains_key(&it.step));
+        let undone = BTreeSet::from_iter(undone.map(|it| &it.step));
+        let warning = (!undone.is_empty())
+            .then(|| format!("these steps were undone, and are not done again: {}", join(undone, ", ")));
+
+        let id = id_for(key.as_deref(), dry_run);
         let launch = Launch { id, is_urgent: earlier.plan.is_urgent(), uploads: &Uploads::new(), wait: None };
         let charter_for =
             |origin| earlier.charter_of_rerun(rerun.clone(), clock::now(), Mandate::Once { id, origin, dry_run });
-        self.sign_and_launch(launch, charter_for).await
+        Ok(Launched { run: self.sign_and_launch(launch, charter_for).await?, warning })
     }
 
     async fn sign_and_launch(

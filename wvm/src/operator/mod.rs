@@ -1,10 +1,13 @@
 //! An operator's home, and requests to whichever of its hosts answers.
 
+mod finding;
 mod launching;
 mod orders;
+mod silences;
 
 use std::{
     path::{Path, PathBuf},
+    sync::atomic::{AtomicBool, Ordering},
     time::Duration,
 };
 
@@ -16,9 +19,14 @@ use serde::{Deserialize, Serialize};
 use wvm_author::{Uploads, files};
 use wvm_fleet::{Credentials, Link, LinkError, Links, RENEW_WITHIN, Reply, clock, files::write_private};
 use wvm_protocol::{self as protocol, Hosts, Problem, Request, complaint, routes};
-use wvm_types::{Kind, Name, Problems, Signer, text::join, to_json};
+use wvm_types::{Kind, Name, Problems, Signer, Span, text::join, to_json};
 
-pub use self::orders::Answer;
+pub use self::{
+    finding::parse_name_query,
+    launching::{Launched, RerunChoices},
+    orders::{Answer, Cancelling, Decided, OrderResult, Resolving},
+    silences::{Silence, is_by_host},
+};
 use crate::config::check_address;
 
 const HOSTS_FILE: &str = "operator.toml";
@@ -55,6 +63,8 @@ pub struct Operator {
     links: Links,
     /// In the order in which they are tried.
     contacts: Mutex<Vec<String>>,
+    /// Whether the user has named the one host to talk to.
+    is_pinned: AtomicBool,
     /// Whether its requests may take the places that a host keeps for urgent work.
     pub is_urgent: bool,
 }
@@ -98,6 +108,7 @@ impl Operator {
             links: Links::new(&credentials)?,
             credentials,
             contacts: Mutex::new(contacts),
+            is_pinned: AtomicBool::new(false),
             is_urgent: false,
         })
     }
@@ -126,6 +137,10 @@ impl Operator {
         call_over(&link, request).await
     }
 
+    pub fn home(&self) -> &Path {
+        &self.home
+    }
+
     pub fn signer(&self) -> &Signer {
         &self.credentials.signer
     }
@@ -141,6 +156,7 @@ impl Operator {
             found.with_context(|| format!("the fleet has no host called {host}: {}", hint()))?.address.clone()
         };
         *self.contacts.lock() = vec![address];
+        self.is_pinned.store(true, Ordering::Relaxed);
         Ok(())
     }
 
@@ -167,7 +183,7 @@ impl Operator {
         let mut contacts = self.contacts.lock();
         let new: Vec<String> =
             alive.iter().filter(|address| !contacts.contains(address)).map(|it| it.to_string()).collect();
-        if !new.is_empty() {
+        if !new.is_empty() && !self.is_pinned.load(Ordering::Relaxed) {
             contacts.extend(new);
             // A home may be read-only.
             let _ = std::fs::write(self.home.join(SEEN_FILE), to_json(&alive));
@@ -196,6 +212,19 @@ impl Operator {
         }
         reasons.extend(reasons.is_empty().then(|| format!("{HOSTS_FILE} lists none")));
         Err(Trouble::Unreachable(join(reasons.iter().take(4), "; ")))
+    }
+
+    /// Gives up on reads that take longer than `limit`. The host that was being asked is then tried last.
+    pub async fn within<T>(
+        &self,
+        limit: Duration,
+        reads: impl Future<Output = Result<T, Trouble>>,
+    ) -> Result<T, Trouble> {
+        let asked = self.contacts.lock().first().cloned().unwrap_or_default();
+        tokio::time::timeout(limit, reads).await.unwrap_or_else(|_| {
+            self.contacts.lock().sort_by_key(|address| *address == asked);
+            Err(Trouble::Unknown(format!("the host at {asked} has not answered for {}", Span::of(limit))))
+        })
     }
 
     /// Sends a request to the first host that takes it.

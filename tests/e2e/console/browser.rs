@@ -71,14 +71,49 @@ impl<'a> Browser<'a> {
         );
     }
 
+    /// Types into a field, in the place of what it holds.
     #[track_caller]
     pub fn fill(&self, name: &str, text: &str) {
-        self.act(&format!("(//*[@name='{name}'])[last()]"), "value", json!({"text": text}));
+        let field = format!("(//*[@name='{name}'])[last()]");
+        self.act(&field, "clear", json!({}));
+        self.act(&field, "value", json!({"text": text}));
+    }
+
+    #[track_caller]
+    pub fn choose(&self, name: &str, label: &str) {
+        self.act(&format!("(//select[@name='{name}'])[last()]/option[. = '{label}']"), "click", json!({}));
+    }
+
+    pub fn back(&self) {
+        self.post("/back", json!({})).unwrap();
+    }
+
+    /// Sends a command of Chromium's own protocol.
+    pub fn devtools(&self, command: &str, params: Value) {
+        self.post("/goog/cdp/execute", json!({"cmd": command, "params": params})).unwrap();
+    }
+
+    pub fn text(&self) -> String {
+        self.value("document.body.innerText").as_str().unwrap().into()
+    }
+
+    /// One property of each element that a selector finds.
+    pub fn each(&self, selector: &str, property: &str) -> Vec<String> {
+        let script = format!("[...document.querySelectorAll({})].map((it) => String(it.{property}))", json!(selector));
+        serde_json::from_value(self.value(&script)).unwrap()
     }
 
     #[track_caller]
     pub fn await_text(&self, text: &str) {
-        wait_for(text, || self.value("document.body.innerText").as_str().unwrap().contains(text));
+        wait_for(text, || self.text().contains(text));
+    }
+
+    /// Waits for an element that has this text, which may be in a picture.
+    #[track_caller]
+    pub fn await_text_in(&self, selector: &str, text: &str) {
+        wait_for(&format!("{text} in {selector}"), || {
+            self.each(selector, "textContent").iter().any(|it| it.contains(text))
+        });
     }
 
     #[track_caller]
@@ -88,13 +123,12 @@ impl<'a> Browser<'a> {
 
     /// Whether the page is wider than a phone that shows it.
     pub fn overflows_a_phone(&self) -> bool {
-        let emulate = |cmd, params| self.post("/goog/cdp/execute", json!({"cmd": cmd, "params": params})).unwrap();
-        emulate(
+        self.devtools(
             "Emulation.setDeviceMetricsOverride",
             json!({"width": 375, "height": 700, "deviceScaleFactor": 1, "mobile": false}),
         );
         let overflows = self.value("document.documentElement.scrollWidth > innerWidth") == true;
-        emulate("Emulation.clearDeviceMetricsOverride", json!({}));
+        self.devtools("Emulation.clearDeviceMetricsOverride", json!({}));
         overflows
     }
 
