@@ -4,7 +4,7 @@ import { useEffect, useState } from "preact/hooks";
 import { ask, isMistake, pause, reason, Refusal, search, usePolled } from "./api.js";
 import { h, mount } from "./dom.js";
 import { field, filters, input } from "./forms.js";
-import { banner, clip, clock, empty, json, loaded, prose, row, some, table } from "./parts.js";
+import { banner, clip, clock, empty, json, loaded, prose, row, some, table, unanswered } from "./parts.js";
 
 const KEPT = 200;
 const HISTORY = 50;
@@ -137,7 +137,7 @@ function Tail({ filter, from, isHeld }) {
 }
 
 /** @param {Visit} visit */
-export function EventsPage({ query, pause }) {
+export function EventsPage({ query, pause, fleet }) {
   const given = (/** @type {string} */ name) => query.get(name)?.trim() || null;
   const filter = { type: given("type"), host: given("host"), condition: given("when") };
   const [isHeld, setHeld] = useState(false);
@@ -162,6 +162,7 @@ export function EventsPage({ query, pause }) {
       field("Host", input("host", filter.host, "any")),
       h("div", "grow", field("Condition", input("when", filter.condition, "event.data.status >= 500"))),
     ),
+    unanswered((fleet.data?.hosts ?? []).flatMap((host) => (host.answers ? [] : host.name))),
     loaded(data ? { data } : { error }, (from) => mount(Tail, { filter, from, isHeld })),
   ];
 }

@@ -39,7 +39,7 @@ const gaugeRow = (gauge) =>
   row(gauge.name, [
     h("strong", "", gaugeLink(gauge.name)),
     h("span", "row", gauge.badges.map(badge)),
-    [h("code", "", gauge.on), h("span", "dim", ` · ${count(gauge.host_count, "host")}`)],
+    [h("code", "", gauge.on), h("span", "dim", ` · heard from on ${count(gauge.host_count, "host")}`)],
     `fired ${count(gauge.fired, "time")}`,
     h("span", "dim", `by ${gauge.signer}, `, when(gauge.applied)),
   ]);
@@ -95,7 +95,8 @@ function SilenceFields({ gauge }) {
       { onChange },
       field("Rule", select("rule", [["", "every rule"], ...gauge.rules.map((rule) => rule.spec.id)])),
     ),
-    rules.every((rule) => rule.is_by_host) && field("Host", select("host", [["", "every host"], ...gauge.hosts])),
+    rules.every((rule) => rule.is_by_host) &&
+      field("Host", select("host", [["", "every host"], ...gauge.hosts, ...gauge.unreachable])),
     field("Key", key, "The keys that it has seen are offered"),
     h(
       "datalist",
@@ -219,7 +220,7 @@ function heading(gauge, visit) {
       "dim",
       "On ",
       h("code", "", gauge.on),
-      `, which is ${count(gauge.host_count, "host")}. Applied by ${gauge.signer}, `,
+      `, and heard from on ${count(gauge.host_count, "host")}. Applied by ${gauge.signer}, `,
       when(gauge.applied),
       ".",
     ),

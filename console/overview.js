@@ -13,9 +13,8 @@ const tile = (href, figure, words, tone) =>
   h("a", { href, class: `card tile ${tone || ""}` }, h("strong", "", figure), words);
 
 /** @type {(overview: Overview) => View} */
-function tiles({ hosts, need_count, broken_count, activity }) {
+function tiles({ hosts, open_count: open, activity }) {
   const answering = hosts.filter((host) => host.answers).length;
-  const open = need_count + broken_count;
   const underWay = activity ? `${activity.unfinished.length}${activity.has_more_unfinished ? "+" : ""}` : "?";
   return h(
     "div",
@@ -36,9 +35,6 @@ function tiles({ hosts, need_count, broken_count, activity }) {
 function troubles(overview, isComplete) {
   const nothing = isComplete ? "Nothing" : "Nothing that is known";
   const needs = [...overview.needs.map(incidentItem), ...overview.runs_in_doubt.map(runItem)];
-  const gaps = overview.gaps.map(({ gauge, text }) =>
-    item(gauge + text, [gauge && [gaugeLink(gauge), ": "], prose(text)]),
-  );
   return h(
     "div",
     "stack",
@@ -54,8 +50,13 @@ function troubles(overview, isComplete) {
         ? list(overview.broken.map(incidentItem), overview.broken_count, "#/incidents?show=open")
         : empty(nothing, overview.activity?.gauges === 0 ? "But no gauge is watching yet: `wvm apply` one." : ""),
     ),
-    gaps.length > 0 && card("What is not looked after", null, list(gaps, overview.gap_count, "#/gauges")),
   );
+}
+
+/** @type {(overview: Overview) => Content} */
+function gaps({ gaps, gap_count }) {
+  const items = gaps.map(({ gauge, text }) => item(gauge + text, [gauge && [gaugeLink(gauge), ": "], prose(text)]));
+  return gap_count > 0 && card("What is not looked after", null, list(items, gap_count, "#/gauges"));
 }
 
 /** @type {(overview: Overview, isComplete: boolean) => View} */
@@ -87,7 +88,12 @@ export function OverviewPage({ fleet }) {
         isCurrent ? "stack" : "stack stale",
         overview.doubts.map((doubt) => banner("warn", doubt)),
         tiles(overview),
-        h("div", "columns", troubles(overview, isComplete), latestRuns(overview, isComplete)),
+        h(
+          "div",
+          "columns",
+          troubles(overview, isComplete),
+          h("div", "stack", gaps(overview), latestRuns(overview, isComplete)),
+        ),
         mount(FleetMap, { hosts: overview.hosts, activity: overview.activity }),
       ),
     ];

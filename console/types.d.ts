@@ -42,6 +42,7 @@ type Activity = {
 };
 type Overview = {
   headline: Badge;
+  open_count: number;
   need_count: number;
   needs: IncidentLine[];
   runs_in_doubt: RunLine[];

@@ -31,6 +31,7 @@ const HOSTS_NAMED: usize = 4;
 #[derive(Serialize)]
 pub struct Overview {
     headline: Badge,
+    open_count: usize,
     /// How many things need a person, and the latest of them. A run is in doubt for a while before it is an incident.
     need_count: usize,
     needs: Vec<IncidentLine>,
@@ -189,6 +190,7 @@ impl Overview {
 
         let mut overview = Self {
             headline: Badge::new("", Tone::Plain),
+            open_count: count(|summary| summary.open),
             need_count: count(|summary| summary.needing_person) + in_doubt.clone().count(),
             needs: in_need.map(IncidentLine::of).collect(),
             runs_in_doubt: in_doubt.take(LISTED).map(RunLine::of).collect(),
