@@ -13,12 +13,30 @@ use crate::catalogue;
 #[serde(deny_unknown_fields)]
 pub struct Grant {
     to: Grantee,
-    pub(crate) allow: Vec<CapabilityPattern>,
+    pub allow: Vec<CapabilityPattern>,
 }
 
-enum Grantee {
+#[derive(Clone)]
+pub enum Grantee {
     Role(Name),
     Operator(Name),
+}
+
+impl Grantee {
+    pub fn includes(&self, operator: &Identity) -> bool {
+        match self {
+            Self::Role(role) => operator.roles.contains(role),
+            Self::Operator(name) => operator.name == *name,
+        }
+    }
+
+    /// Whom to advise a grant to, so that this operator has it. A role that is only for looking or approving would give
+    /// it to the wrong people.
+    fn advised_for(operator: &Identity) -> Self {
+        let roles = operator.roles.iter().filter(|role| !["viewer", "approver"].contains(&role.as_str()));
+        let narrowest = roles.min_by_key(|role| role.as_str() == "runner");
+        narrowest.map_or_else(|| Self::Operator(operator.name.clone()), |role| Self::Role(role.clone()))
+    }
 }
 
 impl FromStr for Grantee {
@@ -52,12 +70,8 @@ impl Grant {
         }
     }
 
-    fn allows(&self, signer: &Identity, call: &Capability) -> bool {
-        let applies = match &self.to {
-            Grantee::Role(role) => signer.roles.contains(role),
-            Grantee::Operator(name) => signer.name == *name,
-        };
-        applies && self.allow.iter().any(|pattern| catalogue::allows(pattern, call))
+    pub(crate) fn patterns_for(&self, signer: &Identity) -> &[CapabilityPattern] {
+        if self.to.includes(signer) { &self.allow } else { &[] }
     }
 }
 
@@ -69,13 +83,24 @@ pub fn check_needs(needs: &[Capability], call: &Capability) -> Result<(), Fault>
     Err(Fault::Denied(format!("`{call}` is not in the charter: add it to the step's `needs`")))
 }
 
-pub(crate) fn check(grants: &[Grant], host: &Name, signer: &Identity, call: &Capability) -> Result<(), Fault> {
-    if grants.iter().any(|grant| grant.allows(signer, call)) {
+/// `lacking` is the table of the host's file that ought to define the call's resource, if it does not.
+pub(crate) fn check(
+    grants: &[Grant],
+    host: &Name,
+    signer: &Identity,
+    call: &Capability,
+    lacking: Option<&str>,
+) -> Result<(), Fault> {
+    if grants.iter().flat_map(|grant| grant.patterns_for(signer)).any(|pattern| catalogue::allows(pattern, call)) {
         return Ok(());
     }
-    let to = signer.roles.first().cloned().map_or_else(|| Grantee::Operator(signer.name.clone()), Grantee::Role);
+    let to = Grantee::advised_for(signer);
+    let (undefined, define) = match lacking {
+        Some(table) => (format!(", and has no `{}` under [adapters.{table}]", call.resource().0), "define that and "),
+        None => Default::default(),
+    };
     Err(Fault::Denied(format!(
-        "{host} does not grant `{call}` to {signer}. To allow it, add this to the host's file:\n\
+        "{host} does not grant `{call}` to {signer}{undefined}. To allow it, {define}add this to the host's file:\n\
          [[grant]]\nto = \"{to}\"\nallow = [\"{call}\"]"
     )))
 }

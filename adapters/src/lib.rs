@@ -28,7 +28,7 @@ mod tcp;
 mod work;
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     path::{Path, PathBuf},
     sync::Arc,
     time::Duration,
@@ -48,7 +48,7 @@ use self::{
 pub use daemon::store::Store;
 pub use family::end_leftovers;
 pub use files::OpenLogs;
-pub use grants::{Grant, check_needs};
+pub use grants::{Grant, Grantee, check_needs};
 pub use operation::{Adapter, Operation, Resource, Sampling};
 pub use secrets::{SecretSource, Secrets};
 pub use work::{Answer, Coverage, Interruption, Loss, Prepared, Skipped};
@@ -156,24 +156,35 @@ impl Adapters {
 
     fn admit(&self, signer: &Identity, call: &Capability) -> Result<(&'static Adapter, &'static Operation), Fault> {
         let (adapter, operation) = catalogue::find(call).map_err(Fault::Failed)?;
-        self.check_grants(signer, call)?;
-        if let Some(table) = adapter.table {
-            let (name, _) = call.resource();
-            let known = (table.names)(&self.spec);
-            if known.iter().all(|it| it.as_str() != name) {
-                return Err(Fault::Denied(format!(
-                    "`{call}`: this host has no `{name}` under [adapters.{}]: {}",
-                    table.key,
-                    hint(name, known)
-                )));
-            }
+        let (name, _) = call.resource();
+        let lacking = adapter.table.filter(|table| (table.names)(&self.spec).iter().all(|it| it.as_str() != name));
+        self.check_grants(signer, call, lacking.map(|table| table.key))?;
+        if let Some(table) = lacking {
+            let known = hint(name, (table.names)(&self.spec));
+            return Err(Fault::Denied(format!(
+                "`{call}`: this host has no `{name}` under [adapters.{}]: {known}",
+                table.key
+            )));
         }
         Ok((adapter, operation))
     }
 
-    fn check_grants(&self, signer: &Identity, call: &Capability) -> Result<(), Fault> {
+    fn check_grants(&self, signer: &Identity, call: &Capability, lacking: Option<&str>) -> Result<(), Fault> {
         self.state.revocations.check(signer).map_err(|why| Fault::Denied(why.to_string()))?;
-        grants::check(&self.grants, &self.state.identity.name, signer, call)
+        grants::check(&self.grants, &self.state.identity.name, signer, call, lacking)
+    }
+
+    /// All that this host grants to an operator, as its grants have it.
+    pub fn granted_to(&self, operator: &Identity) -> BTreeSet<String> {
+        self.grants.iter().flat_map(|grant| grant.patterns_for(operator)).map(ToString::to_string).collect()
+    }
+
+    /// The names in each of its tables that has any.
+    pub fn defined(&self) -> BTreeMap<String, Vec<Name>> {
+        let tables = catalogue::adapters().iter().filter_map(|adapter| adapter.table);
+        let names =
+            tables.map(|table| (table.key.into(), Vec::from_iter((table.names)(&self.spec).into_iter().cloned())));
+        names.filter(|(_, names)| !names.is_empty()).collect()
     }
 
     /// Refuses an operator who may not `publish` or `subscribe` to events of this type.
@@ -182,7 +193,7 @@ impl Adapters {
         let mut implied =
             implied.filter_map(|(start, right)| format!("{right}{}", kind.strip_prefix(start)?).parse().ok());
         implied.try_for_each(|need| self.permits(operator, &need))?;
-        self.spec.events.needs(operation, kind).try_for_each(|need| self.check_grants(operator, &need))
+        self.spec.events.needs(operation, kind).try_for_each(|need| self.check_grants(operator, &need, None))
     }
 
     /// Whether a call that this right covers would be a change on this host.

@@ -30,16 +30,33 @@ pub enum SecretSource {
 #[derive(Clone, Default)]
 pub struct Secrets(BTreeMap<Name, String>);
 
+fn variable(name: &str) -> Result<String, String> {
+    std::env::var(name).map_err(|_| format!("the variable {name} is not set"))
+}
+
+fn locate(path: &Path, base: &Path) -> Result<PathBuf, String> {
+    Ok(match path.strip_prefix("$CREDENTIALS_DIRECTORY") {
+        Ok(rest) => Path::new(&variable("CREDENTIALS_DIRECTORY")?).join(rest),
+        Err(_) => base.join(path),
+    })
+}
+
+/// Writes each reference to a secret in the one way that is looked for.
+fn tighten(text: &str) -> String {
+    text.replace("${ secret.", REFERENCE)
+}
+
 impl SecretSource {
+    /// The file that holds it, if one does.
+    pub fn file(&self, base: &Path) -> Option<PathBuf> {
+        if let Self::File(path) = self { locate(path, base).ok() } else { None }
+    }
+
     fn read(&self, base: &Path) -> Result<String, String> {
-        let variable = |name: &str| std::env::var(name).map_err(|_| format!("the variable {name} is not set"));
         let text = match self {
             Self::Env(name) => variable(name)?,
             Self::File(path) => {
-                let path = match path.strip_prefix("$CREDENTIALS_DIRECTORY") {
-                    Ok(rest) => Path::new(&variable("CREDENTIALS_DIRECTORY")?).join(rest),
-                    Err(_) => base.join(path),
-                };
+                let path = locate(path, base)?;
                 let read = std::fs::File::open(&path)
                     .and_then(|file| std::io::read_to_string(std::io::Read::take(file, limits::CAPTURE_BYTES as u64)));
                 read.map_err(|why| format!("cannot read {}: {why}", path.display()))?
@@ -61,10 +78,21 @@ impl Secrets {
         Self(sources.iter().map(read).collect())
     }
 
+    /// The names of the secrets that a text refers to.
+    pub fn named_in(text: &str) -> Vec<String> {
+        let name = |piece: &str| piece.split('}').next().unwrap_or_default().trim().to_owned();
+        tighten(text).split(REFERENCE).skip(1).map(name).collect()
+    }
+
+    /// A stand-in for each secret that a text refers to, for checking a file away from its hosts.
+    pub fn stand_ins(text: &str) -> Self {
+        Self(Self::named_in(text).iter().filter_map(|name| Some((name.parse().ok()?, "stand-in".into()))).collect())
+    }
+
     /// Puts each secret in the place of its `${secret.NAME}`.
     pub(crate) fn fill<'a>(&self, texts: impl IntoIterator<Item = &'a mut String>) -> Result<(), String> {
         for text in texts {
-            let spaced = text.replace("${ secret.", REFERENCE);
+            let spaced = tighten(text);
             let mut pieces = spaced.split(REFERENCE);
             *text = pieces.next().unwrap_or_default().to_owned();
             for piece in pieces {

@@ -1,19 +1,23 @@
 //! Reads the bodies of requests, within a limit on each and on all together.
 
-use std::{error::Error as StdError, iter::successors, sync::Arc, time::Duration};
+use std::{iter::successors, sync::Arc, time::Duration};
 
 use axum::body::Body;
-use bytes::Bytes;
+use bytes::{Bytes, BytesMut};
 use futures_util::StreamExt as _;
 use http::StatusCode;
 use http_body_util::{BodyExt as _, LengthLimitError, Limited};
 use parking_lot::Mutex;
 use serde::de::DeserializeOwned;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::timeout,
+};
 use wvm_types::limits;
 
 use crate::{Error, Result};
 
+/// How long a body may stand still.
 const TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(Debug, thiserror::Error)]
@@ -54,24 +58,26 @@ pub async fn read(body: Body, what: &str, limit: usize) -> Result<Bytes> {
 
 async fn read_up_to(body: Body, most: usize, what: &str, limit: usize) -> Result<Bytes> {
     let mut body = Limited::new(body, most);
-    let reading = async {
-        let error: Box<dyn StdError + Send> = match (&mut body).collect().await {
-            Ok(whole) => return Ok(whole.to_bytes()),
-            Err(error) => error,
-        };
-        if error.is::<LengthLimitError>() {
-            let why = format!("{what} is over the limit of {}", limits::size(limit));
-            Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, why))
-        } else if successors(error.source(), |it| (*it).source()).any(|it| it.is::<NoRoom>()) {
-            // The rest is read and dropped, so that the sender is there for the answer.
-            while let Some(Ok(_)) = body.frame().await {}
-            Err(Error::busy(NoRoom))
-        } else {
-            Err(Error::bad(format!("{what} was cut short: {error}")))
+    let mut whole = BytesMut::new();
+    let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, format!("nothing more of {what} came for {TIMEOUT:?}"));
+    let error = loop {
+        match timeout(TIMEOUT, body.frame()).await.map_err(late)? {
+            Some(Ok(frame)) => whole.extend_from_slice(&frame.into_data().unwrap_or_default()),
+            Some(Err(error)) => break error,
+            None => return Ok(whole.freeze()),
         }
     };
-    let late = |_| Error::new(StatusCode::REQUEST_TIMEOUT, format!("{what} did not arrive in {TIMEOUT:?}"));
-    tokio::time::timeout(TIMEOUT, reading).await.map_err(late)?
+    drop(whole);
+    if error.is::<LengthLimitError>() {
+        let why = format!("{what} is over the limit of {}", limits::size(limit));
+        Err(Error::new(StatusCode::PAYLOAD_TOO_LARGE, why))
+    } else if successors(error.source(), |it| (*it).source()).any(|it| it.is::<NoRoom>()) {
+        // The rest is read and dropped, so that the sender is there for the answer.
+        while let Ok(Some(Ok(_))) = timeout(TIMEOUT, body.frame()).await {}
+        Err(Error::busy(NoRoom))
+    } else {
+        Err(Error::bad(format!("{what} was cut short: {error}")))
+    }
 }
 
 /// `limit` is on the document: the body may be larger, since base64 is.

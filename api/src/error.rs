@@ -19,7 +19,10 @@ pub struct Error {
 
 impl Error {
     pub fn new(status: StatusCode, message: impl ToString) -> Self {
-        Self { status, problem: Problem { error: message.to_string(), reason: None, missing: Vec::new() } }
+        Self {
+            status,
+            problem: Problem { error: message.to_string(), reason: None, missing: Vec::new(), fetching: false },
+        }
     }
 
     pub fn bad(message: impl ToString) -> Self {
@@ -41,10 +44,9 @@ impl From<anyhow::Error> for Error {
 
 impl From<Refusal> for Error {
     fn from(Refusal { reason, message }: Refusal) -> Self {
-        Self {
-            status: StatusCode::UNPROCESSABLE_ENTITY,
-            problem: Problem { error: message, reason: Some(reason), missing: Vec::new() },
-        }
+        let mut error = Self::new(StatusCode::UNPROCESSABLE_ENTITY, message);
+        error.problem.reason = Some(reason);
+        error
     }
 }
 
@@ -55,7 +57,14 @@ impl From<NotTaken> for Error {
             NotTaken::Refused(refusal) => refusal.into(),
             NotTaken::Busy(why) => Self::busy(why),
             NotTaken::Missing(missing) => {
-                Self { status: StatusCode::FAILED_DEPENDENCY, problem: Problem { error, reason: None, missing } }
+                let mut error = Self::new(StatusCode::FAILED_DEPENDENCY, error);
+                error.problem.missing = missing;
+                error
+            }
+            NotTaken::Fetching(why) => {
+                let mut error = Self::busy(why);
+                error.problem.fetching = true;
+                error
             }
             NotTaken::Fault(why) => why.into(),
         }

@@ -3,10 +3,12 @@
 //! No socket is opened here. The daemon hands [`Server`] the requests of its connections, and the simulator its own.
 
 mod bodies;
+mod enrolment;
 mod error;
 mod events;
 mod fleet;
 mod gauges;
+mod grants;
 mod incidents;
 mod ingest;
 mod modules;

@@ -20,11 +20,15 @@ const CHORE_TIME: Duration = Duration::from_secs(25);
 
 pub async fn get_module(node: Shared, Path(digest): Path<String>, uri: Uri) -> Result<Bytes> {
     let digest = digest.parse().map_err(Error::bad)?;
-    let module = match query::<ModuleQuery>(&uri)?.fetch {
+    let ModuleQuery { fetch, from, length } = query(&uri)?;
+    let module = match fetch {
         true => node.modules().fetch(digest, &node.modules().keepers(digest)).await.map_err(|why| why.to_string()),
         false => node.modules().held(digest).await.ok_or_else(|| "it does not have it".into()),
     };
-    module.map_err(|why| Error::new(StatusCode::NOT_FOUND, why))
+    let module = module.map_err(|why| Error::new(StatusCode::NOT_FOUND, why))?;
+    let mut piece = module.slice(from.unwrap_or(0).min(module.len())..);
+    piece.truncate(length.unwrap_or(usize::MAX));
+    Ok(piece)
 }
 
 pub async fn put_module(node: Shared, Path(digest): Path<String>, body: Body) -> Result<()> {

@@ -10,7 +10,7 @@ use wvm_fleet::{GOSSIP_PATH, MEMBER_RECORDS_PATH};
 use wvm_protocol::{Audience, peer, routes, witness as witnessing};
 
 use crate::{
-    events, fleet, gauges, incidents, modules,
+    enrolment, events, fleet, gauges, grants, incidents, modules,
     mount::{Document, Mounts},
     names, no_route, operation, replication, residents, runs, schemas, witness,
 };
@@ -66,9 +66,15 @@ fn add_for_operators(all: &mut Mounts) {
     all.describe(routes::AUDIT, operation::audit, "The changes made, the latest first");
     all.describe(routes::DIRECTIVES, operation::directives, "The freezes and revocations");
     all.describe(routes::ISSUE_DIRECTIVE, gauges::apply, "Freeze, thaw or revoke");
-    all.describe(routes::INVITE, fleet::invite, "Make a token");
-    all.describe(routes::JOIN, fleet::join, "Use one");
-    all.describe(routes::RENEW, fleet::renew, "Renew one's own certificate");
+    all.describe(routes::INVITE, enrolment::invite, "Make a token");
+    all.describe(routes::INVITE_MANY, enrolment::invite_many, "Make a token for many hosts");
+    all.describe(routes::TOKENS, enrolment::tokens, "Those that this host has made");
+    all.describe(routes::WITHDRAW_TOKEN, enrolment::withdraw, "Withdraw one of them");
+    all.describe(routes::RELABEL, enrolment::relabel, "Change a host's labels");
+    all.describe(routes::GRANTS, grants::list, "What each host allows an operator");
+    all.describe(routes::APPLIED, grants::applied, "The signed gauges, schemas and policies");
+    all.describe(routes::JOIN, enrolment::join, "Use a token");
+    all.describe(routes::RENEW, enrolment::renew, "Renew one's own certificate");
     all.describe(routes::MODULES, modules::list, "The modules that hosts hold");
     all.describe(routes::TEND_MODULES, modules::tend, "Pin, unpin or prune");
     all.describe(routes::MODULE, modules::get_module, "One module");
@@ -85,6 +91,10 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(peer::RUN, runs::known);
     all.add(peer::IS_RESOLVING, runs::is_resolving);
     all.add(peer::FIND_COPY, fleet::find_copy);
+    all.add(peer::RELAYED, fleet::relayed);
+    all.add(peer::RELAYED_NEWS, fleet::take_relayed_news);
+    all.add(peer::NEW_CERTIFICATE, enrolment::take_certificate);
+    all.add(peer::GRANTS, grants::here);
     all.add(peer::LOAD, runs::load);
 
     all.add(witnessing::ACCEPT, witness::accept);

@@ -22,8 +22,8 @@ fn is_always_urgent(path: &str) -> bool {
     let of_hosts =
         [peer::CANCEL.path, peer::NEW_EPOCH.path, peer::PUSH_GAUGE.path, peer::NUDGE.path, GOSSIP_PATH.into()];
     // A busy host must not pass for one that is lost.
-    let of_witnesses = [witness::CUSTODY.path, witness::PROMISE.path];
-    of_operators.iter().chain(&of_hosts).chain(&of_witnesses).any(|urgent| urgent == path)
+    let of_watchers = [witness::CUSTODY.path, witness::PROMISE.path, peer::RELAYED.path];
+    of_operators.iter().chain(&of_hosts).chain(&of_watchers).any(|urgent| urgent == path)
 }
 
 /// What one kind of request may have under way.

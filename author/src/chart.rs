@@ -33,6 +33,7 @@ pub fn describe_target(step: &Step, steps: &[Step], params: &Value) -> String {
         Target::Origin => "origin".into(),
         Target::Step(index) => format!("the hosts of {}", steps[*index].id),
         Target::Labels(selector) => selector.to_string(),
+        Target::Selected(param) => params[param].as_str().map_or_else(|| format!("the hosts of `{param}`"), Into::into),
         Target::Tree(query) => query.to_string(),
         names => {
             names.named(params).and_then(Result::ok).map_or("hosts learnt on the way".into(), |names| join(names, ", "))

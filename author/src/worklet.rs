@@ -100,7 +100,7 @@ impl Worklet {
     }
 
     /// A worklet that has no file, and uses `std` alone.
-    pub(crate) fn of_std(manifest: &serde_json::Value) -> Result<Self> {
+    pub fn of_std(manifest: &serde_json::Value) -> Result<Self> {
         let plan = Plan::new(serde::Deserialize::deserialize(manifest)?).map_err(|why| anyhow::anyhow!("{why}"))?;
         let (modules, uploads) = ([(STD_MODULE.into(), *STD_DIGEST)].into(), [(*STD_DIGEST, STD.clone())].into());
         Ok(Self { files: Vec::new(), plan, modules, uploads, lints: Vec::new() })

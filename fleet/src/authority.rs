@@ -21,6 +21,7 @@ use crate::{
 
 const CA_LIFETIME: Span = Span::days(20 * 365);
 const MEMBER_LIFETIME: Span = Span::days(2 * 365);
+const SHORTEST_EPHEMERAL: Span = Span::seconds(1);
 /// A member asks for a new certificate when it has this long left.
 pub const RENEW_WITHIN: Span = Span::days(365);
 
@@ -38,21 +39,54 @@ pub struct Enrolment {
     pub roles: BTreeSet<Name>,
     #[serde(default)]
     pub labels: Labels,
+    /// How long a host may be down before the fleet forgets it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ephemeral: Option<Span>,
+}
+
+/// What a certificate is good for.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    Membership,
+    Invitation,
+    /// A host of release 0.1 does not know this claim, and so refuses the certificate.
+    InvitationForMany,
 }
 
 impl Enrolment {
+    /// The URIs that state it among a certificate's alternative names, as [`Identity`] reads them.
+    fn claims(&self, purpose: Purpose) -> Vec<String> {
+        let Self { kind, name, roles, labels, ephemeral } = self;
+        let holder = match purpose {
+            Purpose::Membership => kind.to_string(),
+            Purpose::Invitation => format!("invited-{kind}"),
+            Purpose::InvitationForMany => "invited-hosts".into(),
+        };
+        std::iter::once(format!("wvm:{holder}:{name}"))
+            .chain(roles.iter().map(|role| format!("wvm:role:{role}")))
+            .chain(labels.iter().map(|(key, value)| format!("wvm:label:{key}={value}")))
+            .chain(ephemeral.map(|span| format!("wvm:ephemeral:{span}")))
+            .collect()
+    }
+
     pub fn host(name: Name, labels: Labels) -> Self {
-        Self { kind: Kind::Host, name, roles: BTreeSet::new(), labels }
+        Self { kind: Kind::Host, name, roles: BTreeSet::new(), labels, ephemeral: None }
     }
 
     pub fn operator(name: Name, roles: impl IntoIterator<Item = Name>) -> Self {
-        Self { kind: Kind::Operator, name, roles: roles.into_iter().collect(), labels: Labels::new() }
+        Self { kind: Kind::Operator, name, roles: roles.into_iter().collect(), labels: Labels::new(), ephemeral: None }
     }
 }
 
 impl From<&Identity> for Enrolment {
     fn from(it: &Identity) -> Self {
-        Self { kind: it.kind, name: it.name.clone(), roles: it.roles.clone(), labels: it.labels.clone() }
+        Self {
+            kind: it.kind,
+            name: it.name.clone(),
+            roles: it.roles.clone(),
+            labels: it.labels.clone(),
+            ephemeral: it.ephemeral,
+        }
     }
 }
 
@@ -91,13 +125,13 @@ impl Authority {
 
     /// Certifies a key. Only the key comes from the member: all else is the authority's word.
     pub fn certify(&self, who: &Enrolment, key: &VerifyingKey, now: Time) -> Result<Arc<Identity>> {
-        self.issue(who, false, key, now, MEMBER_LIFETIME)
+        self.issue(who, Purpose::Membership, key, now, MEMBER_LIFETIME)
     }
 
     /// The same certificate, for longer. It keeps its first date, so a revocation of the one is of the other too.
     pub fn renew(&self, holder: &Identity, now: Time) -> Result<Arc<Identity>> {
         let first = holder.not_before + limits::CLOCK_SKEW;
-        self.issue(&holder.into(), false, &holder.key, first, (now + MEMBER_LIFETIME).since(first))
+        self.issue(&holder.into(), Purpose::Membership, &holder.key, first, (now + MEMBER_LIFETIME).since(first))
     }
 
     /// Certifies a key that is on this machine.
@@ -108,15 +142,31 @@ impl Authority {
 
     /// An invitation to join as `who` through the host at `address`.
     pub fn invite(&self, who: &Enrolment, address: String, now: Time, lifetime: Span) -> Result<Invitation> {
+        self.invitation(who, Purpose::Invitation, address, now, lifetime)
+    }
+
+    /// An invitation for many hosts with the labels of `who`, whose name is the invitation's id.
+    pub fn invite_many(&self, who: &Enrolment, address: String, now: Time, lifetime: Span) -> Result<Invitation> {
+        self.invitation(who, Purpose::InvitationForMany, address, now, lifetime)
+    }
+
+    fn invitation(
+        &self,
+        who: &Enrolment,
+        purpose: Purpose,
+        address: String,
+        now: Time,
+        lifetime: Span,
+    ) -> Result<Invitation> {
         let key = new_key();
-        let identity = self.issue(who, true, &key.verifying_key(), now, lifetime)?;
+        let identity = self.issue(who, purpose, &key.verifying_key(), now, lifetime)?;
         Ok(Invitation { address, credentials: Credentials::new(key, &identity.certificate, self.trust.clone())? })
     }
 
     fn issue(
         &self,
         who: &Enrolment,
-        invitation: bool,
+        purpose: Purpose,
         key: &VerifyingKey,
         now: Time,
         lifetime: Span,
@@ -126,8 +176,12 @@ impl Authority {
             "a member has at most {} labels or roles",
             limits::LABELS
         );
+        ensure!(
+            who.ephemeral.is_none_or(|span| who.kind == Kind::Host && span >= SHORTEST_EPHEMERAL),
+            "only a host can be ephemeral, and for at least {SHORTEST_EPHEMERAL}"
+        );
         let mut params = dated(who.name.as_str(), key, now, lifetime)?;
-        for claim in Identity::claims(who.kind, &who.name, &who.roles, &who.labels, invitation) {
+        for claim in who.claims(purpose) {
             params.subject_alt_names.push(SanType::URI(claim.try_into()?));
         }
         params.use_authority_key_identifier_extension = true;
@@ -136,7 +190,7 @@ impl Authority {
         if who.kind == Kind::Host {
             Name::of_host(who.name.as_str()).map_err(anyhow::Error::msg)?;
         }
-        if who.kind == Kind::Host && !invitation {
+        if who.kind == Kind::Host && purpose == Purpose::Membership {
             params.subject_alt_names.push(SanType::DnsName(SERVER_NAME.try_into()?));
             params.extended_key_usages.push(ExtendedKeyUsagePurpose::ServerAuth);
         }

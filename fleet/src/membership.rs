@@ -32,6 +32,12 @@ impl Membership {
         self.changes.send_replace(());
     }
 
+    /// Drops a member that is down. It is learnt again if it comes back.
+    pub fn forget(&self, name: &Name) {
+        self.members.write().retain(|known, member| known != name || member.alive);
+        self.changes.send_replace(());
+    }
+
     pub fn get(&self, name: &Name) -> Option<Member> {
         self.members.read().get(name).cloned()
     }

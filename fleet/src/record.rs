@@ -1,11 +1,11 @@
 //! What a host says of itself in gossip. It signs that, so no other can move it or take its name.
 
-use std::sync::Arc;
+use std::{fmt, sync::Arc};
 
 use bytes::{Buf, BufMut};
 use foca::{Codec, Header, PostcardCodec};
 use serde::{Deserialize, Serialize};
-use wvm_types::{Document, Identity, Incarnation, Kind, Name, Signed, Signer, Time, Trust, TrustError};
+use wvm_types::{Document, Identity, Incarnation, Kind, Name, Signed, Signer, Time, Trust, TrustError, limits};
 
 #[derive(Serialize, Deserialize)]
 struct MemberRecord {
@@ -41,6 +41,43 @@ impl Document for MemberRecord {
     const SIGNED_BY: Kind = Kind::Host;
 }
 
+/// The record of a host that dials out. A host of release 0.1 cannot verify it, and so never probes that host.
+#[derive(Serialize, Deserialize)]
+struct RelayedRecord(MemberRecord);
+
+impl Document for RelayedRecord {
+    const PURPOSE: &str = "relayed member's record";
+    const SIGNED_BY: Kind = Kind::Host;
+}
+
+/// Where a host that dials out is reached. It is written `NAME@RELAY,RELAY`, with the relays' own addresses.
+pub struct RelayedAddress<'a> {
+    pub host: &'a str,
+    pub relays: Vec<&'a str>,
+}
+
+impl<'a> RelayedAddress<'a> {
+    /// Nothing if it is the address of a host that listens.
+    pub fn parse(address: &'a str) -> Option<Self> {
+        let (host, relays) = address.split_once('@')?;
+        Some(Self { host, relays: relays.split(',').filter(|relay| !relay.is_empty()).take(limits::RELAYS).collect() })
+    }
+}
+
+impl fmt::Display for RelayedAddress<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}@{}", self.host, self.relays.join(","))
+    }
+}
+
+/// Leaves out the hosts that dial out, unless there are no others. Others' work is kept off their links.
+pub fn prefer_listening(mut members: Vec<&Member>) -> Vec<&Member> {
+    if !members.iter().all(|member| member.dials_out()) {
+        members.retain(|member| !member.dials_out());
+    }
+    members
+}
+
 #[derive(Clone, Debug)]
 pub struct Member {
     pub identity: Arc<Identity>,
@@ -70,15 +107,42 @@ impl Member {
         let certified = signer.identity.not_before.as_millis();
         let least = if after.certified == certified { after.count.saturating_add(1) } else { 0 };
         let generation = Generation { certified, count: now.as_millis().max(least) };
-        let record =
-            signer.sign(&MemberRecord { address: address.clone(), generation: generation.count, flags: flags.clone() });
+        let record = MemberRecord { address: address.clone(), generation: generation.count, flags: flags.clone() };
+        let record = match RelayedAddress::parse(&address) {
+            Some(_) => signer.sign(&RelayedRecord(record)),
+            None => signer.sign(&record),
+        };
         Self { identity: signer.identity.clone(), address, alive: true, flags, record, generation }
     }
 
     pub fn open(record: Signed, alive: bool, trust: &Trust) -> Result<Self, TrustError> {
-        let (MemberRecord { address, generation, flags }, identity) = trust.open(&record)?;
+        let (MemberRecord { address, generation, flags }, identity) = match trust.open(&record) {
+            Err(TrustError::Forged(_)) if let Ok((RelayedRecord(relayed), signer)) = trust.open(&record) => {
+                (relayed, signer)
+            }
+            opened => opened?,
+        };
         let generation = Generation { certified: identity.not_before.as_millis(), count: generation };
         Ok(Self { identity, address, alive, flags, record, generation })
+    }
+
+    /// The same record, of a host that is believed to be up or down.
+    pub fn believed(self, alive: bool) -> Self {
+        Self { alive, ..self }
+    }
+
+    pub fn dials_out(&self) -> bool {
+        self.address.contains('@')
+    }
+
+    /// The addresses of the members that it is reached through.
+    pub fn relays(&self) -> Vec<&str> {
+        RelayedAddress::parse(&self.address).map(|address| address.relays).unwrap_or_default()
+    }
+
+    /// Whether it is a later record than this other one of the same host.
+    pub fn is_later_than(&self, other: &Self) -> bool {
+        self.generation > other.generation
     }
 
     pub(crate) fn id(&self) -> Id {

@@ -1,6 +1,8 @@
 //! SWIM (the foca crate) and the swapping of member tables, as a state machine. Its caller gives it the time and its
 //! inputs, and sends what it asks to have sent.
 
+mod dial_out;
+
 use std::{
     cmp::Reverse,
     collections::BinaryHeap,
@@ -61,6 +63,8 @@ pub enum Outgoing {
     Swap { address: String, path: String, body: Bytes },
     /// The fleet has a record of this host with this other address. The host has moved, or a copy of it runs there.
     OtherAddress(String),
+    /// What others say of hosts that dial out. Those are never probed, and their relays have the last word on them.
+    Relayed(Vec<Member>),
 }
 
 pub struct Swim {
@@ -72,6 +76,8 @@ pub struct Swim {
     /// When tables are next swapped, and how long the pause after that is.
     seek_at: Time,
     seek_pause: Duration,
+    /// For a host that dials out: when it last had a relay or an answer.
+    last_contact: Time,
     me: Member,
     signer: Signer,
     seeds: Vec<String>,
@@ -102,6 +108,7 @@ impl Swim {
             timers: BinaryHeap::new(),
             seek_at: now.steady,
             seek_pause: SEEK_ALONE,
+            last_contact: now.steady,
             outgoing: Vec::new(),
             rng,
             now,
@@ -111,6 +118,11 @@ impl Swim {
             trust,
             table,
         };
+        if swim.me.dials_out() {
+            // The fleet may have forgotten an ephemeral member meanwhile, and would then never say that it is down.
+            swim.take_to_be_down(|member| member.identity.ephemeral.is_some());
+            return swim;
+        }
         // Remembered members go to SWIM as they were last seen, so that it finds out which have gone since.
         swim.learn(swim.table.all());
         swim.flush();
@@ -119,6 +131,9 @@ impl Swim {
 
     /// When [`Swim::wake`] is next to be called, by the steady clock.
     pub fn due(&self) -> Time {
+        if self.me.dials_out() {
+            return self.seek_at.min(self.now.steady + dial_out::TICK);
+        }
         self.timers.peek().map_or(self.seek_at, |Reverse((at, _))| self.seek_at.min(*at))
     }
 
@@ -129,7 +144,9 @@ impl Swim {
         if due > now.steady {
             return;
         }
-        if due == self.seek_at {
+        if self.me.dials_out() {
+            self.seek();
+        } else if due == self.seek_at {
             self.seek();
             // Quickly at first, so that hosts which start together find each other at once.
             self.seek_at = now.steady + Span::of(self.seek_pause);
@@ -145,15 +162,21 @@ impl Swim {
     pub fn handle(&mut self, input: SwimInput, now: Moment) {
         self.now = now;
         match input {
+            SwimInput::Packet(_) if self.me.dials_out() => {}
             SwimInput::Packet(packet) => report(self.foca.handle_data(&packet, &mut self.runtime)),
             SwimInput::Records(records) => {
                 let members =
                     records.into_iter().filter_map(|(record, alive)| Member::open(record, alive, &self.trust).ok());
-                self.learn(members.collect());
+                let members = members.collect();
+                if self.me.dials_out() { self.believe(members) } else { self.learn(members) }
             }
             SwimInput::Renew(own) => {
-                let Announcement { signer, flags, seeds, .. } = *own;
-                let changed = signer.identity.certificate != self.signer.identity.certificate || flags != self.me.flags;
+                let Announcement { signer, address, flags, seeds } = *own;
+                let changed = signer.identity.certificate != self.signer.identity.certificate
+                    || flags != self.me.flags
+                    || address != self.me.address;
+                self.note_contact();
+                self.me.address = address;
                 self.signer = signer;
                 self.seeds = seeds;
                 self.me.flags = flags;
@@ -183,8 +206,13 @@ impl Swim {
         if let Some(record) = mine.find(|it| (it.generation, !it.alive) > (self.me.generation, false)) {
             self.renew(record.generation);
         }
+        let (relayed, others): (Vec<_>, Vec<_>) = others.into_iter().partition(Member::dials_out);
+        self.outgoing.extend((!relayed.is_empty()).then_some(Outgoing::Relayed(relayed)));
         // Hearsay that a member is down is only taken of one that is not known at all.
-        let is_news = |it: &Member| it.alive || self.table.get(&it.identity.name).is_none_or(|known| !known.alive);
+        // It is not taken of an ephemeral one, which this host may have forgotten a moment before the other.
+        let is_news = |it: &Member| {
+            it.alive || self.table.get(&it.identity.name).map_or(it.identity.ephemeral.is_none(), |known| !known.alive)
+        };
         let others: Vec<Member> = others.into_iter().filter(is_news).collect();
         let updates =
             others.iter().map(|it| foca::Member::new(it.id(), 0, if it.alive { State::Alive } else { State::Down }));
@@ -204,13 +232,23 @@ impl Swim {
     /// Swaps member records with the seeds that are not known to be alive and with one member. That joins the
     /// fleet, heals a partition, and fills in whatever gossip has missed.
     fn seek(&mut self) {
+        if self.me.dials_out()
+            && let Some(relay) = self.choose_relay_to_ask()
+        {
+            return self.swap_with([relay]);
+        }
         let members = self.table.all();
         let missing = self.seeds.iter().filter(|seed| !members.iter().any(|it| it.alive && it.address == **seed));
-        let others: Vec<_> = members.iter().filter(|it| it.address != self.me.address).collect();
+        let others: Vec<_> = members.iter().filter(|it| it.address != self.me.address && !it.dials_out()).collect();
+        let addresses = Vec::from_iter(missing.chain(others.choose(&mut self.rng).map(|it| &it.address)).cloned());
+        self.swap_with(addresses);
+    }
+
+    fn swap_with(&mut self, addresses: impl IntoIterator<Item = String>) {
         let summary = Bytes::from(wvm_types::to_json(&(&self.me.record, self.table.summary())));
         let path = format!("{MEMBER_RECORDS_PATH}?{}", BASE64_URL_SAFE_NO_PAD.encode(self.table.checksums()));
-        for address in missing.chain(others.choose(&mut self.rng).map(|it| &it.address)) {
-            self.outgoing.push(Outgoing::Swap { address: address.clone(), path: path.clone(), body: summary.clone() });
+        for address in addresses {
+            self.outgoing.push(Outgoing::Swap { address, path: path.clone(), body: summary.clone() });
         }
     }
 
@@ -229,7 +267,7 @@ impl Swim {
                 }
                 _ => continue,
             };
-            if self.table.get(&id.name).is_none_or(|known| known.alive != alive) {
+            if self.table.get(&id.name).is_none_or(|known| known.alive != alive && !known.dials_out()) {
                 info!(host = %id.name, "member is {}", if alive { "up" } else { "down" });
             }
             self.member(id, alive).into_iter().for_each(|member| self.table.update(member));

@@ -18,6 +18,11 @@ use crate::{Credentials, credentials::pkcs8};
 /// The DNS name in every host's certificate. Which host it is, is read from the certificate afterwards.
 pub const SERVER_NAME: &str = "host.wvm";
 
+/// The protocols that a connection can ask for besides HTTP/2. A host of release 0.1 refuses them in the handshake.
+pub const RELAY_LINK: &[u8] = b"wvm-relay";
+pub const TUNNEL: &[u8] = b"wvm-tunnel";
+pub(crate) const HTTP: &[u8] = b"h2";
+
 type Parts = (Arc<RootCertStore>, Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
 /// The cryptography of every TLS connection. Naming it keeps a second library out of the binary.
@@ -47,7 +52,7 @@ pub fn acceptor(credentials: &Credentials) -> Result<TlsAcceptor> {
         .with_protocol_versions(&[&TLS13])?
         .with_client_cert_verifier(clients)
         .with_single_cert(chain, key)?;
-    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.alpn_protocols = [HTTP, RELAY_LINK, TUNNEL].map(Vec::from).into();
     // A resumed session would skip the check of the certificate's dates.
     config.send_tls13_tickets = 0;
     Ok(Arc::new(config).into())
@@ -59,7 +64,7 @@ pub fn connector(credentials: &Credentials) -> Result<TlsConnector> {
         .with_protocol_versions(&[&TLS13])?
         .with_root_certificates(roots)
         .with_client_auth_cert(chain, key)?;
-    config.alpn_protocols = vec![b"h2".to_vec()];
+    config.alpn_protocols = vec![HTTP.into()];
     Ok(Arc::new(config).into())
 }
 

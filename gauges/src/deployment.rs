@@ -15,7 +15,7 @@ use wvm_worklet::Modules;
 pub struct Deployment {
     pub name: Name,
     pub issued: Time,
-    /// The gauge's file, or nothing if this is a removal, a switch, a schema or a directive.
+    /// The gauge's file, or nothing if this is a removal or a document of another kind.
     pub gauge: Option<Value>,
     /// The modules of its probes and operators.
     pub modules: Modules,
@@ -27,6 +27,11 @@ pub struct Deployment {
     pub schema: Option<Arc<Listing>>,
     #[serde(rename = "decree", default, skip_serializing_if = "is_default")]
     pub directive: Option<Directive>,
+    /// A host of release 0.1 knows neither of these two, and is not offered them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub policy: Option<PolicySignature>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub inventory: Option<Inventory>,
 }
 
 impl Document for Deployment {
@@ -45,6 +50,8 @@ impl Deployment {
             switch: None,
             schema: None,
             directive: None,
+            policy: None,
+            inventory: None,
         }
     }
 
@@ -55,6 +62,70 @@ impl Deployment {
     /// Whether it is a silence that has outlasted any which it could have replaced.
     pub fn is_spent(&self, now: Time) -> bool {
         self.switch.as_ref().is_some_and(|it| it.until.is_some() && now > self.issued + limits::LONGEST_SILENCE)
+    }
+}
+
+fn reserved_name(kind: &str, subject: &impl Serialize) -> Name {
+    format!("wvm.{kind}.{:.32}", Digest::of(&to_json(subject)).to_string()).parse().expect("it is a name")
+}
+
+/// The versions of one policy that one operator stands by, the latest first. Each signer has a document of their own, so
+/// nobody can replace another's. An earlier version stays in force on a host until a later one has its quorum there.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PolicySignature {
+    pub name: Name,
+    pub versions: Vec<PolicyVersion>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct PolicyVersion {
+    pub at: Time,
+    /// The policy's file, or nothing if this version withdraws the policy.
+    pub file: Option<Value>,
+}
+
+impl PolicyVersion {
+    pub fn digest(&self) -> Digest {
+        Digest::of(&to_json(&self.file))
+    }
+}
+
+impl PolicySignature {
+    /// The name of a signer's document about a policy.
+    pub fn key(policy: &Name, signer: &Name) -> Name {
+        reserved_name("policy", &(policy, signer))
+    }
+
+    pub fn is_sound(&self, issued: Time) -> bool {
+        let is_sound = |it: &PolicyVersion| it.at <= issued && to_json(&it.file).len() <= limits::POLICY_BYTES;
+        (1..=limits::POLICY_VERSIONS).contains(&self.versions.len()) && self.versions.iter().all(is_sound)
+    }
+
+    pub fn issue(self, signer: &Name, issued: Time) -> Deployment {
+        let name = Self::key(&self.name, signer);
+        Deployment { policy: Some(self), ..Deployment::removal(name, issued) }
+    }
+}
+
+/// What one folder has applied, so that `wvm apply --prune` removes nothing else.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Inventory {
+    pub folder: Name,
+    /// The digest of what each thing was, by its kind and name, as in `gauge web-down`.
+    pub things: BTreeMap<String, Digest>,
+}
+
+impl Inventory {
+    pub fn key(&self) -> Name {
+        reserved_name("folder", &self.folder)
+    }
+
+    pub fn issue(self, issued: Time) -> Deployment {
+        let name = self.key();
+        Deployment { inventory: Some(self), ..Deployment::removal(name, issued) }
     }
 }
 
@@ -80,11 +151,10 @@ pub enum Directive {
 impl Directive {
     /// The same for two that are about the same thing, and never that of a gauge.
     pub fn name(&self) -> Name {
-        let subject = match self {
-            Self::Revoke { kind, name } => to_json(&(kind, name)),
-            Self::Freeze { host, .. } | Self::Thaw { host } => to_json(host),
-        };
-        format!("wvm.decree.{:.32}", Digest::of(&subject).to_string()).parse().expect("it is a name")
+        match self {
+            Self::Revoke { kind, name } => reserved_name("decree", &(kind, name)),
+            Self::Freeze { host, .. } | Self::Thaw { host } => reserved_name("decree", host),
+        }
     }
 
     /// Whoever may make changes may stop them.

@@ -12,7 +12,9 @@ pub mod sealed;
 mod audit;
 mod copies;
 mod deployments;
+mod downloads;
 mod env;
+mod ephemeral;
 mod events;
 mod gauges;
 mod guests;
@@ -25,9 +27,11 @@ mod modules;
 mod names;
 mod node;
 mod notifier;
+mod one_way;
 mod peers;
 mod planted;
 mod priority;
+mod reconfigurer;
 mod replication;
 mod schemas;
 mod settings;
@@ -35,9 +39,11 @@ mod supervisor;
 mod telemetry;
 #[cfg(test)]
 mod tests;
+mod tokens;
 mod transport;
 mod tuple_stores;
 mod upkeep;
+mod vouching;
 
 use self::{
     journal::{PAUSE_AFTER_FAULT, retry_forever},
@@ -51,7 +57,7 @@ use self::{
 pub use self::{
     audit::AuditCopies,
     copies::Copies,
-    deployments::Deployments,
+    deployments::{Deployments, LatestPolicy},
     env::{Clock, Env, Reading, Tasks},
     events::{AlertClaims, Events},
     gauges::{Broker, Gauges, HubCopies, Outbox, PARCEL_BYTES, Parcel, Subscribers},
@@ -65,10 +71,12 @@ pub use self::{
     node::{Node, Platform},
     peers::{Gathered, Peers, QUESTION, TRANSFER},
     planted::Bug,
+    reconfigurer::{Reconfiguration, Reconfigurations, Reconfigurer},
     replication::ReplicatedMap,
     schemas::{ReadState, Schemas, Unread, Verdicts},
     settings::{Limits, Settings},
     telemetry::Telemetry,
+    tokens::{TokenError, Tokens},
     transport::{Connection, Transport},
     tuple_stores::TupleStores,
 };

@@ -1,6 +1,6 @@
 //! The machine under a host: its adapters, behind its grants. A test puts scripted answers in its place.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde_json::Value;
 use wvm_adapters::{Adapters, Caller, Prepared, Store};
@@ -26,6 +26,16 @@ pub trait Machine: Send + Sync {
 
     /// Replaces each of the host's secrets in a value by the secret's name.
     fn blank_secrets(&self, _value: &mut Value) {}
+
+    /// All that the host grants to an operator.
+    fn granted_to(&self, _operator: &Identity) -> BTreeSet<String> {
+        BTreeSet::new()
+    }
+
+    /// The names in each of the tables of its adapters.
+    fn defined(&self) -> BTreeMap<String, Vec<Name>> {
+        BTreeMap::new()
+    }
 
     /// The hosts that a step's name leads to, if a test has scripted that. Otherwise the name tree says.
     fn locate(&self, _query: &Query) -> Option<Result<Vec<Name>, String>> {
@@ -56,6 +66,14 @@ impl Machine for Adapters {
 
     fn blank_secrets(&self, value: &mut Value) {
         Adapters::blank_secrets(self, value);
+    }
+
+    fn granted_to(&self, operator: &Identity) -> BTreeSet<String> {
+        Adapters::granted_to(self, operator)
+    }
+
+    fn defined(&self) -> BTreeMap<String, Vec<Name>> {
+        Adapters::defined(self)
     }
 
     fn facts(&self) -> Value {

@@ -19,12 +19,17 @@ use tokio::{
     time::Instant,
 };
 use tracing::{debug, error};
-use wvm_fleet::{Announcement, GOSSIP_PATH, Member, MemberFlags, Membership, Moment, Outgoing, Swim, SwimInput};
+use wvm_fleet::{
+    Announcement, GOSSIP_PATH, Member, MemberFlags, Membership, Moment, Outgoing, RelayedAddress, Swim, SwimInput,
+};
 use wvm_store::{MemberRow, Write};
 use wvm_types::{Digest, Incarnation, Name, Signed, Time, Trust, to_json};
 use wvm_worklet::topics::{self, RecordChange, TopicRecord};
 
-use crate::{Basics, Bug, Copies, CurrentSettings, Env, Journal, QUESTION, Transport};
+use crate::{
+    Basics, Bug, Copies, CurrentSettings, Env, Journal, QUESTION, Transport, ephemeral::Ephemerals,
+    one_way::OneWayMembers, vouching::Vouching,
+};
 
 /// How many inputs may wait for SWIM, and how many of its messages may be on their way. More are lost, as on a network.
 const QUEUE: usize = 256;
@@ -62,7 +67,12 @@ pub struct Members {
     incarnation: Incarnation,
     copies: Copies,
     opened: Instant,
+    /// On a host that dials out, the addresses of the relays that it has a link to.
+    relays: parking_lot::Mutex<Vec<String>>,
+    vouching: Arc<Vouching>,
+    one_way: OneWayMembers,
     pub(crate) stalls: Stalls,
+    pub(crate) ephemerals: Arc<Ephemerals>,
 }
 
 impl Members {
@@ -87,7 +97,11 @@ impl Members {
             incarnation: basics.journal.read(|journal| journal.incarnation())?,
             copies: Copies::new(basics),
             opened: Instant::now(),
+            relays: Default::default(),
+            vouching: Vouching::new(basics),
+            one_way: OneWayMembers::default(),
             stalls: Stalls::default(),
+            ephemerals: Ephemerals::new(basics),
             inbox,
         };
         Ok((Arc::new(members), inputs))
@@ -119,10 +133,11 @@ impl Members {
     }
 
     /// The first `count` of the hosts that are up, in an order that follows from `seed`. Hosts that agree on who is up agree
-    /// on these. A host of release 0.1 is never among them.
+    /// on these. A host of release 0.1 is never among them, nor one that dials out.
     pub(crate) fn elect(&self, count: usize, seed: &impl Serialize, except: Option<&Name>) -> Vec<Member> {
         let mut hosts = self.table.all();
-        hosts.retain(|it| it.alive && it.flags.incarnation.is_some() && Some(&it.identity.name) != except);
+        hosts.retain(|it| it.alive && it.flags.incarnation.is_some() && !it.dials_out());
+        hosts.retain(|it| Some(&it.identity.name) != except);
         hosts.sort_by_cached_key(|it| Digest::of(&to_json(&(seed, &it.identity.name))));
         hosts.truncate(count);
         hosts
@@ -154,9 +169,12 @@ impl Members {
 
     fn announcement(&self) -> Announcement {
         let settings = self.settings.get();
+        let relays = self.relays.lock();
+        let through_relays =
+            |own| RelayedAddress { relays: relays.iter().map(String::as_str).collect(), ..own }.to_string();
         Announcement {
             signer: settings.signer.clone(),
-            address: settings.address.clone(),
+            address: RelayedAddress::parse(&settings.address).map_or_else(|| settings.address.clone(), through_relays),
             flags: MemberFlags {
                 draining: self.is_draining(),
                 incarnation: Some(self.incarnation),
@@ -171,6 +189,31 @@ impl Members {
         self.inbox.send(SwimInput::Renew(Box::new(self.announcement()))).await.ok().context("membership has stopped")
     }
 
+    /// For a host that dials out: tells the fleet which relays reach it, and asks the first of them for news.
+    pub async fn announce_relays(&self, relays: Vec<String>) -> Result<()> {
+        *self.relays.lock() = relays;
+        self.announce().await
+    }
+
+    /// The hosts that have a relay link to this one.
+    pub fn relayed_hosts(&self) -> Vec<Name> {
+        self.transport.relayed_hosts()
+    }
+
+    pub fn note_call(&self, caller: &Name) {
+        self.one_way.note_call(caller);
+    }
+
+    /// The members that call this host, and that it cannot connect to.
+    pub(crate) fn one_way_callers(&self) -> Vec<Name> {
+        self.one_way.list(|host| self.table.get(host).is_some_and(|member| !member.dials_out()))
+    }
+
+    /// If there is no room for them, a later swap brings them.
+    pub fn take_records(&self, records: Vec<(Signed, bool)>) {
+        let _ = self.inbox.try_send(SwimInput::Records(records));
+    }
+
     /// Takes a packet of gossip, and says whether there was room for it.
     pub fn take_packet(&self, packet: Bytes) -> bool {
         self.inbox.try_send(SwimInput::Packet(packet)).is_ok()
@@ -179,7 +222,7 @@ impl Members {
     /// Takes another host's own record, and gives the records in which its table differs from this one.
     pub fn swap_records(&self, theirs: Signed, summary: Digest, checksums: &[u8]) -> Vec<(Signed, bool)> {
         if summary != self.table.summary() {
-            let _ = self.inbox.try_send(SwimInput::Records(vec![(theirs, true)]));
+            self.take_records(vec![(theirs, true)]);
         }
         self.table.records_for(summary, checksums)
     }
@@ -204,6 +247,10 @@ impl Members {
         let rng = self.env.with_rng(StdRng::from_rng);
         let swim = Swim::new(self.announcement(), self.trust.clone(), self.table.clone(), rng, self.moment());
         self.env.spawn_service("membership", self.clone().gossip(Box::new(swim), inputs));
+        if RelayedAddress::parse(&settings.address).is_none() {
+            self.env.spawn_service("judging relayed members", self.vouching.clone().keep_judging());
+        }
+        self.env.spawn_service("forgetting ephemeral members", self.ephemerals.clone().keep_forgetting());
         self.env.spawn_service("storing the members", self.clone().store_changes());
         Ok(())
     }
@@ -236,7 +283,13 @@ impl Members {
     async fn exchange(&self, outgoing: Outgoing) -> Result<()> {
         match outgoing {
             Outgoing::Packet(member, packet) => {
-                self.transport.connect(&member).await?.request(Method::POST, GOSSIP_PATH, packet, QUESTION).await?;
+                let connection = self.transport.connect(&member).await;
+                self.one_way.note_connection(&member.identity.name, connection.is_ok());
+                connection?.request(Method::POST, GOSSIP_PATH, packet, QUESTION).await?;
+                Ok(())
+            }
+            Outgoing::Relayed(members) => {
+                self.vouching.hear(members);
                 Ok(())
             }
             Outgoing::OtherAddress(address) => {

@@ -4,18 +4,18 @@ use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
 
 use anyhow::Result;
 use bytes::Bytes;
-use http::StatusCode;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tracing::{debug, info, warn};
-use wvm_protocol::{Chore, Holder, Module as Listed, ModuleQuery, Tended, complaint, peer, routes};
+use wvm_protocol::{Chore, Holder, Module as Listed, Tended, peer};
 use wvm_registry::{Error, Pin, Registry};
 use wvm_types::{Digest, Name, Span, Time, text::join};
 use wvm_worklet::Run;
 
 use crate::{
-    Basics, CurrentSettings, Env, Guest, Guests, Peers, QUESTION, TRANSFER, Transport,
+    Basics, CurrentSettings, Env, Guest, Guests, Peers, QUESTION, Transport,
     builtin::{STD, STD_DIGEST},
+    downloads::Downloads,
     runs::NotTaken,
 };
 
@@ -32,6 +32,7 @@ pub struct Modules {
     name: Name,
     peers: Arc<Peers>,
     transport: Arc<dyn Transport>,
+    downloads: Downloads,
     registry: Registry,
     guests: Arc<dyn Guests>,
     settings: CurrentSettings,
@@ -52,6 +53,7 @@ impl Modules {
             name: basics.name.clone(),
             peers: basics.peers.clone(),
             transport: basics.transport.clone(),
+            downloads: Downloads::new(basics.peers.clone()),
             settings: basics.settings.clone(),
             hints: Mutex::new(LruCache::sparse(HINTS_KEPT)),
             _std: registry.pin(*STD_DIGEST),
@@ -130,31 +132,19 @@ impl Modules {
         let mut asked = HashSet::from([&self.name]);
         let sources: Vec<&Name> =
             likely.iter().chain(&others).filter(|host| asked.insert(host)).take(SOURCES).collect();
-        let request = routes::MODULE.at(digest).query(&ModuleQuery { fetch: false });
         let mut answers = Vec::new();
         let mut may_return = false;
         for host in sources {
-            let why = match self.peers.request(host, request.clone(), TRANSFER).await {
-                Ok(reply) if reply.status.is_success() => match wvm_registry::check(digest, &reply.body) {
-                    Ok(()) => {
-                        info!(module = %digest.short(), from = %host, "fetched a module");
-                        return Ok(reply.body);
-                    }
-                    Err(wrong) => {
-                        warn!(from = %host, "refused a module: {wrong}");
-                        wrong.to_string()
-                    }
-                },
-                Ok(reply) => {
-                    may_return |= reply.status != StatusCode::NOT_FOUND;
-                    complaint(&reply)
+            match self.downloads.get(digest, host).await {
+                Ok(bytes) => {
+                    info!(module = %digest.short(), from = %host, "fetched a module");
+                    return Ok(bytes);
                 }
-                Err(error) => {
-                    may_return = true;
-                    error.to_string()
+                Err(why) => {
+                    may_return |= matches!(why, Error::Passing(_));
+                    answers.push(format!("{host}: {why}"));
                 }
-            };
-            answers.push(format!("{host}: {why}"));
+            }
         }
         let registries = self.settings.get().registries.clone();
         for registry in &registries {

@@ -12,7 +12,7 @@ use crate::{Connection, Env, Transport};
 
 /// How long a question may take, when there are other hosts to ask or a person is waiting.
 pub const QUESTION: Duration = Duration::from_secs(3);
-/// How long a request may take that moves a module or ends in a commit.
+/// How long a request may stand still that moves a module or ends in a commit.
 pub const TRANSFER: Duration = Duration::from_secs(60);
 /// How long a member that is believed to be down is given to take a connection.
 const BELIEVED_DOWN: Duration = Duration::from_millis(300);
@@ -37,18 +37,32 @@ impl Peers {
         Arc::new(Self { env, name, members, transport })
     }
 
-    /// Up to `count` of the other members that are believed to be up, in a random order.
+    /// Up to `count` of [`Peers::live_others`], in a random order. A host that dials out has its relays first, since it has
+    /// connections to those anyway.
     pub fn sample(&self, count: usize) -> Vec<Name> {
-        let mut others = self.live_others();
+        let mut others = self.live_members();
         self.env.with_rng(|rng| others.shuffle(rng));
-        others.truncate(count);
+        if let Some(me) = self.members.get(&self.name).filter(Member::dials_out) {
+            let relays = me.relays();
+            others.sort_by_key(|it| relays.iter().position(|relay| *relay == it.address).unwrap_or(usize::MAX));
+        }
+        others.iter().take(count).map(|it| it.identity.name.clone()).collect()
+    }
+
+    /// The other members that listen and are believed to be up.
+    pub fn live_others(&self) -> Vec<Name> {
+        self.live_members().iter().map(|it| it.identity.name.clone()).collect()
+    }
+
+    fn live_members(&self) -> Vec<Member> {
+        let mut others = self.members.all();
+        others.retain(|it| it.alive && !it.dials_out() && it.identity.name != self.name);
         others
     }
 
-    /// The other members that are believed to be up.
-    pub fn live_others(&self) -> Vec<Name> {
-        let others = self.members.all().into_iter().filter(|it| it.alive && it.identity.name != self.name);
-        others.map(|it| it.identity.name.clone()).collect()
+    /// Whether this host dials out.
+    pub fn is_relayed(&self) -> bool {
+        self.members.get(&self.name).is_some_and(|me| me.dials_out())
     }
 
     fn member(&self, host: &Name) -> Result<Member, LinkError> {

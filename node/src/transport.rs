@@ -8,7 +8,7 @@ use http::Method;
 use wvm_fleet::{LinkError, Member, Reply};
 use wvm_protocol::Request;
 use wvm_registry::oci::Address;
-use wvm_types::Digest;
+use wvm_types::{Digest, Name};
 
 pub trait Transport: Send + Sync {
     /// A connection to a member, which may be one that has been idle.
@@ -25,6 +25,9 @@ pub trait Transport: Send + Sync {
 
     /// Whether [`Transport::connect_live`] would end at once.
     fn is_live(&self, member: &Member) -> bool;
+
+    /// The hosts that have a relay link to this one.
+    fn relayed_hosts(&self) -> Vec<Name>;
 
     /// A module from a registry outside the fleet.
     fn download<'a>(

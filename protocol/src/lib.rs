@@ -8,7 +8,9 @@ pub mod peer;
 pub mod routes;
 pub mod witness;
 
+mod enrolment;
 mod gauges;
+mod grants;
 mod incidents;
 mod operation;
 mod queries;
@@ -20,13 +22,15 @@ use std::{fmt, str::FromStr};
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
-use wvm_fleet::{Enrolment, Member, Reply};
-use wvm_types::{Blob, Digest, Document, Kind, Labels, Name, RunId, Span, Time, text::clip};
+use wvm_fleet::{Member, Reply};
+use wvm_types::{Digest, Document, Kind, Labels, Name, RunId, Span, Time, text::clip};
 use wvm_worklet::{Reason, Report};
 
 pub use wvm_adapters::daemon::runs::{Amended, Fate};
 
+pub use enrolment::*;
 pub use gauges::*;
+pub use grants::*;
 pub use incidents::*;
 pub use operation::*;
 pub use queries::*;
@@ -48,6 +52,9 @@ pub struct Problem {
     /// The modules to upload before asking again, with a status of 424.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub missing: Vec<Digest>,
+    /// With a status of 503: the host is still fetching the modules that it needs for this.
+    #[serde(default, skip_serializing_if = "wvm_types::is_default")]
+    pub fetching: bool,
 }
 
 /// What an answer that is not 2xx says.
@@ -128,10 +135,18 @@ pub struct Host {
     pub labels: Labels,
     pub interest: Vec<Name>,
     pub certificate_expires: Time,
+    /// How long it may be down before it is forgotten.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub ephemeral: Option<Span>,
+    /// Whether it listens for nobody. Its address then has its name and those of its relays.
+    #[serde(default)]
+    pub dial_out: bool,
 }
 
 impl Host {
-    pub fn new(Member { identity, address, alive, flags, .. }: Member, is_suspect: bool) -> Self {
+    pub fn new(member: Member, is_suspect: bool) -> Self {
+        let dial_out = member.dials_out();
+        let Member { identity, address, alive, flags, .. } = member;
         let (name, labels) = (identity.name.clone(), identity.labels.clone());
         Self {
             name,
@@ -143,36 +158,10 @@ impl Host {
             draining: flags.draining,
             enrols: flags.enrols,
             certificate_expires: identity.not_after,
+            ephemeral: identity.ephemeral,
+            dial_out,
         }
     }
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Invite {
-    pub who: Enrolment,
-    pub lifetime: Span,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Invited {
-    pub token: String,
-    pub expires: Time,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Join {
-    /// Ed25519.
-    pub public_key: Blob,
-}
-
-#[derive(Serialize, Deserialize, JsonSchema)]
-pub struct Joined {
-    pub certificate: Blob,
-    /// The address that the request came from.
-    pub seen_at: std::net::IpAddr,
-    pub peers: Vec<String>,
 }
 
 /// For an event, a subscription or a message.

@@ -40,6 +40,9 @@ pub struct Health {
     pub free_bytes: Option<u64>,
     /// Of a sample of the hosts that are up.
     pub cannot_reach: BTreeMap<Name, String>,
+    /// The members that call it, and that it cannot connect to.
+    #[serde(default)]
+    pub one_way_callers: Vec<Name>,
     /// One for each UDP listener.
     #[serde(default)]
     pub dropped_datagrams: Vec<DroppedDatagrams>,
@@ -56,6 +59,8 @@ pub struct Health {
     /// The latest copy of this host that it has found running.
     #[serde(default)]
     pub copy: Option<CopySeen>,
+    #[serde(default)]
+    pub policies: Vec<crate::PolicyStatus>,
 }
 
 /// A second daemon with a host's name and key.

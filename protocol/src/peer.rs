@@ -40,6 +40,13 @@ pub const RUN: Route<(), (), Binary> = get("/peer/v1/runs/{id}");
 pub const IS_RESOLVING: Route<(), (), bool> = get("/peer/v1/runs/{id}/resolving");
 /// Asks whether the daemon has the caller's own name. If it has, the answer is that daemon.
 pub const FIND_COPY: Route<(), Daemon, Option<Daemon>> = post("/peer/v1/copies");
+/// Gives a host a certificate of its own key with other labels.
+pub const NEW_CERTIFICATE: Route<(), Blob, Empty> = post("/peer/v1/certificate");
+pub const GRANTS: Route<(), crate::GrantQuestion, crate::HostGrants> = post("/peer/v1/grants");
+/// The hosts that have a relay link to this one.
+pub const RELAYED: Route<(), (), Vec<Name>> = get("/peer/v1/relayed");
+/// A relay's news of hosts that dial out: their records, each with whether it is up.
+pub const RELAYED_NEWS: Route<(), Vec<(Signed, bool)>, Empty> = post("/peer/v1/relayed/news");
 pub const LOAD: Route<(), (), f64> = get("/peer/v1/load");
 
 /// A digest of each collection of the replicated map, by the collection's name.

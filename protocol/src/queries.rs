@@ -150,10 +150,15 @@ impl AuditQuery {
     }
 }
 
-#[derive(Serialize, Deserialize, JsonSchema)]
+#[derive(Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ModuleQuery {
     /// Whether this host is to get it from others if it lacks it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub fetch: bool,
+    /// The offset of the first byte that is wanted, and how many at most.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub from: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub length: Option<usize>,
 }

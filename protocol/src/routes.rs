@@ -59,6 +59,13 @@ pub const AUDIT: Route<AuditQuery, (), Audit> = Route::new(Method::GET, "/v1/aud
 pub const DIRECTIVES: Route<(), (), Directives> = Route::new(Method::GET, "/v1/decrees", Operators(View));
 pub const ISSUE_DIRECTIVE: Route<(), Signed, Applied> = Route::new(Method::POST, "/v1/decrees", Operators(Run));
 pub const INVITE: Route<(), Invite, Invited> = Route::new(Method::POST, "/v1/invitations", Operators(Administer));
+pub const INVITE_MANY: Route<(), InviteMany, Invited> = Route::new(Method::POST, "/v1/tokens", Operators(Administer));
+pub const TOKENS: Route<(), (), Tokens> = Route::new(Method::GET, "/v1/tokens", Operators(Administer));
+pub const WITHDRAW_TOKEN: Route<(), (), Token> = Route::new(Method::DELETE, "/v1/tokens/{id}", Operators(Administer));
+pub const RELABEL: Route<(), Relabel, Relabelled> = Route::new(Method::POST, "/v1/labels", Operators(Administer));
+pub const GRANTS: Route<(), GrantQuestion, ByHost<HostGrants>> =
+    Route::new(Method::POST, "/v1/grants", Operators(View));
+pub const APPLIED: Route<(), (), AppliedDocuments> = Route::new(Method::GET, "/v1/applied", Operators(View));
 pub const JOIN: Route<(), Join, Joined> = Route::new(Method::POST, "/v1/join", Invitations);
 pub const RENEW: Route<(), (), Renewed> = Route::new(Method::POST, "/v1/renewals", Members);
 pub const MODULES: Route<(), (), Modules> = Route::new(Method::GET, "/v1/modules", Operators(View));

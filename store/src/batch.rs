@@ -115,6 +115,7 @@ pub enum Write {
     Tuples(TupleStore, TupleWrite),
 
     SaveMembers(Vec<MemberRow>),
+    ForgetMember(Name),
     /// Stores a gauge, and forgets the state of all its parts but `parts`.
     SaveGauge {
         name: Name,
@@ -298,6 +299,7 @@ impl<'a> Transaction<'a> {
             }
             Write::Tuples(store, write) => self.write_tuples(&store, write),
             Write::SaveMembers(members) => self.save_members(&members),
+            Write::ForgetMember(name) => self.forget_member(&name),
             Write::SaveGauge { name, signed, parts } => self.save_gauge(&name, &signed, &parts),
             Write::RemoveGauge(name) => self.remove_gauge(&name),
             Write::SaveGaugeState(rows) => self.save_gauge_state(&rows),

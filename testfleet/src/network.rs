@@ -208,6 +208,10 @@ impl Transport for Network {
         self.is_fresh(to) && self.world().is_ok_and(|(_, scenario)| scenario.check_reach(to).is_ok())
     }
 
+    fn relayed_hosts(&self) -> Vec<Name> {
+        Vec::new()
+    }
+
     fn download<'a>(&'a self, registry: &'a Address, _: Digest) -> BoxFuture<'a, Result<Bytes, wvm_registry::Error>> {
         Box::pin(async move { Err(wvm_registry::Error::Final(format!("a test cannot reach {registry}"))) })
     }

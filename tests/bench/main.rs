@@ -5,6 +5,7 @@
 
 mod authoring;
 mod console;
+mod edge;
 mod events;
 mod floor;
 mod incidents;
@@ -52,6 +53,7 @@ enum Part {
     Takeover,
     Fan,
     Members,
+    Edge,
     History,
     Parked,
     Authoring,
@@ -77,6 +79,7 @@ impl Part {
                 Ok(json!({"10": of(10).await?, "100": of(100).await?}))
             }
             Self::Members => on_a_fleet(2, "", members::measure).await,
+            Self::Edge => on_a_fleet(5, "", edge::measure).await,
             Self::History => on_a_fleet(3, "", scale::history).await,
             Self::Parked => on_a_fleet(1, "", async |it| scale::parked(it).await).await,
             Self::Authoring => on_a_fleet(1, "", async |it| authoring::measure(it)).await,

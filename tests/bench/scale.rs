@@ -36,9 +36,17 @@ pub async fn fan(fleet: &Fleet) -> Result<Value> {
         Ok(start.elapsed())
     };
     let times = sample(50, once).await?;
+    let call = async || {
+        let mut command = tokio::process::Command::new(WVM);
+        command.args(["call", "host.facts", "--on", "*"]).env("WVM_HOME", fleet.home());
+        let (start, output) = (Instant::now(), command.output().await?);
+        ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        Ok(start.elapsed())
+    };
+    let calls = sample(20, call).await?;
     // Until gossip has finished spreading who has joined.
     tokio::time::sleep(Duration::from_secs(30)).await;
-    Ok(json!({"visit_all": times, "idle": at_rest(&fleet.hosts).await?}))
+    Ok(json!({"visit_all": times, "call": calls, "idle": at_rest(&fleet.hosts).await?}))
 }
 
 /// Copies the rows that the last tour left on a host, under new ids.

@@ -13,7 +13,7 @@ fn as_operator(dir: &Path, home: &str, line: &str) -> Output {
     wvm(Command::new(WVM).args(line.split(' ')).current_dir(dir).env("WVM_HOME", home))
 }
 
-fn serve(dir: &Path, config: &str) -> Guard {
+pub fn serve(dir: &Path, config: &str) -> Guard {
     Guard::spawn(Command::new(WVM).args(["serve", "--config", config]).current_dir(dir))
 }
 
@@ -53,7 +53,7 @@ fn a_fleet_is_founded_and_joined_with_tokens_that_work_once() {
     wait_for("gossip to notice", || web_1()["alive"] == false);
     let file = dir.join("web/wvm.toml");
     std::fs::write(&file, std::fs::read_to_string(&file).unwrap().replace("\"web\"", "\"db\"")).unwrap();
-    admin("serve --config web/wvm.toml").code(2).says("Labels are certified at enrolment");
+    admin("serve --config web/wvm.toml").code(2).says("Labels are certified");
     admin(&format!("join {} --config web/wvm.toml", admin("invite web-1 --label role=db").stdout.trim())).code(0);
     let _web = serve(dir, "web/wvm.toml");
     wait_for("the new label", || web_1()["alive"] == true && web_1()["labels"]["role"] == "db");

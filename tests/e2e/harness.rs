@@ -364,6 +364,12 @@ impl TestFleet {
         self.wvm(&["runs", "--json", "--limit", "1000"]).code(0).json()["runs"].as_array().unwrap().clone()
     }
 
+    /// A host as `wvm hosts` lists it, or null.
+    pub fn member(&self, name: &str) -> Value {
+        let hosts = self.wvm(&["hosts", "--json"]).code(0).json()["hosts"].take();
+        hosts.as_array().unwrap().iter().find(|host| host["name"] == name).cloned().unwrap_or_default()
+    }
+
     /// Waits until the fleet has a run, and for its end.
     pub fn first_run(&self) -> Value {
         self.finish(until("a run", || self.runs().pop())["id"].as_str().unwrap())

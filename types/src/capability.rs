@@ -107,6 +107,12 @@ impl CapabilityPattern {
         self.resource.len()
     }
 
+    /// Whether it covers every call that another pattern does.
+    pub fn includes(&self, other: &Self) -> bool {
+        // A `*` of the other is then a part like any, which only a `*` fits.
+        self.covers(&Capability(other.clone())) && (other.resource != [ANY] || self.resource == [ANY])
+    }
+
     /// Whether it names this operation, on this resource or on one above it.
     pub fn covers(&self, call: &Capability) -> bool {
         let call = &call.0;

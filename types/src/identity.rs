@@ -5,7 +5,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use x509_parser::{certificate::X509Certificate, extensions::GeneralName};
 
-use crate::{Blob, Labels, Name, Time, TrustError, limits};
+use crate::{Blob, Labels, Name, Span, Time, TrustError, limits};
 
 pub const ADMIN_ROLE: &str = "admin";
 /// An operator with any of these has only the powers that they give. One with none may run and approve.
@@ -48,6 +48,10 @@ pub struct Identity {
     pub labels: Labels,
     /// An invitation names what its holder may become, and is good for nothing but joining.
     pub invitation: bool,
+    /// Whether it is an invitation for many hosts. Its name is then its id, and its issuer knows which names it allows.
+    pub is_for_many: bool,
+    /// How long this host may be down before the fleet forgets it.
+    pub ephemeral: Option<Span>,
     pub not_before: Time,
     pub not_after: Time,
     pub key: VerifyingKey,
@@ -55,17 +59,11 @@ pub struct Identity {
 }
 
 impl Identity {
-    /// The URIs that state these facts among a certificate's alternative names.
-    pub fn claims(kind: Kind, name: &Name, roles: &BTreeSet<Name>, labels: &Labels, invitation: bool) -> Vec<String> {
-        let invited = if invitation { "invited-" } else { "" };
-        std::iter::once(format!("wvm:{invited}{kind}:{name}"))
-            .chain(roles.iter().map(|role| format!("wvm:role:{role}")))
-            .chain(labels.iter().map(|(key, value)| format!("wvm:label:{key}={value}")))
-            .collect()
-    }
-
+    /// Reads the URIs that the fleet's authority has put among a certificate's alternative names.
     pub(crate) fn read(parsed: &X509Certificate<'_>, der: &[u8]) -> Option<Self> {
         let (mut holder, mut roles, mut labels) = (None, BTreeSet::new(), Labels::new());
+        let mut is_for_many = false;
+        let mut ephemeral = None;
         for name in &parsed.subject_alternative_name().ok()??.value.general_names {
             let GeneralName::URI(uri) = name else { continue };
             match uri.strip_prefix("wvm:")?.split_once(':')? {
@@ -73,6 +71,11 @@ impl Identity {
                 ("operator", name) => holder = Some((Kind::Operator, name, false)),
                 ("invited-host", name) => holder = Some((Kind::Host, name, true)),
                 ("invited-operator", name) => holder = Some((Kind::Operator, name, true)),
+                ("invited-hosts", id) => {
+                    holder = Some((Kind::Host, id, true));
+                    is_for_many = true;
+                }
+                ("ephemeral", span) => ephemeral = Some(span.parse().ok()?),
                 ("role", role) => roles.extend([role.parse().ok()?]),
                 ("label", label) => {
                     let (key, value) = label.split_once('=')?;
@@ -88,6 +91,8 @@ impl Identity {
             roles,
             labels,
             invitation,
+            is_for_many,
+            ephemeral,
             not_before: Time::from_millis(parsed.validity().not_before.timestamp() * 1000),
             not_after: Time::from_millis(parsed.validity().not_after.timestamp() * 1000),
             key: public_key(parsed)?,

@@ -276,3 +276,24 @@ pub fn size(bytes: usize) -> String {
         _ => format!("{bytes} bytes"),
     }
 }
+
+/// The files in a host's `wvm.d`.
+pub const FRAGMENTS: usize = 256;
+/// Tokens for many hosts: how many one host keeps, and how often one can be used.
+pub const TOKENS: usize = 1000;
+pub const TOKEN_USES: u32 = 10_000;
+/// Policies: the signatures of all of them, the size of one, and how many of its versions a signer stands by.
+pub const POLICY_SIGNATURES: usize = 1000;
+pub const POLICY_BYTES: usize = 64 * KIB;
+pub const POLICY_VERSIONS: usize = 8;
+/// Folders that are applied: how many a fleet has, the TOML files in one, and how deep those may lie.
+pub const FOLDERS: usize = 256;
+pub const FOLDER_FILES: usize = 5000;
+pub const FOLDER_DEPTH: usize = 12;
+/// The capabilities that one question about grants may name.
+pub const NEEDS_ASKED: usize = 4096;
+/// Relays: how many a host that dials out uses, how many such hosts one serves, and the tunnels to each and in all.
+pub const RELAYS: usize = 2;
+pub const RELAYED_HOSTS: usize = 1000;
+pub const TUNNELS_TO_A_HOST: usize = 256;
+pub const TUNNELS: usize = 2048;

@@ -3,10 +3,10 @@
 use std::{fmt::Display, ops::Range};
 
 use annotate_snippets::{AnnotationKind, Level, Renderer, Snippet};
-use serde::de::DeserializeOwned;
+use serde::{Deserialize as _, de::DeserializeOwned};
 use toml::{
     Spanned,
-    de::{DeTable, DeValue, Deserializer},
+    de::{DeTable, DeValue, Deserializer, ValueDeserializer},
 };
 
 use crate::text;
@@ -57,6 +57,7 @@ impl Display for Problems {
 #[error("{0}")]
 pub struct Diagnostics(String);
 
+#[derive(Clone)]
 pub struct Source {
     pub name: String,
     pub text: String,
@@ -67,8 +68,32 @@ type Mistake = (Range<usize>, String);
 impl Source {
     /// Reads the file as a `T` and passes that to `check`, reporting as many mistakes as can be told apart.
     pub fn load<T: DeserializeOwned, U>(&self, check: impl FnOnce(T) -> Result<U, Problems>) -> Result<U, Diagnostics> {
-        let table = DeTable::parse(&self.text).map_err(|error| self.render(&[mistake(&error)]))?;
-        let mut root = Spanned::new(0..0, DeValue::Table(table.into_inner()));
+        Self::load_merged(std::slice::from_ref(self), |_| false, check)
+    }
+
+    /// The same for several files that make one document. Their tables are merged and their top-level lists are joined.
+    /// Any other value that two of them give must be the same, as must a table at a path for which `is_one_thing` holds.
+    pub fn load_merged<T: DeserializeOwned, U>(
+        sources: &[Self],
+        is_one_thing: fn(&[&str]) -> bool,
+        check: impl FnOnce(T) -> Result<U, Problems>,
+    ) -> Result<U, Diagnostics> {
+        // With as many spaces before it as the earlier files have bytes, each file has places of its own.
+        let padded = Vec::from_iter(starts(sources).map(|(start, source)| " ".repeat(start) + &source.text));
+        let mut whole = DeTable::default();
+        let mut conflicts = Vec::new();
+        for text in &padded {
+            let table = DeTable::parse(text).map_err(|error| render(sources, &[mistake(&error)]))?;
+            merge(&mut whole, table.into_inner(), &[], is_one_thing, &mut conflicts);
+        }
+        if !conflicts.is_empty() {
+            let explain = |Conflict { path, first, second }| {
+                let [first, later] = [first, second.start].map(|place| &source_at(sources, place).1.name);
+                (second, format!("{first} and {later} disagree about `{path}`: give it in only one of them"))
+            };
+            return Err(render(sources, &Vec::from_iter(conflicts.into_iter().map(explain))));
+        }
+        let mut root = Spanned::new(0..0, DeValue::Table(whole));
         let mut mistakes = Vec::new();
         while let (DeValue::Table(table), true) = (root.get_ref(), mistakes.len() < MISTAKES_SHOWN) {
             let error = match T::deserialize(Deserializer::from(Spanned::new(0..0, table.clone()))) {
@@ -93,7 +118,7 @@ impl Source {
                 break;
             }
         }
-        Err(self.render(&mistakes))
+        Err(render(sources, &mistakes))
     }
 
     /// Each of these as one line that starts with its place in the file. They are for what is allowed, and probably
@@ -107,18 +132,66 @@ impl Source {
         };
         problems.0.into_iter().take(MISTAKES_SHOWN).map(place).collect()
     }
+}
 
-    fn render(&self, mistakes: &[Mistake]) -> Diagnostics {
-        let mut mistakes = mistakes.to_vec();
-        mistakes.sort_by_key(|(span, _)| span.start);
-        let shown = mistakes.iter().take(MISTAKES_SHOWN).map(|(span, message)| {
-            let line =
-                Snippet::source(&self.text).path(&self.name).annotation(AnnotationKind::Primary.span(span.clone()));
-            Renderer::plain().render(&[Level::ERROR.primary_title(message).element(line)])
-        });
-        let more = mistakes.len().checked_sub(MISTAKES_SHOWN + 1).map(|rest| format!("… and {} more", rest + 1));
-        Diagnostics(text::join(shown.chain(more), "\n\n"))
+/// Each file, with the place at which it starts among them all.
+fn starts(sources: &[Source]) -> impl Iterator<Item = (usize, &Source)> {
+    sources.iter().scan(0, |next, source| Some((std::mem::replace(next, *next + source.text.len() + 1), source)))
+}
+
+fn source_at(sources: &[Source], place: usize) -> (usize, &Source) {
+    starts(sources).take_while(|(start, _)| *start <= place).last().expect("the first file starts at 0")
+}
+
+/// Two values for one key.
+struct Conflict {
+    path: String,
+    first: usize,
+    second: Range<usize>,
+}
+
+fn merge<'a>(
+    whole: &mut DeTable<'a>,
+    part: DeTable<'a>,
+    above: &[&str],
+    is_one_thing: fn(&[&str]) -> bool,
+    conflicts: &mut Vec<Conflict>,
+) {
+    let plain = |value: &Spanned<DeValue<'a>>| toml::Value::deserialize(ValueDeserializer::from(value.clone())).ok();
+    for (key, value) in part {
+        let Some(known) = whole.get_mut(&key) else {
+            whole.insert(key, value);
+            continue;
+        };
+        let path = [above, &[key.get_ref().as_ref()]].concat();
+        let conflict = Conflict { path: path.join("."), first: known.span().start, second: key.span() };
+        let is_same = plain(known) == plain(&value);
+        match (known.get_mut(), value.into_inner()) {
+            _ if is_same => {}
+            (DeValue::Table(known), DeValue::Table(more)) if !is_one_thing(&path) => {
+                merge(known, more, &path, is_one_thing, conflicts);
+            }
+            (DeValue::Array(known), DeValue::Array(more)) if above.is_empty() => {
+                for item in more {
+                    known.push(item);
+                }
+            }
+            _ => conflicts.push(conflict),
+        }
     }
+}
+
+fn render(sources: &[Source], mistakes: &[Mistake]) -> Diagnostics {
+    let mut mistakes = mistakes.to_vec();
+    mistakes.sort_by_key(|(span, _)| span.start);
+    let shown = mistakes.iter().take(MISTAKES_SHOWN).map(|(span, message)| {
+        let (start, source) = source_at(sources, span.start);
+        let marked = AnnotationKind::Primary.span(span.start - start..span.end - start);
+        let line = Snippet::source(&source.text).path(&source.name).annotation(marked);
+        Renderer::plain().render(&[Level::ERROR.primary_title(message).element(line)])
+    });
+    let more = mistakes.len().checked_sub(MISTAKES_SHOWN + 1).map(|rest| format!("… and {} more", rest + 1));
+    Diagnostics(text::join(shown.chain(more), "\n\n"))
 }
 
 fn mistake(error: &toml::de::Error) -> Mistake {

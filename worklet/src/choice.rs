@@ -40,11 +40,11 @@ impl Preference {
 
 impl Step {
     /// The hosts that its labels or its name find now.
-    pub(crate) fn look_up(&self, world: &dyn World) -> Result<Vec<Name>, String> {
+    pub(crate) fn look_up(&self, params: &Value, world: &dyn World) -> Result<Vec<Name>, String> {
         let names = |hosts: &Selector| Vec::from_iter(world.members(hosts).iter().map(|it| it.identity.name.clone()));
         let found = match &self.target {
             Target::Tree(query) => world.locate(query)?,
-            Target::Labels(labels) => Some(names(labels))
+            target if let Some(labels) = target.selector(params) => Some(names(&labels))
                 .filter(|it| !it.is_empty())
                 .ok_or_else(|| format!("no host matches `{labels}`: `wvm hosts` lists the labels"))?,
             _ => Vec::new(),
@@ -71,7 +71,7 @@ impl Run {
             Target::Names(names) if names.reads_only(&["params", "event"]) && names.is_repeatable() => {
                 target::names(names, &self.scope(self.launched, &Value::Null)).unwrap_or_default().into()
             }
-            Target::Names(_) | Target::Labels(_) | Target::Tree(_) => return None,
+            Target::Names(_) | Target::Labels(_) | Target::Selected(_) | Target::Tree(_) => return None,
         })
     }
 
@@ -81,7 +81,7 @@ impl Run {
         let mut hosts = match &step.target {
             _ if let Some(given) = self.route.edits.hosts_of(index) => given.to_vec(),
             _ if let Some(bound) = self.bound.get(&step.id) => bound.clone(),
-            Target::Labels(_) | Target::Tree(_) => step.look_up(world)?,
+            target if target.is_looked_up() => step.look_up(&self.params, world)?,
             Target::Names(names) => {
                 let host = if names.reads("host") { world.facts() } else { Value::Null };
                 target::names(names, &self.scope(world.now(), &host))?

@@ -104,7 +104,7 @@ impl Verifier {
         let named = plan.params.bounded_hosts(params).flat_map(|(_, host, _)| world.members(&Selector::Host(host)));
         let certificates = named.map(|host| host.identity.certificate.clone()).collect();
         let bind = |step: &Step| {
-            step.look_up(world)
+            step.look_up(&params.clone().into(), world)
                 .map(|hosts| (step.id.clone(), hosts))
                 .map_err(|why| Unauthorized.because(format!("step `{}` binds early: {why}", step.id)))
         };

@@ -51,6 +51,7 @@ pub enum ParamType {
     #[serde(alias = "boolean")]
     Bool,
     Host,
+    Selector,
 }
 
 impl Param {
@@ -69,10 +70,13 @@ impl Param {
             (ParamType::Int, Value::Number(number)) if number.is_i64() => value,
             (ParamType::String, Value::String(_)) | (ParamType::Bool, Value::Bool(_)) => value,
             (ParamType::Host, Value::String(text)) => Name::of_host(text)?.as_str().into(),
+            (ParamType::Selector, Value::String(text)) => text.parse::<Selector>()?.to_string().into(),
             (ParamType::Int, _) => return Err(format!("{shown} is not a whole number")),
             (ParamType::Float, _) => return Err(format!("{shown} is not a number")),
             (ParamType::Bool, _) => return Err(format!("{shown} is neither true nor false")),
-            (ParamType::String | ParamType::Host, _) => return Err(format!("{shown} is not a string")),
+            (ParamType::String | ParamType::Host | ParamType::Selector, _) => {
+                return Err(format!("{shown} is not a string"));
+            }
         };
         let same = |choice: &Value| *choice == value || choice.is_number() && choice.as_f64() == value.as_f64();
         if let Some(choices) = self.one_of.as_ref().filter(|choices| !choices.iter().any(same)) {
@@ -108,11 +112,16 @@ impl Params {
                 matches!(param.kind, ParamType::String | ParamType::Host),
                 matches!(param.kind, ParamType::Int | ParamType::Float),
             );
+            let names_hosts = matches!(param.kind, ParamType::Host | ParamType::Selector);
+            if param.kind == ParamType::Selector && param.within.is_none() {
+                problems
+                    .add(&path, "bound a `selector` with `within`, as in \"role=web\", or \"*\" for the whole fleet");
+            }
             for (key, misplaced, types) in [
                 ("pattern", param.pattern.is_some() && !textual, "`string` and `host`"),
                 ("min", param.min.is_some() && !numeric, "`int` and `float`"),
                 ("max", param.max.is_some() && !numeric, "`int` and `float`"),
-                ("within", param.within.is_some() && param.kind != ParamType::Host, "`host`"),
+                ("within", param.within.is_some() && !names_hosts, "`host` and `selector`"),
             ] {
                 if misplaced {
                     problems.add(format!("{path}/{key}"), format!("`{key}` only bounds parameters of type {types}"));
@@ -146,9 +155,15 @@ impl Params {
         &'a self,
         values: &'a Object,
     ) -> impl Iterator<Item = (&'a str, Name, &'a Selector)> {
-        self.0.iter().filter_map(|(name, param)| {
+        self.0.iter().filter(|(_, param)| param.kind == ParamType::Host).filter_map(|(name, param)| {
             Some((name.as_str(), values.get(name)?.as_str()?.parse().ok()?, param.within.as_ref()?))
         })
+    }
+
+    /// The parameters of type `selector`, each with its bound.
+    pub(crate) fn selectors(&self) -> BTreeMap<String, Option<Selector>> {
+        let selectors = self.0.iter().filter(|(_, param)| param.kind == ParamType::Selector);
+        selectors.map(|(name, param)| (name.clone(), param.within.clone())).collect()
     }
 
     pub(crate) fn has_within(&self) -> bool {

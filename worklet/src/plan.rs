@@ -65,6 +65,7 @@ impl Plan {
         let setting = Setting {
             bundled: bundled.collect::<BTreeMap<_, _>>(),
             fixed: Vocabulary::default().with_fields("params", manifest.params.names()),
+            selectors: manifest.params.selectors(),
             is_tangled: !manifest.spare.is_empty() || specs().any(|step| step.max_passes.is_some()),
             ids: ids.clone(),
             has_witnesses,

@@ -25,6 +25,8 @@ pub(crate) struct Setting {
     pub is_tangled: bool,
     pub has_witnesses: bool,
     pub fixed: Vocabulary,
+    /// The parameters of type `selector`, each with its bound.
+    pub selectors: BTreeMap<String, Option<Selector>>,
     pub bundled: BTreeMap<String, Arc<Plan>>,
 }
 
@@ -100,7 +102,10 @@ impl Step {
         }
         let undoing = known.clone().with(&["output"]).with_first("steps", ids, ids.len());
         let after = anywhere.with(&["output"]).with_first("steps", ids, readable.max(index + 1));
-        let target = problems.take(at("on"), Target::parse(spec.on.as_ref(), &ids[..index], &known));
+        let selectors = Vec::from_iter(setting.selectors.keys().map(String::as_str));
+        let target = problems.take(at("on"), Target::parse(spec.on.as_ref(), &ids[..index], &selectors, &known));
+        let bound_of_param =
+            if let Some(Target::Selected(param)) = &target { setting.selectors[param].clone() } else { None };
         let (action, children) = match spec.child_specs().next() {
             Some(_) => (Some(None), spec.compile_children((&setting.bundled, &known), &path, problems)),
             None => (spec.action().compile("call", (fixed, &known), &path, problems).map(Some), Vec::new()),
@@ -124,8 +129,13 @@ impl Step {
         if jacket.drop_off && on_failure.rules().any(|(_, rule)| rule == Rule::Reassign) {
             problems.add(at("on_failure"), "a resident cannot be reassigned: by then the run has gone on");
         }
-        let is_looked_up = matches!(target, None | Some(Target::Labels(_) | Target::Tree(_)));
+        let is_looked_up = target.as_ref().is_none_or(Target::is_looked_up);
         let mistakes = [
+            (
+                spec.within.is_some() && bound_of_param.is_some(),
+                "within",
+                "its parameter's `within` bounds it: remove this",
+            ),
             (spec.bind.is_some() && !is_looked_up, "bind", "`bind` is for an `on` with labels or a /name"),
             (
                 jacket.follow.is_some() && spec.undo.is_some(),
@@ -174,7 +184,7 @@ impl Step {
             join,
             id: spec.id.clone(),
             target: target?,
-            within: spec.within.clone(),
+            within: spec.within.clone().or(bound_of_param),
             binds_early: spec.bind == Some(Bind::Early),
             permit,
             batch: spec.batch,
@@ -216,6 +226,7 @@ impl Step {
     pub fn range(&self) -> Option<Selector> {
         match &self.target {
             _ if self.undo.is_some() || !self.jacket.drop_off => None,
+            Target::Selected(_) if self.jacket.follow.is_none() => None,
             _ if self.within.is_some() => self.within.clone(),
             Target::Labels(labels) if self.visit == Visit::One => Some(labels.clone()),
             _ if self.jacket.follow.is_some() => Some(Selector::Labels(Vec::new())),

@@ -1,5 +1,7 @@
 //! A step's `on`: where it may run.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 use wvm_jacket::{Scope, Template, Vocabulary};
 use wvm_types::{
@@ -15,13 +17,34 @@ pub enum Target {
     /// The hosts that an earlier step visited.
     Step(usize),
     Labels(Selector),
+    /// The hosts that the parameter of this name selects. The step stays within that parameter's bound.
+    Selected(String),
     /// The hosts of all that this finds in the name tree.
     Tree(Query),
     /// A template yields names and never a selector, so a value cannot widen a route.
     Names(Template),
 }
 
+/// The parameter that a text such as `${ params.host }` consists of.
+fn lone_param(text: &str) -> Option<&str> {
+    text.trim().strip_prefix("${")?.strip_suffix('}')?.trim().strip_prefix("params.")
+}
+
 impl Target {
+    /// Its labels, or those that the parameters give it.
+    pub fn selector(&self, params: &Value) -> Option<Cow<'_, Selector>> {
+        match self {
+            Self::Labels(selector) => Some(Cow::Borrowed(selector)),
+            Self::Selected(param) => params[param].as_str()?.parse().ok().map(Cow::Owned),
+            _ => None,
+        }
+    }
+
+    /// Whether its hosts are looked up among the members or in the name tree.
+    pub(crate) fn is_looked_up(&self) -> bool {
+        matches!(self, Self::Labels(_) | Self::Selected(_) | Self::Tree(_))
+    }
+
     /// The hosts that it names, if the parameters alone settle that.
     pub fn named(&self, params: &Value) -> Option<Result<Vec<Name>, String>> {
         let Self::Names(template) = self else { return None };
@@ -33,11 +56,20 @@ impl Target {
         matches!(self, Self::Names(names) if ["steps", "state", "input"].iter().any(|it| names.reads(it)))
     }
 
-    pub(crate) fn parse(on: Option<&Value>, earlier: &[String], known: &Vocabulary) -> Result<Self, String> {
+    /// `selectors` has the names of the parameters of that type.
+    pub(crate) fn parse(
+        on: Option<&Value>,
+        earlier: &[String],
+        selectors: &[&str],
+        known: &Vocabulary,
+    ) -> Result<Self, String> {
         let Some(on) = on else { return Ok(Self::Here) };
         match on {
             Value::String(text) if text.trim() == "here" => Ok(Self::Here),
             Value::String(text) if text.trim() == "origin" => Ok(Self::Origin),
+            Value::String(text) if let Some(param) = lone_param(text).filter(|it| selectors.contains(it)) => {
+                Ok(Self::Selected(param.into()))
+            }
             Value::String(text) if text.trim().starts_with('/') && text.contains("${") => {
                 Err("a name in the tree takes no `${ }`, so that a value cannot widen a route".into())
             }
@@ -47,13 +79,16 @@ impl Target {
             Value::String(text) if text.split("${").next().is_some_and(|literal| literal.contains(['=', '*'])) => {
                 if text.contains("${") {
                     return Err(
-                        "a templated `on` yields host names, never labels: use a parameter of type `host`".into()
+                        "a templated `on` yields host names, never labels: use a parameter of type `host` or `selector`".into()
                     );
                 }
                 text.parse().map(Self::Labels)
             }
             Value::String(_) | Value::Array(_) => {
                 let template = Template::parse(on, known)?;
+                if let Some(param) = selectors.iter().find(|param| template.reads_path(&["params", param])) {
+                    return Err(format!("a selector stands alone: write on = \"${{ params.{param} }}\""));
+                }
                 if template.reads_only(&[]) {
                     names(&template, &Scope::at(Default::default()))?;
                 }

@@ -247,7 +247,7 @@ pub(crate) fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), 
         {
             format!("step `{}` stays within `{within}`, and {} is not certified as that", step.id, host.name)
         }
-        Target::Labels(selector) if !is_given && !selector.matches(host) => {
+        target if !is_given && let Some(selector) = target.selector(&run.params).filter(|it| !it.matches(host)) => {
             format!("step `{}` is for `{selector}`, and {} is not certified as that", step.id, host.name)
         }
         _ => return Ok(()),

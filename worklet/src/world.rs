@@ -33,6 +33,7 @@ pub trait World {
 }
 
 pub struct Candidate {
+    pub dials_out: bool,
     pub identity: Arc<Identity>,
     /// Whether it is up, and not being drained.
     pub is_available: bool,

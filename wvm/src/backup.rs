@@ -50,7 +50,11 @@ pub fn create(file: &HostFile, to: &Path) -> Result<()> {
 pub fn restore(file: &HostFile, from: &Path) -> Result<usize> {
     ensure!(from.join(JOURNAL_FILE).exists(), "{} is not a whole backup: it has no {JOURNAL_FILE}", from.display());
     let holder = Credentials::load(&identity_dir(from))?.signer.identity;
-    ensure!(holder.name == file.name, "the backup is that of {holder}, and the file that of {}", file.name);
+    ensure!(
+        file.name.as_ref().is_none_or(|name| *name == holder.name),
+        "the backup is that of {holder}, and the file that of {}",
+        file.title()
+    );
     private_dir(&file.state_dir)?;
     let _lock = pidfile::hold(&file.state_dir.join(LOCK_FILE))?;
     ensure!(

@@ -1,19 +1,23 @@
 //! `wvm doctor`: the usual mistakes, each with what to do about it.
 
-use std::{collections::BTreeSet, path::Path, time::Duration};
+use std::{collections::BTreeSet, path::Path};
 
 use futures_util::{StreamExt as _, stream};
 use serde::Serialize;
 use tokio::net::TcpStream;
 use wvm_fleet::{Credentials, Links, clock};
 use wvm_gauges::Directive;
+use wvm_node::QUESTION;
 use wvm_protocol::{GaugeStatus, Health, Host, HostGraph, IncidentQuery, Incidents, PartLoss, ProbeStatus, routes};
 use wvm_types::{
     Name, Span, Time, limits,
     text::{clip, join},
 };
 
-use crate::{config::HostFile, operator::Operator};
+use crate::{
+    config::HostFile,
+    operator::{Operator, Trouble, call_over},
+};
 
 /// Renewal has then been failing for months.
 const NEAR_ITS_END: Span = Span::days(90);
@@ -25,6 +29,8 @@ const FAR_BEHIND: u64 = 8 << 20;
 const LOSS_SHOWN: Span = Span::days(1);
 const INCIDENTS_LISTED: usize = 20;
 const AT_ONCE: usize = 64;
+const ONE_WAY_FIX: &str = "if it is behind NAT, put `dial_out = true` in its file in place of `listen` and `advertise`, and \
+                           restart it. Otherwise open its port, or correct `advertise`";
 
 #[derive(Serialize)]
 pub struct Finding {
@@ -55,32 +61,58 @@ impl Findings {
             Ok(file) => file,
             Err(why) => return self.add(path.display(), format!("{why:#}"), "correct the file"),
         };
-        file.adapters.idle_grants(&file.grant).iter().for_each(|idle| self.add(&file.name, idle, "correct the grant"));
-        if !tokio::time::timeout(Duration::from_secs(3), TcpStream::connect(file.address()))
-            .await
-            .is_ok_and(|it| it.is_ok())
-        {
+        for warning in file.warnings() {
+            self.add(file.title(), warning, "correct the file");
+        }
+        let connecting = tokio::time::timeout(QUESTION, TcpStream::connect(file.address()));
+        if !file.dial_out && !connecting.await.is_ok_and(|it| it.is_ok()) {
             let fix = "start the daemon, or correct `listen` and `advertise`";
-            self.add(&file.name, format!("nothing answers at {}, where others look for it", file.address()), fix);
+            self.add(file.title(), format!("nothing answers at {}, where others look for it", file.address()), fix);
         }
         let credentials = match Credentials::load(&file.identity_dir()) {
             Ok(credentials) => credentials,
             Err(why) => {
                 return self.add(
-                    &file.name,
+                    file.title(),
                     format!("{why:#}"),
                     "run this as the daemon's user, after `wvm init` or `wvm join`",
                 );
             }
         };
-        self.certificate(&file.name, credentials.signer.identity.not_after);
+        self.certificate(file.title(), credentials.signer.identity.not_after);
         for (links, peer) in
             Links::new(&credentials).iter().flat_map(|links| file.seeds().into_iter().map(move |it| (links, it)))
         {
-            if let Err(why) = links.to_address(&peer).await {
-                self.add(&file.name, format!("it cannot reach its peer {why}"), "start that host, or open its port");
+            match links.to_address(&peer).await {
+                Ok(link) => {
+                    let health = call_over(&link, wvm_protocol::peer::HEALTH).await.ok();
+                    if health.is_some_and(|it| it.one_way_callers.contains(&credentials.signer.identity.name)) {
+                        self.one_way(&credentials.signer.identity.name, &link.peer.name);
+                    }
+                }
+                Err(why) => {
+                    self.add(
+                        file.title(),
+                        format!("it cannot reach its peer {why}"),
+                        "start that host, or open its port",
+                    );
+                }
             }
         }
+    }
+
+    fn one_way(&mut self, caller: &Name, callee: &Name) {
+        if !self.is_one_way(caller) {
+            self.add(
+                caller,
+                format!("it can call {callee}, but cannot be called back, so runs never reach it"),
+                ONE_WAY_FIX,
+            );
+        }
+    }
+
+    fn is_one_way(&self, host: &Name) -> bool {
+        self.0.iter().any(|finding| finding.about == host.as_str() && finding.fix == ONE_WAY_FIX)
     }
 
     /// Gives how many hosts there are.
@@ -109,10 +141,14 @@ impl Findings {
         for (host, why) in silent {
             match relayed.extract_if(.., |it| it.host == host.name).next() {
                 Some(health) => drop(self.health(health)),
+                None if self.is_one_way(&host.name) => {}
                 None => self.add(
                     &host.name,
                     why.to_string().replace("no host could take the request", "it does not answer"),
-                    "start its daemon and open its port; if it is gone for good, `wvm revoke` it",
+                    match host.dial_out {
+                        true => "start its daemon and mend its link; if it is gone for good, `wvm revoke` it",
+                        false => "start its daemon and open its port; if it is gone for good, `wvm revoke` it",
+                    },
                 ),
             }
         }
@@ -134,6 +170,7 @@ impl Findings {
         for gauge in operator.call(routes::GAUGES).await?.gauges {
             self.gauge(&gauge);
         }
+        self.denials(operator, &hosts).await?;
         for graph in operator.call(routes::GRAPH).await?.hosts {
             self.links(&graph);
         }
@@ -149,6 +186,19 @@ impl Findings {
             }
         }
         Ok(hosts.len())
+    }
+
+    async fn denials(&mut self, operator: &Operator, hosts: &[Host]) -> anyhow::Result<()> {
+        let applied = match operator.applied().await {
+            // That the host is of release 0.1 is a finding already, since it lists no incidents either.
+            Err(why) if why.downcast_ref().is_some_and(Trouble::is_not_found) => return Ok(()),
+            applied => applied?,
+        };
+        for denial in operator.denials_of_gauges(&applied, hosts).await?.denials {
+            let fix = "define and grant it in those hosts' files or in a policy; `wvm grants` shows what they allow";
+            self.add(&denial.subject, denial.describe(), fix);
+        }
+        Ok(())
     }
 
     fn clock(&mut self, health: &Health, (before, after): (Time, Time)) {
@@ -175,7 +225,16 @@ impl Findings {
             );
         }
         it.idle_grants.iter().for_each(|idle| self.add(&it.host, idle, "correct the grant in its file"));
-        for (other, why) in &it.cannot_reach {
+        for policy in &it.policies {
+            if let Some(why) = &policy.problem {
+                let problem = format!("the latest version of policy {} is not in force: {why}", policy.name);
+                self.add(&it.host, problem, "correct the policy or have it signed, and `wvm apply` it");
+            }
+        }
+        for caller in &it.one_way_callers {
+            self.one_way(caller, &it.host);
+        }
+        for (other, why) in it.cannot_reach.iter().filter(|(other, _)| !it.one_way_callers.contains(other)) {
             self.add(
                 &it.host,
                 format!("it cannot reach {other}: {why}"),

@@ -3,9 +3,10 @@
 use std::{
     net::SocketAddr,
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result, bail, ensure};
 use serde_json::json;
 use wvm_fleet::{Authority, Credentials, Enrolment, Invitation, Links, clock, files::write_private, new_key};
 use wvm_protocol::{ADMIN_ROLE, Join, routes};
@@ -35,6 +36,7 @@ pub struct Site {
     pub state_dir: Option<PathBuf>,
     pub listen: Option<SocketAddr>,
     pub advertise: Option<String>,
+    pub dial_out: bool,
 }
 
 impl Site {
@@ -51,8 +53,9 @@ impl Site {
 
     /// The top of a host's file. A JSON string is a TOML string.
     fn heading(&self, name: &Name, labels: &Labels, address: &str, peers: &[String]) -> Result<String> {
-        let mut text = format!("name = \"{name}\"\nlisten = \"{}\"\n", self.listen());
-        if address != self.listen().to_string() {
+        let mut text = format!("name = \"{name}\"\n");
+        text += &if self.dial_out { "dial_out = true\n".into() } else { format!("listen = \"{}\"\n", self.listen()) };
+        if address != self.listen().to_string() && !self.dial_out {
             text += &format!("advertise = {}\n", json!(address));
         }
         let labels = text::join(labels.iter().map(|(key, value)| format!(" {} = \"{value}\"", toml_key(key))), ",");
@@ -111,83 +114,107 @@ pub fn init(site: &Site, host: &Enrolment, operator: Name, home: &Path) -> Resul
     Ok(address)
 }
 
-/// Trades a token for an identity. A host's file that exists is kept, so this also renews and relabels.
-pub async fn join(invitation: Invitation, site: &Site, home: &Path) -> Result<std::sync::Arc<Identity>> {
+/// The name to join under. A token for many hosts leaves that to the flag, the file, an earlier join, or the machine.
+fn name_for(invited: &Identity, given: Option<Name>, known: Option<Name>) -> Result<Name> {
+    if !invited.is_for_many {
+        ensure!(
+            given.is_none_or(|name| name == invited.name),
+            "the token is for {} alone: leave --name out",
+            invited.name
+        );
+        return Ok(invited.name.clone());
+    }
+    let of_machine = || Name::of_host(&config::machine_name()).map_err(|why| anyhow::anyhow!("{why}: give --name"));
+    given.or(known).map_or_else(of_machine, Ok)
+}
+
+/// Refuses a token and flags that say otherwise than a host's file, which is kept.
+fn check_file(file: &HostFile, site: &Site, name: &Name, labels: &Labels) -> Result<()> {
+    let shown = site.config.display();
+    let agrees = site.listen.is_none_or(|listen| listen == file.listen())
+        && site.advertise.as_ref().is_none_or(|address| *address == file.address())
+        && (file.dial_out || !site.dial_out)
+        && (site.state_dir.is_none() || site.state_dir()? == file.state_dir);
+    ensure!(agrees, "{shown} exists and is kept, and the flags say otherwise: change the file, or leave them out");
+    ensure!(
+        file.is_nameless || file.name.as_ref() == Some(name),
+        "{shown} is the file of {}, and the token is for {name}",
+        file.title()
+    );
+    ensure!(
+        file.labels.as_ref().is_none_or(|own| own == labels),
+        "the `labels` in {shown} are not those of the token, {}: correct them, or leave them out",
+        json!(labels)
+    );
+    Ok(())
+}
+
+pub struct Joined {
+    pub identity: Arc<Identity>,
+    /// Whether this host had joined already, so that nothing was done.
+    pub is_repeat: bool,
+}
+
+/// Trades a token for an identity. A host's file that exists is kept, so a token for one host also renews and relabels.
+pub async fn join(invitation: Invitation, name: Option<Name>, site: &Site, home: &Path) -> Result<Joined> {
     let (invited, trust) = (&invitation.credentials.signer.identity, &invitation.credentials.trust);
+    let file =
+        (invited.kind == Kind::Host && site.config.exists()).then(|| HostFile::load(&site.config)).transpose()?;
+    let has_flags = site.listen.is_some() || site.advertise.is_some() || site.state_dir.is_some() || site.dial_out;
+    ensure!(
+        invited.kind == Kind::Host || !has_flags,
+        "the token is for an operator, who has no address or state folder"
+    );
+    let name = name_for(invited, name, file.as_ref().and_then(|file| file.name.clone()))?;
+    let dir = match &file {
+        Some(file) => file.identity_dir(),
+        None if invited.kind == Kind::Host => config::identity_dir(&site.state_dir()?),
+        None => home.to_owned(),
+    };
+    let known = Credentials::exist_in(&dir).then(|| Credentials::load(&dir)).transpose()?;
+    let is_renewal =
+        |known: &Credentials| known.trust.certificate() == trust.certificate() && known.signer.identity.name == name;
+    if let Some(known) = known.as_ref().filter(|known| is_renewal(known) && invited.is_for_many && file.is_some())
+        && known.signer.identity.valid_at(clock::now()).is_ok()
+    {
+        return Ok(Joined { identity: known.signer.identity.clone(), is_repeat: true });
+    }
     ensure!(
         clock::now() <= invited.not_after,
         "the token expired at {}: run `wvm invite` for another",
         invited.not_after
     );
-    let file =
-        (invited.kind == Kind::Host && site.config.exists()).then(|| HostFile::load(&site.config)).transpose()?;
-    let has_flags = site.listen.is_some() || site.advertise.is_some() || site.state_dir.is_some();
-    ensure!(
-        invited.kind == Kind::Host || !has_flags,
-        "the token is for an operator, who has no address or state folder"
-    );
-    let dir = match &file {
-        Some(file) => {
-            let shown = site.config.display();
-            let agrees = site.listen.is_none_or(|listen| listen == file.listen)
-                && site.advertise.as_ref().is_none_or(|address| *address == file.address())
-                && (site.state_dir.is_none() || site.state_dir()? == file.state_dir);
-            ensure!(
-                agrees,
-                "{shown} exists and is kept, and the flags say otherwise: change the file, or leave them out"
-            );
-            ensure!(
-                file.name == invited.name,
-                "{shown} is the file of {}, and the token is for {}",
-                file.name,
-                invited.name
-            );
-            ensure!(
-                file.labels.as_ref().is_none_or(|labels| *labels == invited.labels),
-                "the `labels` in {shown} are not those of the token, {}: correct them, or leave them out",
-                json!(invited.labels)
-            );
-            file.identity_dir()
-        }
-        None if invited.kind == Kind::Host => config::identity_dir(&site.state_dir()?),
-        None => home.to_owned(),
-    };
-    if Credentials::exist_in(&dir) {
-        let known = Credentials::load(&dir)?;
-        let is_renewal = known.trust.certificate() == trust.certificate() && known.signer.identity.name == invited.name;
-        ensure!(
-            is_renewal,
-            "{} holds another identity, that of {}: use another folder",
-            dir.display(),
-            known.signer.identity
-        );
+    if let Some(file) = &file {
+        check_file(file, site, &name, &invited.labels)?;
     }
+    if let Some(other) = known.filter(|known| !is_renewal(known)) {
+        bail!("{} holds another identity, that of {}: use another folder", dir.display(), other.signer.identity);
+    }
+
     let key = Credentials::key_to_join(&dir)?;
     let link = Links::new(&invitation.credentials)?.to_address(&invitation.address).await;
     let link = link.map_err(|error| Trouble::Unreachable(error.to_string()))?;
-    let request = Join { public_key: key.verifying_key().as_bytes()[..].into() };
+    let request =
+        Join { public_key: key.verifying_key().as_bytes()[..].into(), name: invited.is_for_many.then_some(name) };
     let joined = operator::call_over(&link, routes::JOIN.json(&request)).await?;
     let credentials =
         Credentials::new(key, &joined.certificate, trust.clone()).context("the fleet gave a wrong certificate")?;
     match (invited.kind, &file) {
         (Kind::Operator, _) => Operator::save(home, &credentials, joined.peers)?,
         (Kind::Host, Some(file)) => {
-            credentials.save(&dir)?;
-            // The file is the user's, and may list no peer yet.
+            // The file is the user's, and may list no peer yet. The credentials come last, since they end the join.
             write_private(&file.state_dir.join(config::SEEDS_FILE), &joined.peers.join("\n"))?;
+            file.note_seen_at(joined.seen_at)?;
+            credentials.save(&dir)?;
         }
         (Kind::Host, None) => {
             let mut reached_at = site.listen();
             if reached_at.ip().is_unspecified() {
                 reached_at.set_ip(joined.seen_at);
             }
-            site.settle(
-                &credentials,
-                (&site.advertise.clone().unwrap_or(reached_at.to_string()), &joined.peers),
-                None,
-                EXAMPLES,
-            )?;
+            let address = site.advertise.clone().unwrap_or(reached_at.to_string());
+            site.settle(&credentials, (&address, &joined.peers), None, EXAMPLES)?;
         }
     }
-    Ok(credentials.signer.identity)
+    Ok(Joined { identity: credentials.signer.identity, is_repeat: false })
 }

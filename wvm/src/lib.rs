@@ -12,5 +12,8 @@ mod console;
 mod daemon;
 mod doctor;
 mod enrol;
+mod file_kind;
+mod folder;
 mod pidfile;
+mod policy;
 mod profile;

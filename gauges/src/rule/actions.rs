@@ -84,6 +84,12 @@ impl Launch {
     pub fn open(&self) -> Vec<String> {
         self.open.iter().map(|(name, _)| name.clone()).collect()
     }
+
+    /// Whether this parameter is filled from the host that the event came from.
+    pub fn reads_event_host(&self, param: &str) -> bool {
+        let mut templates = self.open.iter().filter(|(name, _)| name == param).flat_map(|(_, template)| template);
+        templates.any(|template| template.reads_path(&["event", "host"]))
+    }
 }
 
 #[derive(Debug, Default)]

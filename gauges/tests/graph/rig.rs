@@ -106,6 +106,8 @@ pub fn operator() -> Arc<Identity> {
         kind: Kind::Operator,
         name: name("sam"),
         invitation: false,
+        is_for_many: false,
+        ephemeral: None,
         roles,
         labels,
         not_before,

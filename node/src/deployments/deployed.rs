@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use wvm_gauges::{Deployment, Gauge};
+use wvm_gauges::{Deployment, Gauge, PolicySignature};
 use wvm_protocol::peer::Version;
 use wvm_registry::Pin;
 use wvm_types::{Digest, Identity, Problems, Signed, Time, Trust, TrustError, limits};
@@ -21,7 +21,25 @@ pub struct Deployed {
     _pins: Vec<Pin>,
 }
 
+/// Whether a document is a policy or an inventory under its own name, and nothing besides.
+fn is_sound_alone(deployment: &Deployment, signer: &Identity) -> bool {
+    let Deployment { name, issued, gauge, modules, templates, switch, schema, directive, policy, inventory } =
+        deployment;
+    let is_alone = gauge.is_none() && switch.is_none() && schema.is_none() && directive.is_none();
+    let is_named = match (policy, inventory) {
+        (Some(policy), None) => PolicySignature::key(&policy.name, &signer.name) == *name && policy.is_sound(*issued),
+        (None, Some(inventory)) => inventory.key() == *name,
+        _ => false,
+    };
+    is_alone && is_named && modules.is_empty() && templates.is_empty()
+}
+
 impl Deployed {
+    /// Whether a host of release 0.1 would refuse it for its kind.
+    pub fn is_new_kind(&self) -> bool {
+        self.deployment.policy.is_some() || self.deployment.inventory.is_some()
+    }
+
     pub(super) fn open(host: &Deployments, signed: Signed) -> Result<Self, Refusal> {
         limits::check_size("the gauge with its worklets", signed.size(), limits::DEPLOYMENT_BYTES)
             .map_err(|why| Reason::TooLarge.because(why))?;
@@ -37,6 +55,7 @@ impl Deployed {
         });
         let gauge = gauge.transpose()?;
         let is_sound = match (&deployment.switch, &deployment.schema, &gauge) {
+            _ if deployment.policy.is_some() || deployment.inventory.is_some() => is_sound_alone(&deployment, &signer),
             (None, None, None) if let Some(directive) = &deployment.directive => {
                 signer.may(directive.takes())?;
                 directive.name() == deployment.name && signed.body.len() <= limits::DECISION_BYTES
@@ -55,7 +74,7 @@ impl Deployed {
         if !is_sound {
             let most = limits::LONGEST_SILENCE;
             return Err(Reason::Malformed.because(format!(
-                "it is not one gauge, schema, decree, switch of a probe or silence of at most {most}"
+                "it is not one gauge, schema, policy, decree, switch of a probe or silence of at most {most}"
             )));
         }
         let bundle = deployment.schema.iter().flat_map(|it| [Some(it.digest), it.module]).flatten();

@@ -10,7 +10,7 @@ use wvm_types::{Kind, Name};
 use wvm_worklet::topics::MAINTENANCE;
 
 use super::{Deployed, Deployments};
-use crate::{incidents::gauge_stopped, retry_forever};
+use crate::{Reconfiguration, incidents::gauge_stopped, retry_forever};
 
 impl Deployments {
     /// The directives that are in force, the earliest first.
@@ -79,6 +79,9 @@ impl Deployments {
         // The gauge is forgotten with this commit, so no host could notice its end later.
         let notes = || self.inbox.write(void.iter().filter(|it| is_first_hand && it.gauge.is_some()).map(stopped));
         retry_forever(|| self.journal.commit(removals().chain([wake()]).chain(notes()).collect())).await;
+        if void.iter().any(|it| it.deployment.policy.is_some()) {
+            self.reconfigurer.ask(Reconfiguration::Policies).await.map_err(anyhow::Error::msg)?;
+        }
         if is_revocation { self.graph.reconcile().await } else { Ok(()) }
     }
 }

@@ -16,7 +16,7 @@ use wvm_worklet::topics::{RecordChange, TopicRecord};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{Deployed, Deployments};
-use crate::{replication::Collection, runs::NotTaken, schemas::TABLE};
+use crate::{Reconfiguration, replication::Collection, runs::NotTaken, schemas::TABLE};
 
 /// How long `wvm apply` waits for each host.
 const PUSH: Duration = Duration::from_secs(10);
@@ -61,8 +61,10 @@ impl Deployments {
             return Err(Reason::Clock.because(why).into());
         }
         let answers = self.replicator.push(peer::PUSH_GAUGE.json(&deployed.signed), PUSH).await;
-        let pending: BTreeMap<Name, String> =
+        let is_released = |host: &Name| self.members.get(host).is_some_and(|it| it.flags.incarnation.is_none());
+        let mut pending: BTreeMap<Name, String> =
             answers.into_iter().filter_map(|(host, answer)| Some((host, answer.err()?))).collect();
+        pending.retain(|host, _| !(deployed.is_new_kind() && is_released(host)));
         let matching = deployed.gauge.iter().flat_map(|gauge| self.members.matching(&gauge.on));
         let hosts =
             matching.map(|member| member.identity.name.clone()).filter(|host| !pending.contains_key(host)).collect();
@@ -98,6 +100,8 @@ impl Deployments {
                 it.gauge.is_some(),
                 it.deployment.schema.is_some(),
                 it.deployment.directive.is_some(),
+                it.deployment.policy.is_some(),
+                it.deployment.inventory.is_some(),
                 it.deployment.switch.as_ref().map(|it| it.until.is_some()),
             )
         };
@@ -128,6 +132,8 @@ impl Deployments {
             (_, Some(_)) => ("switch", limits::SWITCHES),
             _ if new.deployment.schema.is_some() => ("schema", limits::SCHEMAS),
             _ if new.deployment.directive.is_some() => ("decree", limits::DIRECTIVES),
+            _ if new.deployment.policy.is_some() => ("policy", limits::POLICY_SIGNATURES),
+            _ if new.deployment.inventory.is_some() => ("folder", limits::FOLDERS),
             _ => ("removal", usize::MAX),
         };
         if others >= limit {
@@ -150,12 +156,19 @@ impl Deployments {
         self.journal.commit(writes).await?;
         let about =
             new.deployment.switch.as_ref().map(|it| &it.gauge).or(new.deployment.schema.as_ref().map(|it| &it.name));
+        let about = about.or(new.deployment.policy.as_ref().map(|it| &it.name));
         info!(name = %about.unwrap_or(&name), by = %new.signer.name, "took a {what}");
         self.deployed.write().retain(|name, _| !spent.contains(name));
         self.deployed.write().insert(name.clone(), new.clone());
         if let Some(directive) = &new.deployment.directive {
             warn!(by = %new.signer.name, "decreed: {}", printable(&serde_json::json!(directive).to_string()));
             return Ok(Box::pin(self.enforce(directive, is_first_hand)).await.map(|()| None)?);
+        }
+        if new.deployment.policy.is_some() {
+            self.reconfigurer.ask(Reconfiguration::Policies).await.map_err(NotTaken::Busy)?;
+        }
+        if new.is_new_kind() {
+            return Ok(None);
         }
         if name.as_str().starts_with("wvm.schema.") {
             self.list_schemas();

@@ -1,8 +1,9 @@
-//! What operators deploy to the whole fleet: gauges, their switches, listings of schemas, and directives.
+//! What operators deploy to the whole fleet: gauges, their switches, listings of schemas, policies and directives.
 
 mod deployed;
 mod directives;
 mod install;
+mod policies;
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -12,16 +13,17 @@ use tokio::sync::watch;
 use tracing::error;
 use wvm_fleet::Membership;
 use wvm_gauges::{Gauge, Switch};
-use wvm_protocol::Published;
-use wvm_types::{Identity, Name, Trust, limits};
+use wvm_protocol::{PolicyStatus, Published};
+use wvm_types::{Identity, Name, Signed, Trust, limits};
 use wvm_worklet::{Reason, Refusal, Run, Verifier};
 
 use crate::{
-    Basics, Env, Journal, Modules, Transport, gauges::GraphQueue, incidents::Inbox, replication::Replicator,
-    schemas::BundleCache,
+    Basics, Env, Journal, Modules, Reconfigurer, Transport, gauges::GraphQueue, incidents::Inbox,
+    replication::Replicator, schemas::BundleCache,
 };
 
 pub(crate) use deployed::Deployed;
+pub use policies::LatestPolicy;
 
 pub struct Deployments {
     env: Arc<Env>,
@@ -35,6 +37,7 @@ pub struct Deployments {
     replicator: Arc<Replicator>,
     graph: GraphQueue,
     inbox: Inbox,
+    reconfigurer: Arc<Reconfigurer>,
     modules: Arc<Modules>,
     bundles: Arc<BundleCache>,
     /// Every deployment of the fleet, whether it is for this host or not, and the gauges that were removed.
@@ -42,6 +45,8 @@ pub struct Deployments {
     /// The switches among those, in the order of their issue.
     switches: RwLock<Vec<Switch>>,
     freeze: RwLock<Option<String>>,
+    /// What this host has made of each policy that concerns it.
+    policy_statuses: RwLock<Vec<PolicyStatus>>,
     /// Told of each revocation.
     revoked: watch::Sender<()>,
     installing: tokio::sync::Mutex<()>,
@@ -66,6 +71,8 @@ impl Deployments {
             deployed: RwLock::default(),
             switches: RwLock::default(),
             freeze: RwLock::default(),
+            policy_statuses: RwLock::default(),
+            reconfigurer: basics.reconfigurer.clone(),
             revoked: watch::Sender::default(),
             installing: Default::default(),
             modules,
@@ -108,6 +115,12 @@ impl Deployments {
     /// A gauge's file, as JSON.
     pub fn spec(&self, name: &Name) -> Option<serde_json::Value> {
         self.get(name)?.deployment.gauge.clone()
+    }
+
+    /// The documents that a folder could have made or could replace.
+    pub fn applied(&self) -> Vec<Signed> {
+        let is_applied = |it: &&Arc<Deployed>| it.gauge.is_some() || it.deployment.schema.is_some() || it.is_new_kind();
+        self.deployed.read().values().filter(is_applied).map(|it| it.signed.clone()).collect()
     }
 
     pub fn signer_of(&self, name: &Name) -> Option<Arc<Identity>> {

@@ -57,7 +57,8 @@ impl AlertClaims {
     /// The owner of each alert, or none if the gauge has no other host.
     pub async fn claim(&self, gauge: &Gauge, alerts: &[&Event]) -> Result<Vec<Name>> {
         let hosts = self.members.matching(&gauge.on);
-        let arbiter = gauge.elect(hosts.iter().filter(|host| host.alive).map(|host| &host.identity.name));
+        let able = wvm_fleet::prefer_listening(hosts.iter().filter(|host| host.alive).collect());
+        let arbiter = gauge.elect(able.into_iter().map(|host| &host.identity.name));
         let Some(arbiter) = arbiter.filter(|_| hosts.len() > 1) else { return Ok(Vec::new()) };
         let claim = |it: &&Event| Claim {
             alert: Digest::of(&to_json(&(&gauge.name, &it.data["fingerprint"]))),

@@ -266,7 +266,8 @@ impl EngineParts {
             // A host of release 0.1 refuses such a gauge.
             candidates.retain(|it| it.flags.incarnation.is_some() || !gauge.reads_lifecycle());
             let elect = |only_up: bool| {
-                gauge.elect(candidates.iter().filter(|it| it.alive || !only_up).map(|it| &it.identity.name))
+                let able = wvm_fleet::prefer_listening(candidates.iter().filter(|it| it.alive || !only_up).collect());
+                gauge.elect(able.into_iter().map(|it| &it.identity.name))
             };
             let hub = elect(true).or_else(|| elect(false)).cloned();
             let hosts = if hub.as_ref() == Some(&self.name) { self.members.matching(&gauge.on) } else { Vec::new() };

@@ -77,7 +77,9 @@ impl EngineParts {
         let Some(gauge) = self.deployments.get(name).and_then(|it| it.gauge.clone()) else { return Vec::new() };
         let candidates = gauge.hub.iter().flat_map(|hub| self.members.matching(hub));
         let able = candidates.filter(|it| it.alive && it.flags.incarnation.is_some() && it.identity.name != self.name);
-        let mut hosts = Vec::from_iter(able.map(|it| it.identity.name.clone()));
+        let able = Vec::from_iter(able);
+        let able = wvm_fleet::prefer_listening(able.iter().collect());
+        let mut hosts = Vec::from_iter(able.iter().map(|it| it.identity.name.clone()));
         hosts.sort_by_cached_key(|host| std::cmp::Reverse(gauge.claim_of(host)));
         hosts.truncate(STANDBYS);
         hosts

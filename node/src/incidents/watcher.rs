@@ -20,6 +20,8 @@ use crate::deployments::Deployed;
 const SETTLE: Duration = Duration::from_secs(3);
 const LOOK_EVERY: Duration = Duration::from_secs(5);
 const LOOK_SOON: Duration = Duration::from_millis(500);
+/// How long the host that is elected to close an incident has, before the others do.
+const ELECTED_HAS: Duration = Duration::from_secs(60);
 /// How many open incidents are looked through, the latest first.
 const LOOKED_AT: usize = 10_000;
 
@@ -75,6 +77,7 @@ impl Incidents {
         for record in &open {
             notes.extend(Box::pin(self.runs_out_of_sight(record)).await?);
             notes.extend(self.end_of(record, &open).filter(|_| self.members.is_elected(1, &record.id(), None)));
+            notes.extend(self.end_of_forgotten(record));
             let renew_at = |written: Time| written + Span::of(PART_LIFETIME.duration() / 2);
             if record.part(&self.author).is_some_and(|part| now > renew_at(part.written())) {
                 notes.push(Note::new(record.id(), now, []));
@@ -165,6 +168,20 @@ impl Incidents {
             }
         }
         Ok(notes)
+    }
+
+    /// The note that ends the trouble of an ephemeral host that has been forgotten.
+    fn end_of_forgotten(&self, record: &Record) -> Option<Note> {
+        let (Subject::Host(host) | Subject::Probe { host, .. } | Subject::Rule { host: Some(host), .. }) =
+            record.subject()
+        else {
+            return None;
+        };
+        let since = self.members.ephemerals.forgotten_for(host).filter(|_| !record.has_recovered())?;
+        // The host that is elected may have joined too late to know of it.
+        let is_ours = since > ELECTED_HAS || self.members.is_elected(1, &record.id(), None);
+        let text = format!("{host} was ephemeral, and has been forgotten");
+        is_ours.then(|| Note::ending(record.id(), self.env.now(), EntryKind::Closed, &text))
     }
 
     /// The note that ends an incident's trouble, if its cause has gone and nothing else would say so.

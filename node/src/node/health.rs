@@ -67,6 +67,8 @@ impl Node {
             free_bytes: None,
             dropped_datagrams: Vec::new(),
             cannot_reach,
+            one_way_callers: self.members.one_way_callers(),
+            policies: self.deployments.policy_statuses(),
             journal_loss_count,
             journal_losses,
             copy: self.members.copies().latest(),

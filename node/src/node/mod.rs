@@ -17,7 +17,8 @@ use wvm_worklet::{Verifier, topics};
 
 use crate::{
     AuditCopies, CurrentSettings, Deployments, Env, Events, Gauges, Guests, HubCopies, Incidents, Journal, Members,
-    Modules, Names, Outbox, Peers, ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, Transport, TupleStores,
+    Modules, Names, Outbox, Peers, Reconfigurer, ReplicatedMap, Schemas, Settings, Subscribers, Telemetry, Tokens,
+    Transport, TupleStores,
     gauges::{Engine, EngineParts, GraphQueue, Links, Work},
     incidents::{Inbox, IncidentParts},
     replication::{HostRecords, Replicator},
@@ -54,6 +55,7 @@ pub(crate) struct Basics {
     pub replicator: Arc<Replicator>,
     pub graph: GraphQueue,
     pub inbox: Inbox,
+    pub reconfigurer: Arc<Reconfigurer>,
     pub telemetry: Arc<dyn Telemetry>,
 }
 
@@ -70,6 +72,7 @@ pub struct Node {
     outbox: Arc<Outbox>,
     subscribers: Arc<Subscribers>,
     gauges: Gauges,
+    tokens: Tokens,
     hub_copies: HubCopies,
     incidents: Arc<Incidents>,
     audit_copies: Arc<AuditCopies>,
@@ -111,6 +114,7 @@ impl Node {
             settings: CurrentSettings::new(settings),
             replicator: Replicator::new(peers.clone()),
             inbox: Inbox::new(env.clone(), journal.clone()),
+            reconfigurer: Arc::default(),
             members: table,
             name,
             env,
@@ -153,6 +157,7 @@ impl Node {
             audit_copies: AuditCopies::new(&basics, members.clone()),
             subscribers: Subscribers::new(&basics, deployments.clone(), names.clone()),
             gauges: Gauges::new(&basics, outbox.clone()),
+            tokens: Tokens::new(&basics),
             hub_copies: HubCopies::new(&basics, deployments.clone()),
             replicated_map: Arc::new(ReplicatedMap::new(
                 &basics,
@@ -240,10 +245,15 @@ impl Node {
         self.runs.start()
     }
 
-    /// Puts new settings in force, after a reload or a renewed certificate.
-    pub async fn reconfigure(&self, settings: Settings) -> Result<()> {
+    /// Gives a host that has not started other settings than it was opened with.
+    pub fn configure(&self, settings: Settings) {
         self.basics.settings.set(settings);
         self.runs.follow_settings();
+    }
+
+    /// Puts new settings in force, after a reload, a change of policy or a new certificate.
+    pub async fn reconfigure(&self, settings: Settings) -> Result<()> {
+        self.configure(settings);
         self.members.announce().await?;
         self.modules.keep_within_budget();
         self.basics.journal.touch(topics::MAINTENANCE).await?;

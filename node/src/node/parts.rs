@@ -54,6 +54,14 @@ impl Node {
         &self.members
     }
 
+    pub fn tokens(&self) -> &crate::Tokens {
+        &self.tokens
+    }
+
+    pub fn reconfigurer(&self) -> &crate::Reconfigurer {
+        &self.basics.reconfigurer
+    }
+
     pub fn modules(&self) -> &Modules {
         &self.modules
     }

@@ -90,10 +90,14 @@ impl Replicator {
     pub async fn push<A: Answer>(&self, request: Request<A>, limit: Duration) -> BTreeMap<Name, Result<A, String>> {
         let answers = self.peers.ask_all(request, limit).await;
         for (host, _) in answers.iter().filter(|(_, answer)| answer.is_err()) {
-            self.behind.lock().insert(host.clone());
-            self.fell_behind.notify_one();
+            self.note_behind(host);
         }
         answers
+    }
+
+    fn note_behind(&self, host: &Name) {
+        self.behind.lock().insert(host.clone());
+        self.fell_behind.notify_one();
     }
 
     /// The summary of each of a host's collections. A host of release 0.1 has none.
@@ -204,12 +208,19 @@ impl ReplicatedMap {
     async fn keep_comparing(self: Arc<Self>) {
         let mut changes = self.members.changes();
         let mut pause = COMPARE_SOON;
+        let mut latest = None;
         loop {
-            if let Some(host) = self.peers.sample(1).pop()
-                && let Err(why) = Box::pin(self.compare_with(&host)).await
-            {
-                debug!(%host, "cannot compare the replicated map: {why:#}");
+            let host = self.peers.sample(1).pop();
+            if let Some(host) = &host {
+                if let Err(why) = Box::pin(self.compare_with(host)).await {
+                    debug!(%host, "cannot compare the replicated map: {why:#}");
+                }
+                // Nobody chooses a host that dials out to compare with, so it asks each new relay to.
+                if latest.as_ref() != Some(host) && self.peers.is_relayed() {
+                    self.replicator.note_behind(host);
+                }
             }
+            latest = host;
             tokio::time::sleep(COMPARE_SOON).await;
             pause = match tokio::time::timeout(pause - COMPARE_SOON, changes.changed()).await {
                 Ok(_) => COMPARE_SOON,

@@ -47,7 +47,10 @@ pub(super) async fn ask_for_missing(
 impl ReplicatedMap {
     /// The answer to [`peer::COMPARE_GAUGES`].
     pub fn missing_gauges(&self, theirs: &Versions) -> Result<Vec<Box<RawValue>>> {
-        missing(&*self.deployments, theirs).map(documents)
+        let mut theirs = theirs.clone();
+        let unknown = self.deployments.by_name().values().filter(|it| it.is_new_kind()).cloned().collect::<Vec<_>>();
+        theirs.extend(unknown.iter().map(|it| (it.deployment.name.to_string(), it.version())));
+        missing(&*self.deployments, &theirs).map(documents)
     }
 
     /// The answer to [`peer::COMPARE_BINDINGS`]. It is `None` if the caller must say which versions it has.

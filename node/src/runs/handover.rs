@@ -3,12 +3,12 @@
 //! The answer is committed under the delivery's key together with the custody, and only then sent. So the same delivery
 //! always gets the same answer, and a sender that heard nothing can safely ask again.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use anyhow::Result;
 use wvm_registry::Error as ModuleError;
 use wvm_store::{Conflict, Write};
-use wvm_types::{Digest, Name, Span, to_json};
+use wvm_types::{Digest, Name, Span, text::join, to_json};
 use wvm_worklet::{Reason, Refusal};
 
 use super::{HeldRun, RunManager};
@@ -18,6 +18,9 @@ use crate::Bug;
 pub(super) const REMEMBER_REFUSAL: Span = Span::days(1);
 /// How many of the latest hops are asked for a module before the origin is.
 const HOPS_ASKED: usize = 16;
+/// How long a delivery waits for its modules before its sender is told to ask again. A sender that heard nothing for
+/// [`crate::TRANSFER`] would be in doubt.
+const AWAIT_MODULES: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NotTaken {
@@ -27,6 +30,9 @@ pub enum NotTaken {
     /// It is refused for now, and nothing was committed.
     #[error("{0}")]
     Busy(String),
+    /// The same, because its modules are still on their way.
+    #[error("{0}")]
+    Fetching(String),
     #[error("upload the modules in `missing`, and ask again")]
     Missing(Vec<Digest>),
     /// Whether it was committed is unknown.
@@ -102,14 +108,26 @@ impl RunManager {
     /// Fetches a run's modules before it is acknowledged, since this host may then be the only one left that needs them.
     pub(super) async fn fetch_modules(&self, held: &HeldRun) -> Result<(), NotTaken> {
         let run = held.run();
+        let mut missing = Vec::from_iter(run.charter.modules.values().copied().filter(|it| !self.modules.is_ready(it)));
+        if missing.is_empty() {
+            return Ok(());
+        }
+        missing.dedup();
+        let fetching = format!("it is still fetching module {}", join(missing.iter().map(Digest::short), ", "));
         let earlier = run.rerun().into_iter().flat_map(|rerun| [&rerun.here, &rerun.origin]);
         let hops: Vec<Name> = run.hops().take(HOPS_ASKED).chain([&run.origin]).chain(earlier).cloned().collect();
-        for digest in run.charter.modules.values().filter(|digest| !self.modules.is_ready(digest)) {
-            self.modules.fetch(*digest, &hops).await.map_err(|error| match error {
-                ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),
-                ModuleError::Passing(why) => NotTaken::Busy(why),
-            })?;
-        }
-        Ok(())
+        let modules = self.modules.clone();
+        let fetched = self.env.run_apart("fetching modules", async move {
+            for digest in missing {
+                modules.fetch(digest, &hops).await?;
+            }
+            Ok(())
+        });
+        let fetched =
+            tokio::time::timeout(AWAIT_MODULES, fetched).await.map_err(|_| NotTaken::Fetching(fetching))??;
+        fetched.map_err(|error| match error {
+            ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),
+            ModuleError::Passing(why) => NotTaken::Busy(why),
+        })
     }
 }

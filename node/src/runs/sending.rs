@@ -60,7 +60,10 @@ pub(super) fn outcome(reply: Result<Reply, LinkError>) -> Input {
             }
         }
         Ok(reply) if reply.status == StatusCode::SERVICE_UNAVAILABLE || reply.status.is_client_error() => {
-            Input::NotSent(complaint(&reply))
+            match serde_json::from_slice::<Problem>(&reply.body) {
+                Ok(Problem { fetching: true, error, .. }) => Input::Fetching(error),
+                _ => Input::NotSent(complaint(&reply)),
+            }
         }
         Ok(reply) => Input::Unanswered(complaint(&reply)),
         Err(LinkError::NotSent(why)) => Input::NotSent(why),

@@ -71,6 +71,7 @@ impl World for View<'_> {
         let members = self.manager.members.table().matching(selector).into_iter();
         members
             .map(|member| Candidate {
+                dials_out: member.dials_out(),
                 identity: member.identity,
                 is_available: member.alive && !member.flags.draining,
                 is_up: member.alive,

@@ -25,6 +25,10 @@ impl Reader<'_> {
 }
 
 impl Transaction<'_> {
+    pub fn forget_member(&self, name: &Name) -> Result<()> {
+        self.execute("DELETE FROM members WHERE name = ?", [name.as_str()]).map(drop)
+    }
+
     pub fn save_members(&self, members: &[MemberRow]) -> Result<()> {
         for MemberRow { name, record, alive } in members {
             let sql = "REPLACE INTO members VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))";

@@ -90,6 +90,8 @@ pub enum Input {
     Connected,
     /// The envelope certainly was not taken: there was no connection, or the receiver said "not now".
     NotSent(String),
+    /// The same, but the receiver is there and is fetching the modules, so the time does not count against `reach`.
+    Fetching(String),
     /// It was sent and nothing came back.
     Unanswered(String),
     Acknowledged,

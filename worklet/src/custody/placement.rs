@@ -192,7 +192,7 @@ impl Custody {
             None => site.members(&range).iter().map(|it| it.identity.name.clone()).collect(),
         };
         // A host out of range is tried last, so that the resident says why it stays. The hosts of its `on` come first.
-        let found = step.look_up(site).unwrap_or_default();
+        let found = step.look_up(&self.run.params, site).unwrap_or_default();
         let rank =
             |host: &Name| (site.has(host, &range), found.contains(host), Digest::of(format!("{id}/{host}").as_bytes()));
         hosts
@@ -283,7 +283,7 @@ impl Custody {
             Input::NotSent(why) if !self.in_doubt && trying_for >= REACH => {
                 (format!("{to} could not take it: {why}"), REACH)
             }
-            Input::NotSent(_) | Input::Unanswered(_) => {
+            Input::NotSent(_) | Input::Fetching(_) | Input::Unanswered(_) => {
                 self.in_doubt |= matches!(input, Input::Unanswered(_));
                 self.dirty |= std::mem::replace(&mut leaving.maybe_sent, self.in_doubt) != self.in_doubt;
                 let (again, to_do) =

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 use wvm_types::{Incarnation, Name, Outcome, Selector, Span, Time};
 
 use super::{Custody, Ending, Input, Next, Phase, Work};
-use crate::{Halt, Reason, Site, Stage, route::Stop, target::Target, topics};
+use crate::{Halt, Reason, Site, Stage, route::Stop, topics};
 
 /// How long a host that labels chose is tried, unless the step says. A named host is awaited until expiry.
 const REACH_A_MATCH: Span = Span::seconds(5);
@@ -41,6 +41,7 @@ impl Custody {
     pub(super) fn send(&mut self, stop: &Stop, mut travel: Travel, input: Input, site: &dyn Site) -> Next {
         let Some(host) = stop.host.clone() else { return self.depart(site) };
         let now = site.now();
+        let is_fetching = matches!(input, Input::Fetching(_));
         let problem = match input {
             Input::Acknowledged => {
                 self.phase = Phase::Released;
@@ -65,6 +66,10 @@ impl Custody {
                 why
             }
             Input::NotSent(why) => why,
+            Input::Fetching(why) => {
+                travel.since = now;
+                why
+            }
             _ if !self.in_doubt
                 && let Some(next) = self.follow_restart(site) =>
             {
@@ -79,6 +84,7 @@ impl Custody {
         self.situation.in_doubt = self.in_doubt;
         self.situation.waiting_for = Some(match self.in_doubt {
             true => format!("{host} to say whether it has the worklet: {problem}"),
+            false if is_fetching => format!("{host}: {problem}"),
             false => format!("{host}, which cannot be reached: {problem}"),
         });
         if self.in_doubt {
@@ -119,11 +125,11 @@ impl Custody {
     fn reach(&self, stop: &Stop, host: &Name, site: &dyn Site) -> Option<Span> {
         let step = &self.run.plan.steps[stop.step];
         let is_stranger = || site.members(&Selector::Host(host.clone())).is_empty();
-        match step.target {
+        match &step.target {
             _ if stop.undoes.is_some() || stop.resident_call.is_some() => None,
             _ if stop.control.is_some() => is_stranger().then_some(REACH_A_STRANGER),
             _ if step.reach.is_some() => step.reach,
-            Target::Labels(_) | Target::Tree(_) if self.run.route.edits.hosts_of(stop.step).is_none() => {
+            target if target.is_looked_up() && self.run.route.edits.hosts_of(stop.step).is_none() => {
                 Some(REACH_A_MATCH)
             }
             _ => is_stranger().then_some(REACH_A_STRANGER),

@@ -94,8 +94,8 @@ impl Witnessing {
         are_named && hosts.len() == self.count() && witnesses.len() == self.count()
     }
 
-    /// The witnesses of a launch on this host. Hosts that are up come first, then those in a zone that has no witness yet,
-    /// and then those that the run is unlikely to visit, since it is often sent where the trouble is.
+    /// The witnesses of a launch on this host. Hosts that are up and listen come first, then those in a zone that has no witness
+    /// yet, and then those that the run is unlikely to visit, since it is often sent where the trouble is.
     pub fn choose(&self, plan: &Plan, params: &Value, world: &dyn World) -> Result<Vec<Witness>, String> {
         let matching = match self {
             Self::Named(hosts) => hosts.iter().flat_map(|host| world.members(&Selector::Host(host.clone()))).collect(),
@@ -110,7 +110,7 @@ impl Witnessing {
         let named = plan.steps.iter().filter_map(|step| step.target.named(params)?.ok()).flatten();
         let named: BTreeSet<Name> = named.chain([me.clone()]).collect();
         let is_visited = |host: &Identity| {
-            let matches = |target: &Target| matches!(target, Target::Labels(labels) if labels.matches(host));
+            let matches = |target: &Target| target.selector(params).is_some_and(|labels| labels.matches(host));
             named.contains(&host.name) || plan.steps.iter().any(|step| matches(&step.target))
         };
         // Each origin has its own order, which spreads the work and keeps its links to its witnesses open.
@@ -123,7 +123,8 @@ impl Witnessing {
         let mut chosen: Vec<Candidate> = Vec::new();
         for _ in 0..self.count() {
             let neighbours = |it: &Candidate| chosen.iter().filter(|other| zone(other) == zone(it)).count();
-            let best = (0..able.len()).min_by_key(|place| (!able[*place].is_up, neighbours(&able[*place])));
+            let rank = |it: &Candidate| (!it.is_up, it.dials_out, neighbours(it));
+            let best = (0..able.len()).min_by_key(|place| rank(&able[*place]));
             chosen.extend(best.map(|place| able.remove(place)));
         }
 

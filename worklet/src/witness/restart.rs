@@ -37,7 +37,7 @@ impl Run {
             return Vec::new();
         };
         let followed = step.jacket.follow.as_ref().and_then(|name| world.locate(name).ok()).unwrap_or_default();
-        let found = step.look_up(world).unwrap_or_default();
+        let found = step.look_up(&self.params, world).unwrap_or_default();
         let able = world.members(&range).into_iter().filter(|it| it.is_available && it.incarnation.is_some());
         let mut hosts: Vec<Name> = able.map(|it| it.identity.name.clone()).collect();
         hosts.sort_by_cached_key(|host| {

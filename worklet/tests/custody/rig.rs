@@ -51,6 +51,7 @@ impl World for Hosts {
         let matching = self.signers.values().filter(|signer| selector.matches(&signer.identity));
         matching
             .map(|signer| Candidate {
+                dials_out: false,
                 identity: signer.identity.clone(),
                 is_available: true,
                 is_up: true,

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anstream::println;
-use anyhow::{Result, ensure};
+use anyhow::{Context as _, Result, ensure};
 use clap::Args;
 use serde_json::json;
 use wvm_types::{
@@ -12,12 +12,14 @@ use wvm_types::{
 };
 
 use super::{Exit, Output, paint, render};
-use crate::config::HostFile;
-use wvm_author::files;
-use wvm_author::{
-    BUILT_FILE, BundleFiles, GAUGE_FILE, GaugeFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, build, run_tests,
-    scaffold,
+use crate::{
+    config::{FRAGMENTS_DIR, HostFile},
+    daemon,
+    file_kind::FileKind,
+    folder,
+    policy::PolicyFile,
 };
+use wvm_author::{BUILT_FILE, BundleFiles, GaugeFiles, MANIFEST_FILE, Own, Worklet, build, files, run_tests, scaffold};
 
 #[derive(Args)]
 pub struct New {
@@ -75,7 +77,7 @@ impl Build {
 
 #[derive(Args)]
 pub struct Check {
-    /// A file, or a folder with worklet.toml, gauge.toml, schema.toml or wvm.toml
+    /// A file; a folder with worklet.toml, gauge.toml, schema.toml, policy.toml or wvm.toml; or a folder of such folders
     #[arg(default_value = ".")]
     path: PathBuf,
     #[command(flatten)]
@@ -86,7 +88,8 @@ pub struct Check {
 struct Checked {
     path: PathBuf,
     kind: &'static str,
-    name: wvm_types::Name,
+    /// Nothing for a host's file that leaves it to `wvm join`.
+    name: Option<wvm_types::Name>,
     warnings: Vec<String>,
 }
 
@@ -94,21 +97,23 @@ impl Check {
     pub(super) fn main(self) -> Result<Exit> {
         let mut paths = vec![self.path.clone()];
         if self.path.is_dir() {
-            paths = [MANIFEST_FILE, GAUGE_FILE, SCHEMA_FILE, "wvm.toml"]
-                .iter()
-                .map(|name| self.path.join(name))
-                .filter(|path| path.exists())
-                .collect();
-            ensure!(
-                !paths.is_empty(),
-                "{} has no {MANIFEST_FILE}, {GAUGE_FILE}, {SCHEMA_FILE} or wvm.toml",
-                self.path.display()
-            );
+            paths =
+                FileKind::USUAL_NAMES.iter().map(|(name, _)| self.path.join(name)).filter(|it| it.exists()).collect();
+            if paths.is_empty() || self.path.join(folder::FOLDER_FILE).exists() {
+                let found = folder::find_files(&self.path)?.into_iter();
+                paths = found
+                    .filter(|(_, kind)| kind.is_some_and(|it| it != FileKind::Host))
+                    .map(|(path, _)| path)
+                    .collect();
+            }
+            let names = join(FileKind::USUAL_NAMES.map(|(name, _)| name), ", ");
+            ensure!(!paths.is_empty(), "{} has no file to check, such as {names}", self.path.display());
         }
         let files = paths.iter().map(|path| check(path)).collect::<Result<Vec<_>>>()?;
         self.output.show(&json!({"files": files}), |_| {
             for Checked { path, kind, name, warnings } in &files {
                 warnings.iter().for_each(paint::warn);
+                let name = name.as_ref().map_or("with no name", |name| name.as_str());
                 println!("{} {}: {kind} {name}", paint::verdict(true, "ok"), path.display());
             }
         })
@@ -116,30 +121,33 @@ impl Check {
 }
 
 fn check(path: &Path) -> Result<Checked> {
-    let table = files::source(path)?.load(Ok::<toml::Table, _>)?;
-    let has = |keys: &[&str]| keys.iter().any(|key| table.contains_key(*key));
-    let is_called = |name: &str| path.file_name().is_some_and(|it| it == name);
-    let (kind, name, warnings) = if is_called(MANIFEST_FILE) || has(&["step", "steps"]) {
-        let worklet = Worklet::load(path, Own::Skip)?;
-        let unbuilt = worklet
-            .lacks_a_module()
-            .then(|| "the names of its own junctions are checked once `wvm build` has built them, and those in a registry at launch".to_owned());
-        (
-            "worklet",
-            worklet.plan.name.clone(),
-            unbuilt.into_iter().chain(worklet.warnings()).chain(worklet.advice()).collect(),
-        )
-    } else if is_called(GAUGE_FILE) || has(&["on", "probe", "stream", "rule"]) {
-        let files = GaugeFiles::load(path, Own::Skip)?;
-        ("gauge", files.gauge.name.clone(), [files.warnings(), files.advice()].concat())
-    } else if is_called(SCHEMA_FILE) || has(&["schema", "uris", "paths", "tags"]) {
-        ("schema", BundleFiles::load(path, Own::Skip)?.bundle.listing.name.clone(), Vec::new())
-    } else {
-        let is_host = is_called("wvm.toml")
-            || has(&["listen", "peers", "labels", "adapters", "grant", "ingest", "listener", "state_dir"]);
-        ensure!(is_host, "{} has no `[[step]]` of a worklet, `on` of a gauge or `listen` of a host", path.display());
-        let file = HostFile::load(path)?;
-        ("host", file.name, file.adapters.idle_grants(&file.grant))
+    let dir = files::folder_of(path);
+    if dir.ends_with(FRAGMENTS_DIR) {
+        return check(&dir.with_file_name("wvm.toml"));
+    }
+    let unknown =
+        || format!("{} has no `[[step]]` of a worklet, `on` of a gauge or `listen` of a host", path.display());
+    let (kind, name, warnings) = match FileKind::of(path)?.with_context(unknown)? {
+        FileKind::Worklet => {
+            let worklet = Worklet::load(path, Own::Skip)?;
+            let unbuilt = "the names of its own junctions are checked once `wvm build` has built them, and those in a registry at launch";
+            let unbuilt = worklet.lacks_a_module().then(|| unbuilt.to_owned());
+            let warnings = unbuilt.into_iter().chain(worklet.warnings()).chain(worklet.advice()).collect();
+            ("worklet", Some(worklet.plan.name), warnings)
+        }
+        FileKind::Gauge => {
+            let files = GaugeFiles::load(path, Own::Skip)?;
+            ("gauge", Some(files.gauge.name.clone()), [files.warnings(), files.advice()].concat())
+        }
+        FileKind::Schema => {
+            ("schema", Some(BundleFiles::load(path, Own::Skip)?.bundle.listing.name.clone()), Vec::new())
+        }
+        FileKind::Policy => ("policy", Some(PolicyFile::load(path)?.name), Vec::new()),
+        FileKind::Host => {
+            let file = HostFile::load(path)?;
+            let warnings = daemon::check(&file)?.into_iter().chain(file.warnings()).collect();
+            ("host", file.name, warnings)
+        }
     };
     Ok(Checked { path: path.to_owned(), kind, name, warnings })
 }
@@ -173,6 +181,6 @@ impl Test {
             }
             println!("{} passed, {failed} failed", tests.len() - failed);
         })?;
-        Ok(if failed == 0 { Exit::Succeeded } else { Exit::Failed })
+        Ok(Exit::failed_if(failed > 0))
     }
 }

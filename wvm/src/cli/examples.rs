@@ -1,14 +1,24 @@
 //! The examples under each command's help. A test parses every one.
 
+use wvm_types::text::join;
+
 const EXAMPLES: &str = "\
 demo --console
 dev --dir /tmp/fleet --hosts 5 --detach
 dev --dir /tmp/fleet --stop
 init --config /etc/wvm/wvm.toml --state-dir /var/lib/wvm --name lb-1 --label role=lb
 invite web-1 --label role=web
+invite web-* --uses 50 --label role=web --expires 30d
 invite sam --operator --role oncall
 invite kim --operator --role viewer
 join - --config /etc/wvm/wvm.toml --state-dir /var/lib/wvm
+join - --name shop-7 --dial-out
+tokens
+tokens withdraw 3f9c0a7be215
+label web-1 zone=b canary-
+grants --on role=web
+call exec.run:uptime --on role=web
+call service.restart:nginx --on role=web --limit 2
 serve --config /etc/wvm/wvm.toml --log-format json
 hosts --json
 console ./worklets
@@ -36,6 +46,7 @@ rerun 06b16d0328961c75f562 --from repair
 runs --name heal-web --unfinished
 runs --status failed --host web-1 --since 12h
 status 06b16d0328961c75f562 --wait
+status 06b16d0328961c75f562 --output gather
 cancel 06b16d0328961c75f562
 approve 06b16d0328961c75f562 -p version=1.4
 deny 06b16d0328961c75f562 --reason not-now
@@ -53,6 +64,8 @@ ls /services
 bind /services/db/primary /hosts/db-2
 unbind /services/db/primary
 verify report.json
+apply fleet --dry-run
+apply fleet --prune
 apply heal-web/gauge.toml
 gauges remove web-down
 probes sample web-down/health
@@ -70,7 +83,8 @@ generate worklet-schema";
 
 pub(super) fn add(command: clap::Command) -> clap::Command {
     let lines = EXAMPLES.lines().filter(|line| line.split(' ').next() == Some(command.get_name()));
-    let text: String = lines.map(|line| format!("\n  wvm {line}")).collect();
+    let quoted = |word: &str| if word.contains('*') { format!("'{word}'") } else { word.to_owned() };
+    let text: String = lines.map(|line| format!("\n  wvm {}", join(line.split(' ').map(quoted), " "))).collect();
     command.after_help(format!("Examples:{text}"))
 }
 

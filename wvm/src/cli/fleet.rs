@@ -1,16 +1,16 @@
-//! `dev`, `init`, `invite`, `join`, `serve` and `hosts`.
+//! `dev`, `init`, `join`, `serve` and `hosts`.
 
 use std::{net::SocketAddr, path::PathBuf};
 
-use anstream::{eprintln, println};
+use anstream::println;
 use anyhow::{Result, ensure};
 use clap::Args;
 use serde_json::json;
 use tracing::Level;
 use tracing_subscriber::{Layer as _, filter::Targets, layer::SubscriberExt as _, util::SubscriberInitExt as _};
-use wvm_fleet::Enrolment;
-use wvm_protocol::{self as protocol, Host, Invited, routes};
-use wvm_types::{Kind, Labels, Name, Span, text::join};
+use wvm_fleet::{Enrolment, RelayedAddress};
+use wvm_protocol::Host;
+use wvm_types::{Kind, Labels, Name, text::join};
 
 use super::{Exit, Home, Output, Remote, paint, pair, stop_signal};
 use crate::{
@@ -110,7 +110,7 @@ impl SiteArgs {
         let Self { config, state_dir, listen, advertise } = self;
         let port = listen.map_or(DEFAULT_PORT, |listen| listen.port());
         let advertise = advertise.map(|text| with_port(&text, port)).transpose().map_err(anyhow::Error::msg)?;
-        Ok(Site { config, state_dir, listen, advertise })
+        Ok(Site { config, state_dir, listen, advertise, dial_out: false })
     }
 }
 
@@ -163,54 +163,15 @@ impl Init {
 }
 
 #[derive(Args)]
-pub struct Invite {
-    /// The name of the host or the operator
-    name: Name,
-    /// A label to certify for the host
-    #[arg(long = "label", value_name = "KEY=VALUE", value_parser = pair::<Name, Name>, conflicts_with = "operator")]
-    labels: Vec<(Name, Name)>,
-    /// Invite an operator, not a host
-    #[arg(long)]
-    operator: bool,
-    /// A role of the operator: a name for grants, or `viewer`, `runner`, `approver` or `admin`
-    #[arg(long = "role", value_name = "ROLE")]
-    roles: Vec<Name>,
-    /// How long the token can be used
-    #[arg(long, default_value = "1h", value_name = "DURATION")]
-    expires: Span,
-    #[command(flatten)]
-    remote: Remote,
-}
-
-impl Invite {
-    pub(super) async fn main(self) -> Result<Exit> {
-        ensure!(self.operator || self.roles.is_empty(), "only operators have roles: add --operator");
-        let operator = self.remote.operator().await?;
-        let who = match self.operator {
-            true => Enrolment::operator(self.name.clone(), self.roles),
-            false => Enrolment::host(self.name.clone(), self.labels.into_iter().collect()),
-        };
-        if self.remote.via.is_none()
-            && operator.hosts().await?.hosts.iter().any(|host| who.kind == Kind::Host && host.name == self.name)
-        {
-            paint::warn(format_args!(
-                "the fleet has a host called {}: this token is for renewing or replacing it",
-                self.name
-            ));
-        }
-        let invited: Invited =
-            operator.call(routes::INVITE.json(&protocol::Invite { who, lifetime: self.expires })).await?;
-        self.remote.output.show(&invited, |invited| {
-            eprintln!("This token enrols {} once, until {}. Give it to `wvm join` there.", self.name, invited.expires);
-            println!("{}", invited.token);
-        })
-    }
-}
-
-#[derive(Args)]
 pub struct Join {
     /// What `wvm invite` printed, or `-` to read it from standard input
     token: String,
+    /// With a token for many hosts, this host's name [default: that in its file, or else this machine's]
+    #[arg(long, value_parser = Name::of_host)]
+    name: Option<Name>,
+    /// Listen for nobody, and be reached through other members, as behind NAT
+    #[arg(long, conflicts_with_all = ["listen", "advertise"])]
+    dial_out: bool,
     #[command(flatten)]
     site: SiteArgs,
     #[command(flatten)]
@@ -226,12 +187,14 @@ impl Join {
         } else {
             self.token
         };
-        let (site, home) = (self.site.site()?, self.home.path()?);
-        let joined = enrol::join(token.parse()?, &site, &home).await?;
+        let (site, home) = (Site { dial_out: self.dial_out, ..self.site.site()? }, self.home.path()?);
+        let enrol::Joined { identity: joined, is_repeat } =
+            enrol::join(token.parse()?, self.name, &site, &home).await?;
         let place = if joined.kind == Kind::Host { &site.config } else { &home };
         self.output.show(
             &json!({"kind": joined.kind, "name": joined.name, "path": place, "expires": joined.not_after}),
             |_| match joined.kind {
+                Kind::Host if is_repeat => println!("This is {joined} already, so nothing was done."),
                 Kind::Host => println!("Joined as {joined}. Start it with: wvm serve --config {}", quoted(place)),
                 Kind::Operator => println!("Joined as {joined}, in {}. Try: wvm hosts", place.display()),
             },
@@ -266,16 +229,28 @@ impl Serve {
     }
 }
 
+fn state(host: &Host) -> String {
+    let states = [
+        Some(if host.alive { "up" } else { "down" }),
+        host.draining.then_some("draining"),
+        host.ephemeral.map(|_| "ephemeral"),
+    ];
+    join(states.into_iter().flatten(), ", ")
+}
+
 pub(super) async fn hosts(remote: &Remote) -> Result<Exit> {
     remote.output.show(&remote.operator().await?.hosts().await?, |listed| {
+        let name_at = |address: &str| {
+            listed.hosts.iter().find(|it| it.address == address).map_or(address.to_owned(), |it| it.name.to_string())
+        };
         let row = |host: &Host| {
             let labels = join(host.labels.iter().map(|(key, value)| format!("{key}={value}")), ",");
-            [
-                host.name.to_string(),
-                format!("{}{}", if host.alive { "up" } else { "down" }, if host.draining { ", draining" } else { "" }),
-                host.address.clone(),
-                labels,
-            ]
+            let address = match RelayedAddress::parse(&host.address).map(|address| address.relays) {
+                Some(relays) if relays.is_empty() || !host.alive => "dials out".into(),
+                Some(relays) => format!("through {}", join(relays.into_iter().map(name_at), ", ")),
+                None => host.address.clone(),
+            };
+            [host.name.to_string(), state(host), address, labels]
         };
         paint::table(["HOST", "STATE", "ADDRESS", "LABELS"], listed.hosts.iter().map(row));
     })

@@ -1,10 +1,6 @@
-//! `apply` and `gauges`.
+//! `gauges`.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use anstream::println;
 use anyhow::{Result, ensure};
@@ -17,61 +13,9 @@ use wvm_types::{
 };
 
 use super::{Exit, Remote, paint};
-use crate::operator::Operator;
-use wvm_author::{GaugeFiles, Own};
 
-const FIRST_SAMPLES: Duration = Duration::from_secs(3);
 /// A gauge with more hosts than this shows only the parts that are not well, each on this many hosts at most.
 const HOSTS_SHOWN: usize = 5;
-
-#[derive(Args)]
-pub struct Apply {
-    /// A gauge's file, or a folder with gauge.toml
-    path: PathBuf,
-    #[command(flatten)]
-    remote: Remote,
-}
-
-impl Apply {
-    pub(super) async fn main(self) -> Result<Exit> {
-        let files = GaugeFiles::load(&self.path, Own::Build)?;
-        files.warnings().iter().for_each(paint::warn);
-        let operator = self.remote.operator().await?;
-        let applied: Applied =
-            operator.call_with(routes::APPLY.json(&files.sign(operator.signer())?), &files.uploads).await?;
-        if !files.gauge.probes.is_empty() {
-            warn_unknown_probes(&operator, &applied).await;
-        }
-        self.remote.output.show(&applied, |applied| {
-            warn_pending(applied);
-            match applied.hosts.as_slice() {
-                [] => println!(
-                    "Applied {}. It runs nowhere yet, and will on any host that matches `{}`.",
-                    applied.name, files.gauge.on
-                ),
-                hosts => println!("Applied {}. It runs on {}.", applied.name, join(hosts, ", ")),
-            }
-        })
-    }
-}
-
-/// Waits a moment for the first samples, since a probe that is denied would otherwise be blind in silence.
-async fn warn_unknown_probes(operator: &Operator, applied: &Applied) {
-    let start = Instant::now();
-    while let Ok(listed) = operator.call(routes::GAUGES).await {
-        let hosts = listed.gauges.iter().filter(|gauge| gauge.name == applied.name).flat_map(|gauge| &gauge.hosts);
-        let probes = hosts.flat_map(|here| here.probes.iter().map(|(id, probe)| (&here.host, id, probe)));
-        if start.elapsed() > FIRST_SAMPLES
-            || probes.clone().all(|(.., probe)| !probe.active || probe.sampled.is_some() || probe.unknown.is_some())
-        {
-            let unknown = probes.filter_map(|(host, id, probe)| {
-                Some(format!("probe {id} cannot run on {host}: {}", probe.unknown.as_ref()?))
-            });
-            return unknown.take(10).for_each(paint::warn);
-        }
-        tokio::time::sleep(FIRST_SAMPLES / 30).await;
-    }
-}
 
 pub(super) fn warn_pending(applied: &Applied) {
     applied

@@ -26,6 +26,8 @@ pub enum Generate {
     HostSchema,
     /// That of schema.toml
     BundleSchema,
+    /// That of policy.toml
+    PolicySchema,
 }
 
 /// Editors of TOML know draft 7.
@@ -85,6 +87,7 @@ impl Generate {
             Self::WorkletSchema => schema::<wvm_worklet::Manifest>(),
             Self::GaugeSchema => schema::<wvm_gauges::GaugeSpec>(),
             Self::HostSchema => schema::<crate::config::HostFile>(),
+            Self::PolicySchema => schema::<crate::policy::PolicySpec>(),
             Self::BundleSchema => schema::<wvm_schemas::BundleSpec>(),
         };
         println!("{document:#}");

@@ -2,7 +2,9 @@
 
 pub(crate) mod paint;
 
+mod apply;
 mod authoring;
+mod call;
 mod console;
 mod decide;
 mod events;
@@ -11,13 +13,17 @@ mod fleet;
 mod follow;
 mod gauges;
 mod generate;
+mod grants;
 mod graph;
+mod groups;
 mod incidents;
+mod invitations;
 mod messages;
 mod modules;
 mod moves;
 mod names;
 mod operation;
+mod outputs;
 mod plan;
 mod registry;
 mod render;
@@ -57,12 +63,18 @@ enum Exit {
     Unknown = 4,
 }
 
+impl Exit {
+    fn failed_if(has_failed: bool) -> Self {
+        if has_failed { Self::Failed } else { Self::Succeeded }
+    }
+}
+
 /// Fleets that repair themselves, with no control server
 #[derive(Parser)]
 #[command(
     name = "wvm",
     version,
-    after_help = "Exit codes: 0 succeeded, 1 the run did not, 2 bad input, 3 no host was reachable, 4 launched and the outcome is unknown."
+    after_help = "Exit codes: 0 succeeded, 1 the run did not or a problem was found, 2 bad input, 3 no host was reachable, 4 launched and the outcome is unknown."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -77,8 +89,16 @@ enum Command {
     Dev(fleet::Dev),
     /// Make a fleet, with this machine as its first host and you as its first operator
     Init(fleet::Init),
-    /// Make a one-use token that enrols a host or an operator
-    Invite(fleet::Invite),
+    /// Make a token that enrols a host, many hosts or an operator
+    Invite(invitations::Invite),
+    /// List the tokens for many hosts; or withdraw one
+    Tokens(invitations::Tokens),
+    /// Change a host's labels
+    Label(invitations::Label),
+    /// Show what each host would let you do
+    Grants(grants::Grants),
+    /// Make one adapter call on some hosts, and print their answers
+    Call(call::Call),
     /// Enrol with a token
     Join(fleet::Join),
     /// Run this host's daemon; SIGHUP reloads its file
@@ -103,7 +123,7 @@ enum Command {
     New(authoring::New),
     /// Compile a folder's junctions
     Build(authoring::Build),
-    /// Check a worklet, a gauge, a schema bundle or a host's file
+    /// Check a worklet, a gauge, a schema bundle, a policy or a host's file
     Check(authoring::Check),
     /// Run a worklet against scripted answers, or a gauge against a file of events, from the `tests` folder
     Test(authoring::Test),
@@ -152,8 +172,8 @@ enum Command {
     Unbind(names::Unbind),
     /// Check a saved report against its signatures, offline
     Verify(verify::Verify),
-    /// Sign a gauge and spread it to the fleet
-    Apply(gauges::Apply),
+    /// Sign a folder's gauges, schemas and policies, or one of them, and spread what differs
+    Apply(apply::Apply),
     /// Show the gauges, their probes and their rules; or remove one
     Gauges(gauges::List),
     /// List the probes and the events that they send; or turn one on or off, or take a sample
@@ -274,6 +294,10 @@ impl Command {
             Self::Dev(it) => it.main().await,
             Self::Init(it) => it.main(),
             Self::Invite(it) => it.main().await,
+            Self::Tokens(it) => it.main().await,
+            Self::Label(it) => it.main().await,
+            Self::Grants(it) => it.main().await,
+            Self::Call(it) => it.main().await,
             Self::Join(it) => it.main().await,
             Self::Serve(it) => it.main().await,
             Self::Hosts(it) => fleet::hosts(&it).await,
@@ -321,7 +345,7 @@ impl Command {
 }
 
 pub fn main() -> ExitCode {
-    let matches = Cli::command().mut_subcommands(examples::add).get_matches();
+    let matches = groups::add(Cli::command().mut_subcommands(examples::add)).get_matches();
     let command = Cli::from_arg_matches(&matches).unwrap_or_else(|why| why.exit()).command;
     wvm_fleet::tls::install_provider();
     let workers = match command {

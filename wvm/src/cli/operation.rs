@@ -271,7 +271,7 @@ impl Backup {
             Way::Create { dir } => {
                 backup::create(&file, dir)?;
                 self.output.show(&json!({"path": dir}), |_| {
-                    println!("Copied {} to {}. It has the host's key.", file.name, dir.display())
+                    println!("Copied {} to {}. It has the host's key.", file.title(), dir.display())
                 })
             }
             Way::Restore { dir } => {
@@ -281,7 +281,7 @@ impl Backup {
                         "Restored {}, with {count} runs in doubt from before the backup. It knows nothing of what it did \
                          since: a run that it held then is lost, and its logs are read on from their ends. Start it, then see \
                          `wvm runs --unfinished` and `wvm doctor`.",
-                        file.name
+                        file.title()
                     );
                 })
             }

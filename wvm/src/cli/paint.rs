@@ -7,10 +7,10 @@ use anstyle::{AnsiColor, Style};
 use wvm_protocol::Fate;
 use wvm_types::{
     Name, RunId, Span, Time,
-    text::{join, printable},
+    text::{join, printable, some_of},
 };
 
-use crate::operator::OrderResult;
+use crate::operator::{Denials, OrderResult};
 
 fn styled(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
@@ -39,6 +39,19 @@ pub fn warn(text: impl Display) {
 pub fn warn_unreachable(hosts: &[Name]) {
     if !hosts.is_empty() {
         warn(format_args!("no answer from {}, so this may be incomplete", join(hosts, ", ")));
+    }
+}
+
+pub fn warn_denials(found: &Denials) {
+    for denial in &found.denials {
+        eprintln!(
+            "{} {}",
+            verdict(false, "problem:"),
+            printable(&format!("{}: {}", denial.subject, denial.describe()))
+        );
+    }
+    if !found.unchecked.is_empty() {
+        warn(format_args!("{} did not say what would be allowed there", some_of(&found.unchecked)));
     }
 }
 

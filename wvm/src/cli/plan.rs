@@ -1,4 +1,4 @@
-//! `plan`: what a run would use, from the manifest and the list of members. Nothing is launched.
+//! `plan`: what a run would use, and what its hosts would deny. Nothing is launched.
 
 use anstream::println;
 use anyhow::Result;
@@ -7,12 +7,13 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use wvm_protocol::Host;
 use wvm_types::{
-    Capability, Name, Portion,
+    Capability, Name, Portion, Selector,
     text::{join, printable},
 };
 use wvm_worklet::{Step, Target, Visit};
 
 use super::{Exit, Remote, paint, runs::Launch};
+use crate::operator::Route;
 use wvm_author::{
     Own,
     chart::{Edge, Stop, chart, describe_target},
@@ -71,7 +72,18 @@ impl Plan {
             }
             planned.push(it);
         }
-        let whole = json!({"name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned});
+        let route = Route {
+            subject: format!("worklet {}", worklet.plan.name),
+            plan: &worklet.plan,
+            params: params.clone(),
+            origins: Selector::Host(operator.settle_on_one().await?),
+            open_hosts: Default::default(),
+        };
+        let found = operator.denials_of_route(&route, &members).await?;
+        let whole = json!({
+            "name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned,
+            "denials": found.denials, "unchecked": found.unchecked,
+        });
         self.remote.output.show(&whole, |_| {
             println!("{}  expires after {}", paint::bold(&worklet.plan.name), worklet.plan.expires);
             if let Some(lock) = &worklet.plan.lock {
@@ -82,7 +94,9 @@ impl Plan {
                 println!("  its witnesses take it over if no host has it for {}", worklet.plan.takeover_after);
             }
             planned.iter().for_each(|step| print(step, &members));
-        })
+            paint::warn_denials(&found);
+        })?;
+        Ok(Exit::failed_if(!found.denials.is_empty()))
     }
 }
 
@@ -93,7 +107,7 @@ fn plan<'a>(
     (params, members): (&Value, &[Host]),
 ) -> Result<Planned<'a>, String> {
     let hosts = match &step.target {
-        Target::Labels(selector) => {
+        target if let Some(selector) = target.selector(params) => {
             Some(members.iter().filter(|it| selector.fits(&it.name, &it.labels)).map(|it| it.name.clone()).collect())
         }
         Target::Step(index) => earlier

@@ -1,16 +1,16 @@
 //! `run`, `rerun`, `status` and `cancel`.
 
-use std::path::PathBuf;
+use std::{collections::BTreeSet, path::PathBuf};
 
 use anstream::println;
 use anyhow::{Result, ensure};
 use clap::Args;
 use wvm_author::{Own, Worklet};
 use wvm_protocol::Fate;
-use wvm_types::{Object, RunId, Span};
+use wvm_types::{Object, RunId, Span, text::hint};
 use wvm_worklet::{Report, Status};
 
-use super::{Exit, Follower, Remote, given, paint, pair, stop_signal};
+use super::{Exit, Follower, Remote, given, outputs, paint, pair, stop_signal};
 use crate::{
     operator::{Launched, Operator, RerunChoices, Trouble},
     profile,
@@ -62,7 +62,7 @@ impl Following {
         if self.detach {
             return remote.output.show(&run, |run| println!("{}", run.id));
         }
-        follow(remote, operator, run, self.timeout).await.map(|run| exit(&run))
+        show(remote, operator, run, self.timeout).await.map(|run| Exit::from(&run))
     }
 }
 
@@ -131,20 +131,23 @@ impl From<Fate> for Exit {
     }
 }
 
-fn exit(run: &Report) -> Exit {
-    match run.status {
-        Status::Succeeded => Exit::Succeeded,
-        status if status.is_final() => Exit::Failed,
-        _ => Exit::Unknown,
+impl From<&Report> for Exit {
+    fn from(run: &Report) -> Self {
+        if run.status.is_final() { Self::failed_if(run.status != Status::Succeeded) } else { Self::Unknown }
     }
 }
 
-async fn follow(remote: &Remote, operator: &Operator, run: Report, patience: Option<Span>) -> Result<Report> {
+/// Gives the run when it has ended, or as it stands after `patience`. If `is_live`, each hop is printed as it ends.
+pub(super) async fn follow(operator: &Operator, run: Report, patience: Option<Span>, is_live: bool) -> Result<Report> {
     let (id, stopped) = (run.id, stop_signal()?);
-    let run = tokio::select! {
-        run = Follower::new(operator, !remote.output.json).follow(run, patience) => run?,
+    tokio::select! {
+        run = Follower::new(operator, is_live).follow(run, patience) => run,
         () = stopped => Err(Trouble::Unknown(format!("interrupted. The run goes on: `wvm status {id}` shows it, `wvm cancel {id}` stops it")))?,
-    };
+    }
+}
+
+async fn show(remote: &Remote, operator: &Operator, run: Report, patience: Option<Span>) -> Result<Report> {
+    let run = follow(operator, run, patience, !remote.output.json).await?;
     remote.output.show(&run, |_| {})?;
     Ok(run)
 }
@@ -158,6 +161,9 @@ pub struct Show {
     /// Stop following after this long
     #[arg(long, value_name = "DURATION", requires = "wait")]
     timeout: Option<Span>,
+    /// Print the whole output of this step, by host
+    #[arg(long = "output", value_name = "STEP", conflicts_with = "json")]
+    step: Option<String>,
     #[command(flatten)]
     remote: Remote,
 }
@@ -166,9 +172,15 @@ impl Show {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator().await?;
         let run = operator.report(self.id).await?;
-        follow(&self.remote, &operator, run, if self.wait { self.timeout } else { Some(Span::ZERO) })
-            .await
-            .map(|run| exit(&run))
+        let patience = if self.wait { self.timeout } else { Some(Span::ZERO) };
+        let Some(step) = self.step else { return Ok(Exit::from(&show(&self.remote, &operator, run, patience).await?)) };
+        let run = follow(&operator, run, patience, false).await?;
+        let visits = || run.trail.iter().filter(|record| record.control.is_none() && !record.undo);
+        let of_step = Vec::from_iter(visits().filter(|record| record.step == step));
+        let steps = BTreeSet::from_iter(visits().map(|record| &record.step));
+        ensure!(!of_step.is_empty(), "no step called `{step}` has ended in this run: {}", hint(&step, steps));
+        outputs::print(&of_step);
+        Ok(Exit::from(&run))
     }
 }
 
@@ -186,7 +198,7 @@ impl Cancel {
     pub(super) async fn main(self) -> Result<Exit> {
         let operator = self.remote.operator_with_urgency(true).await?;
         let cancelling = operator.cancel(self.id).await?;
-        let run = follow(&self.remote, &operator, cancelling.run.clone(), Some(self.timeout)).await?;
+        let run = show(&self.remote, &operator, cancelling.run.clone(), Some(self.timeout)).await?;
         let result = cancelling.result(&run);
         if result.fate != Fate::Made {
             paint::warn(result.text);

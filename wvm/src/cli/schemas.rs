@@ -6,7 +6,7 @@ use std::{
 };
 
 use anstream::println;
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 use wvm_fleet::clock;
@@ -19,7 +19,7 @@ use wvm_types::{
 };
 
 use super::{Exit, Remote, gauges::warn_pending, paint};
-use crate::operator::Operator;
+use crate::{folder::check_claims, operator::Operator};
 use wvm_author::files;
 use wvm_author::{BundleFiles, Own, Trial};
 
@@ -79,16 +79,7 @@ fn covers(listing: &Listing) -> String {
 
 async fn add(remote: &Remote, BundleFiles { bundle, uploads, .. }: BundleFiles) -> Result<Exit> {
     let (operator, listing) = (remote.operator().await?, &bundle.listing);
-    for Published { listing: other, .. } in operator.call(routes::SCHEMAS).await?.schemas {
-        if let Some(claim) =
-            other.covers.iter().find(|claim| other.name != listing.name && listing.covers.contains(claim))
-        {
-            bail!(
-                "{other} covers {claim} already: make this a revision of {}, narrow `tags`, or `wvm schema rm {other}`",
-                other.name
-            );
-        }
-    }
+    check_claims(listing, operator.call(routes::SCHEMAS).await?.schemas.iter().map(|it| &*it.listing))?;
     let signed = operator.signer().sign(&Deployment::of_schema(listing.clone(), clock::now()));
     let applied: Applied = operator.call_with(routes::PUBLISH_SCHEMA.json(&signed), &uploads).await?;
     let mut added = json!(listing);
@@ -135,7 +126,10 @@ async fn find(operator: &Operator, name: &str) -> Result<Vec<Arc<Listing>>> {
 async fn show(remote: &Remote, name: &str) -> Result<Exit> {
     let operator = remote.operator().await?;
     let listing = find(&operator, name).await?.pop().context("there is none")?;
-    let bytes = operator.call(routes::MODULE.at(listing.digest).query(&ModuleQuery { fetch: true })).await?.0;
+    let bytes = operator
+        .call(routes::MODULE.at(listing.digest).query(&ModuleQuery { fetch: true, ..ModuleQuery::default() }))
+        .await?
+        .0;
     let bundle = Bundle::unpack(&listing, &bytes).map_err(anyhow::Error::msg)?;
     let Packed { spec, files, .. } = serde_json::from_slice(&bytes)?;
     let (mut shown, own) = (json!(listing), toml::to_string(&spec)?);

@@ -1,6 +1,8 @@
-//! A host's file, `wvm.toml`.
+//! A host's file, `wvm.toml`, with the fragments in `wvm.d`.
 
+mod identity;
 mod listener;
+mod sources;
 
 use bytesize::ByteSize;
 use std::{
@@ -12,14 +14,19 @@ use wvm_node::Limits;
 
 use anyhow::Result;
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use wvm_adapters::{AdaptersSpec, Grant, SecretSource, Secrets};
+use wvm_fleet::RelayedAddress;
 use wvm_jacket::Calendar;
 use wvm_registry::oci::Address;
-use wvm_types::{Export, Labels, Name, Problems, Several, Short, Span, limits};
+use wvm_types::{Export, Labels, Name, Problems, Selector, Several, Short, Span, limits};
 
 use self::listener::ListenerSpec;
-pub use self::listener::{Endpoint, Listening};
+pub use self::{
+    listener::{Endpoint, Listening},
+    sources::{FRAGMENTS_DIR, HostSources},
+};
+use crate::policy::Delegation;
 use wvm_author::files;
 
 pub const DEFAULT_PORT: u16 = 7400;
@@ -31,14 +38,26 @@ const SHORTEST_TOKEN: usize = 16;
 #[serde(deny_unknown_fields)]
 pub struct HostFile {
     version: Option<u32>,
-    pub name: Name,
-    #[serde(default = "default_listen")]
-    pub listen: SocketAddr,
+    /// That of the certificate, if left out. After loading it is missing only if that cannot be read.
+    pub name: Option<Name>,
+    /// After loading, whether the file left the name out.
+    #[serde(skip)]
+    pub is_nameless: bool,
+    /// The default is 0.0.0.0:7400.
+    listen: Option<SocketAddr>,
     advertise: Option<String>,
+    /// Listen for nobody, and be reached through relays, as behind NAT.
+    #[serde(default)]
+    pub dial_out: bool,
+    /// The members that may be its relays. The default is any.
+    pub relays: Option<Selector>,
     #[serde(default)]
     peers: Vec<String>,
     /// Those of the certificate, if left out.
     pub labels: Option<Labels>,
+    /// After loading, the file's `labels` if `wvm label` has since given the host others.
+    #[serde(skip)]
+    pub superseded_labels: Option<Labels>,
     /// The worklets that this host wants to see.
     #[serde(default)]
     pub interest: Several<Name>,
@@ -73,6 +92,8 @@ pub struct HostFile {
     pub adapters: AdaptersSpec,
     #[serde(default)]
     pub grant: Vec<Grant>,
+    /// Who may sign further adapters and grants for this host, and within what bounds.
+    pub policy: Option<Delegation>,
 }
 
 pub fn default_listen() -> SocketAddr {
@@ -103,7 +124,7 @@ pub struct Telemetry {
 }
 
 /// The broker that events cross between hosts by.
-#[derive(Clone, Default, PartialEq, Deserialize, JsonSchema)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Nats {
     /// One server, or several with commas between.
@@ -142,26 +163,42 @@ impl Nats {
 impl HostFile {
     /// Reads and checks the file. Its paths are then absolute.
     pub fn load(path: &Path) -> Result<Self> {
-        let base = std::path::absolute(files::folder_of(path))?;
-        Ok(files::source(path)?.load(|mut file: Self| {
-            let mut problems = Problems::default();
-            file.check(&base, &mut problems);
-            problems.finish(file)
-        })?)
+        HostSources::read(path)?.load(&[])
     }
 
     fn check(&mut self, base: &Path, problems: &mut Problems) {
         problems.check_version(self.version);
-        problems.take("name", Name::of_host(self.name.as_str()));
+        if let Some(name) = &self.name {
+            problems.take("name", Name::of_host(name.as_str()));
+        }
         self.state_dir = base.join(&self.state_dir);
+        self.complete_from_state();
         self.authority = self.authority.as_ref().map(|key| base.join(key));
-        if self.listen.port() == 0 {
+        if self.listen().port() == 0 {
             problems.add("listen", "give a fixed port: other hosts remember it");
         }
+        problems.add_if([
+            (
+                self.dial_out && self.listen.is_some(),
+                "listen",
+                "a host with `dial_out` listens for nobody: remove `listen`",
+            ),
+            (
+                self.dial_out && self.advertise.is_some(),
+                "advertise",
+                "a host with `dial_out` has no address: remove `advertise`",
+            ),
+            (
+                self.dial_out && self.authority.is_some(),
+                "authority",
+                "a host with `dial_out` cannot be reached by those who join",
+            ),
+            (!self.dial_out && self.relays.is_some(), "relays", "`relays` is for a host with `dial_out = true`"),
+        ]);
         self.advertise = self
             .advertise
             .as_ref()
-            .and_then(|address| problems.take("advertise", with_port(address, self.listen.port())));
+            .and_then(|address| problems.take("advertise", with_port(address, self.listen().port())));
         for (index, peer) in self.peers.iter_mut().enumerate() {
             *peer = problems.take(format!("peers/{index}"), check_address(peer)).unwrap_or_default();
         }
@@ -211,11 +248,33 @@ impl HostFile {
         for (index, grant) in self.grant.iter().enumerate() {
             grant.check(&format!("grant/{index}"), problems);
         }
+        if let Some(delegation) = &mut self.policy {
+            delegation.check(base, self.secrets.keys(), problems);
+        }
     }
 
-    /// Where other hosts and operators reach this one.
+    /// The files and folders besides its own text that hold this host's keys and secrets.
+    pub fn private_paths(&self, base: &Path) -> Vec<PathBuf> {
+        let secrets = self.secrets.values().filter_map(|secret| secret.file(base));
+        let token = self.ingest.iter().filter_map(|ingest| Some(base.join(ingest.token_file.as_ref()?)));
+        secrets.chain(token).chain(self.authority.clone()).chain([self.state_dir.clone()]).collect()
+    }
+
+    pub fn listen(&self) -> SocketAddr {
+        self.listen.unwrap_or_else(default_listen)
+    }
+
+    /// Its name, for a message.
+    pub fn title(&self) -> &str {
+        self.name.as_ref().map_or("this host", Name::as_str)
+    }
+
+    /// Where other hosts and operators reach this one. If it dials out, its relays are added as it finds them.
     pub fn address(&self) -> String {
-        self.advertise.clone().unwrap_or_else(|| default_address(self.listen))
+        if self.dial_out {
+            return RelayedAddress { host: self.title(), relays: Vec::new() }.to_string();
+        }
+        self.advertise.clone().or_else(|| self.address_seen()).unwrap_or_else(|| default_address(self.listen()))
     }
 
     /// The hosts through which to find the fleet.

@@ -26,7 +26,7 @@ fn choices(param: &Param, hosts: &[Host]) -> Option<Vec<String>> {
         (Some(values), _) => Some(values.iter().map(as_text).collect()),
         (None, ParamType::Bool) => Some(vec!["false".into(), "true".into()]),
         (None, ParamType::Host) => Some(hosts.iter().filter(is_within).map(|host| host.name.to_string()).collect()),
-        (None, ParamType::String | ParamType::Int | ParamType::Float) => None,
+        (None, ParamType::String | ParamType::Int | ParamType::Float | ParamType::Selector) => None,
     }
 }
 
@@ -37,6 +37,11 @@ pub fn fields(params: &Params, usual: &Object, hosts: &[Host]) -> Vec<Field> {
             param.description.clone(),
             (param.kind == ParamType::Int).then(|| "a whole number".into()),
             (param.kind == ParamType::Float).then(|| "a number".into()),
+            param
+                .within
+                .as_ref()
+                .filter(|_| param.kind == ParamType::Selector)
+                .map(|it| format!("labels or a host, within `{it}`")),
             param.min.map(|min| format!("at least {min}")),
             param.max.map(|max| format!("at most {max}")),
             param.pattern.as_ref().map(|pattern| format!("matches `{pattern}`")),

@@ -1,8 +1,8 @@
 //! Gives a node the real world: a journal on disk, the sandbox, TLS, the system's clock, and the listeners.
 
-use std::{net::SocketAddr, path::Path, sync::Arc, time::Duration};
+use std::{net::SocketAddr, sync::Arc, time::Duration};
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Context as _, Result};
 use futures_util::future::{BoxFuture, OptionFuture, try_join_all};
 use parking_lot::RwLock;
 use tokio::net::TcpListener;
@@ -14,21 +14,20 @@ use wvm_sandbox::Sandbox;
 use wvm_store::Store;
 
 use super::{
-    JOURNAL_FILE, MODULES_DIR, broker, lines, listener, serve_plain,
+    JOURNAL_FILE, MODULES_DIR, broker, dialler, lines, listener, serve_plain,
     settings::{Current, Fixed, Settings},
     system_clock::SystemClock,
     telemetry::{self, Monitoring},
     transport::TlsTransport,
 };
-use crate::config::HostFile;
 
-const CLOSE_LOGS_EVERY: Duration = Duration::from_secs(60);
+const CLOSE_IDLE_EVERY: Duration = Duration::from_secs(30);
 
 pub struct Daemon {
     pub node: Arc<Node>,
     pub telemetry: Arc<Monitoring>,
     settings: Current,
-    links: Arc<Links>,
+    pub links: Arc<Links>,
     sandbox: Arc<Sandbox>,
     /// Held while settings are made from those in force, so that a reload and a renewal do not undo each other.
     pub reconfiguring: tokio::sync::Mutex<()>,
@@ -49,21 +48,33 @@ async fn bind(address: SocketAddr) -> Result<TcpListener> {
 impl Daemon {
     pub async fn start(settings: Settings) -> Result<Arc<Self>> {
         let Fixed { listen, address, ingest, listeners, telemetry, nats, .. } = settings.fixed.clone();
-        let fleet_listener = bind(listen).await?;
+        let fleet_listener = OptionFuture::from(listen.map(bind)).await.transpose()?;
         let ingest_listener = OptionFuture::from(ingest.map(bind)).await.transpose()?;
         let telemetry_listener = OptionFuture::from(telemetry.map(bind)).await.transpose()?;
         let line_listeners = try_join_all(listeners.into_iter().map(lines::Listener::bind)).await?;
 
         let daemon = Arc::new(Box::pin(Self::open(settings)).await?);
         let node = &daemon.node;
-        info!(host = %node.name(), %listen, "serving as {address}");
+        match listen {
+            Some(listen) => info!(host = %node.name(), %listen, "serving as {address}"),
+            None => info!(host = %node.name(), "serving through relays"),
+        }
         if let Some(nats) = &nats {
             Box::pin(broker::connect(node, nats)).await.context("cannot use the broker")?;
         }
+        let reconfigurations = node.reconfigurer().listen();
+        // The runs and the probes that go on now may need what the policies allow.
+        let settings = daemon.settings();
+        let settings = daemon.with_policies(settings.sources.clone(), settings.credentials.clone()).await?;
+        node.configure(settings.node.clone());
+        *daemon.settings.write() = Arc::new(settings);
         node.start().await?;
 
         let env = node.env();
-        env.spawn_service("the fleet's listener", listener::serve_fleet(daemon.clone(), fleet_listener));
+        match fleet_listener {
+            Some(socket) => env.spawn_service("the fleet's listener", listener::serve_fleet(daemon.clone(), socket)),
+            None => env.spawn_service("dialling relays", dialler::keep_linked(daemon.clone())),
+        }
         for listener in line_listeners {
             env.spawn_service("a listener", listener.serve(daemon.clone()));
         }
@@ -75,8 +86,9 @@ impl Daemon {
         if let Some(listener) = telemetry_listener {
             env.spawn_service("the metrics' listener", serve_plain(listener, telemetry::router(daemon.clone())));
         }
+        env.spawn_service("taking policies and labels", daemon.clone().keep_reconfiguring(reconfigurations));
         env.spawn_service("renewing the certificate", daemon.clone().keep_certified());
-        env.spawn_service("closing old logs", daemon.clone().close_abandoned_logs());
+        env.spawn_service("closing idle links and logs", daemon.clone().keep_closing_idle());
         Ok(daemon)
     }
 
@@ -114,17 +126,6 @@ impl Daemon {
         self.sandbox.set_budget(limits.compiled_cache.as_u64().try_into().unwrap_or(usize::MAX));
     }
 
-    pub async fn reload(&self, path: &Path) -> Result<()> {
-        let _one_at_a_time = self.reconfiguring.lock().await;
-        let file = HostFile::load(path)?;
-        let old = self.settings();
-        ensure!(
-            file.name == *self.node.name() && Fixed::of(&file) == old.fixed,
-            "`name`, `listen`, `advertise`, `state_dir`, `nats` and every other `listen` change only with a restart"
-        );
-        self.put_in_force(Settings::new(file, Some(&old))?).await
-    }
-
     pub async fn put_in_force(&self, new: Settings) -> Result<()> {
         if new.credentials.signer.identity.certificate != self.settings().credentials.signer.identity.certificate {
             self.links.renew(&new.credentials)?;
@@ -135,9 +136,10 @@ impl Daemon {
         self.node.reconfigure(node_settings).await
     }
 
-    async fn close_abandoned_logs(self: Arc<Self>) {
+    async fn keep_closing_idle(self: Arc<Self>) {
         loop {
-            tokio::time::sleep(CLOSE_LOGS_EVERY).await;
+            tokio::time::sleep(CLOSE_IDLE_EVERY).await;
+            self.links.close_idle();
             self.settings().adapters.open_logs().close_abandoned();
         }
     }

@@ -1,28 +1,33 @@
 //! `wvm serve`: the process of a host, from its lock file to its signals.
 
 mod broker;
+mod dialler;
 mod host;
 mod lines;
 mod listener;
+mod reconfiguring;
 mod renewal;
 mod settings;
 mod system_clock;
 mod telemetry;
 mod transport;
 
-use std::{path::Path, time::Duration};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context as _, Result, bail};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{error, info, warn};
-use wvm_fleet::files::private_dir;
+use wvm_fleet::{Credentials, files::private_dir};
 
 use self::{
     host::Daemon,
-    settings::{COMMANDS_DIR, Settings},
+    settings::{COMMANDS_DIR, Fixed, Settings},
 };
-use crate::{config::HostFile, pidfile};
+use crate::{
+    config::{HostFile, HostSources},
+    pidfile,
+};
 
 pub use listener::serve_plain;
 
@@ -43,7 +48,8 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
         Resource::Nofile,
         Rlimit { current: files.current.max(files.maximum.map(|most| most.min(65_536))), ..files },
     );
-    let file = HostFile::load(path)?;
+    let sources = Arc::new(HostSources::read(path)?);
+    let file = sources.load(&[])?;
     private_dir(&file.state_dir)?;
     let _lock = pidfile::hold(&file.state_dir.join(LOCK_FILE))?;
     if wvm_adapters::end_leftovers(&file.state_dir.join(COMMANDS_DIR))
@@ -51,14 +57,18 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
     {
         warn!("killed the commands that were running when the daemon last stopped");
     }
-    let daemon = Daemon::start(Settings::new(file, None)?).await?;
+    let credentials = Settings::certify(&file, None)?;
+    let settings = Settings::new(file, sources, credentials, None)?;
+    // The disk may be full, and then only `wvm check` knows less.
+    settings.fixed.note_running().unwrap_or_else(|why| warn!("{why:#}"));
+    let daemon = Box::pin(Daemon::start(settings)).await?;
     let node = &daemon.node;
     tell_systemd().unwrap_or_else(|why| warn!("cannot tell systemd that it is ready: {why}"));
     let mut orphaned = std::pin::pin!(orphaned);
     loop {
         tokio::select! {
             _ = hangup.recv() => {
-                let refusal = daemon.reload(path).await.err().map(|why| format!("{why:#}"));
+                let refusal = Box::pin(daemon.reload(path)).await.err().map(|why| format!("{why:#}"));
                 daemon.telemetry.note_reload(refusal.as_deref());
                 match refusal {
                     None => info!("reloaded {}", path.display()),
@@ -89,6 +99,21 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
         warn!("keep {JOURNAL_FILE}-wal together with {JOURNAL_FILE}, since it could not be folded in: {why:#}");
     }
     Ok(())
+}
+
+/// Refuses a file for what a reload would refuse it for. It gives a warning if it cannot read enough to tell.
+pub fn check(file: &HostFile) -> Result<Option<String>> {
+    let dir = file.identity_dir();
+    if std::fs::read_dir(&file.state_dir).is_err_and(|why| why.kind() == std::io::ErrorKind::PermissionDenied) {
+        return Ok(Some(
+            "its name and labels are not checked against its certificate: run this as the daemon's user".into(),
+        ));
+    }
+    if Credentials::exist_in(&dir) {
+        file.check_identity(&Credentials::load(&dir)?)?;
+        Fixed::of(file).check_against_running()?;
+    }
+    Ok(None)
 }
 
 /// For a unit with `Type=notify`, so that `systemctl start` returns once the host answers, or fails with it.

@@ -2,18 +2,23 @@
 
 use std::{net::SocketAddr, path::PathBuf, sync::Arc};
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Result, ensure};
 use parking_lot::RwLock;
 use tokio_rustls::TlsAcceptor;
 use tracing::{info, warn};
 use wvm_adapters::{Adapters, HostState};
-use wvm_fleet::{Authority, Credentials, Enrolment, MemberFlags, RENEW_WITHIN, clock, tls};
-use wvm_types::{Digest, Kind, Labels, Short, text::join};
+use wvm_fleet::{Authority, Credentials, Enrolment, MemberFlags, RENEW_WITHIN, clock, files::write_private, tls};
+use wvm_types::{Digest, Selector, Short, text::join, to_json};
 
-use crate::config::{Endpoint, HostFile, Listening, Nats};
+use crate::config::{Endpoint, HostFile, HostSources, Listening, Nats};
+use crate::pidfile;
 
 /// In the state folder: a note of each command that is running.
 pub const COMMANDS_DIR: &str = "commands";
+
+/// In the state folder: a digest of the [`Fixed`] settings that the daemon was started with.
+const RUNNING_FILE: &str = "started-with";
+pub const TAKES_A_RESTART: &str = "`name`, `listen`, `advertise`, `dial_out`, `state_dir`, `nats` and every other `listen` change only with a restart";
 
 /// The settings that are in force.
 pub type Current = Arc<RwLock<Arc<Settings>>>;
@@ -21,6 +26,7 @@ pub type Current = Arc<RwLock<Arc<Settings>>>;
 #[derive(Clone)]
 pub struct Settings {
     pub fixed: Fixed,
+    pub sources: Arc<HostSources>,
     /// Those that the node is given.
     pub node: wvm_node::Settings,
     pub credentials: Credentials,
@@ -29,13 +35,15 @@ pub struct Settings {
     pub ingest_token: Option<String>,
     pub idle_grants: Vec<String>,
     pub traces: Option<String>,
+    pub relays: Option<Selector>,
     pub listeners: Vec<Arc<Listening>>,
 }
 
 /// What only a restart can change.
 #[derive(Clone, PartialEq)]
 pub struct Fixed {
-    pub listen: SocketAddr,
+    /// Nothing if the host dials out.
+    pub listen: Option<SocketAddr>,
     pub address: String,
     pub state_dir: PathBuf,
     pub ingest: Option<SocketAddr>,
@@ -48,7 +56,7 @@ impl Fixed {
     pub fn of(file: &HostFile) -> Self {
         let ingest = file.ingest.as_ref().map(|ingest| ingest.listen);
         Self {
-            listen: file.listen,
+            listen: (!file.dial_out).then(|| file.listen()),
             address: file.address(),
             state_dir: file.state_dir.clone(),
             ingest,
@@ -57,11 +65,30 @@ impl Fixed {
             nats: file.nats.clone().map(|Short(nats)| nats),
         }
     }
+
+    fn digest(&self) -> String {
+        let Self { listen, address, state_dir: _, ingest, telemetry, listeners, nats } = self;
+        Digest::of(&to_json(&(listen, address, ingest, telemetry, join(listeners, " "), nats))).to_string()
+    }
+
+    /// Notes these as the settings that the daemon runs with, for `wvm check`.
+    pub fn note_running(&self) -> Result<()> {
+        write_private(&self.state_dir.join(RUNNING_FILE), &self.digest())
+    }
+
+    /// Refuses settings that the daemon which is running could not take up with a reload.
+    pub fn check_against_running(&self) -> Result<()> {
+        let is_running = pidfile::holder(&self.state_dir.join(super::LOCK_FILE)).is_some();
+        let noted = std::fs::read_to_string(self.state_dir.join(RUNNING_FILE)).ok().filter(|_| is_running);
+        ensure!(noted.is_none_or(|noted| noted == self.digest()), "a reload would be refused: {TAKES_A_RESTART}");
+        Ok(())
+    }
 }
 
 impl Settings {
-    /// On a reload, `running` has the settings in force, which know who has been revoked and which logs are open.
-    pub fn new(file: HostFile, running: Option<&Self>) -> Result<Self> {
+    /// The host's credentials, which an `authority` renews or gives the file's labels. On a reload, `running` has the
+    /// settings in force, which know who has been revoked.
+    pub fn certify(file: &HostFile, running: Option<&Self>) -> Result<Credentials> {
         let dir = file.identity_dir();
         ensure!(
             Credentials::exist_in(&dir),
@@ -74,43 +101,35 @@ impl Settings {
             ensure!(is_same_fleet, "the identity is that of another fleet");
             credentials.trust = running.credentials.trust.clone();
         }
+        let Some(authority) = file.check_identity(&credentials)? else { return Ok(credentials) };
+        let (certified, now) = (credentials.signer.identity.clone(), clock::now());
+        if let Some(labels) = file.labels.as_ref().filter(|labels| **labels != certified.labels) {
+            let who = Enrolment { labels: labels.clone(), ..Enrolment::from(&*certified) };
+            credentials = authority.enrol(&who, credentials.signer.key, now)?;
+            credentials.save(&dir)?;
+            info!("certified this host with the labels [{}]", HostFile::describe_labels(labels));
+        } else if now + RENEW_WITHIN > certified.not_after {
+            credentials = credentials.renewed(&authority.renew(&certified, now)?.certificate)?;
+            credentials.save(&dir)?;
+            info!("renewed this host's certificate");
+        }
+        Ok(credentials)
+    }
+
+    /// `file` was loaded from `sources`. The settings that are `running` know which logs are open.
+    pub fn new(
+        file: HostFile,
+        sources: Arc<HostSources>,
+        credentials: Credentials,
+        running: Option<&Self>,
+    ) -> Result<Self> {
         let authority =
             file.authority.as_ref().map(|key| Authority::load(key, credentials.trust.clone())).transpose()?;
-        let certified = credentials.signer.identity.clone();
-        ensure!(
-            certified.is(Kind::Host) && certified.name == file.name,
-            "the file is that of {}, but the identity in {} is that of {certified}",
-            file.name,
-            dir.display()
-        );
-        let (labels, now) = (file.labels.as_ref().unwrap_or(&certified.labels), clock::now());
-        match &authority {
-            Some(authority) if *labels == certified.labels && now + RENEW_WITHIN > certified.not_after => {
-                credentials = credentials.renewed(&authority.renew(&certified, now)?.certificate)?;
-                credentials.save(&dir)?;
-                info!("renewed this host's certificate");
-            }
-            Some(authority) if *labels != certified.labels => {
-                credentials = authority.enrol(
-                    &Enrolment::host(file.name.clone(), labels.clone()),
-                    credentials.signer.key,
-                    now,
-                )?;
-                credentials.save(&dir)?;
-                info!("certified this host with the labels [{}]", describe(labels));
-            }
-            None if *labels != certified.labels => bail!(
-                "the file has the labels [{}] and the certificate [{}]. Labels are certified at enrolment: to change \
-                 them, run `wvm invite {} --label KEY=VALUE` and `wvm join` again",
-                describe(labels),
-                describe(&certified.labels),
-                file.name
-            ),
-            _ => certified.valid_at(now).context("run `wvm invite` and `wvm join` again to renew it")?,
-        }
         let (fixed, seeds) = (Fixed::of(&file), file.seeds());
         let idle_grants = file.adapters.idle_grants(&file.grant);
-        idle_grants.iter().for_each(|idle| warn!("{idle}"));
+        for warning in file.warnings().iter().filter(|it| running.is_none_or(|old| !old.idle_grants.contains(it))) {
+            warn!("{warning}");
+        }
         let state = HostState {
             identity: credentials.signer.identity.clone(),
             revocations: credentials.trust.revocations.clone(),
@@ -140,9 +159,11 @@ impl Settings {
             acceptor: tls::acceptor(&credentials)?,
             ingest_token: file.ingest.map(|ingest| ingest.token),
             traces: file.telemetry.traces,
+            relays: file.relays,
             listeners: file.listeners,
             idle_grants,
             fixed,
+            sources,
             node,
             credentials,
             adapters,
@@ -154,8 +175,4 @@ impl Settings {
         let node = wvm_node::Settings { signer: credentials.signer.clone(), ..self.node.clone() };
         Ok(Self { acceptor: tls::acceptor(&credentials)?, node, credentials, ..self.clone() })
     }
-}
-
-fn describe(labels: &Labels) -> String {
-    join(labels.iter().map(|(key, value)| format!("{key}={value}")), ", ")
 }

@@ -8,7 +8,7 @@ use http::Method;
 use wvm_fleet::{Link, LinkError, Links, Member, Reply};
 use wvm_node::{Connection, Transport};
 use wvm_registry::oci::{self, Address};
-use wvm_types::Digest;
+use wvm_types::{Digest, Name};
 
 pub struct TlsTransport(pub Arc<Links>);
 
@@ -37,6 +37,10 @@ impl Transport for TlsTransport {
 
     fn is_live(&self, member: &Member) -> bool {
         self.0.is_live(member)
+    }
+
+    fn relayed_hosts(&self) -> Vec<Name> {
+        self.0.relay().hosts()
     }
 
     fn download<'a>(

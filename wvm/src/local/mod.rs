@@ -106,7 +106,13 @@ impl Fleet {
     pub fn add(&mut self, host: &Enrolment, adapters: &str) -> Result<()> {
         let (dir, authority) = (self.dir.join(host.name.as_str()), self.authority()?);
         let (address, ingest, token) = (free_port()?, free_port()?, format!("{:032x}", rand::random::<u128>()));
-        let site = Site { config: dir.join("wvm.toml"), state_dir: None, listen: Some(address), advertise: None };
+        let site = Site {
+            config: dir.join("wvm.toml"),
+            state_dir: None,
+            listen: Some(address),
+            advertise: None,
+            dial_out: false,
+        };
         ensure!(!site.config.exists(), "{} exists already, and is not of this fleet", site.config.display());
         std::fs::create_dir_all(dir.join("data"))?;
         let rest = format!(
@@ -129,6 +135,13 @@ impl Fleet {
             self.hosts.iter().map(|host| host.address.clone()).collect(),
         )?;
         self.save()
+    }
+
+    /// Has a host that is not running dial out from its next start.
+    pub fn make_dial_out(&self, index: usize) -> Result<()> {
+        let Host { config, address, .. } = &self.hosts[index];
+        let text = std::fs::read_to_string(config)?.replace(&format!("listen = \"{address}\""), "dial_out = true");
+        write_private(config, &Vec::from_iter(text.lines().filter(|line| !line.starts_with("authority ="))).join("\n"))
     }
 
     fn save(&self) -> Result<()> {

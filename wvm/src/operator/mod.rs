@@ -1,5 +1,7 @@
 //! An operator's home, and requests to whichever of its hosts answers.
 
+mod applied;
+mod denials;
 mod finding;
 mod launching;
 mod orders;
@@ -22,6 +24,8 @@ use wvm_protocol::{self as protocol, Hosts, Problem, Request, complaint, routes}
 use wvm_types::{Kind, Name, Problems, Signer, Span, text::join, to_json};
 
 pub use self::{
+    applied::AppliedDocument,
+    denials::{Denials, Route},
     finding::parse_name_query,
     launching::{Launched, RerunChoices},
     orders::{Answer, Cancelling, Decided, OrderResult, Resolving},
@@ -48,6 +52,13 @@ pub enum Trouble {
     Unknown(String),
     #[error("{1}")]
     Refused(StatusCode, String),
+}
+
+impl Trouble {
+    /// Whether the host has no such thing, or is of a release that has no such route.
+    pub fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused(StatusCode::NOT_FOUND, _))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -162,7 +173,7 @@ impl Operator {
 
     /// Talks from now on to any host but this one.
     pub async fn avoid(&self, host: &Name) -> Result<()> {
-        let others = self.hosts().await?.hosts.into_iter().filter(|it| it.name != *host && it.alive);
+        let others = self.hosts().await?.hosts.into_iter().filter(|it| it.name != *host && it.alive && !it.dial_out);
         *self.contacts.lock() = others.map(|it| it.address).collect();
         ensure!(!self.contacts.lock().is_empty(), "no host but {host} is up");
         Ok(())
@@ -179,7 +190,7 @@ impl Operator {
     pub async fn hosts(&self) -> Result<Hosts, Trouble> {
         let hosts = self.call(routes::HOSTS).await?;
         let alive: Vec<&String> =
-            hosts.hosts.iter().filter(|it| it.alive).map(|it| &it.address).take(SEEN_KEPT).collect();
+            hosts.hosts.iter().filter(|it| it.alive && !it.dial_out).map(|it| &it.address).take(SEEN_KEPT).collect();
         let mut contacts = self.contacts.lock();
         let new: Vec<String> =
             alive.iter().filter(|address| !contacts.contains(address)).map(|it| it.to_string()).collect();

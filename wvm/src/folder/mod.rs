@@ -1,0 +1,166 @@
+//! A folder of gauges, schemas and policies, as a team keeps it in git, and how it differs from what the fleet has.
+
+mod changes;
+mod differences;
+
+use std::{
+    collections::BTreeMap,
+    fmt,
+    path::{Path, PathBuf},
+};
+
+use anyhow::{Context as _, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use wvm_author::{BundleFiles, GaugeFiles, Own, Worklet, files};
+use wvm_types::{Digest, Name, Problems, limits};
+
+pub use self::changes::{Action, Change, Comparison, check_claims};
+use crate::{config::FRAGMENTS_DIR, file_kind::FileKind, policy::PolicyFile};
+
+/// It gives the folder a name, which stays the same in every checkout.
+pub const FOLDER_FILE: &str = "fleet.toml";
+/// These hold other programs' files, or the scripts of `wvm test`.
+const SKIPPED: [&str; 5] = ["target", "node_modules", "tests", FRAGMENTS_DIR, "Cargo.toml"];
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct FolderFile {
+    version: Option<u32>,
+    name: Name,
+}
+
+/// In the order in which they are applied, since a gauge may need the other two.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Kind {
+    Schema,
+    Policy,
+    Gauge,
+}
+
+/// What one thing is called in the fleet.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+pub struct Id {
+    pub kind: Kind,
+    pub name: String,
+}
+
+impl fmt::Display for Id {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.kind.serialize(&mut *f)?;
+        write!(f, " {}", self.name)
+    }
+}
+
+enum Content {
+    Schema(BundleFiles),
+    Policy(PolicyFile),
+    Gauge(Box<GaugeFiles>),
+}
+
+struct Thing {
+    path: PathBuf,
+    content: Content,
+}
+
+pub struct Folder {
+    /// What its inventory is kept under. A lone file has none.
+    pub name: Option<Name>,
+    /// Whether that is from its [`FOLDER_FILE`]. Otherwise it follows from the folder's path.
+    pub is_named: bool,
+    things: BTreeMap<Id, Thing>,
+    pub warnings: Vec<String>,
+}
+
+fn walk(dir: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
+    ensure!(depth <= limits::FOLDER_DEPTH, "{} is over {} folders deep", dir.display(), limits::FOLDER_DEPTH);
+    let entries = std::fs::read_dir(dir).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
+    let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot read {}", dir.display()))?;
+    paths.sort();
+    for path in paths {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        if name.starts_with('.') || SKIPPED.contains(&&*name) || depth == 0 && name == FOLDER_FILE {
+            continue;
+        }
+        if path.is_dir() {
+            walk(&path, depth + 1, found)?;
+        } else if name.ends_with(".toml") {
+            ensure!(found.len() < limits::FOLDER_FILES, "the folder has over {} TOML files", limits::FOLDER_FILES);
+            found.push(path);
+        }
+    }
+    Ok(())
+}
+
+/// The TOML files in a folder and below it, or else that one file, each with what it is.
+pub fn find_files(path: &Path) -> Result<Vec<(PathBuf, Option<FileKind>)>> {
+    let mut paths = Vec::new();
+    if path.is_dir() {
+        walk(path, 0, &mut paths)?
+    } else {
+        paths.push(path.to_owned())
+    }
+    paths.into_iter().map(|path| FileKind::of(&path).map(|kind| (path, kind))).collect()
+}
+
+fn read_name(dir: &Path) -> Result<Name> {
+    Ok(files::source(&dir.join(FOLDER_FILE))?.load(|FolderFile { version, name }| {
+        let mut problems = Problems::default();
+        problems.check_version(version);
+        problems.finish(name)
+    })?)
+}
+
+impl Folder {
+    /// Reads, checks and builds all that is in a folder, or in one file.
+    pub fn load(path: &Path) -> Result<Self> {
+        let is_named = path.join(FOLDER_FILE).exists();
+        let name = if is_named {
+            Some(read_name(path)?)
+        } else if path.is_dir() {
+            format!("at-{}", Digest::of(path.canonicalize()?.as_os_str().as_encoded_bytes()).short()).parse().ok()
+        } else {
+            None
+        };
+        let mut folder = Self { name, is_named, things: BTreeMap::new(), warnings: Vec::new() };
+        for (file, kind) in find_files(path)? {
+            folder.add(file, kind)?;
+        }
+        Ok(folder)
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.things.is_empty()
+    }
+
+    fn add(&mut self, path: PathBuf, kind: Option<FileKind>) -> Result<()> {
+        let (kind, name, content) = match kind {
+            Some(FileKind::Schema) => {
+                let files = BundleFiles::load(&path, Own::Build)?;
+                (Kind::Schema, files.bundle.listing.to_string(), Content::Schema(files))
+            }
+            Some(FileKind::Policy) => {
+                let file = PolicyFile::load(&path)?;
+                (Kind::Policy, file.name.to_string(), Content::Policy(file))
+            }
+            Some(FileKind::Gauge) => {
+                let files = GaugeFiles::load(&path, Own::Build)?;
+                self.warnings.extend(files.warnings());
+                (Kind::Gauge, files.gauge.name.to_string(), Content::Gauge(Box::new(files)))
+            }
+            // A worklet goes to the fleet with the gauges that dispatch it.
+            Some(FileKind::Worklet) => return Worklet::load(&path, Own::Skip).map(drop),
+            Some(FileKind::Host) | None => {
+                self.warnings
+                    .push(format!("{} is left out: it is no gauge, schema, policy or worklet", path.display()));
+                return Ok(());
+            }
+        };
+        let id = Id { kind, name };
+        if let Some(other) = self.things.get(&id) {
+            bail!("{} and {} are both {id}: rename one", other.path.display(), path.display());
+        }
+        self.things.insert(id, Thing { path, content });
+        Ok(())
+    }
+}
