@@ -48,6 +48,11 @@ impl Downloads {
         Self { peers, unfinished: Mutex::new(LruCache::sparse(KEPT)) }
     }
 
+    /// How much of a module had come when its download was cut off.
+    pub fn bytes_kept(&self, digest: &Digest) -> usize {
+        self.unfinished.lock().peek(digest).map_or(0, Vec::len)
+    }
+
     /// A module from one host, checked against its digest.
     pub async fn get(&self, digest: Digest, host: &Name) -> Result<Bytes, Error> {
         let bytes = self.unfinished.lock().pop(&digest).unwrap_or_default();

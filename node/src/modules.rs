@@ -121,6 +121,11 @@ impl Modules {
         }
     }
 
+    /// How much of a module had come when its download was cut off.
+    pub(crate) fn bytes_kept(&self, digest: &Digest) -> usize {
+        self.downloads.bytes_kept(digest)
+    }
+
     /// A module, fetched and compiled.
     pub async fn load(&self, digest: Digest, likely: &[Name]) -> Result<Box<dyn Guest>, String> {
         let bytes = async { Box::pin(self.fetch(digest, likely)).await.map_err(|error| error.to_string()) };

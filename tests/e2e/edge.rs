@@ -101,13 +101,13 @@ fn a_large_module_crosses_a_slow_link_that_breaks_on_the_way_and_its_run_is_neve
     let id = fleet.launch("[[step]]\nid = 's'\non = 'place=edge'\nrun = '#echo'\nwith.word = 'arrived'");
     let await_bytes = |count: usize| {
         wait_for("the module to move", || {
-            let status = fleet.wvm(&["status", &id, "--json", "--wait", "--timeout", "1s"]).json()["status"].take();
-            assert!(["running", "waiting", "succeeded"].contains(&status.as_str().unwrap()), "{status}");
+            let run = fleet.wvm(&["status", &id, "--json", "--wait", "--timeout", "1s"]).json();
+            assert!(["running", "waiting", "succeeded"].contains(&run["status"].as_str().unwrap()), "{}", run["error"]);
             site.received() - before > count
         });
     };
     await_bytes(PADDING / 2);
-    // Each connection that is carrying data is reset, but not the relay link over which the run is being offered.
+    // The connection that carries the module is reset at both ends.
     let to_edge = format!("ss -Htn state established dst {}", address(0));
     hub.shell(&format!(
         "until {to_edge} | awk '$2 > 8000 {{ print $4 }}' | grep . >{0}; do :; done",

@@ -108,26 +108,26 @@ impl RunManager {
     /// Fetches a run's modules before it is acknowledged, since this host may then be the only one left that needs them.
     pub(super) async fn fetch_modules(&self, held: &HeldRun) -> Result<(), NotTaken> {
         let run = held.run();
-        let mut missing = Vec::from_iter(run.charter.modules.values().copied().filter(|it| !self.modules.is_ready(it)));
+        let missing = Vec::from_iter(run.charter.modules.values().copied().filter(|it| !self.modules.is_ready(it)));
         if missing.is_empty() {
             return Ok(());
         }
-        missing.dedup();
         let fetching = format!("it is still fetching module {}", join(missing.iter().map(Digest::short), ", "));
         let earlier = run.rerun().into_iter().flat_map(|rerun| [&rerun.here, &rerun.origin]);
         let hops: Vec<Name> = run.hops().take(HOPS_ASKED).chain([&run.origin]).chain(earlier).cloned().collect();
         let modules = self.modules.clone();
         let fetched = self.env.run_apart("fetching modules", async move {
             for digest in missing {
-                modules.fetch(digest, &hops).await?;
+                let before = modules.bytes_kept(&digest);
+                modules.fetch(digest, &hops).await.map_err(|error| match error {
+                    ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),
+                    // It was moving until it was cut off, and goes on from there with the next delivery.
+                    ModuleError::Passing(why) if modules.bytes_kept(&digest) > before => NotTaken::Fetching(why),
+                    ModuleError::Passing(why) => NotTaken::Busy(why),
+                })?;
             }
             Ok(())
         });
-        let fetched =
-            tokio::time::timeout(AWAIT_MODULES, fetched).await.map_err(|_| NotTaken::Fetching(fetching))??;
-        fetched.map_err(|error| match error {
-            ModuleError::Final(why) => NotTaken::Refused(Reason::Module.because(why)),
-            ModuleError::Passing(why) => NotTaken::Busy(why),
-        })
+        tokio::time::timeout(AWAIT_MODULES, fetched).await.map_err(|_| NotTaken::Fetching(fetching))??
     }
 }

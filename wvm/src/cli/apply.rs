@@ -22,7 +22,7 @@ use super::{Exit, Remote, gauges::warn_pending, paint};
 use crate::{
     file_kind::FileKind,
     folder::{Action, Change, Comparison, FOLDER_FILE, Folder, Kind},
-    operator::{Denials, Operator, Trouble},
+    operator::{AppliedDocument, Denials, Operator, Trouble},
 };
 
 const FIRST_SAMPLES: Duration = Duration::from_secs(3);
@@ -77,7 +77,8 @@ impl Apply {
             warn_unknown_probes(&operator, &[applied.name.as_str()]).await;
         }
         let members = operator.call(routes::HOSTS).await?.hosts;
-        let found = operator.denials_of_gauges([&operator.open_document(&signed)?], &members).await?;
+        let document = AppliedDocument::read(&signed, operator.signer().identity.clone())?;
+        let found = operator.denials_of_gauges([&document], &members).await?;
         let mut shown = json!(applied);
         shown["denials"] = json!(found.denials);
         shown["unchecked"] = json!(found.unchecked);

@@ -10,7 +10,7 @@ use wvm_fleet::clock;
 use wvm_gauges::{Deployment, Inventory, PolicySignature, PolicyVersion};
 use wvm_protocol::HostGrants;
 use wvm_schemas::Listing;
-use wvm_types::{Digest, Name, Signed, Span, Time, limits, to_json};
+use wvm_types::{Digest, Name, Power, Signed, Span, Time, limits, to_json};
 use wvm_worklet::Mandate;
 
 use super::{
@@ -160,7 +160,7 @@ impl<'a> Present<'a> {
             Content::Gauge(files) => (files.sign(signer)?, files.uploads.clone()),
         };
         limits::check_size(&id.to_string(), signed.size(), limits::DEPLOYMENT_BYTES).map_err(anyhow::Error::msg)?;
-        let wanted = self.operator.open_document(&signed)?;
+        let wanted = AppliedDocument::read(&signed, signer.identity.clone())?;
         let description = describe(&wanted).map(|(_, description)| description).unwrap_or_default();
         let action = match (self.things.get(id), content) {
             (None, _) => Action::Add,
@@ -262,6 +262,8 @@ impl Folder {
             check_claims(listing, listings().map(|(_, other)| other))?;
         }
         outcome.retain(|id, _| id.kind == Kind::Gauge && self.things.contains_key(id));
+        // A viewer can only compare, so what hosts grant to the viewer says nothing of a gauge.
+        outcome.retain(|_, gauge| gauge.signer.may(Power::Run).is_ok());
         let inventory = inventory.map(|inventory| operator.signer().sign(&inventory));
         Ok(Comparison { changes, inventory, gauges: outcome.into_values().collect() })
     }

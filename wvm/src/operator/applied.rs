@@ -10,7 +10,6 @@ use wvm_worklet::Charter;
 
 use super::Operator;
 
-/// A deployment whose signatures have been checked.
 pub struct AppliedDocument {
     pub deployment: Deployment,
     pub signer: Arc<Identity>,
@@ -18,16 +17,19 @@ pub struct AppliedDocument {
     pub charters: BTreeMap<String, Charter>,
 }
 
-impl Operator {
-    pub fn open_document(&self, signed: &Signed) -> Result<AppliedDocument> {
-        let trust = &self.credentials.trust;
-        let (deployment, signer) = trust.open::<Deployment>(signed)?;
-        let open = |(name, signed): (&String, &Signed)| Ok((name.clone(), trust.open::<Charter>(signed)?.0));
-        let charters = deployment.templates.iter().map(open).collect::<Result<_>>()?;
-        Ok(AppliedDocument { deployment, signer, charters })
+impl AppliedDocument {
+    /// Reads what `signer` is known to have signed.
+    pub fn read(signed: &Signed, signer: Arc<Identity>) -> Result<Self> {
+        let deployment: Deployment = serde_json::from_slice(&signed.body)?;
+        let read = |(name, charter): (&String, &Signed)| Ok((name.clone(), serde_json::from_slice(&charter.body)?));
+        let charters = deployment.templates.iter().map(read).collect::<Result<_>>()?;
+        Ok(Self { deployment, signer, charters })
     }
+}
 
+impl Operator {
     pub async fn applied(&self) -> Result<Vec<AppliedDocument>> {
-        self.call(routes::APPLIED).await?.documents.iter().map(|signed| self.open_document(signed)).collect()
+        let open = |signed| AppliedDocument::read(signed, self.credentials.trust.open::<Deployment>(signed)?.1);
+        self.call(routes::APPLIED).await?.documents.iter().map(open).collect()
     }
 }
