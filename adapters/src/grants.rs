@@ -83,24 +83,25 @@ pub fn check_needs(needs: &[Capability], call: &Capability) -> Result<(), Fault>
     Err(Fault::Denied(format!("`{call}` is not in the charter: add it to the step's `needs`")))
 }
 
-/// `lacking` is the table of the host's file that ought to define the call's resource, if it does not.
+/// `undefined` says that the host does not define the call's resource, if it does not.
 pub(crate) fn check(
     grants: &[Grant],
     host: &Name,
     signer: &Identity,
     call: &Capability,
-    lacking: Option<&str>,
+    undefined: Option<&str>,
 ) -> Result<(), Fault> {
     if grants.iter().flat_map(|grant| grant.patterns_for(signer)).any(|pattern| catalogue::allows(pattern, call)) {
         return Ok(());
     }
     let to = Grantee::advised_for(signer);
-    let (undefined, define) = match lacking {
-        Some(table) => (format!(", and has no `{}` under [adapters.{table}]", call.resource().0), "define that and "),
+    let (undefined, define) = match undefined {
+        Some(undefined) => (format!(", and {undefined}"), "define that and "),
         None => Default::default(),
     };
+    let stop = if undefined.ends_with('?') { "" } else { "." };
     Err(Fault::Denied(format!(
-        "{host} does not grant `{call}` to {signer}{undefined}. To allow it, {define}add this to the host's file:\n\
+        "{host} does not grant `{call}` to {signer}{undefined}{stop} To allow it, {define}add this to the host's file:\n\
          [[grant]]\nto = \"{to}\"\nallow = [\"{call}\"]"
     )))
 }

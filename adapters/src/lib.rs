@@ -158,20 +158,19 @@ impl Adapters {
         let (adapter, operation) = catalogue::find(call).map_err(Fault::Failed)?;
         let (name, _) = call.resource();
         let lacking = adapter.table.filter(|table| (table.names)(&self.spec).iter().all(|it| it.as_str() != name));
-        self.check_grants(signer, call, lacking.map(|table| table.key))?;
-        if let Some(table) = lacking {
-            let known = hint(name, (table.names)(&self.spec));
-            return Err(Fault::Denied(format!(
-                "`{call}`: this host has no `{name}` under [adapters.{}]: {known}",
-                table.key
-            )));
+        let undefined = lacking.map(|table| {
+            format!("has no `{name}` under [adapters.{}]: {}", table.key, hint(name, (table.names)(&self.spec)))
+        });
+        self.check_grants(signer, call, undefined.as_deref())?;
+        if let Some(undefined) = undefined {
+            return Err(Fault::Denied(format!("`{call}`: this host {undefined}")));
         }
         Ok((adapter, operation))
     }
 
-    fn check_grants(&self, signer: &Identity, call: &Capability, lacking: Option<&str>) -> Result<(), Fault> {
+    fn check_grants(&self, signer: &Identity, call: &Capability, undefined: Option<&str>) -> Result<(), Fault> {
         self.state.revocations.check(signer).map_err(|why| Fault::Denied(why.to_string()))?;
-        grants::check(&self.grants, &self.state.identity.name, signer, call, lacking)
+        grants::check(&self.grants, &self.state.identity.name, signer, call, undefined)
     }
 
     /// All that this host grants to an operator, as its grants have it.

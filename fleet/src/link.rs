@@ -199,7 +199,7 @@ impl Links {
                 within(CONNECT_TIMEOUT, Box::pin(async { self.connect(Box::new(dial(address).await?)).await })).await
             }
         };
-        let result = result.map_err(|why| LinkError::NotSent(format!("{address}: {why}")));
+        let result = result.map_err(|why| LinkError::NotSent(format!("{}: {why}", address.trim_end_matches('@'))));
         *slot = Some((result.clone(), Instant::now()));
         result
     }

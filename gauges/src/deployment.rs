@@ -114,11 +114,28 @@ impl PolicySignature {
 #[serde(deny_unknown_fields)]
 pub struct Inventory {
     pub folder: Name,
-    /// The digest of what each thing was, by its kind and name, as in `gauge web-down`.
-    pub things: BTreeMap<String, Digest>,
+    /// By their kinds and names, as in `gauge web-down`.
+    pub things: BTreeMap<String, Holding>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Holding {
+    /// Of what the thing was when the folder last applied it.
+    pub digest: Digest,
+    /// When the folder first had it. Of two folders that have one thing, it belongs to the later.
+    pub since: Time,
 }
 
 impl Inventory {
+    /// How the name of a folder begins that is only known by where it is.
+    pub const UNNAMED: &str = "at-";
+
+    /// Which limit it counts against, if any. Unnamed folders have one of their own, so that they cannot keep others out.
+    pub fn pool(&self) -> Option<bool> {
+        (!self.things.is_empty()).then(|| self.folder.as_str().starts_with(Self::UNNAMED))
+    }
+
     pub fn key(&self) -> Name {
         reserved_name("folder", &self.folder)
     }

@@ -20,7 +20,7 @@ mod store;
 mod stream;
 
 pub use binder::{Alias, Binder};
-pub use deployment::{Deployment, Directive, Inventory, PolicySignature, PolicyVersion, Switch};
+pub use deployment::{Deployment, Directive, Holding, Inventory, PolicySignature, PolicyVersion, Switch};
 pub use gauge::{Gauge, GaugeSpec};
 pub use graph::{Audience, Crossing, Graph, NodeStatus, Placed, Row, Tap, Target, Task};
 pub use host::{Host, RunState};

@@ -6,7 +6,7 @@ use anyhow::Result;
 use wvm_fleet::Membership;
 use wvm_protocol::{Token, routes};
 use wvm_store::Write;
-use wvm_types::{Digest, Kind, Name, Span, Time, Trust, limits, to_json};
+use wvm_types::{Blob, Digest, Kind, Name, Span, Time, Trust, limits, to_json};
 use wvm_worklet::topics::{RecordChange, TopicRecord};
 
 use crate::{Basics, Env, Journal, Peers, QUESTION};
@@ -56,7 +56,7 @@ impl Tokens {
     }
 
     /// The bodies of a topic's records under a prefix.
-    fn read(&self, topic: &str, prefix: &str) -> Result<Vec<wvm_types::Blob>> {
+    fn read(&self, topic: &str, prefix: &str) -> Result<Vec<Blob>> {
         let records = self.journal.read(|journal| journal.live_records(topic, prefix, self.env.now()))?;
         Ok(records.into_iter().map(|(_, _, body)| body).collect())
     }
@@ -102,9 +102,13 @@ impl Tokens {
         let mut token = self.get(id)?;
         let this_use = format!("{id} {host} {key}");
         let is_repeat = !self.read(USES, &this_use)?.is_empty();
-        let is_reserved = !self.read(RESERVED, &format!("{host} "))?.is_empty();
         let is_revoked = |kind, name| self.trust.revocations.latest(kind, name).is_some_and(|at| at >= token.issued);
         let member = self.members.get(host);
+        let members_key = member.as_ref().map(|member| Digest::of(member.identity.key.as_bytes()));
+        let is_anothers = |reserved: &Blob| [key].iter().chain(&members_key).all(|it| it.as_bytes() != &reserved[..]);
+        let is_reserved = self.read(RESERVED, &format!("{host} "))?.iter().any(is_anothers);
+        let is_as_it_joined =
+            member.as_ref().is_none_or(|it| members_key == Some(key) && it.identity.labels == token.labels);
         let why = match member {
             _ if token.withdrawn => "has been withdrawn".into(),
             _ if is_revoked(Kind::Operator, &token.by) => format!("was issued by {}, who has been revoked", token.by),
@@ -112,7 +116,7 @@ impl Tokens {
                 format!("is for the names `{}`, and not for {host}: give --name", token.names)
             }
             _ if is_revoked(Kind::Host, host) => format!("cannot enrol {host}, which has been revoked since"),
-            _ if is_repeat => return Ok(()),
+            _ if is_repeat && is_as_it_joined && !is_reserved => return Ok(()),
             _ if token.used >= token.uses => format!("is spent: it has enrolled {} hosts", token.uses),
             Some(member) if member.alive || answers => {
                 format!("cannot enrol {host}, since a live member has that name")
@@ -120,12 +124,13 @@ impl Tokens {
             Some(member) if member.identity.labels != token.labels => {
                 format!("cannot take the place of {host}, which has other labels")
             }
-            None if is_reserved => {
+            _ if is_reserved => {
                 format!("cannot enrol {host}, since another machine has just joined under that name")
             }
             _ => {
                 token.used += 1;
-                let reserve = put(RESERVED, format!("{host} "), Vec::new(), self.env.now() + TIME_TO_START);
+                let reserve =
+                    put(RESERVED, format!("{host} "), key.as_bytes().to_vec(), self.env.now() + TIME_TO_START);
                 self.journal
                     .commit(vec![Self::save(&token), put(USES, this_use, Vec::new(), token.expires), reserve])
                     .await?;

@@ -38,7 +38,7 @@ fn a_call_prints_whole_answers_by_host_and_folds_those_that_are_alike() {
     call(&["role=web"]).code(1).says("web-1  unreachable");
     let with = json!({"text": "${ 1 + 1 } $${ x"}).to_string();
     let append = ["call", "files.append:data/log", "--on", "role=web", "--limit", "1", "--with", &with];
-    fleet.wvm(&[&append[..], &["--dry-run"]].concat()).code(0).says("changed nothing");
+    fleet.wvm(&[&append[..], &["--dry-run"]].concat()).code(0).says("would change: files.append:data/log");
     fleet.wvm(&append).code(0).says("1 ok, 0 failed, of 3 that match");
     assert_eq!(["web-2", "web-3"].map(|host| fleet.read(&format!("{host}/data/log"))), ["${ 1 + 1 } $${ x", ""]);
     fleet.wvm(&["audit"]).code(0).says("files.append:data/log");

@@ -73,6 +73,8 @@ fn pruning_removes_only_what_that_folder_applied() {
         fleet.write(&file("theirs/fleet", name), &gauge(name));
     }
     fleet.wvm(&["apply", "theirs/fleet", "--prune"]).code(0).says("0 removed");
+    fleet.write(&file("ours/fleet", "kept"), &gauge("kept").replace("'*'", "'a'"));
+    fleet.wvm(&["apply", "ours/fleet"]).code(0).says("1 changed");
     fleet.write(&file("hand", "replaced"), &gauge("replaced").replace("'*'", "'a'"));
     fleet.wvm(&["apply", &file("hand", "replaced")]).code(0);
 
@@ -87,6 +89,11 @@ fn pruning_removes_only_what_that_folder_applied() {
     fs::remove_file(fleet.path(&file("theirs/fleet", "moved"))).unwrap();
     fleet.wvm(&["apply", "theirs/fleet", "--prune"]).code(0).says("1 removed");
     assert_eq!(names(&fleet), ["kept", "other", "replaced"]);
+
+    fs::remove_file(fleet.path(&file("checkout/fleet", "kept"))).unwrap();
+    for removed in ["1 removed", "0 removed"] {
+        fleet.wvm(&["apply", "checkout/fleet", "--prune"]).code(0).says(removed);
+    }
 }
 
 #[test]

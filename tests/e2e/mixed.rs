@@ -2,16 +2,21 @@
 //!
 //! `WVM_RELEASED=PATH cargo test --test e2e -- --ignored mixed`, with the path of a released `wvm`.
 
+use std::process::Command;
+
 use serde_json::json;
 
-use crate::harness::*;
+use crate::{harness::*, modules::new_module};
 
-#[test]
-#[ignore = "it needs a released build"]
-fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
+/// The hosts `new` and `old`, and the wrapper that starts a host as the released daemon.
+fn start_both() -> (TestFleet, String) {
     let released = std::env::var("WVM_RELEASED").expect("set WVM_RELEASED to the path of a released wvm");
     let mut fleet = TestFleet::empty();
-    fleet.add("new", "fleet=test", "");
+    fleet.add(
+        "new",
+        "fleet=test",
+        "[policy]\nsigners = 'role:dev'\nallow = ['exec.run:*']\nprograms = ['/bin/echo']\n",
+    );
     fleet.add("old", "fleet=test", "");
     fleet.start("new");
     // The wrapper is given this build's path first, and drops it.
@@ -23,7 +28,36 @@ fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
             .iter()
             .all(|via| fleet.wvm(&["hosts", "--json", "--via", via]).stdout.matches("\"alive\": true").count() == 2)
     });
+    (fleet, as_released)
+}
 
+#[test]
+#[ignore = "it needs a released build"]
+fn a_released_daemon_gives_modules_and_is_not_troubled_by_a_folder_or_a_host_that_dials_out() {
+    let (mut fleet, _) = start_both();
+    fleet.add("edge", "fleet=test", "");
+    fleet.fleet.make_dial_out(2).unwrap();
+    fleet.fleet.spawn(2, Command::new(WVM), Some(&fleet.path("lifeline"))).unwrap();
+    wait_for("a relay", || fleet.member("edge")["address"] == format!("edge@{}", fleet.host("new").address));
+
+    fleet.write("git/policy.toml", "name = 'p'\non = '*'\nadapters.exec.commands.say.argv = ['/bin/echo', 'hello']");
+    fleet.write("git/gauge.toml", "name = 'g'\non = '*'\n[[rule]]\nid = 'r'\nfrom = 'alerts'\nemit = 'e'");
+    fleet.wvm(&["apply", "git", "--via", "old"]).code(2).says("runs wvm 0.1");
+    fleet.wvm(&["apply", "git"]).code(0).says("2 added").says("old did not say");
+    fleet.wvm(&["call", "exec.run:say", "--on", "new"]).code(0).says("hello");
+    fleet.wvm(&["call", "host.facts", "--on", "*"]).code(0).says("3 ok");
+
+    new_module(&fleet, 1);
+    let run = fleet.run("[[step]]\nid = 's'\non = 'new'\nrun = '#echo'", &["--via", "old"]);
+    assert_eq!(run["status"], "succeeded");
+    assert!(!fleet.wvm(&["hosts", "--via", "old"]).code(0).stdout.contains("edge"));
+    assert!(!fleet.log("old").contains("member is down") && !fleet.log("new").contains("member is down"));
+}
+
+#[test]
+#[ignore = "it needs a released build"]
+fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
+    let (mut fleet, as_released) = start_both();
     for via in ["new", "old"] {
         let tour = [undoable("one", "old"), undoable("two", "new"), note("all", "*") + "visit = 'all'\n"].concat();
         assert_eq!(fleet.run(&tour, &["--via", via])["status"], "succeeded");

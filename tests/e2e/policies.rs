@@ -44,7 +44,7 @@ fn a_host_takes_a_policy_only_from_its_signers_and_within_its_bounds_and_audits_
             (format!("adapters.files.roots.data = '{own}/other'"), "policy say"),
         ] {
             write_policy(&fleet, &policy);
-            sam(&["apply", "fleet"]).code(1).says("policy say is not followed on a").says(why);
+            sam(&["apply", "fleet"]).code(1).says("policy say stays as it was on a").says(why);
             kim(&CALL).code(0).says("one");
         }
         fleet.wvm(&["doctor"]).code(1).says("policy say is not in force");
@@ -92,4 +92,27 @@ fn a_quorum_is_needed_for_each_version_and_for_a_withdrawal_and_a_revoked_signer
     lee(&apply).code(0);
     fleet.wvm(&["revoke", "lee", "--operator"]).code(0);
     fleet.wvm(&CALL).code(1);
+}
+
+#[test]
+fn both_signers_count_although_the_host_was_away_when_they_signed() {
+    let mut fleet = TestFleet::of(&["hub"], "");
+    fleet.add("a", "role=web", &format!("{DELEGATION}quorum = 2\n"));
+    for name in ["sam", "lee"] {
+        drop(person(&fleet, name, "platform"));
+    }
+    let apply = |fleet: &TestFleet| {
+        for name in ["sam", "lee"] {
+            wvm(fleet.command(&["apply", "fleet", "--prune"]).env("WVM_HOME", fleet.path(name))).code(0);
+        }
+    };
+    fleet.write("fleet/policy.toml", &format!("name = 'say'\non = 'role=web'\n{}", says("one")));
+    apply(&fleet);
+    fleet.start("a");
+    wait_for("the policy", || fleet.wvm(&CALL).status == Some(0));
+    fleet.kill("a");
+    std::fs::remove_file(fleet.path("fleet/policy.toml")).unwrap();
+    apply(&fleet);
+    fleet.start("a");
+    wait_for("its withdrawal", || fleet.wvm(&CALL).stdout.contains("has no `say`"));
 }

@@ -39,6 +39,9 @@ impl FromStr for Selector {
         if text.trim() == "*" {
             return Ok(Self::Labels(Vec::new()));
         }
+        if !text.contains('=') && text.contains(['*', ',']) {
+            return Err("write one host's name, labels such as `role=web,zone=a`, or `*` alone for all hosts".into());
+        }
         if !text.contains('=') {
             return Name::of_host(text.trim()).map(Self::Host);
         }

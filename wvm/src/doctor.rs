@@ -16,7 +16,7 @@ use wvm_types::{
 
 use crate::{
     config::HostFile,
-    operator::{Operator, Trouble, call_over},
+    operator::{Operator, Trouble, call_over, without_advice},
 };
 
 /// Renewal has then been failing for months.
@@ -146,7 +146,7 @@ impl Findings {
                     &host.name,
                     why.to_string().replace("no host could take the request", "it does not answer"),
                     match host.dial_out {
-                        true => "start its daemon and mend its link; if it is gone for good, `wvm revoke` it",
+                        true => "start its daemon, or read in its log why it has no relay; if it is gone for good, `wvm revoke` it",
                         false => "start its daemon and open its port; if it is gone for good, `wvm revoke` it",
                     },
                 ),
@@ -337,7 +337,7 @@ impl Findings {
     }
 
     fn probe(&mut self, about: &str, host: &Name, id: &Name, probe: &ProbeStatus) {
-        if let Some(why) = probe.unknown.as_ref().and_then(|why| why.lines().next()) {
+        if let Some(why) = probe.unknown.as_deref().map(without_advice) {
             self.add(about, format!("probe {id} cannot run on {host}: {why}"), "`wvm probes` has the whole reason");
         }
         if probe.switched_off {

@@ -131,11 +131,18 @@ fn name_for(invited: &Identity, given: Option<Name>, known: Option<Name>) -> Res
 /// Refuses a token and flags that say otherwise than a host's file, which is kept.
 fn check_file(file: &HostFile, site: &Site, name: &Name, labels: &Labels) -> Result<()> {
     let shown = site.config.display();
-    let agrees = site.listen.is_none_or(|listen| listen == file.listen())
-        && site.advertise.as_ref().is_none_or(|address| *address == file.address())
-        && (file.dial_out || !site.dial_out)
-        && (site.state_dir.is_none() || site.state_dir()? == file.state_dir);
-    ensure!(agrees, "{shown} exists and is kept, and the flags say otherwise: change the file, or leave them out");
+    let disagreements = [
+        (site.listen.is_some_and(|listen| listen != file.listen()), "listen"),
+        (site.advertise.as_ref().is_some_and(|address| *address != file.address()), "advertise"),
+        (site.dial_out && !file.dial_out, "dial_out"),
+        (site.state_dir.is_some() && site.state_dir()? != file.state_dir, "state_dir"),
+    ];
+    if let Some((_, key)) = disagreements.iter().find(|(disagrees, _)| *disagrees) {
+        let flag = key.replace('_', "-");
+        bail!(
+            "{shown} exists and is kept, and --{flag} says otherwise: set `{key}` in that file, and leave the flag out"
+        );
+    }
     ensure!(
         file.is_nameless || file.name.as_ref() == Some(name),
         "{shown} is the file of {}, and the token is for {name}",

@@ -79,9 +79,10 @@ impl Deployments {
         // The gauge is forgotten with this commit, so no host could notice its end later.
         let notes = || self.inbox.write(void.iter().filter(|it| is_first_hand && it.gauge.is_some()).map(stopped));
         retry_forever(|| self.journal.commit(removals().chain([wake()]).chain(notes()).collect())).await;
+        let reconciled = if is_revocation { self.graph.reconcile().await } else { Ok(()) };
         if void.iter().any(|it| it.deployment.policy.is_some()) {
             self.reconfigurer.ask(Reconfiguration::Policies).await.map_err(anyhow::Error::msg)?;
         }
-        if is_revocation { self.graph.reconcile().await } else { Ok(()) }
+        reconciled
     }
 }

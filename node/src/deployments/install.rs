@@ -6,6 +6,7 @@ use anyhow::Result;
 use futures_util::future::BoxFuture;
 use serde_json::value::{RawValue, to_raw_value};
 use tracing::{error, info, warn};
+use wvm_gauges::Inventory;
 use wvm_protocol::{
     Applied,
     peer::{self, Replica, Versions},
@@ -101,7 +102,7 @@ impl Deployments {
                 it.deployment.schema.is_some(),
                 it.deployment.directive.is_some(),
                 it.deployment.policy.is_some(),
-                it.deployment.inventory.is_some(),
+                it.deployment.inventory.as_ref().and_then(Inventory::pool),
                 it.deployment.switch.as_ref().map(|it| it.until.is_some()),
             )
         };
@@ -133,7 +134,7 @@ impl Deployments {
             _ if new.deployment.schema.is_some() => ("schema", limits::SCHEMAS),
             _ if new.deployment.directive.is_some() => ("decree", limits::DIRECTIVES),
             _ if new.deployment.policy.is_some() => ("policy", limits::POLICY_SIGNATURES),
-            _ if new.deployment.inventory.is_some() => ("folder", limits::FOLDERS),
+            _ if new.deployment.inventory.as_ref().and_then(Inventory::pool).is_some() => ("folder", limits::FOLDERS),
             _ => ("removal", usize::MAX),
         };
         if others >= limit {

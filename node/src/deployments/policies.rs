@@ -17,11 +17,12 @@ use super::Deployments;
 
 const TOPIC: &str = "policies";
 
-/// The latest version of a policy that has been in force on this host, which never goes back to an earlier one.
-#[derive(Serialize, Deserialize)]
+/// The latest version of a policy that this host has followed, which never goes back to an earlier one.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub struct LatestPolicy {
     pub version: PolicyInForce,
-    is_in_force: bool,
+    /// Its text, for as long as it is in force.
+    pub file: Option<Value>,
 }
 
 impl Deployments {
@@ -43,21 +44,28 @@ impl Deployments {
     }
 
     /// Puts each change of what is in force in the audit log. It is committed before the change takes effect.
-    pub async fn record_policies(&self, statuses: Vec<PolicyStatus>) -> Result<()> {
-        let mut before = self.latest_policies()?;
-        before.retain(|_, latest| latest.is_in_force);
+    pub async fn record_policies(
+        &self,
+        statuses: Vec<PolicyStatus>,
+        latest: BTreeMap<Name, LatestPolicy>,
+    ) -> Result<()> {
+        let before = self.latest_policies()?;
         let mut writes = Vec::new();
-        for status in &statuses {
-            if let Some(version) = &status.in_force
-                && before.remove(&status.name).is_none_or(|latest| latest.version.digest != version.digest)
-            {
-                writes.extend(
-                    self.record_policy(&status.name, LatestPolicy { version: version.clone(), is_in_force: true })?,
-                );
+        for (name, latest) in latest.iter().filter(|(name, latest)| before.get(*name) != Some(latest)) {
+            let earlier = before.get(name);
+            if earlier.and_then(|it| it.file.as_ref()) != latest.file.as_ref() {
+                let begun = vec![self.audit_entry(name, latest, earlier)?];
+                writes.push(Write::Audit {
+                    custody: TOPIC.into(),
+                    notes: AuditNotes { begun, outcome: Some(Outcome::Ok) },
+                });
             }
-        }
-        for (name, latest) in before {
-            writes.extend(self.record_policy(&name, LatestPolicy { is_in_force: false, ..latest })?);
+            writes.push(Write::ChangeRecords(RecordChange::Put(TopicRecord {
+                topic: TOPIC.into(),
+                key: name.to_string(),
+                body: to_json(latest),
+                keep_until: Time::from_millis(i64::MAX),
+            })));
         }
         if !writes.is_empty() {
             self.journal.commit(writes).await?;
@@ -72,21 +80,13 @@ impl Deployments {
         Ok(())
     }
 
-    fn record_policy(&self, name: &Name, latest: LatestPolicy) -> Result<[Write; 2]> {
-        let signatures = self.policy_signatures();
-        let versions = || {
-            let of_policy = signatures.iter().filter(|(policy, _)| policy.name == *name);
-            of_policy.flat_map(|(policy, signer)| policy.versions.iter().map(move |version| (version, &signer.name)))
-        };
-        let PolicyInForce { digest, signers, at } = &latest.version;
-        let (operation, file, signer) = if latest.is_in_force {
-            let file = versions().find(|(version, _)| version.digest() == *digest).and_then(|it| it.0.file.clone());
-            ("apply", file.unwrap_or_default(), signers.first())
-        } else {
-            let later = versions().filter(|(version, _)| version.at > *at && version.digest() != *digest);
-            ("withdraw", Value::Null, later.max_by_key(|(version, _)| version.at).map(|(_, signer)| signer))
-        };
-        let entry = AuditEntry {
+    fn audit_entry(&self, name: &Name, latest: &LatestPolicy, earlier: Option<&LatestPolicy>) -> Result<AuditEntry> {
+        let LatestPolicy { version: PolicyInForce { digest, signers, .. }, file } = latest;
+        // With no later version, it is the host's own file or a revocation that has ended it.
+        let is_signed = file.is_some() || earlier.is_none_or(|earlier| earlier.version.digest != *digest);
+        let signers = if is_signed { &signers[..] } else { &[] };
+        let operation = if file.is_some() { "apply" } else { "withdraw" };
+        Ok(AuditEntry {
             id: String::new(),
             at: self.env.now(),
             host: self.name.clone(),
@@ -96,18 +96,9 @@ impl Deployments {
             worklet: name.clone(),
             step: "(policy)".into(),
             undo: false,
-            // With no later version, it is the host's own file or a revocation that has ended it.
-            signer: signer.unwrap_or(&self.name).clone(),
+            signer: signers.first().unwrap_or(&self.name).clone(),
             rule: None,
             outcome: None,
-        };
-        let record = TopicRecord {
-            topic: TOPIC.into(),
-            key: name.to_string(),
-            body: to_json(&latest),
-            keep_until: Time::from_millis(i64::MAX),
-        };
-        let notes = AuditNotes { begun: vec![entry], outcome: Some(Outcome::Ok) };
-        Ok([Write::Audit { custody: TOPIC.into(), notes }, Write::ChangeRecords(RecordChange::Put(record))])
+        })
     }
 }

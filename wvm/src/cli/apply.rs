@@ -12,7 +12,8 @@ use clap::Args;
 use serde::Serialize;
 use serde_json::{Value, json};
 use wvm_author::{GAUGE_FILE, GaugeFiles, Own};
-use wvm_protocol::{Applied, GrantQuestion, HostGrants, routes};
+use wvm_fleet::clock;
+use wvm_protocol::{Applied, ByHost, GrantQuestion, HostGrants, routes};
 use wvm_types::{
     Name, Selector,
     text::{clip, join, printable, some_of},
@@ -21,8 +22,9 @@ use wvm_types::{
 use super::{Exit, Remote, gauges::warn_pending, paint};
 use crate::{
     file_kind::FileKind,
-    folder::{Action, Change, Comparison, FOLDER_FILE, Folder, Kind},
+    folder::{Action, Change, Comparison, FOLDER_FILE, Folder, Kind, Options},
     operator::{AppliedDocument, Denials, Operator, Trouble},
+    policy::POLICY_FILE,
 };
 
 const FIRST_SAMPLES: Duration = Duration::from_secs(3);
@@ -51,19 +53,26 @@ struct Refused {
 
 impl Apply {
     pub(super) async fn main(self) -> Result<Exit> {
+        let has = |file: &str| self.path.join(file).exists();
         let is_one_gauge = match self.path.is_dir() {
-            true => self.path.join(GAUGE_FILE).exists() && !self.path.join(FOLDER_FILE).exists(),
-            false => !matches!(FileKind::of(&self.path)?, Some(FileKind::Policy | FileKind::Schema)),
+            true => has(GAUGE_FILE) && !has(FOLDER_FILE) && !has(POLICY_FILE),
+            false => match FileKind::of(&self.path)? {
+                Some(FileKind::Worklet) => {
+                    bail!("{} is a worklet: `wvm run` it, or apply a gauge that dispatches it", self.path.display())
+                }
+                Some(FileKind::Host) => {
+                    bail!("{} is a host's file: put it on that host, and reload", self.path.display())
+                }
+                kind => !matches!(kind, Some(FileKind::Policy | FileKind::Schema)),
+            },
         };
         ensure!(!self.prune || self.path.is_dir(), "--prune is for a folder, and {} is a file", self.path.display());
-        if !is_one_gauge || self.prune {
-            return Box::pin(self.apply_folder(Folder::load(&self.path)?)).await;
-        }
-        match self.dry_run {
-            true if self.path.is_dir() => Box::pin(self.apply_folder(Folder::load(&self.path.join(GAUGE_FILE))?)).await,
-            true => Box::pin(self.apply_folder(Folder::load(&self.path)?)).await,
-            false => Box::pin(self.apply_gauge()).await,
-        }
+        let path = match is_one_gauge && !self.prune {
+            true if !self.dry_run => return Box::pin(self.apply_gauge()).await,
+            true if self.path.is_dir() => self.path.join(GAUGE_FILE),
+            _ => self.path.clone(),
+        };
+        Box::pin(self.apply_folder(Folder::load(&path, Own::Build)?)).await
     }
 
     /// A gauge that is named by itself is signed again even if it is the same.
@@ -102,7 +111,7 @@ impl Apply {
         ensure!(self.prune || !folder.is_empty(), "{shown} has no gauge, schema or policy to apply");
         if self.prune && !folder.is_named {
             paint::warn(format_args!(
-                "{shown} is known by its path, so nothing that another checkout applied is removed: give it a `name` in {FOLDER_FILE}"
+                "{shown} is known by its path on this machine, so only what was applied from there is removed: give it a `name` in {FOLDER_FILE}"
             ));
         }
         let operator = self.remote.operator().await?;
@@ -112,30 +121,37 @@ impl Apply {
             }
             documents => documents?,
         };
+        let members = operator.call(routes::HOSTS).await?.hosts;
+        for (id, on) in folder.selectors().filter(|(_, on)| members.iter().all(|it| !on.fits(&it.name, &it.labels))) {
+            paint::warn(format_args!("{id} is for `{on}`, which no host matches"));
+        }
         let has_policies = documents.iter().any(|document| document.deployment.policy.is_some());
-        let mut hosts = if has_policies { ask_about_policies(&operator).await? } else { Vec::new() };
-        let Comparison { mut changes, inventory, gauges } = folder.compare(&operator, documents, &hosts, self.prune)?;
-        let changes_a_policy = changes.iter().any(|it| it.id.kind == Kind::Policy && it.document.is_some());
+        let nobody = ByHost { hosts: Vec::new(), unreachable: Vec::new() };
+        let mut answers = if has_policies { ask_about_policies(&operator).await? } else { nobody };
+        let options = Options { prunes: self.prune, is_dry: self.dry_run };
+        let mut comparison = folder.compare(operator.signer(), documents, &answers, options)?;
+        let changes_a_policy = comparison.changes.iter().any(|it| it.id.kind == Kind::Policy && it.document.is_some());
         if !self.dry_run {
-            make(&operator, &mut changes).await?;
-            if let Some(inventory) = &inventory {
-                operator
-                    .call(routes::APPLY.json(inventory))
-                    .await
-                    .context("cannot note what the folder has applied")?;
-            }
+            // What has been applied is noted even if the rest was refused.
+            let made = make(&operator, &mut comparison.changes).await;
+            let noted = note_inventory(&operator, &folder, &comparison).await;
+            made.and(noted)?;
             if changes_a_policy {
-                hosts = ask_about_policies(&operator).await?;
+                answers = ask_about_policies(&operator).await?;
             }
         }
+        if !answers.unreachable.is_empty() {
+            paint::warn(format_args!(
+                "{} did not say which policies are in force there",
+                some_of(&answers.unreachable)
+            ));
+        }
+        let Comparison { changes, gauges, .. } = comparison;
 
         // What the hosts say now does not tell what they would say with other policies.
         let (found, refused) = match self.dry_run && changes_a_policy {
             true => (Denials::default(), Vec::new()),
-            false => {
-                let members = operator.call(routes::HOSTS).await?.hosts;
-                (operator.denials_of_gauges(&gauges, &members).await?, refused_policies(&changes, &hosts))
-            }
+            false => (operator.denials_of_gauges(&gauges, &members).await?, refused_policies(&changes, &answers.hosts)),
         };
         let drift = changes.iter().any(|change| change.document.is_some());
         let whole = json!({
@@ -146,7 +162,7 @@ impl Apply {
             changes.iter().for_each(print_change);
             println!("{}", summary(&changes, self.dry_run));
             for Refused { policy, hosts, why } in &refused {
-                let problem = printable(&format!("policy {policy} is not followed on {}: {why}", some_of(hosts)));
+                let problem = printable(&format!("policy {policy} stays as it was on {}: {why}", some_of(hosts)));
                 eprintln!("{} {problem}", paint::verdict(false, "problem:"));
             }
             paint::warn_denials(&found);
@@ -155,13 +171,22 @@ impl Apply {
     }
 }
 
-async fn ask_about_policies(operator: &Operator) -> Result<Vec<HostGrants>> {
+async fn ask_about_policies(operator: &Operator) -> Result<ByHost<HostGrants>, Trouble> {
     let question = GrantQuestion { on: Selector::Labels(Vec::new()), operator: None, needs: Vec::new() };
-    let answers = operator.call(routes::GRANTS.json(&question)).await?;
-    if !answers.unreachable.is_empty() {
-        paint::warn(format_args!("{} did not say which policies are in force there", some_of(&answers.unreachable)));
+    operator.call(routes::GRANTS.json(&question)).await
+}
+
+async fn note_inventory(operator: &Operator, folder: &Folder, comparison: &Comparison) -> Result<()> {
+    let Some(inventory) = comparison.inventory() else { return Ok(()) };
+    match operator.publish(routes::APPLY, &inventory.issue(clock::now())).await {
+        Err(Trouble::Refused(_, why)) if !folder.is_named => {
+            paint::warn(format_args!(
+                "--prune will not know of this folder until it has a `name` in {FOLDER_FILE}: {why}"
+            ));
+            Ok(())
+        }
+        noted => noted.map(drop).context("cannot note what the folder has applied"),
     }
-    Ok(answers.hosts)
 }
 
 fn refused_policies(changes: &[Change], hosts: &[HostGrants]) -> Vec<Refused> {
@@ -191,6 +216,7 @@ async fn make(operator: &Operator, changes: &mut [Change]) -> Result<()> {
                 _ => format!("cannot apply {}, after applying {}", change.id, some_of(&made)),
             })?;
         change.pending = applied.pending;
+        change.is_made = true;
         made.push(change.id.clone());
     }
     let late = BTreeSet::from_iter(changes.iter().flat_map(|change| change.pending.keys()));
@@ -209,9 +235,14 @@ fn print_change(change: &Change) {
     match change.action {
         Action::Add => println!("{}", paint::verdict(true, format_args!("+ {id}"))),
         Action::Change => println!("{}", paint::caution(format_args!("~ {id}"))),
-        Action::Sign => println!("{}  the same, with a new signature", paint::caution(format_args!("~ {id}"))),
+        Action::Sign => {
+            println!("{}  is the same, and takes another signature", paint::caution(format_args!("~ {id}")))
+        }
         Action::Remove => println!("{}", paint::verdict(false, format_args!("- {id}"))),
         Action::Orphaned => println!("? {id}  is no longer in the folder: --prune removes it"),
+        Action::Lingering => {
+            println!("? {id}  has been withdrawn, and is in force until more signers apply with --prune")
+        }
         Action::Unchanged => {}
     }
     let show = |value: &Option<Value>| value.as_ref().map_or("(none)".into(), |value| clip(&value.to_string(), 300));

@@ -94,12 +94,16 @@ struct Checked {
 }
 
 impl Check {
-    pub(super) fn main(self) -> Result<Exit> {
+    pub(super) fn main(mut self) -> Result<Exit> {
+        if self.path.ends_with(folder::FOLDER_FILE) {
+            self.path = files::folder_of(&self.path).to_owned();
+        }
         let mut paths = vec![self.path.clone()];
         if self.path.is_dir() {
             paths =
                 FileKind::USUAL_NAMES.iter().map(|(name, _)| self.path.join(name)).filter(|it| it.exists()).collect();
             if paths.is_empty() || self.path.join(folder::FOLDER_FILE).exists() {
+                folder::Folder::load(&self.path, Own::Skip)?;
                 let found = folder::find_files(&self.path)?.into_iter();
                 paths = found
                     .filter(|(_, kind)| kind.is_some_and(|it| it != FileKind::Host))

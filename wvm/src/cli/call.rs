@@ -29,7 +29,7 @@ pub struct Call {
     /// The arguments, as a JSON object
     #[arg(long, value_name = "JSON", value_parser = parse_arguments)]
     with: Option<Object>,
-    /// Only this many of the hosts: those that are up, in the order of their names
+    /// Only this many of the hosts: those that are up come first, in the order of their names
     #[arg(long, value_name = "COUNT")]
     limit: Option<NonZeroUsize>,
     /// Report a change without making it

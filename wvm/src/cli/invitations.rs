@@ -137,7 +137,9 @@ impl Tokens {
                     }
                 })?;
             let token = operator.call_at(issuer, routes::WITHDRAW_TOKEN.at(&id)).await?;
-            return self.remote.output.show(&token, |_| println!("Withdrew token {id}, after {} uses.", token.used));
+            return self.remote.output.show(&token, |_| {
+                println!("Withdrew token {id}, which had enrolled {} of {}.", token.used, token.uses)
+            });
         }
         let tokens = Vec::from_iter(tokens.iter().map(|(token, _)| token));
         self.remote.output.show(&json!({"tokens": tokens, "unreachable": unreachable}), |_| {

@@ -3,7 +3,7 @@
 use anstream::println;
 use serde_json::Value;
 use wvm_types::text::{join, printable};
-use wvm_worklet::Record;
+use wvm_worklet::{CallResult, Record};
 
 use super::paint;
 
@@ -41,6 +41,8 @@ fn describe(record: &Record) -> String {
         }
         other => parts.push(text_of(other)),
     }
+    let withheld = record.calls.iter().filter(|call| call.result == CallResult::Withheld);
+    parts.extend(withheld.map(|call| format!("would change: {}", call.capability)));
     parts.extend(record.notes.iter().map(|note| labelled("note", note)));
     parts.extend((!record.logs.is_empty()).then(|| labelled("log", &record.logs.join("\n"))));
     parts.join("\n")

@@ -1,6 +1,6 @@
 //! Makes new settings while the daemon runs: at a reload, when the policies change, and when the host is given new labels.
 
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Result, ensure};
 use tracing::{error, info};
@@ -17,6 +17,8 @@ use crate::{
     policy,
 };
 
+const TRY_AGAIN: Duration = Duration::from_secs(15);
+
 impl Daemon {
     /// The settings of this text and these credentials, with the policies that they allow. Any change of those is audited.
     pub async fn with_policies(&self, sources: Arc<HostSources>, credentials: Credentials) -> Result<Settings> {
@@ -24,7 +26,7 @@ impl Daemon {
         let (signed, before) = (deployments.policy_signatures(), deployments.latest_policies()?);
         let judged = policy::judge(&sources, &credentials.signer.identity, &signed, &before)?;
         let settings = Settings::new(judged.file, sources, credentials, Some(&self.settings()))?;
-        deployments.record_policies(judged.statuses).await?;
+        deployments.record_policies(judged.statuses, judged.latest).await?;
         Ok(settings)
     }
 
@@ -38,13 +40,27 @@ impl Daemon {
     }
 
     pub async fn keep_reconfiguring(self: Arc<Self>, mut requests: Reconfigurations) {
-        while let Some((change, answer)) = requests.recv().await {
+        let mut has_failed = false;
+        loop {
+            let (change, answer) = tokio::select! {
+                Some((change, answer)) = requests.recv() => (change, Some(answer)),
+                () = tokio::time::sleep(TRY_AGAIN), if has_failed => (Reconfiguration::Policies, None),
+                else => return,
+            };
+            let is_of_policies = matches!(change, Reconfiguration::Policies);
             let result = Box::pin(self.reconfigure(change)).await.map_err(|why| format!("{why:#}"));
             if let Err(why) = &result {
                 error!("the earlier settings stay, since new ones cannot be made: {why}");
             }
-            // Whoever asked may have gone.
-            let _ = answer.send(result);
+            // A policy that is withdrawn and still in force must not go unnoticed.
+            if is_of_policies && (has_failed || result.is_err()) {
+                self.telemetry.note_reload(result.as_ref().err().map(String::as_str));
+                has_failed = result.is_err();
+            }
+            if let Some(answer) = answer {
+                // Whoever asked may have gone.
+                let _ = answer.send(result);
+            }
         }
     }
 
@@ -55,12 +71,7 @@ impl Daemon {
             Reconfiguration::Policies => old.credentials.clone(),
             Reconfiguration::Certificate(certificate) => take_certificate(&old, &certificate)?,
         };
-        let settings = self.with_policies(old.sources.clone(), credentials).await;
-        // A policy that is withdrawn and still in force must not go unnoticed.
-        if let Err(why) = &settings {
-            self.telemetry.note_reload(Some(&format!("{why:#}")));
-        }
-        self.put_in_force(settings?).await
+        self.put_in_force(self.with_policies(old.sources.clone(), credentials).await?).await
     }
 }
 

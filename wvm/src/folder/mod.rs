@@ -2,6 +2,8 @@
 
 mod changes;
 mod differences;
+mod ownership;
+mod signatures;
 
 use std::{
     collections::BTreeMap,
@@ -12,10 +14,15 @@ use std::{
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use wvm_author::{BundleFiles, GaugeFiles, Own, Worklet, files};
-use wvm_types::{Digest, Name, Problems, limits};
+use wvm_gauges::Inventory;
+use wvm_types::{Digest, Name, Problems, Selector, limits};
 
-pub use self::changes::{Action, Change, Comparison, check_claims};
-use crate::{config::FRAGMENTS_DIR, file_kind::FileKind, policy::PolicyFile};
+pub use self::changes::{Action, Change, Comparison, Options, check_claims};
+use crate::{
+    config::{FRAGMENTS_DIR, machine_name},
+    file_kind::FileKind,
+    policy::PolicyFile,
+};
 
 /// It gives the folder a name, which stays the same in every checkout.
 pub const FOLDER_FILE: &str = "fleet.toml";
@@ -66,7 +73,7 @@ struct Thing {
 pub struct Folder {
     /// What its inventory is kept under. A lone file has none.
     pub name: Option<Name>,
-    /// Whether that is from its [`FOLDER_FILE`]. Otherwise it follows from the folder's path.
+    /// Whether that is from its [`FOLDER_FILE`]. Otherwise it follows from this machine's name and the folder's path.
     pub is_named: bool,
     things: BTreeMap<Id, Thing>,
     pub warnings: Vec<String>,
@@ -112,19 +119,21 @@ fn read_name(dir: &Path) -> Result<Name> {
 }
 
 impl Folder {
-    /// Reads, checks and builds all that is in a folder, or in one file.
-    pub fn load(path: &Path) -> Result<Self> {
+    /// Reads and checks all that is in a folder, or in one file.
+    pub fn load(path: &Path, own: Own) -> Result<Self> {
         let is_named = path.join(FOLDER_FILE).exists();
         let name = if is_named {
             Some(read_name(path)?)
         } else if path.is_dir() {
-            format!("at-{}", Digest::of(path.canonicalize()?.as_os_str().as_encoded_bytes()).short()).parse().ok()
+            let place = [machine_name().into(), path.canonicalize()?.into_os_string()];
+            let place = Digest::of_parts(&place.each_ref().map(|part| part.as_encoded_bytes()));
+            format!("{}{}", Inventory::UNNAMED, place.short()).parse().ok()
         } else {
             None
         };
         let mut folder = Self { name, is_named, things: BTreeMap::new(), warnings: Vec::new() };
         for (file, kind) in find_files(path)? {
-            folder.add(file, kind)?;
+            folder.add(file, kind, own)?;
         }
         Ok(folder)
     }
@@ -133,10 +142,19 @@ impl Folder {
         self.things.is_empty()
     }
 
-    fn add(&mut self, path: PathBuf, kind: Option<FileKind>) -> Result<()> {
+    /// The hosts that each gauge and policy is for.
+    pub fn selectors(&self) -> impl Iterator<Item = (&Id, &Selector)> {
+        self.things.iter().filter_map(|(id, thing)| match &thing.content {
+            Content::Schema(_) => None,
+            Content::Policy(file) => Some((id, &file.on)),
+            Content::Gauge(files) => Some((id, &files.gauge.on)),
+        })
+    }
+
+    fn add(&mut self, path: PathBuf, kind: Option<FileKind>, own: Own) -> Result<()> {
         let (kind, name, content) = match kind {
             Some(FileKind::Schema) => {
-                let files = BundleFiles::load(&path, Own::Build)?;
+                let files = BundleFiles::load(&path, own)?;
                 (Kind::Schema, files.bundle.listing.to_string(), Content::Schema(files))
             }
             Some(FileKind::Policy) => {
@@ -144,7 +162,7 @@ impl Folder {
                 (Kind::Policy, file.name.to_string(), Content::Policy(file))
             }
             Some(FileKind::Gauge) => {
-                let files = GaugeFiles::load(&path, Own::Build)?;
+                let files = GaugeFiles::load(&path, own)?;
                 self.warnings.extend(files.warnings());
                 (Kind::Gauge, files.gauge.name.to_string(), Content::Gauge(Box::new(files)))
             }

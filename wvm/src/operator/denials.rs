@@ -52,10 +52,15 @@ pub struct Denial {
     pub why: String,
 }
 
+/// The first line of a reason, less any advice that goes on in further lines.
+pub fn without_advice(why: &str) -> &str {
+    let line = why.lines().next().unwrap_or_default();
+    line.split_once(" To allow it").map_or(line, |(reason, _)| reason.trim_end_matches('.'))
+}
+
 impl Denial {
     pub fn describe(&self) -> String {
-        let why = self.why.split(". To allow it").next().unwrap_or_default();
-        format!("step {} would be denied on {}: {why}", self.step, some_of(&self.hosts))
+        format!("step {} would be denied on {}: {}", self.step, some_of(&self.hosts), without_advice(&self.why))
     }
 }
 

@@ -25,7 +25,7 @@ use wvm_types::{Kind, Name, Problems, Signer, Span, text::join, to_json};
 
 pub use self::{
     applied::AppliedDocument,
-    denials::{Denials, Route},
+    denials::{Denials, Route, without_advice},
     finding::parse_name_query,
     launching::{Launched, RerunChoices},
     orders::{Answer, Cancelling, Decided, OrderResult, Resolving},

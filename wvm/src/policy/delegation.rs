@@ -59,6 +59,10 @@ fn entries(table: &Value) -> impl Iterator<Item = (&String, &Value)> {
     table.as_object().into_iter().flatten()
 }
 
+fn grants(policy: &Value) -> impl Iterator<Item = &Value> {
+    policy["grant"].as_array().into_iter().flatten()
+}
+
 fn text(value: &Value) -> String {
     value.as_str().unwrap_or_default().to_owned()
 }
@@ -98,7 +102,11 @@ fn demands_of_key(table: &str, key: &str, value: &Value) -> Vec<Result<Demand, S
 
 /// All that a policy demands, each with its path in the file. What no policy may have is a mistake.
 pub(super) fn demands(policy: &Value) -> Demands {
-    let mut demands = Demands::new();
+    // Serde would also read a table that is written as a list of its values, in which nothing would be found here.
+    let adapters = [&policy["adapters"]].into_iter().chain(entries(&policy["adapters"]).map(|(_, tables)| tables));
+    let tables = adapters.map(|it| ("adapters", it)).chain(grants(policy).map(|it| ("grant", it)));
+    let lists = tables.filter(|(_, table)| !table.is_object() && !table.is_null());
+    let mut demands = Demands::from_iter(lists.map(|(path, _)| (path.into(), Err("write a table here".into()))));
     for (adapter, tables) in entries(&policy["adapters"]) {
         for (table, definitions) in entries(tables) {
             let (table, path) = (format!("{adapter}.{table}"), format!("adapters/{adapter}/{table}"));
@@ -107,7 +115,8 @@ pub(super) fn demands(policy: &Value) -> Demands {
                 continue;
             }
             for (name, definition) in entries(definitions) {
-                let short = (!definition.is_object()).then_some(("", definition));
+                let short =
+                    (!definition.is_object()).then_some((if definition.is_string() { "" } else { "[]" }, definition));
                 for (key, value) in entries(definition).map(|(key, value)| (key.as_str(), value)).chain(short) {
                     let secrets =
                         Secrets::named_in(&value.to_string()).into_iter().map(|name| Ok(Demand::Secret(name)));
@@ -117,7 +126,7 @@ pub(super) fn demands(policy: &Value) -> Demands {
             }
         }
     }
-    for (index, grant) in policy["grant"].as_array().into_iter().flatten().enumerate() {
+    for (index, grant) in grants(policy).enumerate() {
         let patterns = grant["allow"].as_array().into_iter().flatten();
         demands
             .extend(patterns.map(|pattern| (format!("grant/{index}/allow"), text(pattern).parse().map(Demand::Grant))));
@@ -242,6 +251,12 @@ mod tests {
         assert_eq!(check(within), Ok(()));
         for (policy, why) in [
             ("grant = [{ allow = ['*'] }]", "`allow`"),
+            ("grant = [['role:a', ['*']]]", "a table"),
+            ("adapters = [{ commands.a.argv = ['/bin/sh'] }]", "a table"),
+            ("adapters.exec = [{ a.argv = ['/bin/sh'] }]", "a table"),
+            ("adapters.exec.commands = [{ argv = ['/bin/sh'] }]", "only a host's own file"),
+            ("adapters.exec.commands.a = [['/bin/sh']]", "only a host's own file"),
+            ("adapters.process.matchers.a = ['x', 'y', '/etc/shadow']", "only a host's own file"),
             ("grant = [{ allow = ['service.restart:*'] }]", "`allow`"),
             ("grant = [{ allow = ['files.*:www'] }]", "`allow`"),
             ("adapters.exec.commands.a.argv = ['/bin/sh']", "`programs`"),

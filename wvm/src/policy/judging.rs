@@ -25,6 +25,8 @@ struct Signature<'a> {
 pub struct Judgement {
     pub file: HostFile,
     pub statuses: Vec<PolicyStatus>,
+    /// What the host is to remember of each policy that is or has been in force on it.
+    pub latest: BTreeMap<Name, LatestPolicy>,
 }
 
 struct Judge<'a> {
@@ -42,7 +44,8 @@ struct Judge<'a> {
 fn quorums<'a>(signatures: &[Signature<'a>], delegation: &Delegation) -> Vec<(PolicyInForce, &'a PolicyVersion)> {
     let mut by_digest = BTreeMap::<Digest, BTreeMap<&Name, &PolicyVersion>>::new();
     for Signature { version, signer, .. } in signatures.iter().filter(|it| delegation.admits(it.signer)) {
-        by_digest.entry(version.digest()).or_default().insert(&signer.name, version);
+        let known = by_digest.entry(version.digest()).or_default().entry(&signer.name).or_insert(version);
+        *known = std::cmp::max_by_key(*known, *version, |it| it.at);
     }
     let quorum = |(digest, signers): (Digest, BTreeMap<&Name, &'a PolicyVersion>)| {
         let mut signers = Vec::from_iter(signers);
@@ -101,30 +104,41 @@ impl Judge<'_> {
             signatures.iter().filter(|it| it.version.digest() == version.digest() && delegation.admits(it.signer));
         let fresh = alike.filter(|it| settled.is_none_or(|known| it.version.at > known.at));
         let names = join(fresh.map(|it| &it.signer.name), ", ");
-        Some(format!("it takes {} signers here, and so far has {names}", delegation.quorum()))
+        let what = if version.file.is_some() { "it" } else { "withdrawing it" };
+        Some(format!("{what} takes {} signers here, and so far has {names}", delegation.quorum()))
     }
 
-    fn judge(&mut self, name: &Name, signatures: &[Signature<'_>], before: Option<&PolicyInForce>) -> PolicyStatus {
+    fn judge(
+        &mut self,
+        name: &Name,
+        signatures: &[Signature<'_>],
+        before: Option<&PolicyInForce>,
+    ) -> (PolicyStatus, Option<LatestPolicy>) {
         let mut status = PolicyStatus { name: name.clone(), in_force: None, problem: None };
+        let mut latest = before.map(|version| LatestPolicy { version: version.clone(), file: None });
         let mut quorums = self.delegation.map(|delegation| quorums(signatures, delegation)).unwrap_or_default();
         quorums.retain(|(it, _)| before.is_none_or(|before| it.at > before.at || it.digest == before.digest));
         let settled = quorums.first().map(|(version, _)| version.clone());
-        for ((in_force, version), delegation) in quorums.into_iter().zip(self.delegation.into_iter().cycle()) {
-            let Some(file) = self.file_for_host(version) else { break };
+        for ((signed, version), delegation) in quorums.into_iter().zip(self.delegation.into_iter().cycle()) {
+            let Some(file) = self.file_for_host(version) else {
+                latest = latest.map(|_| LatestPolicy { version: signed, file: None });
+                break;
+            };
             match self.take(name, file, delegation) {
                 Ok(()) => {
-                    status.in_force = Some(in_force);
+                    status.in_force = Some(signed.clone());
+                    latest = Some(LatestPolicy { version: signed, file: Some(file.clone()) });
                     break;
                 }
                 Err(why) => drop(status.problem.get_or_insert(why)),
             }
         }
         status.problem = self.shortfall(signatures, settled.as_ref(), status.in_force.is_some()).or(status.problem);
-        status
+        (status, latest)
     }
 }
 
-/// `before` has the latest version of each policy that has been in force on the host.
+/// `before` is the [`Judgement::latest`] of the last time.
 pub fn judge(
     sources: &HostSources,
     host: &Identity,
@@ -132,11 +146,19 @@ pub fn judge(
     before: &BTreeMap<Name, LatestPolicy>,
 ) -> Result<Judgement> {
     let own = sources.load(&[])?;
+    let in_force = before.iter().filter(|(_, latest)| latest.file.is_some());
+    let in_force =
+        BTreeMap::from_iter(in_force.map(|(name, it)| {
+            (name, (&it.version.signers, PolicyVersion { at: it.version.at, file: it.file.clone() }))
+        }));
     let mut by_name = BTreeMap::<&Name, Vec<Signature<'_>>>::new();
     for (policy, signer) in signed {
         let signatures = policy.versions.iter().enumerate();
         let signatures = signatures.map(|(index, version)| Signature { version, signer, is_latest: index == 0 });
-        by_name.entry(&policy.name).or_default().extend(signatures);
+        // A signer who drops a version from their document does not take it out of force, or one could do that alone.
+        let remembered = in_force.get(&policy.name).filter(|(signers, _)| signers.contains(&signer.name));
+        let remembered = remembered.map(|(_, version)| Signature { version, signer, is_latest: false });
+        by_name.entry(&policy.name).or_default().extend(signatures.chain(remembered));
     }
     // Of two policies that disagree, the one that was in force first stays.
     let mut policies = Vec::from_iter(by_name);
@@ -144,8 +166,49 @@ pub fn judge(
 
     let private = [own.private_paths(sources.base()), sources.own_paths().into()].concat();
     let mut judge = Judge { host, sources, delegation: own.policy.as_ref(), private, taken: Vec::new() };
-    let judged = policies.iter().map(|(name, its)| judge.judge(name, its, before.get(*name).map(|it| &it.version)));
-    let mut statuses = Vec::from_iter(judged.filter(|status| status.in_force.is_some() || status.problem.is_some()));
+    let ended = |(name, it): (&Name, &LatestPolicy)| (name.clone(), LatestPolicy { file: None, ..it.clone() });
+    let (mut statuses, mut latest) = (Vec::new(), BTreeMap::from_iter(before.iter().map(ended)));
+    for (name, signatures) in policies {
+        let (status, its_latest) = judge.judge(name, &signatures, before.get(name).map(|it| &it.version));
+        statuses.extend(Some(status).filter(|status| status.in_force.is_some() || status.problem.is_some()));
+        latest.extend(its_latest.map(|it| (name.clone(), it)));
+    }
     statuses.sort_by(|a, b| a.name.cmp(&b.name));
-    Ok(Judgement { file: sources.load(&judge.taken)?, statuses })
+    Ok(Judgement { file: sources.load(&judge.taken)?, statuses, latest })
+}
+
+#[cfg(test)]
+mod tests {
+    use wvm_fleet::{Authority, Enrolment, clock, new_key};
+
+    use super::*;
+
+    #[test]
+    fn one_signer_of_two_can_neither_end_a_policy_nor_bring_it_back_whatever_their_document_says() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = dir.path().join("wvm.toml");
+        std::fs::write(&file, "[policy]\nsigners = 'role:platform'\nquorum = 2\nallow = ['*']").unwrap();
+        let (sources, authority) = (HostSources::read(&file).unwrap(), Authority::new(clock::now()).unwrap());
+        let enrol = |who| authority.enrol(&who, new_key(), clock::now()).unwrap().signer.identity;
+        let host = enrol(Enrolment::host("a".parse().unwrap(), Default::default()));
+        let signers = ["sam", "lee"].map(|it| enrol(Enrolment::operator(it.parse().unwrap(), "platform".parse())));
+        let mut before = BTreeMap::new();
+        // Each version is a time and a description, which is empty for a withdrawal.
+        let mut is_in_force = |documents: [&[(i64, &str)]; 2]| {
+            let version = |(at, text): &(i64, &str)| PolicyVersion {
+                at: Time::from_millis(*at),
+                file: (!text.is_empty()).then(|| json!({"name": "p", "on": "*", "description": text})),
+            };
+            let document =
+                |its: &[_]| PolicySignature { name: "p".parse().unwrap(), versions: its.iter().map(version).collect() };
+            let signed = Vec::from_iter(documents.map(document).into_iter().zip(signers.clone()));
+            before = judge(&sources, &host, &signed, &before).unwrap().latest;
+            before.values().any(|latest| latest.file.is_some())
+        };
+        assert!(is_in_force([&[(1, "one")], &[(2, "one")]]));
+        assert!(is_in_force([&[(3, "other")], &[(2, "one")]]));
+        assert!(!is_in_force([&[(4, ""), (1, "one")], &[(5, ""), (2, "one")]]));
+        assert!(!is_in_force([&[(6, "one")], &[(5, ""), (2, "one")]]));
+        assert!(is_in_force([&[(6, "one")], &[(7, "one"), (5, "")]]));
+    }
 }

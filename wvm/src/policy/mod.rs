@@ -25,7 +25,6 @@ pub struct PolicySpec {
     #[expect(dead_code, reason = "it is for the file's readers, and is signed with the rest")]
     description: Option<String>,
     /// The hosts that it is for.
-    #[expect(dead_code, reason = "each host reads it from the signed JSON, whatever else that has")]
     on: Selector,
     #[serde(default)]
     adapters: AdaptersSpec,
@@ -36,6 +35,7 @@ pub struct PolicySpec {
 /// A policy as its author has it.
 pub struct PolicyFile {
     pub name: Name,
+    pub on: Selector,
     /// What is signed.
     pub json: Value,
 }
@@ -45,7 +45,7 @@ impl PolicyFile {
     pub fn load(path: &Path) -> Result<Self> {
         let source = files::source(path)?;
         let json: Value = source.load(Ok)?;
-        Ok(source.load(|PolicySpec { version, name, mut adapters, grant, .. }| {
+        Ok(source.load(|PolicySpec { version, name, on, mut adapters, grant, .. }| {
             let mut problems = Problems::default();
             problems.check_version(version);
             problems.take("name", limits::check_size("the policy", to_json(&json).len(), limits::POLICY_BYTES));
@@ -56,7 +56,7 @@ impl PolicyFile {
             for (index, grant) in grant.iter().enumerate() {
                 grant.check(&format!("grant/{index}"), &mut problems);
             }
-            problems.finish(Self { name, json })
+            problems.finish(Self { name, on, json })
         })?)
     }
 }

@@ -8,6 +8,7 @@
 //! | `taking.rs` | The taker's: it gathers the promises, and begins the new epoch |
 //! | `restarts.rs` | The same for a resident, and the side of the host that it starts again on |
 
+mod backoff;
 mod confirming;
 mod restarts;
 mod taking;

@@ -5,7 +5,10 @@ use std::{collections::HashMap, sync::Arc};
 use anyhow::Result;
 use bytes::Bytes;
 use parking_lot::Mutex;
-use tokio::{sync::MutexGuard, time::Instant};
+use tokio::{
+    sync::{MutexGuard, Semaphore},
+    time::Instant,
+};
 use tracing::warn;
 use wvm_protocol::witness::{Ballot, Proposal, Vote, split_header, with_header};
 use wvm_store::Write;
@@ -28,12 +31,15 @@ const CLOSED: &str = "witness/closed";
 /// A witness stops voting this long before it forgets a subject, so that it never votes without its memory.
 const MARGIN: Span = Span::days(1);
 const TURNS: usize = 64;
+/// With many more, each would answer so late on a busy host that none succeeded.
+const TAKEOVERS_AT_ONCE: usize = 8;
 
 /// The subjects that this host is watching.
 pub(in crate::runs) struct Witnessed {
     /// A vote reads a record and then writes it, so the votes on one subject take turns. Several subjects share each lock.
     turns: [tokio::sync::Mutex<()>; TURNS],
     pub(super) timers: Mutex<HashMap<RunId, Timers>>,
+    pub(super) takeovers: Semaphore,
 }
 
 #[derive(Clone, Copy)]
@@ -46,7 +52,11 @@ pub(super) struct Timers {
 
 impl Default for Witnessed {
     fn default() -> Self {
-        Self { turns: std::array::from_fn(|_| Default::default()), timers: Mutex::default() }
+        Self {
+            turns: std::array::from_fn(|_| Default::default()),
+            timers: Mutex::default(),
+            takeovers: Semaphore::new(TAKEOVERS_AT_ONCE),
+        }
     }
 }
 

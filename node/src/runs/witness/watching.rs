@@ -17,7 +17,10 @@ use wvm_worklet::{
     witness::{Subject, Summary, WitnessRecord},
 };
 
-use super::voting::{OPEN, Timers, closing};
+use super::{
+    backoff::Backoff,
+    voting::{OPEN, Timers, closing},
+};
 use crate::{
     QUESTION,
     runs::{HeldRun, NotTaken, RunManager},
@@ -51,6 +54,8 @@ pub(super) struct Attempts {
     pub shunned: Vec<Name>,
     /// Why the latest takeover failed, so that the log says it once.
     problem: Option<String>,
+    /// After the latest failure.
+    pause: Duration,
     is_listed: bool,
 }
 
@@ -74,6 +79,7 @@ impl RunManager {
 
     async fn keep_watching(self: Arc<Self>, id: RunId) {
         let mut attempts = Attempts::default();
+        let mut backoff = Backoff::default();
         let mut pins = None;
         let mut pause = None;
         loop {
@@ -93,20 +99,22 @@ impl RunManager {
             };
             drop(turn);
 
+            let extra = backoff.extra_wait(record.next_epoch());
             let usual = (record.summary.takeover_after.duration() / ASKS_IN_EACH_WAIT).min(ASK_SELDOM);
             if pins.is_none() {
                 pins = Some(self.keep_modules(&record.summary));
                 pause = Some(usual);
                 continue;
             }
-            pause = match Box::pin(self.look_after(record, &mut attempts)).await {
+            pause = match Box::pin(self.look_after(record, extra, &mut attempts)).await {
                 Ok(sooner) => Some(sooner.unwrap_or(usual).min(usual)),
                 Err(why) => {
                     let problem = why.to_string();
                     if attempts.problem.replace(problem.clone()).as_ref() != Some(&problem) {
                         warn!(run = %id, "as its witness, cannot take it over yet: {problem}");
                     }
-                    Some(usual.min(QUESTION).mul_f32(self.env.with_rng(|rng| rng.random_range(0.5..1.5))))
+                    attempts.pause = (2 * attempts.pause).clamp(usual.min(QUESTION), ASK_SELDOM);
+                    Some(attempts.pause.mul_f32(self.env.with_rng(|rng| rng.random_range(0.5..1.5))))
                 }
             };
         }
@@ -122,9 +130,11 @@ impl RunManager {
     }
 
     /// One round of watching. It gives the pause before the next, if that is to be shorter than usual.
+    /// `extra` is added to each wait before a takeover.
     async fn look_after(
         self: &Arc<Self>,
         record: WitnessRecord,
+        extra: Duration,
         attempts: &mut Attempts,
     ) -> Result<Option<Duration>, NotTaken> {
         let summary = &record.summary;
@@ -147,20 +157,28 @@ impl RunManager {
             Finding::Unheld(silent) => silent,
         };
 
-        let Some(bytes) = self.witnessed_bytes(summary.id)? else { return Ok(None) };
-        let subject = self.verifier.open_subject(&bytes)?;
         if !std::mem::replace(&mut attempts.is_listed, true) {
-            self.list_unheld(&subject, &silent).await?;
+            self.list_unheld(summary.id, &silent).await?;
         }
-        let Some(Timers { confirmed, promised }) = self.witnessed.timers.lock().get(&summary.id).copied() else {
-            return Ok(None);
+        let time_left = || {
+            let Timers { confirmed, promised } = self.witnessed.timers.lock().get(&summary.id).copied()?;
+            let due = confirmed + summary.takeover_after.duration() + STAGGER * place as u32;
+            let due = promised.map_or(due, |promised| due.max(promised + QUESTION)) + extra;
+            Some(due - Instant::now()).filter(|left| !left.is_zero())
         };
-        let due = confirmed + summary.takeover_after.duration() + STAGGER * place as u32;
-        let due = promised.map_or(due, |promised| due.max(promised + QUESTION));
-        if Instant::now() < due {
-            return Ok(Some(due - Instant::now()));
+        if let Some(left) = time_left() {
+            return Ok(Some(left));
+        }
+        let _place = self.witnessed.takeovers.acquire().await;
+        // Much may have happened while it waited for its place.
+        if time_left().is_some()
+            || self.witness_record(summary.id)?.is_none_or(|it| it.summary.position != summary.position)
+        {
+            return Ok(None);
         }
 
+        let Some(bytes) = self.witnessed_bytes(summary.id)? else { return Ok(None) };
+        let subject = self.verifier.open_subject(&bytes)?;
         match subject {
             Subject::Run(run) => {
                 // Its origin may have its report, and this host may have been told of a later epoch.
@@ -283,12 +301,14 @@ impl RunManager {
     }
 
     /// Lists a run here whose custodian is silent, since no other host that is up may know of it.
-    async fn list_unheld(&self, subject: &Subject, silent: &[Name]) -> Result<()> {
-        if let (Subject::Run(run), Some(custodian)) = (subject, silent.first().cloned())
+    async fn list_unheld(&self, id: RunId, silent: &[Name]) -> Result<(), NotTaken> {
+        if let Some(custodian) = silent.first().cloned()
+            && let Some(bytes) = self.witnessed_bytes(id)?
+            && let Subject::Run(run) = self.verifier.open_subject(&bytes)?
             && run.verdict().is_none()
         {
             let situation = Situation { stage: Stage::Leaving, custodian, in_doubt: false, waiting_for: None };
-            self.journal.commit_unhurried(vec![Write::SaveUpdate(RunUpdate::of(run, &situation))]).await?;
+            self.journal.commit_unhurried(vec![Write::SaveUpdate(RunUpdate::of(&run, &situation))]).await?;
         }
         Ok(())
     }
