@@ -64,7 +64,7 @@ fn children_run_side_by_side_across_a_restart_and_one_that_fails_undoes_the_othe
     child(&fleet, "bad", &(steps + FAIL));
     let id = fleet.run(&side_by_side(&[("good", "b"), ("bad", "c")]), &["--detach", "--via", "a"])["id"].clone();
     wait_for("both to be at work", || ["b", "c"].iter().all(|it| !fleet.read(&format!("{it}/data/begun")).is_empty()));
-    fleet.await_waiting(id.as_str().unwrap(), "and 1 more to end");
+    fleet.await_waiting(id.as_str().unwrap(), "child runs");
     fleet.kill("a");
     ["b", "c"].iter().for_each(|host| drop(fleet.write(&format!("{host}/data/go"), "")));
     wait_for("the bad one to undo", || fleet.read("c/data/log") == "work undo-work ");

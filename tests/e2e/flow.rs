@@ -118,7 +118,8 @@ fn plan_shows_hosts_and_capabilities_with_the_profiles_parameters_and_launches_n
         "operator/profile.toml",
         "[params]\nhost = \"web-1\"\nunused = 1\n[worklet.heal-web]\nservice = \"api\"",
     );
-    let steps = plan(&["--json"]).code(0).json()["steps"].clone();
+    // These hosts define none of its commands.
+    let steps = plan(&["--json"]).code(1).json()["steps"].clone();
     assert_eq!([&steps[1]["hosts"], &steps[2]["hosts"]], [&json!(["web-1"]), &json!(["lb-1", "lb-2"])]);
     assert_eq!(steps[1]["needs"][0], "service.restart:api");
     plan(&["-p", "service=nginx", "-p", "host=web-9"]).says("service.restart:nginx").says("web-9 (not in the fleet)");

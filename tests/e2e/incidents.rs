@@ -82,7 +82,8 @@ fn a_repair_is_one_incident_that_outlives_its_host_with_the_audit_log() {
 
 #[test]
 fn an_incident_alone_says_why_there_was_no_repair() {
-    let fleet = TestFleet::of(&["a", "b"], "");
+    let command = "[adapters.exec.commands.undefined]\nargv = ['true']\n";
+    let fleet = TestFleet::of(&["a", "b"], command);
     fleet.write("denied/worklet.toml", "name = 'denied'\n[[step]]\nid = 'restart'\ncall = 'exec.run:undefined'");
     let rule =
         |id: &str, keys: &str| format!("[[rule]]\nid = '{id}'\nfrom = 'p'\nwhen = 'event.data.exists'\n{keys}\n");
@@ -94,6 +95,7 @@ fn an_incident_alone_says_why_there_was_no_repair() {
         rule("refused", "dispatch = 'denied'"),
     ];
     fleet.apply(&format!("name = 'g'\non = 'b'\n{BROKEN}{}", rules.concat()));
+    assert!(fleet.reload("b", |file| file.replace(command, "")));
     fleet.await_samples("b");
     fleet.wvm(&["silence", "g/silenced", "--key", "c"]).code(0).says("matches nothing").says("b");
     let silenced = fleet.wvm(&["silence", "g/silenced", "--key", "b", "--reason", "disk swap"]);
@@ -119,6 +121,7 @@ fn an_incident_alone_says_why_there_was_no_repair() {
     std::fs::remove_file(fleet.path("b/data/broken")).unwrap();
     fleet.wvm(&["probes", "activate", "g/p"]).code(0);
     wait_for("all to close", || fleet.incidents(&["--open"]).is_empty());
+    assert!(fleet.reload("b", |file| file + command));
     fleet.wvm(&["doctor"]).code(0);
 
     // The same trouble a second time is an incident of its own.
