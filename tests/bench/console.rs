@@ -26,7 +26,9 @@ pub async fn measure(fleet: &mut Fleet) -> Result<Value> {
     launch(&Operator::open(&fleet.home())?, &everywhere, Some(Span::seconds(25))).await?;
     fleet.stop().await?;
     add_absent(fleet, HOSTS)?;
-    restart(fleet, |host| lengthen(host, RUNS).map(|()| Command::new(WVM))).await?;
+    // Only the host that the console asks has them, since it would not believe another's copies under new ids.
+    lengthen(&fleet.dir.join("host-1"), RUNS)?;
+    restart(fleet, |_| Ok(Command::new(WVM))).await?;
     tokio::time::sleep(QUIET).await;
 
     let mut console = tokio::process::Command::new(WVM);
