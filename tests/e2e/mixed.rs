@@ -40,7 +40,7 @@ fn a_released_daemon_gives_modules_and_is_not_troubled_by_a_folder_or_a_host_tha
     fleet.fleet.spawn(2, Command::new(WVM), Some(&fleet.path("lifeline"))).unwrap();
     wait_for("a relay", || fleet.member("edge")["address"] == format!("edge@{}", fleet.host("new").address));
 
-    fleet.write("git/policy.toml", "name = 'p'\non = '*'\nadapters.exec.commands.say.argv = ['/bin/echo', 'hello']");
+    fleet.write("git/policy.toml", "name = 'p'\non = 'new'\nadapters.exec.commands.say.argv = ['/bin/echo', 'hello']");
     fleet.write("git/gauge.toml", "name = 'g'\non = '*'\n[[rule]]\nid = 'r'\nfrom = 'alerts'\nemit = 'e'");
     fleet.wvm(&["apply", "git", "--via", "old"]).code(2).says("runs wvm 0.1");
     fleet.wvm(&["apply", "git"]).code(0).says("2 added").says("old did not say");
@@ -93,7 +93,7 @@ fn released_and_new_daemons_finish_runs_move_a_resident_and_spread_a_gauge() {
         let held = format!("SELECT count(*) FROM custody WHERE run = '{run}'");
         wait_for("the run to arrive", || fleet.count(away, &held) == Some(1));
         fleet.kill(away);
-        fleet.wvm(&["cancel", &run, "--via", via, "--timeout", "1s"]).code(4).says("the cancellation is recorded");
+        fleet.wvm(&["cancel", &run, "--via", via, "--timeout", "1s"]).code(4).says("The cancellation is recorded");
         fleet.write(
             "gauge.toml",
             &format!("name = 'while-{away}'\non = '*'\n[[rule]]\nid = 'r'\nfrom = 'alerts'\nemit = 'e'"),
