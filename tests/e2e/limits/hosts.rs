@@ -18,7 +18,14 @@ fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<(
     let mut body = to_json(&clients[0].0.signer().sign(&charter));
     body.resize(bytes.max(body.len()), b' ');
     let (body, path) = (bytes::Bytes::from(body), if count > limit { "/v1/runs?wait=2m" } else { "/v1/runs?wait=2s" });
-    let request = |it: usize| clients[it % clients.len()].0.exchange(http::Method::POST, path, body.clone());
+    // On a busy machine an unoptimised daemon may fall silent for so long that its link is given up. That is no refusal.
+    let request = async |it: usize| {
+        let ask = || clients[it % clients.len()].0.exchange(http::Method::POST, path, body.clone());
+        match ask().await {
+            Err(wvm::operator::Trouble::Unknown(_)) => ask().await,
+            answer => answer,
+        }
+    };
     let mut answers = FuturesUnordered::from_iter((0..count).map(request));
     let refused: Vec<_> = trial.runtime.block_on((&mut answers).take(count.saturating_sub(limit)).collect());
     assert!(refused.iter().all(Result::is_err));
