@@ -30,7 +30,13 @@ export function question({ question, report: { id, step, waiting_for } }, visit)
   return h(
     "div",
     "banner warn stack",
-    h("p", "", h("strong", "", `Step ${step} waits for `), prose(waiting_for ?? "approval"), `\nIt will run on ${on}.`),
+    h(
+      "p",
+      "",
+      h("strong", "", `Step ${step} waits for `),
+      prose(waiting_for ?? "approval"),
+      on && `\nIt will run on ${on}.`,
+    ),
     refusal ? h("p", "dim", "You cannot decide it: ", prose(refusal)) : form,
   );
 }

@@ -150,6 +150,7 @@ function about(run) {
       ["Not run", notRun.join("; ")],
     ]),
     section("Parameters", filled(run.params)),
+    section("It returned", run.output !== undefined && json(run.output)),
     section("State", filled(run.state)),
   );
 }

@@ -133,6 +133,7 @@ type Run = {
   waiting_for: string | null;
   params: Fields;
   state: Fields;
+  output?: unknown;
   trail: Hop[];
   witnesses?: string[];
   rerun?: { of: string; from: string };

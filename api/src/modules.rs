@@ -32,7 +32,9 @@ pub async fn get_module(node: Shared, Path(digest): Path<String>, uri: Uri) -> R
 }
 
 pub async fn put_module(node: Shared, Path(digest): Path<String>, body: Body) -> Result<()> {
-    let (digest, bytes) = (digest.parse().map_err(Error::bad)?, read(body, "the module", limits::MODULE_BYTES).await?);
+    let digest = digest.parse().map_err(Error::bad)?;
+    let bytes =
+        read(body, "the module (see `limits.module_size` in the host's file)", node.modules().largest()).await?;
     node.modules().store(digest, bytes).await.map_err(|error| match error {
         ModuleError::Final(why) => wvm_worklet::Reason::Module.because(why).into(),
         ModuleError::Passing(why) => Error::busy(why),

@@ -10,8 +10,7 @@ use bytes::Bytes;
 use wvm_registry::oci::{self, Address, Artifact, Layer};
 use wvm_types::limits;
 
-use crate::BUILT_FILE;
-use crate::files;
+use crate::{BUILT_FILE, SCRIPT_FILE, files, python};
 
 /// What a reference stands for now. It says so, since a tag may stand for another tomorrow.
 pub fn resolve(reference: &str) -> Result<Artifact> {
@@ -47,7 +46,11 @@ pub fn pack(paths: &[PathBuf]) -> Result<Artifact> {
     paths.dedup();
     let layer = |path: &PathBuf| {
         let media_type = if path.ends_with(BUILT_FILE) { oci::WASM } else { oci::FILE }.into();
-        Ok(Layer { name: name(path), media_type, bytes: files::read(path, limits::MODULE_BYTES)?.into() })
+        let bytes = match files::folder_of(path) {
+            dir if path.ends_with(BUILT_FILE) && paths.contains(&dir.join(SCRIPT_FILE)) => python::build(dir)?,
+            _ => files::read(path, limits::MODULE_BYTES)?,
+        };
+        Ok(Layer { name: name(path), media_type, bytes: bytes.into() })
     };
     Ok(Artifact { entry: name(&entry), layers: paths.iter().map(layer).collect::<Result<_>>()? })
 }

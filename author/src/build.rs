@@ -1,4 +1,4 @@
-//! `wvm build`: from a Rust crate to a component that knows which sources it came from.
+//! `wvm build`: from a Rust crate to a component that knows which sources it came from, or from a script to its module.
 
 use std::{
     collections::BTreeSet,
@@ -13,17 +13,39 @@ use serde_json::{Value, json};
 use wasm_encoder::{ComponentSection as _, CustomSection};
 use wvm_types::{Digest, limits};
 
-use crate::files;
-use crate::scaffold::{SDK_DIR, write_sdk};
+use crate::{
+    files,
+    program::{self, PROGRAM_SECTION},
+    python::{self, SCRIPT_FILE},
+    scaffold::{SDK_DIR, write_python_sdk, write_sdk},
+};
 
 pub const BUILT_FILE: &str = "junctions.wasm";
 const TARGET: &str = "wasm32-unknown-unknown";
 const SOURCES_SECTION: &str = "wvm-sources";
 
-/// Builds the crate in `dir` into its [`BUILT_FILE`], and gives that file's bytes.
+/// Builds the crate or the script in `dir` into its [`BUILT_FILE`], and gives that file's bytes.
 pub fn build(dir: &Path) -> Result<Vec<u8>> {
+    let module = if dir.join(SCRIPT_FILE).exists() && !dir.join("Cargo.toml").exists() {
+        write_python_sdk(dir)?;
+        python::build(dir)?
+    } else {
+        build_crate(dir)?
+    };
+    limits::check_size("the module", module.len(), limits::MODULE_BYTES).map_err(anyhow::Error::msg)?;
+    let mut draft = tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o644)).tempfile_in(dir)?;
+    draft.write_all(&module)?;
+    draft.persist(dir.join(BUILT_FILE))?;
+    Ok(module)
+}
+
+pub fn add_section(component: &mut Vec<u8>, name: &str, data: &[u8]) {
+    CustomSection { name: name.into(), data: data.into() }.append_to_component(component);
+}
+
+fn build_crate(dir: &Path) -> Result<Vec<u8>> {
     let manifest = dir.join("Cargo.toml");
-    ensure!(manifest.exists(), "{} has no Cargo.toml: `wvm new NAME` makes a worklet with a crate", dir.display());
+    ensure!(manifest.exists(), "{} has no Cargo.toml or {SCRIPT_FILE}: `wvm new NAME` makes one", dir.display());
     if files::text(&manifest, limits::FILE_BYTES)?.contains(SDK_DIR) {
         write_sdk(dir)?;
     }
@@ -54,12 +76,10 @@ pub fn build(dir: &Path) -> Result<Vec<u8>> {
     let encoder = wit_component::ComponentEncoder::default().validate(true).module(&std::fs::read(core)?);
     let mut component =
         encoder.and_then(|mut encoder| encoder.encode()).context("the module cannot be made a component")?;
-    CustomSection { name: SOURCES_SECTION.into(), data: sources.to_string().into_bytes().into() }
-        .append_to_component(&mut component);
-    limits::check_size("the module", component.len(), limits::MODULE_BYTES).map_err(anyhow::Error::msg)?;
-    let mut draft = tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o644)).tempfile_in(dir)?;
-    draft.write_all(&component)?;
-    draft.persist(dir.join(BUILT_FILE))?;
+    if let Some(description) = program::describe(&component)? {
+        add_section(&mut component, PROGRAM_SECTION, description.as_bytes());
+    }
+    add_section(&mut component, SOURCES_SECTION, sources.to_string().as_bytes());
     Ok(component)
 }
 

@@ -53,6 +53,8 @@ impl BundleFiles {
         let has_junctions =
             source.load(|table: toml::Table| Ok(table.contains_key("run") || table.contains_key("package")))?;
         let module = if has_junctions { own_module(dir, own)?.map(Bytes::from) } else { None };
+        let is_script = module.as_deref().and_then(wvm_sandbox::interpreter_of).is_some();
+        ensure!(!is_script, "{}: the junctions of a schema cannot be in Python: write them in Rust", file.display());
         let known =
             module.as_deref().map(wvm_sandbox::junctions).transpose().map_err(anyhow::Error::msg)?.unwrap_or_default();
         let (bundle, packed) = source.load(|spec: BundleSpec| {
@@ -110,12 +112,7 @@ impl Trial {
             wvm_fleet::new_key(),
             clock::now(),
         )?;
-        Ok(Self {
-            bundles,
-            catalogue,
-            sandbox: Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?.into(),
-            me: me.signer.identity,
-        })
+        Ok(Self { bundles, catalogue, sandbox: crate::local::sandbox()?, me: me.signer.identity })
     }
 
     pub fn event(&self, kind: &str, data: Value) -> Event {
@@ -156,12 +153,9 @@ impl Host for Trial {
     }
 
     async fn run(&mut self, call: Call) -> Result<(Value, Option<Value>), String> {
-        let bytes = |digest: Digest| {
-            let own = self.bundles.iter().find_map(|it| it.uploads.get(&digest));
-            own.cloned().ok_or("the bundle lacks its module".to_owned())
-        };
+        let uploads = Uploads::from_iter(self.bundles.iter().flat_map(|bundle| bundle.uploads.clone()));
         let sealed = Sealed { host: &self.me, now: clock::now(), memory_bytes: Limits::default().junction_bytes() };
-        let load = |digest| self.sandbox.clone().load(digest, Box::pin(std::future::ready(bytes(digest))));
+        let load = |digest| self.sandbox.clone().load(digest, &uploads);
         Box::pin(sealed.process(call, load)).await
     }
 }

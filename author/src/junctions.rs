@@ -14,9 +14,10 @@ use crate::{Uploads, files};
 use crate::{
     artifact,
     build::{BUILT_FILE, build, is_fresh},
+    python::{self, SCRIPT_FILE},
 };
 
-/// What to do about a folder's own junctions if they are not built, or their sources have changed.
+/// What to do about a folder's own crate if it is not built, or its sources have changed. A program is always built.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Own {
     Build,
@@ -74,18 +75,36 @@ pub fn modules(actions: &[&Action], (source, dir): (&Source, &Path), own: Own) -
         found.push((module, bytes));
     }
     source.load(|_: serde::de::IgnoredAny| problems.finish(()))?;
-    Ok(found
-        .into_iter()
-        .map(|(name, bytes)| (Digest::of(&bytes), name, bytes))
-        .map(|(digest, name, bytes)| ((name.to_owned(), digest), (digest, bytes)))
-        .unzip())
+    Ok(gather(found))
+}
+
+/// A module, and then its interpreter if it is a script. This release has the bytes of its own interpreter alone.
+pub fn with_interpreter(module: Bytes) -> impl Iterator<Item = (Digest, Option<Bytes>)> {
+    let interpreter = wvm_sandbox::interpreter_of(&module).map(|digest| (digest, python::interpreter(digest)));
+    [(Digest::of(&module), Some(module))].into_iter().chain(interpreter)
+}
+
+/// These modules by name and by digest. A script's interpreter is named beside it, so that hosts fetch and keep that too.
+pub fn gather<'a>(found: impl IntoIterator<Item = (&'a str, Bytes)>) -> (Modules, Uploads) {
+    let (mut modules, mut uploads) = (Modules::new(), Uploads::new());
+    for (name, module) in found {
+        for ((digest, bytes), name) in with_interpreter(module).zip([name.to_owned(), format!("{name} interpreter")]) {
+            modules.insert(name, digest);
+            uploads.extend(bytes.map(|bytes| (digest, bytes)));
+        }
+    }
+    (modules, uploads)
 }
 
 pub fn own_module(dir: &Path, own: Own) -> Result<Option<Vec<u8>>> {
     let (path, has_crate) = (dir.join(BUILT_FILE), dir.join("Cargo.toml").exists());
+    if dir.join(SCRIPT_FILE).exists() {
+        ensure!(!has_crate, "{} has both Cargo.toml and {SCRIPT_FILE}: keep one language to a folder", dir.display());
+        return python::build(dir).map(Some);
+    }
     ensure!(
         has_crate || path.exists(),
-        "a junction written as `#name` belongs to this folder, but {} has no Cargo.toml and no {BUILT_FILE}",
+        "a junction written as `#name` belongs to this folder, but {} has no Cargo.toml, {SCRIPT_FILE} or {BUILT_FILE}",
         dir.display()
     );
     match path.exists().then(|| files::read(&path, limits::MODULE_BYTES)).transpose()? {

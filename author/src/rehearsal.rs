@@ -71,8 +71,8 @@ impl Telemetry for Ending {
 
 pub async fn rehearse(worklet: &Worklet, script: Arc<Script>, sandbox: &Sandbox) -> Result<Rehearsal> {
     let mut modules = BTreeMap::new();
-    for (digest, bytes) in &worklet.uploads {
-        modules.insert(*digest, sandbox.module(*digest, std::future::ready(Ok(bytes.clone()))).await);
+    for digest in worklet.uploads.keys() {
+        modules.insert(*digest, sandbox.module(*digest, &worklet.uploads).await);
     }
     let transcript = Arc::<Mutex<Transcript>>::default();
     let start = script.start.unwrap_or_else(clock::now);

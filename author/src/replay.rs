@@ -175,10 +175,7 @@ impl Fleet<'_> {
                 .find_map(|graph| Some(graph.tasks()).filter(|it| !it.is_empty()).map(|it| (graph, it)))
             {
                 for task in tasks {
-                    let load = |digest| {
-                        let bytes = files.uploads.get(&digest).cloned().ok_or("the module is missing".into());
-                        self.sandbox.clone().load(digest, Box::pin(std::future::ready(bytes)))
-                    };
+                    let load = |digest| self.sandbox.clone().load(digest, &files.uploads);
                     let ticket = task.ticket;
                     let sealed = Sealed { host: self.identity, now: self.outside.now, memory_bytes };
                     let result = sealed.operate(task, &files.modules, load).await;

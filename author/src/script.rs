@@ -10,12 +10,11 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_adapters::catalogue;
-use wvm_sandbox::Sandbox;
 use wvm_types::{Capability, Effect, Labels, Name, Object, Problems, Several, Span, Time, text::clip};
 use wvm_worklet::{Report, Status};
 
 use crate::files;
-use crate::{GAUGE_FILE, Own, Worklet, rehearsal::rehearse, replay::replay};
+use crate::{GAUGE_FILE, Own, Worklet, local, rehearsal::rehearse, replay::replay};
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -91,6 +90,8 @@ struct Expect {
     /// Part of the run's error.
     error: Option<String>,
     state: Option<Value>,
+    /// What a program returns.
+    output: Option<Value>,
     trail: Option<Value>,
     remains_changed: Option<Value>,
     events: Option<Value>,
@@ -137,14 +138,13 @@ impl Script {
                 problems.add(format!("answer/{index}/call"), "give only one of `gives`, `fails` and `denies`");
             }
         }
+        let steps = worklet.plan.family_steps();
+        let children = steps.iter().flat_map(|step| &step.children);
+        let has_a_program = worklet.plan.is_program() || children.into_iter().any(|child| child.plan.is_program());
         for (id, reply) in &self.approval {
-            match worklet
-                .plan
-                .family_steps()
-                .iter()
-                .filter(|step| step.id == *id)
-                .find_map(|step| step.approval.as_ref())
-            {
+            match steps.iter().filter(|step| step.id == *id).find_map(|step| step.approval.as_ref()) {
+                // Only running a route function shows which approvals it asks for.
+                None if has_a_program => {}
                 None => problems.add(format!("approval/{id}"), format!("no step called `{id}` waits for approval")),
                 Some(asked) if reply.denies.is_none() => {
                     drop(problems.take(format!("approval/{id}/input"), asked.input.bind(&reply.input, &[])))
@@ -172,7 +172,7 @@ pub async fn run_tests(path: &Path) -> Result<Vec<Verdict>> {
         scripts = vec![path.to_owned()];
     }
     ensure!(!scripts.is_empty(), "{} has no .toml file: `wvm new` makes an example of one", dir.display());
-    let sandbox = Arc::new(Sandbox::new(usize::MAX).map_err(anyhow::Error::msg)?);
+    let sandbox = local::sandbox()?;
     let mut verdicts = Vec::new();
     let mut loaded = None;
     for file in scripts {
@@ -194,6 +194,7 @@ pub async fn run_tests(path: &Path) -> Result<Vec<Verdict>> {
         for (path, expected, found) in [
             ("status", &Some(json!(expect.status)), json!(run.status)),
             ("state", &expect.state, run.state.clone()),
+            ("output", &expect.output, run.output.clone()),
             ("trail", &expect.trail, json!(run.trail)),
             ("remains_changed", &expect.remains_changed, json!(run.remains_changed)),
             ("events", &expect.events, json!(rehearsal.events)),

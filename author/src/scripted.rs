@@ -3,13 +3,12 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use bytes::Bytes;
 use futures_util::{FutureExt as _, future::BoxFuture};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use wvm_adapters::{Caller, Interruption, Prepared, Store, catalogue};
 use wvm_node::{Guest, Guests, Machine};
-use wvm_sandbox::{Ending, Host, Input, Logs, Module};
+use wvm_sandbox::{Ending, Host, Input, Logs, Module, ModuleSource};
 use wvm_types::{Capability, Digest, Effect, Fault, Identity, Name, Query, Time};
 
 use crate::script::{Script, mismatch};
@@ -128,7 +127,7 @@ impl Guests for CompiledGuests {
     fn load<'a>(
         self: Arc<Self>,
         digest: Digest,
-        _: BoxFuture<'a, Result<Bytes, String>>,
+        _: &'a dyn ModuleSource,
     ) -> BoxFuture<'a, Result<Box<dyn Guest>, String>> {
         Box::pin(async move {
             let module = self.modules.get(&digest).ok_or("the module is missing")?.clone()?;

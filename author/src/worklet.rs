@@ -9,13 +9,14 @@ use anyhow::{Result, ensure};
 use wvm_fleet::clock;
 use wvm_node::builtin::{STD, STD_DIGEST};
 use wvm_registry::oci;
-use wvm_types::{Name, Object, Problems, RunId, Time, limits};
+use wvm_types::{Name, Object, Problems, RunId, Source, Time, limits};
 use wvm_worklet::{Charter, Mandate, Manifest, Modules, OWN_MODULE, Plan, STD_MODULE, Step, Target, is_reference};
 
 use crate::{
-    BUILT_FILE, artifact,
+    BUILT_FILE, SCRIPT_FILE, artifact,
     junctions::{self, Own},
     lint,
+    program::{self, Program},
 };
 use crate::{Uploads, files};
 
@@ -31,8 +32,52 @@ pub struct Worklet {
     lints: Vec<String>,
 }
 
+/// What a worklet's manifest comes from.
+enum Definition {
+    Manifest { source: Source, file: PathBuf },
+    Program(Box<Program>),
+}
+
+impl Definition {
+    fn read(path: &Path) -> Result<Self> {
+        if Program::is_at(path) {
+            return Ok(Self::Program(Program::load(path)?.into()));
+        }
+        let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
+        let source = files::source(&file)?;
+        let table = source.load(Ok::<toml::Table, _>)?;
+        let is_gauge = ["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key));
+        ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
+        let why = "a program has no such file: `wvm new NAME --program` makes one";
+        ensure!(!table.contains_key("program"), "{} has the key `program`, and {why}", file.display());
+        Ok(Self::Manifest { source, file })
+    }
+
+    fn file(&self) -> &Path {
+        match self {
+            Self::Manifest { file, .. } => file,
+            Self::Program(program) => &program.file,
+        }
+    }
+
+    /// Gives the manifest to `check`, and shows each problem where its author can mend it.
+    fn check<U>(&self, check: impl FnOnce(Manifest) -> Result<U, Problems>) -> Result<U> {
+        match self {
+            Self::Manifest { source, .. } => Ok(source.load(check)?),
+            Self::Program(program) => program.check(check),
+        }
+    }
+
+    fn warnings(&self, problems: Problems) -> Vec<String> {
+        match self {
+            Self::Manifest { source, .. } => source.warnings(problems),
+            Self::Program(program) => program.place(&problems),
+        }
+    }
+}
+
 impl Worklet {
-    /// `path` is a manifest, the folder of one, or a reference.
+    /// `path` is a manifest or a program, the folder of one, or a reference.
     pub fn load(path: &Path, own: Own) -> Result<Self> {
         Ok(Self::load_within(path, own, (1, &mut 0))?.0)
     }
@@ -59,15 +104,13 @@ impl Worklet {
                 Self::load_within(&artifact::unpack(&pulled, dir.path())?, own, (generation, files))?;
             return Ok((Self { files: Vec::new(), ..worklet }, manifest));
         }
-        let file = if path.is_dir() { path.join(MANIFEST_FILE) } else { path.to_owned() };
-        let (source, dir) = (files::source(&file)?, files::folder_of(&file));
-        let is_gauge = source
-            .load(|table: toml::Table| Ok(["rule", "probe", "stream"].iter().any(|key| table.contains_key(*key))))?;
-        ensure!(!is_gauge, "{} is a gauge and not a worklet: `wvm apply` takes it", file.display());
-        let (mut modules, mut uploads, mut made_from) = (Modules::new(), Uploads::new(), vec![file.clone()]);
+        let definition = Definition::read(path)?;
+        let dir = files::folder_of(definition.file());
+        let (mut modules, mut uploads) = (Modules::new(), Uploads::new());
+        let mut made_from = vec![definition.file().to_owned()];
         let mut lints = Vec::new();
         // A child's mistakes are in a file of its own, so they pass through as the inner error.
-        let (plan, manifest) = source.load(|mut manifest: Manifest| {
+        let (plan, manifest) = definition.check(|mut manifest: Manifest| {
             *files += BTreeSet::from_iter(manifest.children().into_iter().map(|(path, _)| path)).len();
             check_children(&manifest, dir, (generation, *files))?;
             for (path, _) in manifest.children() {
@@ -91,11 +134,23 @@ impl Worklet {
             junctions::check(plan.actions(), &mut problems);
             problems.finish(Ok((plan, manifest)))
         })??;
-        let its_own = junctions::modules(&Vec::from_iter(plan.actions()), (&source, dir), own)?;
-        made_from.extend(its_own.0.contains_key(OWN_MODULE).then(|| dir.join(BUILT_FILE)));
-        modules.extend(its_own.0);
-        uploads.extend(its_own.1);
-        lints.extend(source.warnings(lint::worklet(&serde_json::to_value(&manifest)?)));
+        let (its_modules, its_uploads) = match &definition {
+            Definition::Manifest { source, .. } => {
+                junctions::modules(&Vec::from_iter(plan.actions()), (source, dir), own)?
+            }
+            Definition::Program(program) => junctions::gather([(OWN_MODULE, program.module.clone())]),
+        };
+        if its_modules.contains_key(OWN_MODULE) && definition.file().extension().is_none_or(|it| it != "wasm") {
+            made_from.push(dir.join(BUILT_FILE));
+            made_from.extend(Some(dir.join(SCRIPT_FILE)).filter(|script| script.exists()));
+        }
+        if definition.file().ends_with(MANIFEST_FILE) && program::any_program(dir).is_some() {
+            let file = definition.file().display();
+            lints.push(format!("{file} is used, and not the program beside it: remove one of them"));
+        }
+        modules.extend(its_modules);
+        uploads.extend(its_uploads);
+        lints.extend(definition.warnings(lint::worklet(&serde_json::to_value(&manifest)?)));
         Ok((Self { files: made_from, plan, modules, uploads, lints }, manifest))
     }
 
@@ -125,8 +180,9 @@ impl Worklet {
         let plan = &self.plan;
         let steps = plan.family_steps();
         let crosses_hosts = steps.iter().any(|step| !matches!(step.target, Target::Here | Target::Origin));
+        let has_chosen = serde_json::from_str(plan.manifest.get()).is_ok_and(|it: Manifest| it.witnesses.is_some());
         let stake = match () {
-            _ if plan.has_witnesses() => return None,
+            _ if has_chosen => return None,
             _ if steps.iter().any(|step| step.reboots) => {
                 "reboots a host, and nothing would notice if that did not come back"
             }

@@ -4,7 +4,7 @@ use std::{fmt, sync::Arc};
 
 use serde_json::{Value, json};
 use wvm_jacket::{Expression, Template};
-use wvm_types::{Object, Time, limits, text::clip, to_json};
+use wvm_types::{Time, limits, text::clip, to_json};
 
 use crate::{Nature, Packager, Signal};
 
@@ -34,30 +34,37 @@ impl Stage {
         if let Self::Filter(when) = self { when.demands(&["event", "type"]) } else { None }
     }
 
-    pub fn apply(&self, signal: &Signal, now: Time) -> Result<Option<Signal>, String> {
-        let (field, value) = match self {
-            Self::Filter(when) => return Ok(when.holds(&signal.scope(now))?.then(|| signal.clone())),
+    pub fn apply(&self, signal: Signal, now: Time) -> Result<Option<Signal>, String> {
+        // An alert is known by its data, and is a sample of its key once that is replaced.
+        let is_remade = matches!(self, Self::Map(..)) && signal.nature == Nature::Alert;
+        let (key, nature) = match is_remade {
+            true => (Some(signal.key(None, now)?.into()), Nature::Sample),
+            false => (signal.key.clone(), signal.nature),
+        };
+        // The event is copied only if another part has it too.
+        let mut event = match self {
+            Self::Filter(when) => return Ok(when.holds(&signal.scope(now))?.then_some(signal)),
             Self::Parse(packager) => {
-                let mut data = signal.event["data"].clone();
-                let line = data["line"].as_str().ok_or("`parse` reads `event.data.line`, and there is none")?;
+                let line = signal.event["data"]["line"].as_str();
+                let line = line.ok_or("`parse` reads `event.data.line`, and there is none")?;
                 let Some(fields) = packager.fields(line)? else { return Ok(None) };
-                if let Some(data) = data.as_object_mut() {
+                let mut event = Arc::unwrap_or_clone(signal.event);
+                if let Some(data) = event["data"].as_object_mut() {
                     data.extend(fields);
                 }
-                ("data", data)
+                event
             }
-            Self::Map(_, template) => ("data", template.expand(&signal.scope(now))?),
+            Self::Map(_, template) => {
+                let data = template.expand(&signal.scope(now))?;
+                with_field(signal, "data", data)
+            }
             Self::Retime(time) => {
                 let scope = signal.scope(now);
                 let value = time.value(&scope)?;
                 let time = value.as_str().map_or_else(|| Time::of_log(&value.to_string()), Time::of_log)?;
-                ("time", json!(time))
+                with_field(signal, "time", json!(time))
             }
         };
-        let kept = signal.event.as_object().into_iter().flatten().filter(|(name, _)| *name != field);
-        let event: Object =
-            kept.map(|(name, value)| (name.clone(), value.clone())).chain([(field.into(), value)]).collect();
-        let mut event = Value::Object(event);
         if let Err(why) = limits::check_json("the event", &event, limits::EVENT_BYTES) {
             // The fields say all that the line does, so the line makes room for them.
             let excess = to_json(&event).len().saturating_sub(limits::EVENT_BYTES);
@@ -66,14 +73,17 @@ impl Stage {
             *line = clip(line, line.len().saturating_sub(excess));
             limits::check_json("the event", &event, limits::EVENT_BYTES)?;
         }
-        // An alert is known by its data, and is a sample of its key once that is replaced.
-        let is_remade = matches!(self, Self::Map(..)) && signal.nature == Nature::Alert;
-        let (key, nature) = match is_remade {
-            true => (Some(signal.key(None, now)?.into()), Nature::Sample),
-            false => (signal.key.clone(), signal.nature),
-        };
         Ok(Some(Signal { event: Arc::new(event), key, nature, matched: None }))
     }
+}
+
+/// A signal's event, with one field replaced.
+fn with_field(signal: Signal, field: &str, value: Value) -> Value {
+    let mut event = Arc::unwrap_or_clone(signal.event);
+    if let Some(fields) = event.as_object_mut() {
+        fields.insert(field.into(), value);
+    }
+    event
 }
 
 impl fmt::Display for Stage {

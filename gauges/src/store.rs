@@ -21,6 +21,8 @@ pub(crate) trait Rows {
     /// Those since the last call.
     fn changes(&mut self, into: &mut Vec<Change>);
 
+    fn has_changes(&self) -> bool;
+
     /// Moves all its times with a step of the wall clock.
     fn follow_clock(&mut self, step: ClockStep);
 
@@ -176,6 +178,10 @@ impl<T: Keyed> Rows for Store<T> {
         self.make_room();
     }
 
+    fn has_changes(&self) -> bool {
+        !self.dirty.is_empty() || !self.removed.is_empty()
+    }
+
     fn follow_clock(&mut self, step: ClockStep) {
         // The least recently used first, so that the order stays.
         for key in self.keys().iter().rev() {
@@ -249,6 +255,10 @@ impl Rows for Queue {
     fn changes(&mut self, into: &mut Vec<Change>) {
         let places = self.removed.drain(..).chain(std::mem::take(&mut self.added));
         into.extend(places.map(|it| (format!("{QUEUE_LETTER}[{},{}]", it.0, it.1), self.items.get(&it).cloned())));
+    }
+
+    fn has_changes(&self) -> bool {
+        !self.added.is_empty() || !self.removed.is_empty()
     }
 
     fn follow_clock(&mut self, step: ClockStep) {

@@ -24,10 +24,17 @@ use crate::{
     values,
 };
 
-static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| Arc::new(Env::stdlib()));
+/// Of all that the extensions add, an expression may call only what is in [`FUNCTIONS`].
+static ENV: LazyLock<Arc<Env>> = LazyLock::new(|| {
+    let mut env = Env::stdlib();
+    for extend in [cel::extensions::strings, cel::extensions::lists] {
+        extend(&mut env).expect("no extension repeats a function");
+    }
+    Arc::new(env)
+});
 
 const TYPES: [&str; 10] = ["bool", "bytes", "double", "int", "list", "map", "null_type", "string", "type", "uint"];
-const FUNCTIONS: [&str; 25] = [
+const FUNCTIONS: [&str; 28] = [
     "bool",
     "bytes",
     "contains",
@@ -48,9 +55,12 @@ const FUNCTIONS: [&str; 25] = [
     "int",
     "matches",
     "size",
+    "sort",
+    "split",
     "startsWith",
     "string",
     "timestamp",
+    "trim",
     "type",
     "uint",
 ];

@@ -128,7 +128,7 @@ impl Retry {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Jacket {
     pub when: Option<Expression>,
     pub wait: Option<Span>,
@@ -154,6 +154,11 @@ pub struct Jacket {
 }
 
 impl JacketSpec {
+    /// Whether it leaves a resident, or waits for the step of one.
+    pub fn involves_a_resident(&self) -> bool {
+        self.drop_off || self.wake.as_ref().is_some_and(|wake| wake.get("step").is_some())
+    }
+
     /// Compiles the table that stands at `path` in its file.
     pub fn compile(&self, known: &Vocabulary, path: &str, problems: &mut Problems) -> Jacket {
         let at = |key: &str| format!("{path}/{key}");

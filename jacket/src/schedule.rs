@@ -22,7 +22,7 @@ pub enum Missed {
     All,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Pace {
     Every(Span),
     Cron(Box<Cron>),
@@ -55,7 +55,7 @@ impl Pace {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Schedule {
     pub(crate) at: Option<Template>,
     pub(crate) delay: Span,

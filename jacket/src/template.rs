@@ -4,14 +4,14 @@ use serde_json::Value;
 
 use crate::{Expression, Scope, Vocabulary};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum Piece<E = Expression> {
     Literal(String),
     Expression(E),
 }
 
 /// A string with expressions in it.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Text(Vec<Piece>);
 
 impl Text {
@@ -98,7 +98,7 @@ fn closing_brace(source: &str) -> Option<usize> {
 }
 
 /// A JSON value with templates in its strings.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Template {
     Constant(Value),
     Text(Text),

@@ -13,7 +13,7 @@ pub const MESSAGE: &str = "wvm.message";
 pub const TUPLE: &str = "wvm.tuple/";
 const KEYS: [&str; 6] = ["event", "worklet", "step", "message", "tuple", "if"];
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Wake {
     /// Each round takes one event of any of these types.
     pub events: Vec<String>,

@@ -38,6 +38,11 @@ pub trait Surroundings: Send {
         std::future::ready(())
     }
 
+    /// Called before each call that only reads. It ends once the junction may touch the host.
+    fn await_custody(&self) -> impl Future<Output = ()> + Send {
+        std::future::ready(())
+    }
+
     /// Called before each change, which is made only if this succeeds.
     fn mark(&mut self, change: &Capability) -> impl Future<Output = Result<(), Fault>> + Send;
 
@@ -80,8 +85,14 @@ pub async fn attempt(
     let logs = Logs::default();
     let run = async {
         let guest = guest.await.map_err(|why| Failure::new(Outcome::Failed, why))?;
-        let input =
-            Input { junction: &job.junction, args: &job.args, state: &job.state, context: &job.context, memory_bytes };
+        let input = Input {
+            junction: &job.junction,
+            args: &job.args,
+            state: &job.state,
+            context: &job.context,
+            memory_bytes,
+            fuel: None,
+        };
         tokio::select! {
             biased;
             ending = guest.run(input, &mut gate, &logs) => Ok(ending),
@@ -195,7 +206,11 @@ impl<S: Surroundings> Gate<'_, S> {
         let operation = catalogue::operation(call);
         if operation.is_none_or(Operation::takes_a_need) {
             let now = self.surroundings.now();
-            check_needs(&self.job.needs, call)?;
+            check_needs(&self.job.needs, call).map_err(|denial| match catalogue::check(call.as_pattern()) {
+                // Asking for a call that no host has would not help.
+                Err(why) if operation.is_none() => Fault::Denied(why),
+                _ => denial,
+            })?;
             self.job.permits.iter().try_for_each(|permit| permit.check(call, &args, now)).map_err(Fault::Denied)?;
         }
         if let Some(operation) = operation.filter(|operation| !operation.takes_a_grant()) {
@@ -210,6 +225,8 @@ impl<S: Surroundings> Gate<'_, S> {
         if effect == Effect::Change {
             self.await_witnesses(Some(call)).await;
             self.surroundings.mark(call).await?;
+        } else {
+            self.surroundings.await_custody().await;
         }
         self.under_way = Some((call.clone(), effect));
         let began = Instant::now();

@@ -43,6 +43,15 @@ impl Drop for Partial<'_> {
     }
 }
 
+/// Refuses a module that is larger than this host takes.
+pub(crate) fn check_size(bytes: usize, largest: usize) -> Result<(), Error> {
+    if bytes > largest {
+        let limit = limits::size(largest);
+        return Err(Error::Final(format!("it is over the limit of {limit} (`limits.module_size` in the host's file)")));
+    }
+    Ok(())
+}
+
 impl Downloads {
     pub fn new(peers: Arc<Peers>) -> Self {
         Self { peers, unfinished: Mutex::new(LruCache::sparse(KEPT)) }
@@ -54,12 +63,13 @@ impl Downloads {
     }
 
     /// A module from one host, checked against its digest.
-    pub async fn get(&self, digest: Digest, host: &Name) -> Result<Bytes, Error> {
+    pub async fn get(&self, digest: Digest, host: &Name, largest: usize) -> Result<Bytes, Error> {
         let bytes = self.unfinished.lock().pop(&digest).unwrap_or_default();
         let is_resumed = !bytes.is_empty();
         let mut partial = Partial { downloads: self, digest, bytes };
-        self.complete(&mut partial, host).await?;
+        self.complete(&mut partial, host, largest).await?;
         let module = Bytes::from(std::mem::take(&mut partial.bytes));
+        check_size(module.len(), largest)?;
         match wvm_registry::check(digest, &module) {
             Ok(()) => Ok(module),
             // The wrong bytes may have been another host's.
@@ -71,9 +81,9 @@ impl Downloads {
         }
     }
 
-    async fn complete(&self, partial: &mut Partial<'_>, host: &Name) -> Result<(), Error> {
+    async fn complete(&self, partial: &mut Partial<'_>, host: &Name, largest: usize) -> Result<(), Error> {
         let mut query = ModuleQuery { length: Some(FIRST_PIECE), ..ModuleQuery::default() };
-        while partial.bytes.len() <= limits::MODULE_BYTES {
+        while partial.bytes.len() <= largest {
             query.from = query.length.map(|_| partial.bytes.len());
             let start = Instant::now();
             let reply = self.peers.request(host, routes::MODULE.at(partial.digest).query(&query), TRANSFER).await;

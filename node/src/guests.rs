@@ -2,19 +2,18 @@
 
 use std::sync::Arc;
 
-use bytes::Bytes;
 use futures_util::{FutureExt as _, future::BoxFuture};
-use wvm_sandbox::{Ending, Host, Input, Logs, Module, Sandbox};
+use wvm_sandbox::{Ending, Host, Input, Logs, Module, ModuleSource, Sandbox};
 use wvm_types::Digest;
 
 pub trait Guests: Send + Sync {
     fn is_compiled(&self, digest: &Digest) -> bool;
 
-    /// A module that is ready to run. `source` is awaited only if the module must be compiled.
+    /// A module that is ready to run. `source` is read only if the module must be compiled.
     fn load<'a>(
         self: Arc<Self>,
         digest: Digest,
-        source: BoxFuture<'a, Result<Bytes, String>>,
+        source: &'a dyn ModuleSource,
     ) -> BoxFuture<'a, Result<Box<dyn Guest>, String>>;
 }
 
@@ -36,7 +35,7 @@ impl Guests for Sandbox {
     fn load<'a>(
         self: Arc<Self>,
         digest: Digest,
-        source: BoxFuture<'a, Result<Bytes, String>>,
+        source: &'a dyn ModuleSource,
     ) -> BoxFuture<'a, Result<Box<dyn Guest>, String>> {
         Box::pin(async move {
             let module = self.module(digest, source).await?;

@@ -1,8 +1,10 @@
 //! The host's journal: the store, with the time of each commit and the waking of whoever waits for one.
 
-use std::{sync::Arc, time::Duration};
+use std::{num::NonZeroUsize, sync::Arc, time::Duration};
 
 use anyhow::Result;
+use lru::LruCache;
+use parking_lot::Mutex;
 use tracing::error;
 use wvm_store::{Batch, Changes, Conflict, Reader, Room, Store, Write};
 use wvm_worklet::{custody::Wait, topics::TopicRecord};
@@ -12,10 +14,14 @@ use crate::{Env, notifier::Notifier};
 /// How long to wait before trying again after the journal has failed.
 pub const PAUSE_AFTER_FAULT: Duration = Duration::from_secs(1);
 
+const TOPICS_REMEMBERED: NonZeroUsize = NonZeroUsize::new(1024).expect("not zero");
+
 pub struct Journal {
     env: Arc<Env>,
     store: Store,
     notifier: Arc<Notifier>,
+    /// Whether each of these topics had any record, with the generation from before that was read.
+    has_records: Mutex<LruCache<String, (bool, u64)>>,
 }
 
 impl Journal {
@@ -31,12 +37,30 @@ impl Journal {
             waiters.on_commit(changes);
             on_commit(changes);
         })?;
-        Ok(Arc::new(Self { env, store, notifier }))
+        Ok(Arc::new(Self { env, store, notifier, has_records: Mutex::new(LruCache::sparse(TOPICS_REMEMBERED)) }))
     }
 
     /// A lookup by key, which is quick enough for any task.
     pub fn read<T>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
         self.store.read(read)
+    }
+
+    /// A lookup among the records of one topic, which gives the default if the topic has none. A run asks at each turn
+    /// whether it has been cancelled, edited or resolved, and nearly always has no record at all, so that is remembered.
+    pub fn read_topic<T: Default>(&self, topic: &str, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
+        let known = self.has_records.lock().get(topic).copied();
+        let has_records = match known {
+            Some((has_records, generation)) if has_records || !self.notifier.may_have_changed(topic, generation) => {
+                has_records
+            }
+            _ => {
+                let generation = self.generation();
+                let has_records = self.read(|journal| journal.has_records(topic))?;
+                self.has_records.lock().put(topic.to_owned(), (has_records, generation));
+                has_records
+            }
+        };
+        if has_records { self.read(read) } else { Ok(T::default()) }
     }
 
     /// A read that may take a while.

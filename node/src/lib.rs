@@ -6,6 +6,7 @@
 
 pub mod attempt;
 pub mod builtin;
+pub mod program;
 pub mod runs;
 pub mod sealed;
 
@@ -53,6 +54,8 @@ use self::{
     priority::PrioritySemaphore,
     settings::CurrentSettings,
 };
+
+pub use wvm_sandbox::ModuleSource;
 
 pub use self::{
     audit::AuditCopies,

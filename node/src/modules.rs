@@ -4,18 +4,20 @@ use std::{collections::HashSet, num::NonZeroUsize, sync::Arc};
 
 use anyhow::Result;
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use lru::LruCache;
 use parking_lot::Mutex;
 use tracing::{debug, info, warn};
 use wvm_protocol::{Chore, Holder, Module as Listed, Tended, peer};
 use wvm_registry::{Error, Pin, Registry};
+use wvm_sandbox::ModuleSource;
 use wvm_types::{Digest, Name, Span, Time, text::join};
 use wvm_worklet::Run;
 
 use crate::{
     Basics, CurrentSettings, Env, Guest, Guests, Peers, QUESTION, Transport,
     builtin::{STD, STD_DIGEST},
-    downloads::Downloads,
+    downloads::{Downloads, check_size},
     runs::NotTaken,
 };
 
@@ -39,6 +41,18 @@ pub struct Modules {
     /// When each host was last told to fetch each module.
     hints: Mutex<LruCache<(Name, Digest), Time>>,
     _std: Pin,
+}
+
+/// Reads modules from this host, or else from others. The `likely` ones are asked first.
+struct Fetcher<'a> {
+    modules: &'a Modules,
+    likely: &'a [Name],
+}
+
+impl ModuleSource for Fetcher<'_> {
+    fn read(&self, digest: Digest) -> BoxFuture<'_, Result<Bytes, String>> {
+        Box::pin(async move { self.modules.fetch(digest, self.likely).await.map_err(|error| error.to_string()) })
+    }
 }
 
 impl Modules {
@@ -128,8 +142,12 @@ impl Modules {
 
     /// A module, fetched and compiled.
     pub async fn load(&self, digest: Digest, likely: &[Name]) -> Result<Box<dyn Guest>, String> {
-        let bytes = async { Box::pin(self.fetch(digest, likely)).await.map_err(|error| error.to_string()) };
-        self.guests.clone().load(digest, Box::pin(bytes)).await
+        self.guests.clone().load(digest, &Fetcher { modules: self, likely }).await
+    }
+
+    /// The largest module that this host takes.
+    pub fn largest(&self) -> usize {
+        self.settings.get().limits.module_bytes()
     }
 
     async fn download(&self, digest: Digest, likely: &[Name]) -> Result<Bytes, Error> {
@@ -140,7 +158,7 @@ impl Modules {
         let mut answers = Vec::new();
         let mut may_return = false;
         for host in sources {
-            match self.downloads.get(digest, host).await {
+            match self.downloads.get(digest, host, self.largest()).await {
                 Ok(bytes) => {
                     info!(module = %digest.short(), from = %host, "fetched a module");
                     return Ok(bytes);
@@ -153,7 +171,8 @@ impl Modules {
         }
         let registries = self.settings.get().registries.clone();
         for registry in &registries {
-            match self.transport.download(registry, digest).await {
+            let downloaded = self.transport.download(registry, digest).await;
+            match downloaded.and_then(|bytes| check_size(bytes.len(), self.largest()).map(|()| bytes)) {
                 Ok(bytes) => {
                     info!(module = %digest.short(), from = %registry, "fetched a module");
                     return Ok(bytes);

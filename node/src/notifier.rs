@@ -52,6 +52,10 @@ impl Notifier {
         }
     }
 
+    pub fn may_have_changed(&self, topic: &str, generation: u64) -> bool {
+        *self.stripe(topic).borrow() > generation
+    }
+
     pub async fn changed(&self, topic: &str, generation: u64) {
         let _ = self.stripe(topic).subscribe().wait_for(|latest| *latest > generation).await;
     }

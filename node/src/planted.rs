@@ -37,4 +37,6 @@ pub enum Bug {
     WitnessAcceptsOldEpoch,
     /// Votes as a witness although it has been rebuilt since the launch.
     RebuiltWitnessVotes,
+    /// Takes the word of other hosts for what a route function has asked.
+    NoReplay,
 }

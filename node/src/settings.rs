@@ -55,10 +55,16 @@ impl CurrentSettings {
 #[derive(Clone, Copy, Deserialize, JsonSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct Limits {
+    /// The largest module that the host takes.
+    #[schemars(with = "String")]
+    pub module_size: ByteSize,
     #[schemars(with = "String")]
     pub module_cache: ByteSize,
     #[schemars(with = "String")]
     pub compiled_cache: ByteSize,
+    /// The compiled code that is kept on disk, for after a restart.
+    #[schemars(with = "String")]
+    pub compiled_disk: ByteSize,
     #[schemars(with = "String")]
     pub junction_memory: ByteSize,
     /// The processor time that compiling one module may take.
@@ -74,10 +80,12 @@ pub struct Limits {
 impl Default for Limits {
     fn default() -> Self {
         Self {
+            module_size: ByteSize::mib(32),
             module_cache: ByteSize::mib(256),
             compiled_cache: ByteSize::mib(64),
+            compiled_disk: ByteSize::mib(256),
             junction_memory: ByteSize::mib(64),
-            compile_time: Span::minutes(1),
+            compile_time: Span::minutes(5),
             junctions: limits::JUNCTIONS_RUNNING,
             runs: limits::RUNS_HELD,
             history: Span::days(30),
@@ -87,6 +95,10 @@ impl Default for Limits {
 }
 
 impl Limits {
+    pub fn module_bytes(&self) -> usize {
+        self.module_size.as_u64().try_into().unwrap_or(usize::MAX)
+    }
+
     /// The memory that one junction may have.
     pub fn junction_bytes(&self) -> usize {
         self.junction_memory.as_u64().try_into().unwrap_or(usize::MAX)

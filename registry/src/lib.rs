@@ -20,7 +20,7 @@ pub use crate::{
     medium::Medium,
 };
 
-const UNSAVED_BYTES: usize = 2 * limits::MODULE_BYTES;
+const UNSAVED_BYTES: usize = limits::MODULE_BYTES;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum Error {

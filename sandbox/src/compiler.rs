@@ -7,6 +7,7 @@ use std::{
     process::Stdio,
 };
 
+use bytes::Bytes;
 use rustix::process::{Resource, Rlimit, Signal, setrlimit};
 use tokio::{io::AsyncWriteExt as _, process::Command};
 use wasmtime::{Config, Engine, WasmBacktraceDetails, component::Component};
@@ -18,13 +19,31 @@ pub const COMPILE: &str = "compile-module";
 pub(crate) fn engine() -> Result<Engine, String> {
     let mut config = Config::new();
     config.epoch_interruption(true).wasm_backtrace_details(WasmBacktraceDetails::Disable);
+    // A route function must come to the same answer, and run out of fuel at the same place, on every host.
+    config.consume_fuel(true).cranelift_nan_canonicalization(true).relaxed_simd_deterministic(true);
     config.native_unwind_info(false).generate_address_map(false);
     Engine::new(&config).map_err(|error| format!("cannot start the WebAssembly engine: {error:#}"))
 }
 
+/// What [`Engine::precompile_component`] has made in this program, now or before a restart.
+///
+/// Loading it runs it, so only [`compile`] and the disk cache, which authenticates what it reads, may make one.
+pub(crate) struct NativeCode(pub Vec<u8>);
+
+impl NativeCode {
+    /// It fails if the code is from another version of the engine, or for another processor.
+    pub fn load(&self, engine: &Engine) -> Result<Component, String> {
+        // SAFETY: these bytes are the whole output of `precompile_component`. They have come straight from memory or
+        // through a pipe, or were read into memory and then found to bear this host's MAC. They never come from a peer.
+        #[expect(unsafe_code)]
+        unsafe { Component::deserialize(engine, &self.0) }.map_err(|error| format!("{error:#}"))
+    }
+}
+
 fn native_code(engine: &Engine, bytes: &[u8]) -> Result<Vec<u8>, String> {
-    crate::junctions(bytes)?;
-    engine.precompile_component(bytes).map_err(|error| format!("{error:#}"))
+    let component = crate::contents::unpack(bytes)?;
+    crate::junctions(&component)?;
+    engine.precompile_component(&component).map_err(|error| format!("{error:#}"))
 }
 
 /// Puts this process under limits, and compiles its standard input to its standard output.
@@ -47,6 +66,8 @@ async fn native_code_apart(bytes: &[u8], time: Span) -> Result<Vec<u8>, String> 
     // That very file, even if an upgrade has replaced it.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("wvm").args([COMPILE, &time.duration().as_secs().max(1).to_string()]).env("RUST_BACKTRACE", "0");
+    // The program's allocator would otherwise reserve a gigabyte at once, which counts against the limit of memory.
+    command.env("MIMALLOC_ARENA_RESERVE", "32MiB");
     let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).kill_on_drop(true).spawn();
     let mut child = child.map_err(|why| format!("the compiler cannot be started: {why}"))?;
     if let Some(mut input) = child.stdin.take() {
@@ -70,21 +91,13 @@ async fn native_code_apart(bytes: &[u8], time: Span) -> Result<Vec<u8>, String> 
 }
 
 /// With a limit of processor time it is compiled apart, and else here.
-pub(crate) async fn compile(
-    engine: Engine,
-    bytes: impl AsRef<[u8]> + Send + 'static,
-    limit: Option<Span>,
-) -> Result<Component, String> {
+pub(crate) async fn compile(engine: Engine, bytes: Bytes, limit: Option<Span>) -> Result<NativeCode, String> {
     let code = match limit {
-        Some(time) => native_code_apart(bytes.as_ref(), time).await?,
+        Some(time) => native_code_apart(&bytes, time).await?,
         None => {
-            let engine = engine.clone();
-            let work = tokio::task::spawn_blocking(move || native_code(&engine, bytes.as_ref()));
+            let work = tokio::task::spawn_blocking(move || native_code(&engine, &bytes));
             work.await.map_err(|error| format!("the compiler failed: {error}"))??
         }
     };
-    // SAFETY: these bytes are the whole output of `precompile_component` in this very program, with the same
-    // configuration. They have come straight from memory or through a pipe, and never from a disk or a peer.
-    #[expect(unsafe_code)]
-    unsafe { Component::deserialize(&engine, code) }.map_err(|error| format!("{error:#}"))
+    Ok(NativeCode(code))
 }

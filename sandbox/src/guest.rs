@@ -4,8 +4,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::{mpsc, oneshot};
-use wasmtime::{ResourceLimiter, Result, bail, format_err};
+use wasmtime::{ResourceLimiter, Result, Trap, bail, format_err};
 use wvm_types::{Fault, limits, text::clip};
+
+use crate::{Input, wasi::Wasi};
 
 wasmtime::component::bindgen!({ path: "../wit", world: "junctions", imports: { default: trappable } });
 
@@ -32,7 +34,7 @@ struct Lines {
 }
 
 impl Logs {
-    fn add(&self, line: &str) {
+    pub(crate) fn add(&self, line: &str) {
         let mut lines = self.0.lock();
         if lines.bytes >= limits::LOG_BYTES {
             lines.dropped += 1;
@@ -54,7 +56,13 @@ impl Logs {
 
 pub(crate) struct Guest {
     requests: mpsc::Sender<Exchange>,
-    logs: Logs,
+    pub logs: Logs,
+    pub wasi: Wasi,
+    /// What it may burn, if it is a route function.
+    pub fuel: Option<u64>,
+    /// What a route function has had the host do, in bytes, and what its clock says.
+    host_work: usize,
+    stopped_clock: Option<i64>,
     pub panic: Option<String>,
     memory_limit: usize,
     memory_bytes: usize,
@@ -64,14 +72,40 @@ pub(crate) struct Guest {
 }
 
 impl Guest {
-    pub fn new(requests: mpsc::Sender<Exchange>, logs: Logs, memory_limit: usize) -> Self {
-        Self { requests, logs, panic: None, memory_limit, memory_bytes: 0, table_elements: 0, calls: 0, events: 0 }
+    pub fn new(requests: mpsc::Sender<Exchange>, logs: Logs, input: &Input<'_>) -> Self {
+        Self {
+            requests,
+            logs,
+            wasi: if input.fuel.is_some() {
+                Wasi::seeded(input.context.to_string().as_bytes())
+            } else {
+                Wasi::default()
+            },
+            fuel: input.fuel,
+            host_work: 0,
+            stopped_clock: None,
+            panic: None,
+            memory_limit: input.memory_bytes,
+            memory_bytes: 0,
+            table_elements: 0,
+            calls: 0,
+            events: 0,
+        }
     }
 
     /// Fails once nobody waits for the junction any more.
     pub fn check_wanted(&self) -> Result<()> {
         if self.requests.is_closed() {
             bail!("it was stopped");
+        }
+        Ok(())
+    }
+
+    /// Bounds what a route function has the host do, which fuel does not count. A junction has its timeout for that.
+    pub fn charge(&mut self, bytes: usize) -> Result<()> {
+        self.host_work = self.host_work.saturating_add(bytes).saturating_add(limits::ROUTE_CALL_BYTES);
+        if self.fuel.is_some() && self.host_work > limits::ROUTE_HOST_BYTES {
+            return Err(Trap::OutOfFuel.into());
         }
         Ok(())
     }
@@ -112,19 +146,30 @@ impl host::Host for Guest {
     }
 
     fn log(&mut self, line: String) -> Result<()> {
+        self.charge(line.len())?;
         self.logs.add(&line);
         Ok(())
     }
 
     fn sleep(&mut self, milliseconds: u64) -> Result<()> {
+        if self.fuel.is_some() {
+            bail!("it cannot sleep: give the next junction a `delay`");
+        }
         self.ask(Request::Sleep { milliseconds }).map(drop)
     }
 
     fn now(&mut self) -> Result<i64> {
-        Ok(self.ask(Request::Now)?.unwrap_or_default().parse()?)
+        self.charge(0)?;
+        if let Some(now) = self.stopped_clock {
+            return Ok(now);
+        }
+        let now = self.ask(Request::Now)?.unwrap_or_default().parse()?;
+        self.stopped_clock = self.fuel.and(Some(now));
+        Ok(now)
     }
 
     fn panicking(&mut self, message: String) -> Result<()> {
+        self.charge(message.len())?;
         self.panic = Some(clip(&message, limits::ERROR_BYTES));
         Ok(())
     }
@@ -136,7 +181,8 @@ impl ResourceLimiter for Guest {
         self.memory_bytes = self.memory_bytes.saturating_add(desired - current);
         if self.memory_bytes > self.memory_limit {
             let limit = limits::size(self.memory_limit);
-            bail!("it went over the memory limit of {limit} (`limits.junction_memory` in the host's file)");
+            let setting = if self.fuel.is_none() { " (`limits.junction_memory` in the host's file)" } else { "" };
+            bail!("it went over the memory limit of {limit}{setting}");
         }
         Ok(true)
     }

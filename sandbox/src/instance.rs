@@ -7,13 +7,17 @@ use std::{
 
 use futures_util::future::BoxFuture;
 use serde_json::Value;
-use tokio::{runtime::Handle, sync::mpsc, task::JoinHandle};
+use tokio::{
+    runtime::Handle,
+    sync::{mpsc, oneshot},
+    task::JoinHandle,
+};
 use wasmtime::{Engine, Store, Trap, UpdateDeadline};
 use wvm_types::{Fault, Time, limits};
 
 use crate::{
     Logs, Module, Sandbox,
-    guest::{Exchange, Guest, Request, exports::wvm::junction::guest},
+    guest::{Exchange, Guest, Junctions, Request, exports::wvm::junction::guest},
 };
 
 /// How long a guest may compute before [`Module::run_in_step`] lets the clock move, by as much.
@@ -39,6 +43,8 @@ pub struct Input<'a> {
     pub state: &'a Value,
     pub context: &'a Value,
     pub memory_bytes: usize,
+    /// What a route function may burn. With this the guest cannot sleep, and its random numbers follow from `context`.
+    pub fuel: Option<u64>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -52,6 +58,9 @@ pub enum Ending {
 impl Sandbox {
     /// Runs a junction once fewer than the limit are running. Dropping the future stops it, even in a loop that calls nothing.
     pub async fn run(&self, module: Arc<Module>, input: Input<'_>, host: &mut dyn Host, logs: &Logs) -> Ending {
+        if input.fuel.is_some() {
+            return module.run_on_fuel(input, host, logs).await;
+        }
         let slot = self.slots.clone().acquire_owned().await.expect("the semaphore is never closed");
         host.begin();
         let engine = module.linked.engine().clone();
@@ -73,6 +82,21 @@ impl Sandbox {
 }
 
 impl Module {
+    /// Runs a route function. It is suspended for most of its life, so it takes no slot and no thread of the runtime's.
+    /// Once the future is dropped it ends at its next call, or when its fuel is gone.
+    async fn run_on_fuel(self: Arc<Self>, input: Input<'_>, host: &mut dyn Host, logs: &Logs) -> Ending {
+        host.begin();
+        let (work, mut requests) = prepare(self, &input, logs);
+        let (sender, ending) = oneshot::channel();
+        if let Err(why) = std::thread::Builder::new().name("route".into()).spawn(move || sender.send(work())) {
+            return failure(format!("the sandbox failed: {why}"));
+        }
+        while let Some((request, reply)) = requests.recv().await {
+            let _ = reply.send(answer(request, host).await);
+        }
+        ending.await.unwrap_or_else(|_| failure("the sandbox failed".into()))
+    }
+
     /// Runs a junction under a clock that jumps. The caller's thread is blocked while the guest computes, so nothing else
     /// happens meanwhile, and a test goes the same way each time.
     pub async fn run_in_step(self: Arc<Self>, input: Input<'_>, host: &mut dyn Host, logs: &Logs) -> Ending {
@@ -107,7 +131,7 @@ fn prepare(
     logs: &Logs,
 ) -> (impl FnOnce() -> Ending + use<>, mpsc::Receiver<Exchange>) {
     let (sender, requests) = mpsc::channel(1);
-    let guest = Guest::new(sender, logs.clone(), input.memory_bytes);
+    let guest = Guest::new(sender, logs.clone(), input);
     let input = guest::Input {
         junction: input.junction.to_owned(),
         args: input.args.to_string(),
@@ -173,16 +197,31 @@ async fn answer(request: Request, host: &mut dyn Host) -> Result<String, Fault> 
     }
 }
 
+fn call_guest(
+    module: &Module,
+    store: &mut Store<Guest>,
+    input: &guest::Input,
+) -> wasmtime::Result<Result<guest::Success, guest::Failure>> {
+    store.data().check_wanted()?;
+    store.set_fuel(store.data().fuel.unwrap_or(u64::MAX))?;
+    let Some(script) = &module.script else {
+        return module.linked.instantiate(&mut *store)?.wvm_junction_guest().call_run(store, input);
+    };
+    let instance = module.linked.instance_pre().instantiate(&mut *store)?;
+    instance.get_typed_func::<(&[u8],), ()>(&mut *store, "load")?.call(&mut *store, (&script.code,))?;
+    Junctions::new(&mut *store, &instance)?.wvm_junction_guest().call_run(store, input)
+}
+
 fn enter(module: &Module, guest: Guest, input: &guest::Input) -> Result<Ending, String> {
+    let subject = if guest.fuel.is_some() { "the route function" } else { "the junction" };
     let mut store = Store::new(module.linked.engine(), guest);
     store.limiter(|guest| guest);
     store.set_hostcall_fuel(4 * limits::CALL_BYTES);
     store.set_epoch_deadline(1);
     store.epoch_deadline_callback(|store| store.data().check_wanted().map(|()| UpdateDeadline::Continue(1)));
-    let result = (store.data().check_wanted())
-        .and_then(|()| module.linked.instantiate(&mut store))
-        .and_then(|instance| instance.wvm_junction_guest().call_run(&mut store, input));
-    let output = |json: &str| parse("the junction's output", json, limits::OUTPUT_BYTES);
+    let result = call_guest(module, &mut store, input);
+    store.data_mut().flush_output();
+    let output = |json: &str| parse(&format!("{subject}'s output"), json, limits::OUTPUT_BYTES);
     match result {
         Ok(Ok(success)) => {
             let state = success.state.map(|state| parse("the state", &state, limits::STATE_BYTES)).transpose()?;
@@ -196,11 +235,12 @@ fn enter(module: &Module, guest: Guest, input: &guest::Input) -> Result<Ending, 
             output: output(&failure.output).unwrap_or_default(),
         }),
         Err(error) => Err(match (store.data_mut().panic.take(), error.downcast_ref::<Trap>()) {
-            (Some(panic), _) => format!("the junction {panic}"),
-            (None, Some(trap)) => {
-                format!("the junction trapped: {}", trap.to_string().trim_start_matches("wasm trap: "))
+            (Some(panic), _) => format!("{subject} {panic}"),
+            (None, Some(Trap::OutOfFuel)) => {
+                format!("{subject} ran out of fuel: it loops for ever, or does work that belongs in a junction")
             }
-            (None, None) => format!("the junction was halted: {}", error.root_cause()),
+            (None, Some(trap)) => format!("{subject} trapped: {}", trap.to_string().trim_start_matches("wasm trap: ")),
+            (None, None) => format!("{subject} was halted: {}", error.root_cause()),
         }),
     }
 }

@@ -23,7 +23,7 @@ use anyhow::{Context as _, Result};
 use parking_lot::Mutex;
 use rusqlite::Connection;
 use tokio::sync::{Semaphore, oneshot};
-use wvm_types::limits;
+use wvm_types::{Costs, limits};
 
 use self::{
     checksums::Suspects,
@@ -152,6 +152,7 @@ impl Store {
     }
 
     fn note_read<T>(&self, result: Result<T>) -> Result<T> {
+        Costs::note(|costs| costs.reads += 1);
         result.inspect_err(|why| self.shared.note_error(why)).context("cannot read the journal")
     }
 

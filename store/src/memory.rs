@@ -3,6 +3,7 @@
 //! It has no thread. Whoever opens it decides when the queued batches are committed, or that they fail.
 
 use std::{
+    path::Path,
     sync::{Arc, mpsc},
     time::Duration,
 };
@@ -17,7 +18,7 @@ use crate::{
     Medium, Reader, Shared, Store, Write,
     batch::Transaction,
     checksums::Suspects,
-    opening,
+    opening, reserve,
     writer::{Job, Writer, split},
 };
 
@@ -32,6 +33,15 @@ impl MemoryDisk {
     pub fn new() -> Result<Self> {
         let suspects = Arc::<Suspects>::default();
         Ok(Self { db: Arc::new(Mutex::new(opening::in_memory(suspects.clone())?)), suspects })
+    }
+
+    /// One that is in a file after all, whose write-ahead log is never folded in. A test can count the pages that are written.
+    pub fn with_log(path: &Path) -> Result<Self> {
+        let suspects = Arc::<Suspects>::default();
+        let db = opening::writer(path, suspects.clone())?;
+        db.execute_batch("PRAGMA wal_autocheckpoint = 0; PRAGMA synchronous = OFF")?;
+        reserve::Level::default().replenish(&db, path, true)?;
+        Ok(Self { db: Arc::new(Mutex::new(db)), suspects })
     }
 
     /// Empties it for another test, which is quicker than making a new one.

@@ -5,6 +5,7 @@ use std::path::Path;
 use anyhow::{Result, anyhow};
 use rusqlite::{Connection, TransactionBehavior};
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use wvm_types::Costs;
 
 use crate::{
     Batch, Changes, Conflict, Shared,
@@ -111,6 +112,7 @@ impl Writer<'_> {
         let position = must_write.then(|| upkeep.advance_position()).transpose()?;
         let upkeep_changes = upkeep.changes;
         db.commit()?;
+        Costs::note(|costs| costs.commits += usize::from(must_write));
         if !suspects.is_empty() {
             self.shared.suspects.clear(&suspects);
             self.announce(&upkeep_changes);

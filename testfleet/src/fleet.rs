@@ -27,6 +27,8 @@ pub struct TestFleet {
     pub(crate) scheduler: Arc<Scheduler>,
     pub(crate) scenario: Weak<dyn Scenario>,
     pub(crate) trust: Arc<Trust>,
+    /// Whether each host verifies signatures for itself, as daemons do. It is quicker for them to share what they know.
+    pub(crate) verifies_apart: bool,
     pub(crate) time: TrueTime,
     /// The hosts' randomness comes from it.
     pub(crate) seed: u64,
@@ -47,7 +49,11 @@ impl TestFleet {
         let fixed_members =
             (discovery == Discovery::Fixed).then(|| Arc::new(Membership::new(trust.revocations.clone())));
         let time = TrueTime::starting_at(start);
-        Self { scheduler, scenario, trust, time, seed: 0, fixed_members, hosts: BTreeMap::new() }
+        Self { scheduler, scenario, trust, verifies_apart: false, time, seed: 0, fixed_members, hosts: BTreeMap::new() }
+    }
+
+    pub fn verifying_apart(self) -> Self {
+        Self { verifies_apart: true, ..self }
     }
 
     pub fn with_seed(self, seed: u64) -> Self {

@@ -20,7 +20,7 @@ use wvm_node::{
 };
 use wvm_registry::{Medium, Registry};
 use wvm_store::{MemoryDisk, MemoryWriter, Write};
-use wvm_types::{Digest, Name, Signer};
+use wvm_types::{Digest, Name, Signer, Trust};
 
 use crate::{
     Equipment, Fate, TestFleet,
@@ -121,7 +121,7 @@ impl TestFleet {
         spawner.spawn(Box::pin(self.clone().write(name.clone(), disk, writer)));
         let platform = Platform {
             env: scenario.adjust(Env::new(clock.clone(), StdRng::from_seed(*seed.as_bytes()), spawner.clone())),
-            trust: self.trust.clone(),
+            trust: self.trust_of_a_host()?,
             registry: Registry::open(Medium::Memory(host.modules.clone()))?,
             members: (self.fixed_members.clone())
                 .unwrap_or_else(|| Arc::new(Membership::new(self.trust.revocations.clone()))),
@@ -144,6 +144,15 @@ impl TestFleet {
         };
         let node = Node::open(platform, settings).await?;
         Ok(Running { server: Server::new(node.clone()), node, spawner, clock, is_listening: false.into() })
+    }
+
+    fn trust_of_a_host(&self) -> Result<Arc<Trust>> {
+        if !self.verifies_apart {
+            return Ok(self.trust.clone());
+        }
+        let mut trust = Trust::new(self.trust.certificate())?;
+        trust.revocations = self.trust.revocations.clone();
+        Ok(Arc::new(trust))
     }
 
     /// Does the work of the journal's thread.

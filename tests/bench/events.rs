@@ -18,7 +18,7 @@ use wvm_protocol::{ByHost, Gauges, HostGraph, routes};
 use wvm_types::{Digest, Event, Identity, Name, Problems, RunId, Span, Time};
 use wvm_worklet::Cause;
 
-use crate::rig::{cpu_time, memory};
+use crate::rig::{WVM, bytes_written, cpu_time, memory};
 
 const EVENTS: usize = 2_000_000;
 const LINES: u64 = 1_000_000;
@@ -184,6 +184,45 @@ pub async fn log(fleet: &Fleet, operator: &Operator) -> Result<Value> {
     Ok(
         json!({"lines_per_s": per(start.elapsed()), "lines_per_cpu_s": per(cpu_time(pid)? - before), "memory": memory(pid)?}),
     )
+}
+
+/// A daemon's memory with 100,000 keys in a window that a rule reads, and after the gauge has been removed.
+pub async fn many_keys(fleet: &Fleet, operator: &Operator) -> Result<Value> {
+    let probe = r#"probe = [{ id = "log", call = "files.follow:data/access.log", every = "50ms", parse = "json" }]"#;
+    let (file, log, pid) = (fleet.dir.join("log.toml"), fleet.dir.join("host-1/data/access.log"), fleet.hosts[0].pid);
+    let parts = WINDOW.replace("\"events\"", "\"log\"").replace("\"10s\"", "\"5m\"").replace("\"1s\"", "\"10s\"");
+    fs::write(&log, "")?;
+    fs::write(&file, format!("name = \"log\"\non = \"host-1\"\n{probe}{parts}"))?;
+    apply_and_await_a_sample(&file, operator).await?;
+    let line = |n: u32| format!("{}\n", json!({"path": format!("/item/{n}"), "status": 200, "ms": n % 50}));
+    fs::write(&file, (0..100_000).map(line).collect::<String>())?;
+    fs::rename(&file, &log)?;
+    // Each key is reported at least twice.
+    tokio::time::sleep(Duration::from_secs(30)).await;
+    let with_keys = memory(pid)?;
+    let removed = Command::new(WVM).args(["gauges", "remove", "log"]).env("WVM_HOME", fleet.home()).output()?;
+    ensure!(removed.status.success(), "{}", String::from_utf8_lossy(&removed.stderr));
+    tokio::time::sleep(Duration::from_secs(20)).await;
+    Ok(json!({"with_keys": with_keys, "removed": memory(pid)?}))
+}
+
+/// What is written for each sample of ten probes that sample every 10s into windows, over two commits of those.
+pub async fn bytes_per_sample(fleet: &Fleet, operator: &Operator) -> Result<u64> {
+    const PROBES: u64 = 10;
+    const WATCHED_SECONDS: u64 = 250;
+    let part = |n| {
+        format!(
+            "[[probe]]\nid = 'p{n}'\ncall = 'host.metrics'\nevery = '10s'\n\
+             [[stream]]\nid = 's{n}'\nfrom = 'p{n}'\nwindow = '5m'\nevery = '30s'\naggregate.load = 'mean(event.data.load1)'\n\
+             [[rule]]\nid = 'r{n}'\nfrom = 's{n}'\nwhen = 'event.data.load > 1000.0'\nemit = 'busy'\n"
+        )
+    };
+    let file = fleet.dir.join("windows.toml");
+    fs::write(&file, format!("name = 'windows'\non = '*'\n{}", String::from_iter((0..PROBES).map(part))))?;
+    apply_and_await_a_sample(&file, operator).await?;
+    let before = bytes_written(&fleet.hosts)?;
+    tokio::time::sleep(Duration::from_secs(WATCHED_SECONDS)).await;
+    Ok((bytes_written(&fleet.hosts)? - before) / (PROBES * WATCHED_SECONDS / 10))
 }
 
 /// The share of a core that a daemon takes without a gauge, and with a probe that follows idle files once a second.

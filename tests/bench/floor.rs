@@ -9,6 +9,7 @@ use std::{
 
 use anyhow::{Error, Result, ensure};
 use bytes::Bytes;
+use ed25519_dalek::Signer as _;
 use futures_util::future::BoxFuture;
 use http::{Method, Request, Response};
 use http_body_util::{BodyExt as _, Empty};
@@ -80,7 +81,7 @@ async fn median(mut once: impl AsyncFnMut() -> Result<()>) -> Result<f64> {
     Ok(sample(SAMPLES, timed).await?["p50_ms"].as_f64().unwrap_or_default())
 }
 
-/// One request, one commit and one fresh instance.
+/// One request, one commit, one fresh instance, and one signature with its verification.
 pub async fn hop(fleet: &Fleet) -> Result<Value> {
     let (link, body) = (link(fleet, None).await?, Bytes::from(vec![1; BYTES]));
     let request =
@@ -93,16 +94,33 @@ pub async fn hop(fleet: &Fleet) -> Result<Value> {
         median(async || Ok(db.prepare_cached("INSERT INTO floor VALUES (?)")?.execute([&body[..]]).map(drop)?)).await?;
 
     let (sandbox, empty) = (Sandbox::new(usize::MAX).map_err(Error::msg)?, json!({}));
-    let module = sandbox.module(*STD_DIGEST, async { Ok(STD.clone()) }).await.map_err(Error::msg)?;
+    let module = sandbox
+        .module(*STD_DIGEST, &wvm_author::Uploads::from([(*STD_DIGEST, STD.clone())]))
+        .await
+        .map_err(Error::msg)?;
     let context = json!({"run": "r", "step": "s", "attempt": 1, "dry_run": false, "host": "h", "labels": {}});
     let instance = median(async || {
-        let input = Input { junction: "echo", args: &empty, state: &empty, context: &context, memory_bytes: 64 << 20 };
+        let input = Input {
+            junction: "echo",
+            args: &empty,
+            state: &empty,
+            context: &context,
+            memory_bytes: 64 << 20,
+            fuel: None,
+        };
         let ending = sandbox.run(module.clone(), input, &mut Nowhere, &Logs::default()).await;
         ensure!(matches!(ending, Ending::Succeeded { .. }), "{ending:?}");
         Ok(())
     })
     .await?;
-    Ok(
-        json!({"request_ms": request, "commit_ms": commit, "instance_ms": instance, "hop_ms": round(request + commit + instance)}),
-    )
+    let signer = Credentials::load(&fleet.dir.join("host-2/state/identity"))?.signer;
+    let signature = median(async || {
+        let signature = signer.key.sign(&[1; 32]);
+        Ok(signer.key.verify_strict(&[1; 32], &signature)?)
+    })
+    .await?;
+    Ok(json!({
+        "request_ms": request, "commit_ms": commit, "instance_ms": instance, "signature_ms": signature,
+        "hop_ms": round(request + commit + instance + signature),
+    }))
 }

@@ -14,7 +14,7 @@ use wvm::{local::Fleet, operator::Operator};
 use wvm_author::{GaugeFiles, Own};
 use wvm_protocol::{Acknowledgement, IncidentQuery, routes};
 
-use crate::rig::{QUIET, launch, on_a_fleet, sample, worklet};
+use crate::rig::{QUIET, bytes_written, launch, on_a_fleet, sample, worklet};
 
 const INCIDENTS: u32 = 100_000;
 const ONE_IN_SO_MANY_IS_OPEN: u32 = 1000;
@@ -51,15 +51,9 @@ async fn healthy(fleet: &Fleet, operator: &Operator) -> Result<u64> {
     let rule = "rule = [{ id = 'r', from = 'p', when = 'event.data.exists', cooldown = '1m', notify = 'team' }]";
     apply(fleet, operator, &format!("name = 'healthy'\non = '*'\n{probe}\n{rule}")).await?;
     tokio::time::sleep(QUIET).await;
-    let of_host = |pid: u32| {
-        let io = fs::read_to_string(format!("/proc/{pid}/io"))?;
-        let bytes = io.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse::<u64>().ok());
-        bytes.context("the kernel did not say")
-    };
-    let written = || fleet.hosts.iter().map(|host| of_host(host.pid)).sum::<Result<u64>>();
-    let before = written()?;
+    let before = bytes_written(&fleet.hosts)?;
     tokio::time::sleep(HEALTHY_FOR).await;
-    Ok(written()? - before)
+    Ok(bytes_written(&fleet.hosts)? - before)
 }
 
 /// From launching a run that asks for approval on host-3 until its notice has come from the hub, host-1.

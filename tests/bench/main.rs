@@ -11,7 +11,9 @@ mod floor;
 mod incidents;
 mod members;
 mod overload;
+mod packs;
 mod peers;
+mod programs;
 mod residents;
 mod rig;
 mod runs;
@@ -57,7 +59,12 @@ enum Part {
     History,
     Parked,
     Authoring,
+    Programs,
+    Packs,
     Gauges,
+    Log,
+    Keys,
+    Quiet,
     Incidents,
     Console,
     Residents,
@@ -83,10 +90,17 @@ impl Part {
             Self::History => on_a_fleet(3, "", scale::history).await,
             Self::Parked => on_a_fleet(1, "", async |it| scale::parked(it).await).await,
             Self::Authoring => on_a_fleet(1, "", async |it| authoring::measure(it)).await,
-            Self::Gauges => {
-                let log = on_a_fleet(3, "", async |it| events::log(it, &Operator::open(&it.home())?).await);
-                let idle = on_a_fleet(1, "", async |it| events::idle_logs(it, &Operator::open(&it.home())?).await);
-                Ok(json!({"graph": events::graph()?, "log": log.await?, "idle_logs": idle.await?}))
+            Self::Programs => on_a_fleet(3, "", programs::measure).await,
+            Self::Packs => packs::measure().await,
+            Self::Gauges => events::graph(),
+            Self::Log => on_a_fleet(3, "", async |it| events::log(it, &Operator::open(&it.home())?).await).await,
+            Self::Keys => on_a_fleet(1, "", async |it| events::many_keys(it, &Operator::open(&it.home())?).await).await,
+            Self::Quiet => {
+                let logs = on_a_fleet(1, "", async |it| events::idle_logs(it, &Operator::open(&it.home())?).await);
+                let windows = on_a_fleet(1, "", async |it| {
+                    Ok(events::bytes_per_sample(it, &Operator::open(&it.home())?).await?.into())
+                });
+                Ok(json!({"idle_logs": logs.await?, "bytes_per_sample_in_a_window": windows.await?}))
             }
             Self::Incidents => Box::pin(incidents::measure()).await,
             Self::Console => on_a_fleet(3, "", console::measure).await,

@@ -102,13 +102,26 @@ pub async fn sample(count: usize, mut once: impl AsyncFnMut() -> Result<Duration
 }
 
 pub fn memory(pid: u32) -> Result<Value> {
-    let rollup = fs::read_to_string(format!("/proc/{pid}/smaps_rollup"))?;
+    let read = |file: &str| fs::read_to_string(format!("/proc/{pid}/{file}"));
+    let rollup = read("smaps_rollup")? + &read("status")?;
     let mib = |field: &str| {
         let kib =
             rollup.lines().find_map(|line| line.strip_prefix(field)?.trim().strip_suffix(" kB")?.parse::<f64>().ok());
         kib.map(|kib| (kib / 102.4).round() / 10.0).context("the kernel did not say")
     };
-    Ok(json!({"rss_mib": mib("Rss:")?, "pss_mib": mib("Pss:")?}))
+    Ok(
+        json!({"rss_mib": mib("Rss:")?, "pss_mib": mib("Pss:")?, "anon_mib": mib("RssAnon:")?, "peak_mib": mib("VmHWM:")?}),
+    )
+}
+
+/// What these hosts have written to disk, together.
+pub fn bytes_written(hosts: &[Host]) -> Result<u64> {
+    let of_host = |host: &Host| {
+        let io = fs::read_to_string(format!("/proc/{}/io", host.pid))?;
+        let bytes = io.lines().find_map(|line| line.strip_prefix("write_bytes: ")?.parse::<u64>().ok());
+        bytes.context("the kernel did not say")
+    };
+    hosts.iter().map(of_host).sum()
 }
 
 pub fn cpu_time(pid: u32) -> Result<Duration> {

@@ -20,7 +20,9 @@ use wvm_worklet::Status;
 
 use crate::{
     floor,
-    rig::{CALLERS, QUIET, WVM, at_rest, in_repository, launch, memory, restart, round, sample, worklet},
+    rig::{
+        CALLERS, QUIET, WVM, at_rest, bytes_written, in_repository, launch, memory, restart, round, sample, worklet,
+    },
 };
 
 const SAMPLES: usize = 200;
@@ -35,7 +37,12 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
     memories.sort_by_key(|it| it["pss_mib"].as_f64().map(f64::to_bits));
     let idle = json!({"memory": memories.pop(), "use": at_rest(&fleet.hosts).await?});
 
-    let (alone, worklet, start) = (tours(fleet).await?, tour_worklet()?, Instant::now());
+    let before = bytes_written(&fleet.hosts)?;
+    let alone = tours(fleet).await?;
+    let kb_per_host = (bytes_written(&fleet.hosts)? - before) / (SAMPLES + SAMPLES / 10) as u64 / 3 / 1000;
+    let repair = repairs(fleet, &operator).await?;
+
+    let (worklet, start) = (tour_worklet()?, Instant::now());
     let caller = async |_| {
         let mut jobs = 0_u32;
         while start.elapsed() < LOAD {
@@ -48,9 +55,26 @@ pub async fn measure(fleet: &Fleet) -> Result<Value> {
     let rate = (f64::from(jobs) / start.elapsed().as_secs_f64()).round();
     let hop =
         json!({"of_10_ms": hop(fleet, &operator, 10, 101).await?, "of_1000_ms": hop(fleet, &operator, 1000, 5).await?});
-    Ok(
-        json!({"react": react, "idle": idle, "tour": alone, "tour_c32": {"per_s": rate}, "hop": hop, "floor": floor::hop(fleet).await?}),
-    )
+    Ok(json!({
+        "react": react, "idle": idle, "tour": alone, "tour_kb_written_per_host": kb_per_host, "repair": repair,
+        "tour_c32": {"per_s": rate}, "hop": hop, "floor": floor::hop(fleet).await?,
+    }))
+}
+
+/// A step that adds to a file on a host.
+pub fn append(host: usize) -> String {
+    format!("[[step]]\nid = 's{host}'\non = 'host-{host}'\ncall = 'files.append:data/lines'\nwith.text = 'x'\n")
+}
+
+/// A tour whose three steps each change a file.
+async fn repairs(fleet: &Fleet, operator: &Operator) -> Result<Value> {
+    let worklet = worklet(fleet, &String::from_iter((1..=3).map(append)))?;
+    let once = async || {
+        let (start, run) = (Instant::now(), launch(operator, &worklet, Some(Span::seconds(20))).await?);
+        ensure!(run.status == Status::Succeeded, "the repair ended as {}: {:?}", run.status, run.error);
+        Ok(start.elapsed())
+    };
+    sample(SAMPLES, once).await
 }
 
 fn tour_worklet() -> Result<Worklet> {
@@ -104,11 +128,16 @@ fn hex_kibibyte() -> String {
     (0..32).map(|_| format!("{:032x}", rand::random::<u128>())).collect()
 }
 
-/// For each step of a route that goes round the hosts.
-async fn hop(fleet: &Fleet, operator: &Operator, hops: usize, samples: usize) -> Result<f64> {
+/// A route that goes round the hosts.
+pub fn round_trip(fleet: &Fleet, hops: usize) -> Result<Worklet> {
     let step =
         |index| format!("[[step]]\nid = \"s{index}\"\non = \"host-{}\"\nrun = \"std#echo\"\n", (index + 1) % 3 + 1);
-    let worklet = worklet(fleet, &(0..hops).map(step).collect::<String>())?;
+    worklet(fleet, &(0..hops).map(step).collect::<String>())
+}
+
+/// For each step of such a route.
+async fn hop(fleet: &Fleet, operator: &Operator, hops: usize, samples: usize) -> Result<f64> {
+    let worklet = round_trip(fleet, hops)?;
     let once = async || {
         let (start, run) = (Instant::now(), launch(operator, &worklet, Some(Span::seconds(25))).await?);
         ensure!(run.status == Status::Succeeded && run.trail.len() == hops, "the route ended as {}", run.status);

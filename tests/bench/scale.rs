@@ -60,6 +60,8 @@ pub fn lengthen(host: &Path, count: u32) -> Result<()> {
              SELECT n, lower(hex(randomblob(10))) AS new FROM up;
          INSERT INTO runs SELECT new, name, launched - {count} + n, rank, over, unended_origin, status, hosts FROM last, ids;
          INSERT INTO news SELECT new, situation, envelope, NULL FROM last, ids;
+         CREATE TEMP TABLE its_pages AS SELECT head, page FROM pages WHERE run = (SELECT id FROM last);
+         INSERT INTO pages SELECT new, head, page, NULL FROM ids, its_pages;
          INSERT INTO once SELECT iif(key LIKE 'delivery/%', substr(key, 1, length(key) - 20) || new, replace(key, id, new)),
              answer, keep_until FROM last, keys, ids WHERE true ON CONFLICT DO NOTHING;
          COMMIT"

@@ -12,15 +12,14 @@ use wvm::{local::Fleet, operator::Operator};
 use wvm_types::Span;
 use wvm_worklet::Status;
 
-use crate::rig::{WVM, launch, lifeline, round, summary, worklet};
+use crate::{
+    rig::{WVM, launch, lifeline, round, summary, worklet},
+    runs::append,
+};
 
 const SAMPLES: usize = 200;
 const KILLS: usize = 5;
 const WITNESSES: &str = "witnesses = 3\ntakeover_after = '3s'\n";
-
-fn append(host: usize) -> String {
-    format!("[[step]]\nid = 's{host}'\non = 'host-{host}'\ncall = 'files.append:data/lines'\nwith.text = 'x'\n")
-}
 
 pub async fn measure(fleet: &mut Fleet) -> Result<Value> {
     let mut figures = repairs(fleet).await?;

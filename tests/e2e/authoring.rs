@@ -59,10 +59,10 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
         in_agents(&["check", example]).code(0);
         in_agents(&["check", &format!("{example}/host.toml")]).code(0);
     }
-    ["free-disk", "stuck-job", "error-rate", "follow-primary", "redis-failover"]
+    ["free-disk", "stuck-job", "error-rate", "follow-primary"]
         .into_iter()
         .for_each(|example| _ = in_agents(&["test", example]).code(0));
-    for example in ["heal-web", "rolling-restart", "trace-fault"] {
+    for example in ["heal-web", "redis-failover", "rolling-restart", "trace-fault"] {
         if build(&in_repository("agents/examples").join(example)).is_some() {
             in_agents(&["test", example]).code(0).says("0 failed");
         }

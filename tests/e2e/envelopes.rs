@@ -105,6 +105,15 @@ impl Member {
         })
     }
 
+    /// Signs the last entry of a trail again, after an edit.
+    fn forge(&self, envelope: &Envelope, edit: impl FnOnce(&mut Entry)) -> Envelope {
+        let mut forged = envelope.clone();
+        let mut entry: Entry = serde_json::from_slice(&forged.trail.pop().unwrap().body).unwrap();
+        edit(&mut entry);
+        forged.trail.push(self.me.signer.sign(&entry));
+        forged
+    }
+
     fn send(&self, bytes: Vec<u8>) -> (u16, Value) {
         self.request(&self.me, Method::POST, "/peer/v1/envelopes", bytes).unwrap()
     }
@@ -354,4 +363,59 @@ fn a_stranger_cannot_connect_and_each_member_has_only_its_own_routes() {
         .unwrap();
     assert_eq!((status, &problem["reason"]), (422, &json!("module")));
     member.assert_ran(0);
+}
+
+#[test]
+fn an_origin_cannot_choose_the_hosts_of_a_step_that_does_not_bind_early() {
+    let member = Member::new();
+    let mut envelope = member.envelope();
+    let mut launch: Launch = serde_json::from_slice(&envelope.launch.body).unwrap();
+    launch.bound.insert("go".into(), launch.next.clone());
+    envelope.launch = member.me.signer.sign(&launch);
+    has(&member.send(envelope.encode()).1["error"], "does not bind early");
+}
+
+#[test]
+fn a_step_that_the_program_did_not_ask_for_is_refused_by_its_host_and_by_verify() {
+    let Some(program) = crate::programs::routes() else { return };
+    let mut fleet = TestFleet::of(&["m", "a"], "");
+    // Host a gets the module, and is then away while m sets out with the first step of another run.
+    fleet.wvm(&["run", &program, "-ptake=stop"]).code(1);
+    fleet.kill("a");
+    let id = fleet.wvm(&["run", &program, "-ptake=relay", "--via=m", "--detach", "--json"]).code(0).json()["id"].take();
+    let report = fleet.await_status(id.as_str().unwrap(), "waiting");
+    fleet.kill("m");
+    fleet.start("a");
+    let member = Member::of(fleet);
+    let receipt: Blob = serde_json::from_value(report["receipt"].clone()).unwrap();
+    let envelope = Envelope::decode(&receipt).unwrap();
+
+    let other_arguments = member.forge(&envelope, |entry| entry.record.output["visit"]["with"] = json!("forged"));
+    let other_junction = member.forge(&envelope, |entry| entry.record.output["visit"]["step"] = json!("echo"));
+    let no_undo = member.forge(&envelope, |entry| entry.record.output["visit"]["undo"] = Value::Null);
+    let undeclared = member.forge(&envelope, |entry| entry.record.output["visit"]["step"] = json!("wipe"));
+    for (forged, why) in [
+        (&other_arguments, "m forged a step"),
+        (&other_junction, "m forged a step"),
+        (&no_undo, "m forged a step"),
+        (&undeclared, "no junction or child `wipe`"),
+    ] {
+        let (status, answer) = member.send(forged.encode());
+        assert_eq!(status, 422, "{answer}");
+        has(&answer["error"], why);
+    }
+    assert_eq!(member.fleet.read("a/data/log"), "before ");
+
+    let verify = |envelope: &Envelope, args: &[&str]| {
+        let mut report = report.clone();
+        report["receipt"] = json!(Blob::from(envelope.encode()));
+        member.fleet.write("report.json", &report.to_string());
+        member.fleet.wvm(&[&["verify", "report.json"], args].concat())
+    };
+    verify(&other_arguments, &["--module", &program]).code(1).says("m forged a step");
+    verify(&envelope, &[]).code(1).says("--module");
+    verify(&envelope, &["--module", &program]).code(0).says("a replay of the program asks for the same steps");
+
+    assert_eq!(member.send(envelope.encode()).0, 200);
+    wait_for("the true step", || member.fleet.read("a/data/log").contains("run.id"));
 }

@@ -33,7 +33,7 @@ fn a_folder_is_checked_whole_and_only_what_differs_is_applied() {
     fleet.write("git/gauges/quiet.toml", "name = 'quiet'\non = '*'\n[[rule]]\nid = 'r'\nfrom = 'alerts'\nemit = 'e'");
     fleet.write("git/order/schema.toml", "name = 'order'\nuris = ['urn:order']");
     fleet.write("git/.github/broken.toml", "[");
-    fleet.write("git/pyproject.toml", "[project]");
+    fleet.write("git/netlify.toml", "[build]");
     for (text, why) in [(gauge("wrong").replace("from", "form"), "z.toml"), (gauge("first"), "are both gauge first")] {
         fleet.write("git/gauges/z.toml", &text);
         fleet.wvm(&["apply", "git"]).code(2).says(why);
@@ -43,7 +43,7 @@ fn a_folder_is_checked_whole_and_only_what_differs_is_applied() {
     viewer(&["apply", "git", "--dry-run"]).code(1).says("+ gauge first").says("3 to add");
     assert_eq!(names(&fleet), [""; 0]);
 
-    fleet.wvm(&["apply", "git"]).code(0).says("3 added").says("pyproject.toml is left out");
+    fleet.wvm(&["apply", "git"]).code(0).says("3 added").says("netlify.toml is left out");
     let before = applied(&fleet);
     viewer(&["apply", "git", "--dry-run"]).code(0).says("3 unchanged");
     fleet.write("git/gauges/first.toml", &format!("\u{feff}# A comment\r\n{}", gauge("first").replace('\n', "\r\n")));

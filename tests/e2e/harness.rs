@@ -109,7 +109,9 @@ impl Output {
 }
 
 pub fn wvm(command: &mut Command) -> Output {
-    let output = command.stdin(Stdio::null()).output().unwrap();
+    // The tests share the code that the command line compiles, and keep it out of the user's own cache.
+    let cache = Path::new(env!("CARGO_TARGET_TMPDIR")).join("cache");
+    let output = command.env("XDG_CACHE_HOME", cache).stdin(Stdio::null()).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Output { status: output.status.code(), stdout: text(output.stdout), stderr: text(output.stderr) }
 }
@@ -201,9 +203,9 @@ impl TestFleet {
         fleet
     }
 
-    pub fn add(&mut self, name: &str, label: &str, adapters: &str) {
-        let (key, value) = label.split_once('=').unwrap();
-        let labels = [(key.parse().unwrap(), value.parse().unwrap())].into();
+    pub fn add(&mut self, name: &str, labels: &str, adapters: &str) {
+        let pairs = labels.split(',').map(|label| label.split_once('=').unwrap());
+        let labels = pairs.map(|(key, value)| (key.parse().unwrap(), value.parse().unwrap())).collect();
         self.fleet.add(&Enrolment::host(name.parse().unwrap(), labels), adapters).unwrap();
     }
 

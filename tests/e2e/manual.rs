@@ -1,14 +1,18 @@
 //! The commands of the tutorial and of the deployment guide, read from those pages and run as they stand.
 
-use std::{collections::BTreeMap, fs, path::Path, process::Command};
+use std::{fs, path::Path, process::Command};
 
 use wvm::local::free_port;
 
-use crate::{harness::*, machines::Machines};
+use crate::{harness::*, machines::Machines, packs::install_script};
 
 pub fn shell_blocks(page: &str) -> Vec<String> {
+    code_blocks(page, "sh")
+}
+
+pub fn code_blocks(page: &str, language: &str) -> Vec<String> {
     let text = fs::read_to_string(in_repository(page)).unwrap();
-    text.split("```sh\n").skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
+    text.split(&format!("```{language}\n")).skip(1).map(|rest| rest.split_once("```").unwrap().0.to_owned()).collect()
 }
 
 /// Runs the tutorial's last block, however the test ends.
@@ -50,18 +54,22 @@ fn the_tutorial_ends_in_a_repair() {
 fn the_deployment_guide_brings_up_three_machines_that_repair_nginx() {
     let Some(machines) = Machines::boot(&["lb-1", "web-1", "web-2"]) else { return };
 
-    let (mut tokens, mut last) = (BTreeMap::new(), String::new());
+    install_script(&machines, "lb-1");
+    machines.run("lb-1", "sudo bash /srv/packs.sh receiver").code(0);
+
+    let (mut token, mut last) = (String::new(), String::new());
     for block in shell_blocks("docs/deploy.md") {
         let Some(places) = block.lines().next().unwrap().strip_prefix("# On ") else { continue };
         for host in places.split([',', ' ']).filter(|word| word.contains('-')) {
-            let output = machines.run(host, &block.replace("TOKEN", tokens.get(host).map_or("", String::as_str)));
-            let printed = output.code(0).stdout.lines().filter(|line| line.starts_with("wvm1."));
-            tokens.extend(["web-1", "web-2"].into_iter().zip(printed.map(str::to_owned)));
+            let script = block.replace("TOKEN", &token).replace("WEBHOOK", "http://lb-1.example:9000/chat");
+            let output = machines.run(host, &script);
+            token.extend(output.code(0).stdout.lines().filter(|line| line.starts_with("wvm1.")));
         }
         last = block;
     }
-    until("the repair", || Some(machines.run("lb-1", &last)).filter(|it| it.stdout.contains("succeeded")))
-        .says("service.restart:nginx");
+    until("the notice", || Some(machines.run("lb-1", "cat /srv/notices")).filter(|it| !it.stdout.is_empty()))
+        .says("nginx-restart");
+    machines.run("lb-1", &last).says("succeeded").says("service.restart:nginx");
     machines.run("web-1", "systemctl is-active nginx; ps -o user= -C wvm").code(0).says("active\nwvm\n");
 
     machines.run("web-2", "echo '[[grant' | sudo tee -a /etc/wvm/wvm.toml; sudo systemctl reload wvm").code(1);

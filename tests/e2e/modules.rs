@@ -81,3 +81,19 @@ fn what_is_not_a_module_of_junctions_is_refused() {
     fs::write(fleet.path("junctions.wasm"), b"\0asm\x0d\0\x01\0").unwrap();
     has(&fleet.run(&echo("a"), &[])["error"], "does not fit the contract");
 }
+
+#[test]
+fn a_host_takes_no_module_over_its_own_limit_from_an_operator_or_from_another_host() {
+    let mut fleet = TestFleet::empty();
+    fleet.add("a", "fleet=test", "");
+    fleet.add("b", "fleet=test", "[limits]\nmodule_size = '1 MiB'");
+    fleet.start_all();
+    let mut module = STD.to_vec();
+    let padding = wasm_encoder::CustomSection { name: "x".into(), data: vec![0; 1 << 20].into() };
+    wasm_encoder::ComponentSection::append_to_component(&padding, &mut module);
+    fs::write(fleet.path("junctions.wasm"), module).unwrap();
+    let run = fleet.run(&(echo("a") + &echo("b")), &["--via=a"]);
+    assert_eq!(trail(&run), ["a@a ok", "b@b denied"]);
+    has(&run["error"], "over the limit of 1 MiB (`limits.module_size`");
+    fleet.wvm(&["run", ".", "--via=b"]).says("`limits.module_size`").says("1 MiB");
+}

@@ -65,6 +65,8 @@ pub fn address(host: usize) -> String {
 /// A namespace for each host, on a bridge in one that this thread is then in. Rules in the chain `chaos input` cut it off.
 pub fn network(hosts: usize) -> Option<(Namespace, Vec<Namespace>)> {
     let (hub, _, _) = (Namespace::new("--net")?, program(&["nft"])?, program(&["ip"])?);
+    // A link would get its IPv6 address a second or two later, and Chromium drops its requests when any address changes.
+    hub.shell("[ ! -d /proc/sys/net/ipv6 ] || echo 1 >/proc/sys/net/ipv6/conf/default/disable_ipv6");
     hub.shell("ip link set lo up; ip link add fleet up type bridge; ip address add 192.0.2.100/24 dev fleet");
     let plug = |host: usize| {
         let net = Namespace::new("--net")?;

@@ -183,7 +183,8 @@ fn the_sdk_has_a_typed_call_for_every_operation() {
     let job = Job::new((digest, "every_call".into()), (json!({}), json!({})), context, Span::minutes(5));
     let job = Job { needs: callable.iter().map(need).collect(), dry_run: true, ..job };
     let (sandbox, mut examples) = (Sandbox::new(usize::MAX).unwrap(), Examples::default());
-    let load = std::sync::Arc::new(sandbox).load(digest, Box::pin(async { Ok(module.into()) }));
+    let uploads = wvm_author::Uploads::from([(digest, module.into())]);
+    let load = std::sync::Arc::new(sandbox).load(digest, &uploads);
     let run = attempt(load, 64 << 20, &job, &mut examples, std::future::pending());
     let ended = TestFleet::empty().runtime.block_on(run);
 

@@ -214,8 +214,17 @@ fn a_run_with_one_bit_flipped_is_set_aside_and_reported_and_the_rest_go_on() {
 
 #[test]
 fn a_read_that_fails_is_not_taken_for_no_cancellation() {
-    let fleet = TestFleet::of(&["a"], GATE);
-    let id = fleet.launch(&(gate("a") + &note("after", "a")));
+    let mut fleet = TestFleet::of(&["a"], GATE);
+    let first = "[[step]]\nid = 'first'\nrun = 'std#echo'\njacket.wake = 'start'\n";
+    let id = fleet.launch(&format!("{first}{}{}", gate("a"), note("after", "a")));
+    // A daemon that knows that a run has no record at all does not read the table.
+    fleet.kill("a");
+    edit_journal(
+        &fleet,
+        &format!("INSERT INTO mail (topic, key, keep_until, body) VALUES ('run/{id}', 'x', 1e15, x'')"),
+    );
+    fleet.start("a");
+    fleet.emit("a", "start", &json!({}));
     wait_for("the change to begin", || !fleet.read("a/data/begun").is_empty());
     // With the table under another name every read of it fails. Meanwhile the run's cancellation is put in.
     edit_journal(&fleet, "ALTER TABLE mail RENAME TO away");
@@ -260,8 +269,14 @@ fn a_failed_write_or_sync_is_never_acknowledged() {
             fleet.kill("b");
             fleet.start("b");
         }
-        assert_eq!(trail(&fleet.finish(&id)), ["one@a ok", "two@b ok"]);
-        assert_eq!(fleet.read("b/data/log"), "two ");
+        // That may be the arrival with its mark, and the host cannot know then that the change never began.
+        let (trail, log) = (trail(&fleet.finish(&id)), fleet.read("b/data/log"));
+        if calls != "pwrite64" && log.is_empty() {
+            assert_eq!(trail, ["one@a ok", "two@b interrupted"]);
+        } else {
+            assert_eq!(trail, ["one@a ok", "two@b ok"]);
+            assert_eq!(log, "two ");
+        }
     }
 }
 

@@ -109,3 +109,35 @@ rule = [{ id = "r", from = "total", when = "event.data >= 10", dispatch = "note"
     fleet.emit("a", "n", &json!(7));
     wait_for("the run", || fleet.read("a/data/log") == "11 ");
 }
+
+#[test]
+fn a_healthy_window_is_saved_only_with_another_commit_or_at_a_stop() {
+    let fleet = TestFleet::of(&["a"], "");
+    fleet.apply(
+        r#"name = "g"
+on = "*"
+probe = [{ id = "p", call = "host.facts", every = "100ms" }]
+stream = [{ id = "w", from = "p", window = "1d", aggregate = { n = "count()" } }]
+rule = [{ id = "r", from = "w", when = "event.data.n < 1.0", emit = "quiet" }]"#,
+    );
+    let taken = || fleet.node("a", "window").unwrap()["taken"].as_u64().unwrap();
+    let await_more = || {
+        let before = taken();
+        wait_for("more samples", || taken() > before + 3);
+        before + 3
+    };
+    let saved = || {
+        let sql = "SELECT coalesce(max(CAST(json AS TEXT) ->> '$.figures[0][0]'), 0) FROM gauge_state WHERE row = '=a'";
+        u64::from(fleet.count("a", sql).unwrap())
+    };
+    let seen = await_more();
+    assert!(saved() < seen);
+    fleet.emit("a", "anything", &json!({}));
+    assert!(saved() >= seen);
+
+    let seen = await_more();
+    assert!(saved() < seen);
+    signal(fleet.host("a").pid, Signal::TERM);
+    fleet.await_exit("a");
+    assert!(saved() >= seen);
+}

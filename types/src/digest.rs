@@ -2,7 +2,7 @@ use std::{fmt, str::FromStr};
 
 use sha2::{Digest as _, Sha256};
 
-use crate::text::clip;
+use crate::{Costs, text::clip};
 
 /// A SHA-256 digest, written as 64 hexadecimal digits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -10,6 +10,7 @@ pub struct Digest([u8; 32]);
 
 impl Digest {
     pub fn of(bytes: &[u8]) -> Self {
+        note_hashed(bytes);
         Self(Sha256::digest(bytes).into())
     }
 
@@ -19,6 +20,7 @@ impl Digest {
         for part in parts {
             hash.update((part.len() as u64).to_le_bytes());
             hash.update(part);
+            note_hashed(part);
         }
         Self(hash.finalize().into())
     }
@@ -31,6 +33,10 @@ impl Digest {
     pub fn short(&self) -> String {
         hex::encode(&self.0[..6])
     }
+}
+
+fn note_hashed(bytes: &[u8]) {
+    Costs::note(|costs| costs.hashed_bytes += bytes.len());
 }
 
 impl FromStr for Digest {

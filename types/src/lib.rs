@@ -4,6 +4,7 @@ pub mod limits;
 pub mod text;
 
 mod capability;
+mod costs;
 mod digest;
 mod edit;
 mod entry;
@@ -25,6 +26,7 @@ mod source;
 mod time;
 
 pub use capability::{Capability, CapabilityPattern, Effect, Fault};
+pub use costs::Costs;
 pub use digest::{Digest, RunId};
 pub use edit::Edit;
 pub use entry::{Entry, Found, Sort};

@@ -68,8 +68,27 @@ pub const RESUMES: u32 = 3;
 /// How many missed rounds in a row `missed = "all"` makes up for.
 pub const ROUNDS_MADE_UP: u32 = 1000;
 
+// The route function of a program. Every host must give it the same fuel and memory, so neither is a setting.
+/// About one unit for each WebAssembly instruction, over the whole run.
+pub const ROUTE_FUEL: u64 = 2_000_000_000;
+/// Versions of the engine count fuel differently, so a host that only checks a route allows this much.
+pub const ROUTE_FUEL_TO_CHECK: u64 = 4 * ROUTE_FUEL;
+pub const ROUTE_MEMORY_BYTES: usize = 64 * MIB;
+/// Its calls of the host burn no fuel. Each counts against this instead, by its bytes and by [`ROUTE_CALL_BYTES`] more.
+pub const ROUTE_HOST_BYTES: usize = 256 * MIB;
+pub const ROUTE_CALL_BYTES: usize = 256;
+/// The patterns of all the answers that its approvals ask for.
+pub const ROUTE_PATTERNS: usize = 64;
+/// The route functions that compute at once on a host, and those that it keeps suspended.
+pub const ROUTES_RUNNING: usize = 16;
+pub const ROUTES_SUSPENDED: usize = 32;
+
 // One attempt of a junction.
-pub const MODULE_BYTES: usize = 16 * MIB;
+/// The most that a host's `limits.module_size` can be.
+pub const MODULE_BYTES: usize = 64 * MIB;
+pub const SCRIPT_BYTES: usize = 128 * KIB;
+/// The WASI streams and timers that an instance holds at once.
+pub const WASI_HANDLES: usize = 10_000;
 pub const TABLE_ELEMENTS: usize = 100_000;
 pub const LOG_BYTES: usize = 16 * KIB;
 pub const CALLS: usize = 10_000;

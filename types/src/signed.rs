@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use schemars::JsonSchema;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::DeserializeOwned};
 
-use crate::{Digest, Identity, Kind, Power, Revocations, Time, identity::public_key, limits};
+use crate::{Costs, Digest, Identity, Kind, Power, Revocations, Time, identity::public_key, limits};
 
 /// Shared bytes: raw in a binary format, base64 in JSON.
 #[derive(Clone, Default, PartialEq, Eq)]
@@ -101,6 +101,11 @@ fn message<T: Document>(body: &[u8], certificate: &[u8]) -> Digest {
     Digest::of_parts(&[b"wvm/1", T::PURPOSE.as_bytes(), certificate, body])
 }
 
+/// What a good signature is remembered by.
+fn pair(message: Digest, signed: &Signed) -> Digest {
+    Digest::of_parts(&[message.as_bytes(), &signed.signature])
+}
+
 /// A member's private key, with the identity that was certified for it.
 #[derive(Clone)]
 pub struct Signer {
@@ -110,10 +115,17 @@ pub struct Signer {
 
 impl Signer {
     pub fn sign<T: Document>(&self, document: &T) -> Signed {
+        self.sign_message(document).0
+    }
+
+    /// Also gives the message that the signature is of.
+    fn sign_message<T: Document>(&self, document: &T) -> (Signed, Digest) {
         let body = crate::to_json(document);
         let certificate = self.identity.certificate.clone();
-        let signature = self.key.sign(message::<T>(&body, &certificate).as_bytes());
-        Signed { body: body.into(), certificate, signature: signature.to_vec().into() }
+        let message = message::<T>(&body, &certificate);
+        Costs::note(|costs| costs.signatures += 1);
+        let signature = self.key.sign(message.as_bytes());
+        (Signed { body: body.into(), certificate, signature: signature.to_vec().into() }, message)
     }
 }
 
@@ -181,6 +193,13 @@ impl Trust {
         Ok(identity)
     }
 
+    /// Signs a document that may come back here, and will then need no verifying.
+    pub fn sign_and_remember<T: Document>(&self, signer: &Signer, document: &T) -> Signed {
+        let (signed, message) = signer.sign_message(document);
+        self.signatures.lock().put(pair(message, &signed), ());
+        signed
+    }
+
     /// Checks the signature and only then reads the document.
     pub fn open<T: Document>(&self, signed: &Signed) -> Result<(T, Arc<Identity>), TrustError> {
         let signer = self.identify(&signed.certificate)?;
@@ -190,7 +209,7 @@ impl Trust {
         }
         signer.may(T::TAKES)?;
         let message = message::<T>(&signed.body, &signed.certificate);
-        let pair = Digest::of_parts(&[message.as_bytes(), &signed.signature]);
+        let pair = pair(message, signed);
         if self.signatures.lock().get(&pair).is_none() {
             if !signed_by(&signer.key, message.as_bytes(), &signed.signature) {
                 return Err(TrustError::Forged(T::PURPOSE));
@@ -203,5 +222,6 @@ impl Trust {
 }
 
 fn signed_by(key: &VerifyingKey, message: &[u8], signature: &[u8]) -> bool {
+    Costs::note(|costs| costs.verifications += 1);
     Signature::from_slice(signature).is_ok_and(|signature| key.verify_strict(message, &signature).is_ok())
 }

@@ -32,6 +32,11 @@ impl Problems {
         mistakes.into_iter().filter(|(is_made, ..)| *is_made).for_each(|(_, path, message)| self.add(path, message));
     }
 
+    /// The path and the message of each, for what has no TOML file to show them in.
+    pub fn iter(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.0.iter().take(MISTAKES_SHOWN).map(|(path, message)| (path.as_str(), message.as_str()))
+    }
+
     /// Notes a `version` key that this release does not know.
     pub fn check_version(&mut self, version: Option<u32>) {
         if let Some(version) = version.filter(|version| *version != 1) {

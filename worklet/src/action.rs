@@ -65,7 +65,7 @@ impl fmt::Display for Junction {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Action {
     /// Where it stands in its file.
     pub path: String,
@@ -172,6 +172,11 @@ impl Action {
         let with = self.with.expand(scope)?;
         limits::check_json("`with`", &with, limits::CALL_BYTES)?;
         Ok(if self.is_call { json!({"capability": needs.first(), "args": with}) } else { with })
+    }
+
+    /// The same junction and rights, with arguments that are data and no template.
+    pub(crate) fn with_arguments(&self, arguments: Value) -> Self {
+        Self { with: Template::Constant(arguments), ..self.clone() }
     }
 
     /// Whether its arguments read this variable.

@@ -6,7 +6,8 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use wvm_types::{
-    Digest, Document, Identity, Kind, Name, Object, Outcome, Power, RunId, Signed, Span, Time, is_default, limits,
+    Digest, Document, Identity, Kind, Name, Object, Outcome, Power, Problems, RunId, Signed, Span, Time, is_default,
+    limits,
     text::{clip, join},
 };
 
@@ -62,6 +63,18 @@ pub(crate) enum Tally {
 }
 
 impl Approval {
+    /// Notes the mistakes of the table that stands at `path`.
+    pub(crate) fn check(&self, path: &str, problems: &mut Problems) {
+        self.input.check_declarations(&format!("{path}/input"), problems);
+        if self.quorum() > limits::QUORUM {
+            problems.add(format!("{path}/quorum"), format!("a quorum is at most {}", limits::QUORUM));
+        }
+        if self.input.has_within() {
+            let why = "`within` bounds only the worklet's parameters: use `one_of` or `pattern`";
+            problems.add(format!("{path}/input"), why);
+        }
+    }
+
     /// Refuses an operator who may not decide this at all.
     pub fn check_role(&self, operator: &Identity) -> Result<(), String> {
         match operator.roles.contains(&self.role) {

@@ -1,6 +1,6 @@
 //! A step that is another worklet. The parent's charter bundles it, so the operator who signs the one signs both.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::sync::Arc;
 
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -8,7 +8,7 @@ use serde_json::Value;
 use wvm_jacket::{Scope, Template, Vocabulary};
 use wvm_types::{Capability, Object, Problems, Time, is_default, limits, text::hint};
 
-use crate::{Plan, Step, manifest::StepSpec, plan::check_identifier};
+use crate::{Plan, Step, manifest::StepSpec, plan::check_identifier, step::Setting};
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table with `id` and `worklet`")]
@@ -19,7 +19,7 @@ pub struct ChildSpec {
     with: Object,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Child {
     /// Empty if it is its step's `worklet`.
     pub id: String,
@@ -27,6 +27,8 @@ pub struct Child {
     pub path: String,
     pub plan: Arc<Plan>,
     with: Vec<(String, Template)>,
+    /// Whether a route function has yet to give it parameters.
+    is_open: bool,
 }
 
 fn is_fixed(template: &Template) -> bool {
@@ -45,7 +47,8 @@ impl StepSpec {
 
     pub(crate) fn compile_children(
         &self,
-        (bundled, known): (&BTreeMap<String, Arc<Plan>>, &Vocabulary),
+        setting: &Setting,
+        known: &Vocabulary,
         path: &str,
         problems: &mut Problems,
     ) -> Vec<Child> {
@@ -78,16 +81,24 @@ impl StepSpec {
                 problems
                     .add(format!("{path}/id"), format!("an earlier child is also called `{}`: rename one", spec.id));
             }
-            let plan = problems
-                .take(format!("{path}/worklet"), bundled.get(&spec.worklet).ok_or("the charter lacks this child"));
-            children.extend(plan.map(|plan| Child::compile(spec, plan, known, &path, problems)));
+            let plan = setting.bundled.get(&spec.worklet).ok_or("the charter lacks this child");
+            if let Some(plan) = problems.take(format!("{path}/worklet"), plan) {
+                children.push(Child::compile(spec, plan, setting.is_program, known, &path, problems));
+            }
         }
         children
     }
 }
 
 impl Child {
-    fn compile(spec: ChildSpec, plan: &Arc<Plan>, known: &Vocabulary, path: &str, problems: &mut Problems) -> Self {
+    fn compile(
+        spec: ChildSpec,
+        plan: &Arc<Plan>,
+        is_open: bool,
+        known: &Vocabulary,
+        path: &str,
+        problems: &mut Problems,
+    ) -> Self {
         if plan.lock.is_some() {
             problems.add(
                 format!("{path}/worklet"),
@@ -107,7 +118,7 @@ impl Child {
             });
             with.extend(problems.take(format!("{path}/with/{key}"), template).map(|template| (key.clone(), template)));
         }
-        let child = Self { id: spec.id, path: spec.worklet, plan: plan.clone(), with };
+        let child = Self { id: spec.id, path: spec.worklet, plan: plan.clone(), with, is_open };
         if child.with.len() == spec.with.len() {
             problems.take(format!("{path}/worklet"), child.bind_known(&Value::Null));
         }
@@ -123,9 +134,25 @@ impl Child {
     /// Its parameters, but for those that are only known on the way.
     fn bind_known(&self, params: &Value) -> Result<Object, String> {
         let given: Object = self.fixed(params).filter_map(|(key, value)| Some((key, value.ok()?))).collect();
-        let open: Vec<String> =
-            self.with.iter().map(|(key, _)| key.clone()).filter(|key| !given.contains_key(key)).collect();
+        let comes_later = |key: &String| self.takes(key) || self.is_open && !self.plan.rights_depend_on(key);
+        let open = self.plan.params.names().filter(|key| comes_later(key) && !given.contains_key(*key));
+        let open = Vec::from_iter(open.cloned());
         self.plan.params.bind(&given, &open)
+    }
+
+    /// Adds the parameters that a route function gives it.
+    pub(crate) fn give(&mut self, params: Object) -> Result<(), String> {
+        for (key, value) in params {
+            if self.takes(&key) || self.plan.rights_depend_on(&key) {
+                return Err(format!(
+                    "`{key}` of child {} is fixed at launch: give it in the child's `with`, and not on the way",
+                    self.plan.name
+                ));
+            }
+            self.with.push((key, Template::Constant(value)));
+        }
+        self.is_open = false;
+        Ok(())
     }
 
     pub(crate) fn takes(&self, param: &str) -> bool {

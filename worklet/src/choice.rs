@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// A step's `prefer`.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub(crate) enum Preference {
     #[default]
     Any,
@@ -50,8 +50,11 @@ impl Step {
             _ => Vec::new(),
         };
         let Some(within) = &self.within else { return Ok(found) };
-        let (inside, outside): (Vec<Name>, Vec<Name>) = found.into_iter().partition(|host| world.has(host, within));
+        let ranges = || [within].into_iter().chain(&self.undo_within);
+        let is_inside = |host: &Name| ranges().all(|range| world.has(host, range));
+        let (inside, outside): (Vec<Name>, Vec<Name>) = found.into_iter().partition(is_inside);
         if inside.is_empty() {
+            let within = join(ranges(), "` and `");
             Err(format!("`on` finds {}, and not within `{within}`", clip(&join(outside, ", "), 200)))
         } else {
             Ok(inside)
@@ -148,10 +151,13 @@ impl Run {
         let Some(stop) = self.route.stop().filter(is_forward) else {
             return Vec::new();
         };
-        let later = (stop.step
-            + usize::from(matches!(stop.control, None | Some(ControlStep::Join | ControlStep::Branch)))
-            ..self.plan.main)
-            .take(count);
+        let first = match stop.control {
+            None | Some(ControlStep::Join | ControlStep::Branch) => stop.step + 1,
+            // A route function may ask for any of its junctions.
+            Some(ControlStep::Program) => 0,
+            _ => stop.step,
+        };
+        let later = (first..self.plan.main).take(count);
         let later = later.flat_map(|step| self.choose(step, world).unwrap_or_default());
         self.route.pending().cloned().chain(later).take(count).collect()
     }

@@ -42,6 +42,9 @@ impl Verifier {
     /// Refuses the entry of a control step that the run's last hop sees to, if it claims more than the charter allows.
     pub(crate) fn check_control_step(&self, run: &Run, stop: &Stop, entry: &Entry) -> Result<(), String> {
         let (step, record) = (&run.plan.steps[stop.step], &entry.record);
+        if stop.control == Some(ControlStep::Program) {
+            return run.check_program_entry(entry);
+        }
         let is_excused = record.outcome == Outcome::Skipped && run.route.withheld;
         let holds = match stop.control {
             Some(ControlStep::Verdict) => record.outcome == Outcome::Ok && entry.state == run.signed_state,

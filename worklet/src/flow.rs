@@ -17,6 +17,9 @@ pub(crate) const END: &str = "end";
 /// Stands for the step that a spare one was inserted before.
 pub(crate) const RESUME: usize = usize::MAX;
 
+/// Stands for whichever step a program's route function asks for.
+pub(crate) const PROGRAM: usize = usize::MAX - 1;
+
 /// A step by its index. One past the last is the end of the route.
 fn place(id: &Value, ids: &[String]) -> Result<usize, String> {
     let id = id.as_str().ok_or("name a step by its id, or write \"end\"")?;
@@ -32,7 +35,7 @@ pub(crate) fn index_of(id: &str, ids: &[String]) -> Result<usize, String> {
 }
 
 /// The first choice whose condition holds is taken, and `otherwise` if none does.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Next {
     pub choices: Vec<(Expression, usize)>,
     pub otherwise: usize,
@@ -106,10 +109,12 @@ impl Rule {
 }
 
 /// A rule for each kind of failure.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct OnFailure([Rule; KINDS.len()]);
 
 impl OnFailure {
+    pub(crate) const ASK_THE_PROGRAM: Self = Self([Rule::Goto(PROGRAM); _]);
+
     pub(crate) fn parse(rules: Option<&Value>, ids: &[String]) -> Result<Self, String> {
         let by_kind = match rules {
             None => return Ok(Self([Rule::Abort; _])),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 use wvm_jacket::Expression;
-use wvm_types::{Digest, Identity, Kind, Name, Object, Outcome, RunId, Selector, Signed, Time, limits};
+use wvm_types::{Digest, Identity, Kind, Name, Object, Outcome, RunId, Selector, Signed, Time, limits, text::clip};
 
 use crate::{
     Cause, Charter, Child, ControlStep, Descent, Entry, Halt, Launch, Mandate, Plan,
@@ -39,6 +39,8 @@ pub struct Ancestor {
     pub(crate) is_witnessed: bool,
     /// The `permit` of its step, and the parameters that that reads.
     pub(crate) permit: Option<(Expression, Value)>,
+    /// The run as it was when it launched its child, if it is a program, so that its route can be replayed.
+    pub(crate) program: Option<Arc<Run>>,
 }
 
 /// What the charter allows a launch.
@@ -122,14 +124,15 @@ impl Verifier {
         // The first hosts are chosen from the run and are part of its launch, so that is signed afterwards.
         let draft = Envelope { launch: charter.clone(), charter, trail: Vec::new(), state: Default::default() };
         let mut run = self.begin(draft, &launch, &world.signer().identity)?;
-        run.envelope.state = first_state(run.rerun()).into();
+        run.envelope_mut().state = first_state(run.rerun()).into();
         launch.next = run.choose_next(world);
-        run.envelope.launch = world.signer().sign(&launch);
+        run.envelope_mut().launch = self.trust.sign_and_remember(world.signer(), &launch);
         if launch.parent.is_none() {
             run.id = run.charter.mandate.run_id(&run.envelope.launch);
             run.variable = run_variable(run.id, &run.plan);
         }
-        (run.head, run.fork_point) = (run.envelope.launch.digest(), run.envelope.launch.digest());
+        run.head = run.envelope.launch.digest();
+        run.fork_point = run.head;
         check_dates(&run, world.now())?;
         Ok(run)
     }
@@ -157,6 +160,11 @@ impl Verifier {
                 Some(_) => format!("parameter `{param}`: {host} is not within `{within}`"),
                 None => format!("parameter `{param}`: the fleet has no host called {host}"),
             };
+            return Err(Unauthorized.because(why));
+        }
+        let binds_early = |id: &&String| plan.steps.iter().any(|step| step.binds_early && step.id == **id);
+        if let Some(id) = launch.bound.keys().find(|id| !binds_early(id)) {
+            let why = format!("{} chose the hosts of step `{}`, which does not bind early", origin.name, clip(id, 80));
             return Err(Unauthorized.because(why));
         }
         let is_dry = matches!(charter.mandate, Mandate::Once { dry_run: true, .. });
@@ -197,7 +205,7 @@ impl Verifier {
             here: rerun.map_or(&origin.name, |rerun| &rerun.here).clone(),
             head: envelope.launch.digest(),
             fork_point: envelope.launch.digest(),
-            heads: Vec::new(),
+            heads: Arc::default(),
             signed_state: Digest::of(state),
             route: Route::new(&plan, rerun, !launch.witnesses.is_empty()).map_err(|why| Unauthorized.because(why))?,
             stays: None,
@@ -207,7 +215,7 @@ impl Verifier {
             bound: launch.bound.clone(),
             plan,
             charter,
-            envelope,
+            envelope: envelope.into(),
         })
     }
 
@@ -237,6 +245,7 @@ impl Verifier {
             epoch: parent.epoch(),
             is_witnessed: parent.is_witnessed(),
             permit,
+            program: parent.plan.is_program().then(|| Arc::new(parent.clone())),
         };
         Ok(Terms {
             id: parent.offspring_id(stop, &child.id),

@@ -14,7 +14,7 @@ use serde_json::Value;
 use wvm_jacket::{JacketSpec, Lock};
 use wvm_types::{Name, Object, Portion, Problems, Selector, Several, Span, is_default, limits};
 
-use crate::{ActionSpec, Approval, Params, Rerouting, Rule, child::ChildSpec, flow::OnFailure};
+use crate::{ActionSpec, Approval, Params, Rerouting, Rule, child::ChildSpec, flow::OnFailure, join::Join};
 
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
@@ -34,6 +34,10 @@ pub struct Manifest {
     pub witnesses: Option<Value>,
     #[serde(skip_serializing_if = "is_default")]
     pub takeover_after: Option<Span>,
+    /// Whether a route function chooses the steps. `step` then lists what that function may ask for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    #[schemars(skip)]
+    pub program: bool,
     #[serde(default, skip_serializing_if = "is_default")]
     pub params: Params,
     #[serde(default)]
@@ -131,7 +135,7 @@ impl FleetLock {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct StepSpec {
     pub id: String,
@@ -192,8 +196,14 @@ pub struct StepSpec {
 }
 
 impl StepSpec {
-    /// Notes the keys on how many hosts that would have no effect with this `visit`.
-    pub(crate) fn check_portions(&self, visit: Visit, on_failure: &OnFailure, path: &str, problems: &mut Problems) {
+    /// Gives its `join`, and notes the keys on how many hosts that would have no effect with this `visit`.
+    pub(crate) fn check_portions(
+        &self,
+        visit: Visit,
+        on_failure: &OnFailure,
+        path: &str,
+        problems: &mut Problems,
+    ) -> Join {
         for (key, size) in [("batch", self.batch), ("canary", self.canary)] {
             match size {
                 Some(_) if visit != Visit::All => {
@@ -223,6 +233,13 @@ impl StepSpec {
             let why = "with \"continue\" no failure stops the step, so `max_failures` and `canary` would do nothing";
             problems.add(format!("{path}/on_failure"), why);
         }
+        let join = self.join.as_ref().and_then(|join| problems.take(format!("{path}/join"), Join::parse(join)));
+        let join = join.unwrap_or_default();
+        if !join.needs_all() && self.max_failures.is_some() {
+            let why = "this `join` says how many visits must succeed: remove `max_failures`";
+            problems.add(format!("{path}/max_failures"), why);
+        }
+        join
     }
 
     pub(crate) fn action(&self) -> ActionSpec {

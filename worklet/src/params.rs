@@ -95,6 +95,12 @@ impl Param {
     }
 }
 
+impl FromIterator<(String, Param)> for Params {
+    fn from_iter<I: IntoIterator<Item = (String, Param)>>(params: I) -> Self {
+        Self(params.into_iter().collect())
+    }
+}
+
 impl Params {
     pub fn names(&self) -> impl Iterator<Item = &String> {
         self.0.keys()

@@ -11,8 +11,8 @@ use wvm_jacket::Vocabulary;
 use wvm_types::{Identity, Name, Object, Problems, Span, limits, text::clip};
 
 use crate::{
-    Action, FleetLock, Manifest, Params, Rerouting, STD_MODULE, Step, flow, manifest::Lifetime, step::Setting,
-    witness::Witnessing,
+    Action, FleetLock, Manifest, OWN_MODULE, Params, Rerouting, STD_MODULE, Step, flow, manifest::Lifetime, program,
+    step::Setting, witness::Witnessing,
 };
 
 /// How long a host that has only asked to see the worklet is tried, unless the step says.
@@ -21,7 +21,7 @@ const DEFAULT_EXPIRY: Span = Span::minutes(60);
 const DEFAULT_TAKEOVER_AFTER: Span = Span::seconds(30);
 const DEFAULT_UNDO_GRACE: Span = Span::minutes(60);
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Plan {
     pub name: Name,
     pub expires: Span,
@@ -33,6 +33,9 @@ pub struct Plan {
     /// The first `main` of them are the route, and the rest are spare. Their number stands for the end of the route.
     pub steps: Vec<Step>,
     pub main: usize,
+    /// For a program, how many of the steps are its junctions and children. A run adds each step that it is asked to
+    /// make after those, in a copy of the plan that is its own.
+    pub declared: Option<usize>,
     pub reroute: Rerouting,
     /// The manifest as a charter carries it.
     pub manifest: Box<RawValue>,
@@ -43,7 +46,10 @@ impl Plan {
     pub fn compile(manifest: Manifest, problems: &mut Problems) -> Self {
         problems.check_version(manifest.version);
         manifest.params.check_declarations("params", problems);
-        if manifest.step.is_empty() || manifest.step.len() + manifest.spare.len() > limits::STEPS {
+        if manifest.program {
+            program::check_manifest(&manifest, problems);
+        }
+        if manifest.step.is_empty() && !manifest.program || manifest.step.len() + manifest.spare.len() > limits::STEPS {
             problems.add("step", format!("a worklet has from 1 to {} steps, each under `[[step]]`", limits::STEPS));
         }
         if manifest.expires == Some(Lifetime::For(Span::ZERO)) {
@@ -52,8 +58,9 @@ impl Plan {
         if let Some(lock) = &manifest.lock {
             lock.check(problems);
         }
-        let witnesses = manifest.witnesses.as_ref().and_then(|it| problems.take("witnesses", Witnessing::parse(it)));
-        let has_witnesses = manifest.witnesses.is_some();
+        let wanted = manifest.witnesses.as_ref().filter(|it| **it != 0);
+        let witnesses = wanted.and_then(|it| problems.take("witnesses", Witnessing::parse(it)));
+        let has_witnesses = wanted.is_some();
         problems.take("takeover_after", check_takeover_after(manifest.takeover_after, has_witnesses));
         let specs = || manifest.step.iter().chain(&manifest.spare);
         let (ids, main): (Arc<[String]>, _) = (specs().map(|step| step.id.clone()).collect(), manifest.step.len());
@@ -66,9 +73,10 @@ impl Plan {
             bundled: bundled.collect::<BTreeMap<_, _>>(),
             fixed: Vocabulary::default().with_fields("params", manifest.params.names()),
             selectors: manifest.params.selectors(),
-            is_tangled: !manifest.spare.is_empty() || specs().any(|step| step.max_passes.is_some()),
+            is_tangled: manifest.program || !manifest.spare.is_empty() || specs().any(|step| step.max_passes.is_some()),
             ids: ids.clone(),
             has_witnesses,
+            is_program: manifest.program,
             main,
         };
         let (mut steps, mut seen) = (Vec::new(), HashSet::new());
@@ -85,7 +93,9 @@ impl Plan {
             }
             steps.extend(Step::compile(&spec, index, &setting, problems));
         }
-        if steps.len() == ids.len() {
+        if manifest.program {
+            steps = steps.into_iter().map(Step::into_declared).collect();
+        } else if steps.len() == ids.len() {
             flow::check(&steps, main, problems);
         }
         if manifest.expires == Some(Lifetime::Never) {
@@ -114,6 +124,7 @@ impl Plan {
             witnesses,
             params: manifest.params,
             reroute: manifest.reroute,
+            declared: manifest.program.then_some(main),
             main,
             steps,
         }
@@ -123,6 +134,10 @@ impl Plan {
         let mut problems = Problems::default();
         let plan = Self::compile(manifest, &mut problems);
         problems.finish(plan)
+    }
+
+    pub fn is_program(&self) -> bool {
+        self.declared.is_some()
     }
 
     pub fn has_witnesses(&self) -> bool {
@@ -159,7 +174,8 @@ impl Plan {
         let theirs = children
             .into_iter()
             .flat_map(|(path, plan)| plan.modules().into_iter().map(move |key| Self::module_key(path, &key)));
-        self.actions().map(|action| action.junction.module.clone()).chain(theirs).collect()
+        let route = self.is_program().then(|| OWN_MODULE.to_owned());
+        self.actions().map(|action| action.junction.module.clone()).chain(route).chain(theirs).collect()
     }
 
     /// What a parent's charter calls the module that its child at `path` calls `key`.

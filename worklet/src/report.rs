@@ -111,6 +111,9 @@ pub struct Report {
     pub waiting_for: Option<String>,
     pub params: Value,
     pub state: Value,
+    /// What the route function of a program has returned.
+    #[serde(default, skip_serializing_if = "Value::is_null")]
+    pub output: Value,
     pub trail: Vec<Record>,
     /// What a run that did not succeed has left behind, and the visits of any run whose ends are unknown.
     pub remains_changed: Vec<Remainder>,
@@ -201,9 +204,13 @@ impl Run {
             events: cause.events,
         });
         let error = self.route.ending.map(|(place, _)| {
-            let Record { step, host, error, .. } = &*self.trail[place];
-            let on = host.as_ref().map(|host| format!(" on {host}")).unwrap_or_default();
-            format!("step `{step}`{on}: {}", error.as_deref().unwrap_or("failed"))
+            let Record { step, host, error, control, .. } = &*self.trail[place];
+            let error = error.as_deref().unwrap_or("failed");
+            match host {
+                _ if *control == Some(ControlStep::Program) => error.to_owned(),
+                Some(host) => format!("step `{step}` on {host}: {error}"),
+                None => format!("step `{step}`: {error}"),
+            }
         });
         Report {
             id: self.id,
@@ -227,6 +234,7 @@ impl Run {
             waiting_for: live.and_then(|live| live.waiting_for.clone()),
             params: self.params.clone(),
             state: self.state.clone(),
+            output: self.output().cloned().unwrap_or_default(),
             trail: self.visits().cloned().collect(),
             remains_changed: verdict.map(|verdict| self.remainders(verdict)).unwrap_or_default(),
             not_run: self.not_run(),
@@ -258,6 +266,7 @@ impl Run {
             (Some(outcome), _) => format!("its undo did not succeed ({outcome})"),
             (None, None) => NO_UNDO.to_owned(),
             (None, Some(_)) if self.route.ending.is_none() => "its parent did not undo it".to_owned(),
+            (None, Some(_)) if self.plan.is_program() => "the program failed, and asked for no undo".to_owned(),
             (None, Some(_)) => "the step that failed has on_failure = \"stop\"".to_owned(),
         };
         let mut changes: Vec<_> = record.calls.iter().filter(|c| c.changed()).map(|c| c.capability.clone()).collect();

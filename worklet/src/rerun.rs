@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json, value::RawValue};
 use wvm_types::{Name, Object, Outcome, RunId, Time, is_default, limits, text::join, to_json};
 
-use crate::{Charter, Mandate, Plan, Run, Visit};
+use crate::{Charter, Mandate, PROGRAM_STEP, Plan, Run, Visit};
 
 /// What a charter carries over from an earlier run. It is the word of the operator who signs that charter.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -47,8 +47,20 @@ pub struct StepResult {
 }
 
 impl Plan {
+    /// What a rerun may name as the step to begin at.
+    pub fn beginnings(&self) -> Vec<&str> {
+        if self.is_program() {
+            return vec![PROGRAM_STEP];
+        }
+        self.steps[..self.main].iter().map(|step| step.id.as_str()).collect()
+    }
+
     /// The place of the step that a rerun begins at, unless beginning there would skip an approval.
     pub(crate) fn rerun_start(&self, from: &str) -> Result<usize, String> {
+        if self.is_program() {
+            let why = || format!("{} is a program, which can only be rerun from its beginning", self.name);
+            return (from == PROGRAM_STEP).then_some(0).ok_or_else(why);
+        }
         let route = &self.steps[..self.main];
         let Some(start) = route.iter().position(|step| step.id == from) else {
             let steps = join(route.iter().map(|step| &step.id), ", ");
@@ -84,7 +96,8 @@ impl Plan {
 
     fn asks_a_person_at(&self, place: usize) -> bool {
         let step = &self.steps[place];
-        let asks = |plan: &Plan| (0..plan.steps.len()).any(|place| plan.asks_a_person_at(place));
+        // Only running its route function would tell whether a program asks.
+        let asks = |plan: &Plan| plan.is_program() || (0..plan.steps.len()).any(|place| plan.asks_a_person_at(place));
         step.approval.is_some() || step.children.iter().any(|child| asks(&child.plan))
     }
 }
@@ -115,7 +128,7 @@ impl Run {
                 self.id
             ));
         }
-        let from = from.unwrap_or(&self.plan.steps[0].id);
+        let from = from.unwrap_or(self.plan.beginnings()[0]);
         let start = self.plan.rerun_start(from)?;
         let mut here = self.first_origin().clone();
         let mut earlier = BTreeMap::new();

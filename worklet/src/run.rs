@@ -7,7 +7,8 @@ use wvm_jacket::Scope;
 use wvm_types::{Attributes, Capability, Digest, Identity, Name, Outcome, Path, RunId, Signed, Span, Time};
 
 use crate::{
-    Ancestor, Bounds, Cause, Charter, ControlStep, Entry, FleetLock, Mandate, Plan, Record, Status, Step, World,
+    Ancestor, Bounds, Cause, Charter, ControlStep, Entry, FleetLock, Mandate, PROGRAM_STEP, Plan, Record, Status, Step,
+    World,
     route::{Resident, ResidentCall, Route, Stop},
     topics::{self, TopicRecord},
     wire::{self, Envelope, TrailDelta},
@@ -51,7 +52,7 @@ pub struct Run {
     pub(crate) head: Digest,
     pub(crate) fork_point: Digest,
     /// What the head was before each entry.
-    pub(crate) heads: Vec<Digest>,
+    pub(crate) heads: Arc<Vec<Digest>>,
     /// The digest of the state that was last signed.
     pub(crate) signed_state: Digest,
     pub(crate) route: Route,
@@ -64,12 +65,41 @@ pub struct Run {
     /// The plan that asked for the witnesses, which for a child may be an ancestor's.
     pub(crate) witnesses_plan: Arc<Plan>,
     pub(crate) takeover_after: Span,
-    pub(crate) envelope: Envelope,
+    /// Its clones, its commits and its updates share it, until an entry is added.
+    pub(crate) envelope: Arc<Envelope>,
+}
+
+/// An envelope, with the digest that its trail had at each length.
+#[derive(Clone)]
+pub struct ChainedEnvelope {
+    envelope: Arc<Envelope>,
+    heads: Arc<Vec<Digest>>,
+    head: Digest,
+}
+
+impl ChainedEnvelope {
+    pub fn whole(&self) -> &Envelope {
+        &self.envelope
+    }
+
+    /// The digest of the launch and the first `count` entries.
+    pub fn head_after(&self, count: usize) -> Digest {
+        self.heads.get(count).copied().unwrap_or(self.head)
+    }
 }
 
 impl Run {
     pub fn envelope(&self) -> &Envelope {
         &self.envelope
+    }
+
+    pub(crate) fn envelope_mut(&mut self) -> &mut Envelope {
+        Arc::make_mut(&mut self.envelope)
+    }
+
+    /// Its envelope as it is now, without a copy.
+    pub fn chained_envelope(&self) -> ChainedEnvelope {
+        ChainedEnvelope { envelope: self.envelope.clone(), heads: self.heads.clone(), head: self.head }
     }
 
     pub(crate) fn records(&self) -> impl DoubleEndedIterator<Item = &Record> {
@@ -235,6 +265,7 @@ impl Run {
             epoch: self.epoch(),
             is_witnessed: self.is_witnessed(),
             permit: None,
+            program: None,
         };
         self.ancestors.first().cloned().unwrap_or_else(own)
     }
@@ -304,6 +335,7 @@ impl Run {
             use ControlStep::{Approval, Reroute, Resolution, Restart, Takeover};
             matches!(record.control, None | Some(Approval | Resolution | Reroute | Takeover | Restart))
                 || record.outcome != Outcome::Ok
+                || record.control == Some(ControlStep::Program) && !record.logs.is_empty()
         })
     }
 
@@ -316,11 +348,18 @@ impl Run {
         self.route.stop().map(|stop| self.name_of(&stop))
     }
 
+    /// The place in the plan of the step that is due, unless what is due belongs to the run as a whole.
+    pub fn due_place(&self) -> Option<usize> {
+        use ControlStep::{Lock, Program, Verdict};
+        self.route.stop().filter(|stop| !matches!(stop.control, Some(Lock | Program | Verdict))).map(|stop| stop.step)
+    }
+
     /// What a stop is called in the trail.
     pub(crate) fn name_of(&self, stop: &Stop) -> &str {
         match stop.control {
             Some(ControlStep::Lock) => "(lock)",
             Some(ControlStep::Verdict) => "(verdict)",
+            Some(ControlStep::Program) => PROGRAM_STEP,
             _ => &self.plan.steps[stop.step].id,
         }
     }
@@ -393,6 +432,9 @@ impl Run {
             }
         }
         self.route.silent.remove(signer);
+        if record.control == Some(ControlStep::Program) {
+            self.add_step_asked_for(record);
+        }
         self.route.advance(&self.plan, self.trail.len(), record);
         self.hops.push(signer.clone());
     }
@@ -403,13 +445,13 @@ impl Run {
     }
 
     pub(crate) fn chain(&mut self, entry: Entry, signed: Signed, is_clones: bool) {
-        self.heads.push(self.head);
+        Arc::make_mut(&mut self.heads).push(self.head);
         self.head = Digest::of_parts(&[self.head.as_bytes(), signed.digest().as_bytes()]);
         if !is_clones {
             self.fork_point = self.head;
         }
         self.signed_state = entry.state;
-        self.envelope.trail.push(signed);
+        self.envelope_mut().trail.push(signed);
         self.trail.push(entry.record.into());
     }
 
@@ -421,14 +463,14 @@ impl Run {
         world: &dyn World,
     ) {
         if let Some(state) = state {
-            self.envelope.state = wvm_types::to_json(&state).into();
+            self.envelope_mut().state = wvm_types::to_json(&state).into();
             self.state = state;
         }
         let is_clones = self.is_clones(&record);
         self.advance(&record, &world.signer().identity.name);
         let (previous, next) = (if is_clones { self.fork_point } else { self.head }, self.choose_next(world));
         let entry = Entry { previous, record, state: Digest::of(&self.envelope.state), next, signatures };
-        let signed = world.signer().sign(&entry);
+        let signed = world.sign_entry(&entry);
         self.chain(entry, signed, is_clones);
     }
 

@@ -24,6 +24,7 @@ pub(crate) struct Setting {
     /// Whether a step may come after those that stand below it.
     pub is_tangled: bool,
     pub has_witnesses: bool,
+    pub is_program: bool,
     pub fixed: Vocabulary,
     /// The parameters of type `selector`, each with its bound.
     pub selectors: BTreeMap<String, Option<Selector>>,
@@ -36,7 +37,7 @@ impl Setting {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Step {
     pub id: String,
     pub target: Target,
@@ -56,7 +57,7 @@ pub struct Step {
     pub after: Vec<usize>,
     /// The steps whose residents are ended before it.
     pub dismiss: Vec<usize>,
-    /// Nothing if it has children.
+    /// Nothing if it has children, or is only an approval that a program has asked for.
     pub action: Option<Action>,
     pub children: Vec<Child>,
     /// What each adapter call of its children must meet.
@@ -65,6 +66,8 @@ pub struct Step {
     /// Where the run goes on if the step is skipped.
     pub below: usize,
     pub undo: Option<Action>,
+    /// The range of its undo, if that has one of its own. The step keeps within it too.
+    pub(crate) undo_within: Option<Selector>,
     pub on_failure: OnFailure,
     pub guard: Option<Expression>,
     pub next: Next,
@@ -88,16 +91,7 @@ impl Step {
         let mut known = anywhere.clone().with(&["host"]);
         let guard = spec.guard.as_ref().map(|guard| problems.take(at("if"), Expression::parse(guard, &known)));
         if let Some(approval) = &spec.approval {
-            approval.input.check_declarations(&at("approval/input"), problems);
-            if approval.quorum() > limits::QUORUM {
-                problems.add(at("approval/quorum"), format!("a quorum is at most {}", limits::QUORUM));
-            }
-            if approval.input.has_within() {
-                problems.add(
-                    at("approval/input"),
-                    "`within` bounds only the worklet's parameters: use `one_of` or `pattern`",
-                );
-            }
+            approval.check(&at("approval"), problems);
             known = known.with_fields("input", approval.input.names());
         }
         let undoing = known.clone().with(&["output"]).with_first("steps", ids, ids.len());
@@ -107,7 +101,7 @@ impl Step {
         let bound_of_param =
             if let Some(Target::Selected(param)) = &target { setting.selectors[param].clone() } else { None };
         let (action, children) = match spec.child_specs().next() {
-            Some(_) => (Some(None), spec.compile_children((&setting.bundled, &known), &path, problems)),
+            Some(_) => (Some(None), spec.compile_children(setting, &known, &path, problems)),
             None => (spec.action().compile("call", (fixed, &known), &path, problems).map(Some), Vec::new()),
         };
         let prefer = problems.take(at("prefer"), Preference::parse(spec.prefer.as_ref())).unwrap_or_default();
@@ -118,11 +112,7 @@ impl Step {
         // Whoever lists hosts, or goes back to those that a step visited, means them all.
         let means_all = matches!(target, Some(Target::Step(_))) || spec.on.as_ref().is_some_and(Value::is_array);
         let visit = spec.visit.unwrap_or(if means_all { Visit::Each } else { Visit::One });
-        spec.check_portions(visit, &on_failure, &path, problems);
-        let join = spec.join.as_ref().and_then(|join| problems.take(at("join"), Join::parse(join))).unwrap_or_default();
-        if !join.needs_all() && spec.max_failures.is_some() {
-            problems.add(at("max_failures"), "this `join` says how many visits must succeed: remove `max_failures`");
-        }
+        let join = spec.check_portions(visit, &on_failure, &path, problems);
         if spec.join.is_some() && jacket.drop_off {
             problems.add(at("join"), "a step that drops a resident off does not wait for it: remove `join`");
         }
@@ -203,6 +193,7 @@ impl Step {
             approval: spec.approval.clone(),
             visit,
             undo,
+            undo_within: None,
             on_failure,
             jacket,
         })
@@ -233,6 +224,10 @@ impl Step {
             Target::Tree(_) if self.visit == Visit::One => Some(Selector::Labels(Vec::new())),
             _ => None,
         }
+    }
+
+    pub fn is_only_an_approval(&self) -> bool {
+        self.action.is_none() && self.children.is_empty()
     }
 
     pub(crate) fn may_change(&self) -> bool {

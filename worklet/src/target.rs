@@ -9,7 +9,7 @@ use wvm_types::{
     text::{clip, hint},
 };
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Target {
     /// The host that the worklet is on.
     Here,

@@ -154,6 +154,8 @@ pub enum ControlStep {
     Restart,
     /// Having a majority of the witnesses accept the whole trail, before the run counts as ended.
     Verdict,
+    /// Asking a program's route function what comes next. The output is the step that it asks for, or what it returns.
+    Program,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]

@@ -88,7 +88,7 @@ impl Verifier {
             *bytes -= run.envelope.size();
             run
         };
-        run.envelope.state = state;
+        run.envelope_mut().state = state;
         self.replay(run, trail)
     }
 
@@ -235,16 +235,17 @@ pub(crate) fn check_host(run: &Run, stop: &Stop, host: &Identity) -> Result<(), 
         index = earlier;
     }
     let is_given = edits.has_sent(index, &host.name);
+    // A host undoes its own change even if its labels have changed since. One that only witnesses speak of must be in range.
+    let is_hearsay = stop.undoes.is_some_and(|place| run.hops[place + 1] != host.name);
+    let ranges = [&step.within, &step.undo_within, &run.plan.steps[index].within];
     let why = match &run.plan.steps[index].target {
         _ if stop.host.as_ref() != Some(&host.name) => format!("step `{}` is not for {}", run.name_of(stop), host.name),
-        _ if !stop.is_action() => return Ok(()),
+        _ if !stop.is_action() && !is_hearsay => return Ok(()),
         _ if is_given && !run.plan.reroute.reaches(host) => format!(
             "an edit sent step `{}` to {}, which is not among the `hosts` of the charter's [reroute]",
             step.id, host.name
         ),
-        _ if let Some(within) =
-            step.within.iter().chain(&run.plan.steps[index].within).find(|it| !it.matches(host)) =>
-        {
+        _ if let Some(within) = ranges.into_iter().flatten().find(|it| !it.matches(host)) => {
             format!("step `{}` stays within `{within}`, and {} is not certified as that", step.id, host.name)
         }
         target if !is_given && let Some(selector) = target.selector(&run.params).filter(|it| !it.matches(host)) => {

@@ -13,7 +13,7 @@ const MAGIC: &[u8] = b"WVM";
 const SEQUEL_MAGIC: &[u8] = b"WVS";
 const SNAPSHOT_MAGIC: &[u8] = b"WVR";
 const VERSION: u8 = 1;
-/// A trail of this many entries is long enough to be sent and stored in parts.
+/// A trail of this many entries is long enough to be sent in parts.
 pub const PAGE: usize = 16;
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

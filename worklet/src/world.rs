@@ -3,15 +3,20 @@
 use std::sync::Arc;
 
 use serde_json::Value;
-use wvm_types::{Capability, Identity, Incarnation, Name, Query, RunId, Selector, Signer, Time};
+use wvm_types::{Capability, Identity, Incarnation, Name, Query, RunId, Selector, Signed, Signer, Time};
 
-use crate::{Run, Verifier};
+use crate::{Entry, Run, Verifier};
 
 pub trait World {
     fn now(&self) -> Time;
 
     /// This host.
     fn signer(&self) -> &Signer;
+
+    /// Signs an entry of a trail.
+    fn sign_entry(&self, entry: &Entry) -> Signed {
+        self.signer().sign(entry)
+    }
 
     /// The value of `host` in conditions. Only asked for when one reads it.
     fn facts(&self) -> Value;
@@ -57,7 +62,10 @@ pub trait Site: World {
     /// The keys and bodies of a topic's [topic records](crate::topics) whose keys start with `prefix`, in the order of the keys.
     fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)>;
 
-    /// The first of those.
+    /// Those of them that were put after `position`, each with its own position and in that order.
+    fn topic_records_after(&self, topic: &str, prefix: &str, position: i64) -> Vec<(i64, String, Vec<u8>)>;
+
+    /// The first of those in the order of the keys.
     fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
         self.topic_records(topic, prefix).into_iter().next()
     }

@@ -1,16 +1,20 @@
-//! Tells what a TOML file is, by its name or else by its keys.
+//! Tells what a file is, by its name or else by its keys.
 
 use std::path::Path;
 
 use anyhow::Result;
-use wvm_author::{GAUGE_FILE, MANIFEST_FILE, SCHEMA_FILE, files};
+use wvm_author::{GAUGE_FILE, MANIFEST_FILE, SCHEMA_FILE, SCRIPT_FILE, files, find_program};
 
-use crate::policy::POLICY_FILE;
+use crate::{pack::PACK_FILE, policy::POLICY_FILE};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum FileKind {
+    /// A manifest or a program.
     Worklet,
+    /// Junctions in Python that are not a program.
+    Script,
     Gauge,
+    Pack,
     Schema,
     Policy,
     Host,
@@ -27,6 +31,15 @@ impl FileKind {
 
     /// Nothing if it is some other program's.
     pub fn of(path: &Path) -> Result<Option<Self>> {
+        if path.ends_with(SCRIPT_FILE) && path.exists() && find_program(files::folder_of(path)).is_none() {
+            return Ok(Some(Self::Script));
+        }
+        if path.ends_with("Cargo.toml") || path.extension().is_some_and(|it| it == "py" || it == "wasm") {
+            return Ok(Some(Self::Worklet));
+        }
+        if path.ends_with(PACK_FILE) {
+            return Ok(Some(Self::Pack));
+        }
         let table = files::source(path)?.load(Ok::<toml::Table, _>)?;
         let has = |keys: &[&str]| keys.iter().any(|key| table.contains_key(*key));
         let by_name = Self::USUAL_NAMES.iter().find(|(name, _)| path.file_name().is_some_and(|it| it == *name));

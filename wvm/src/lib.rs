@@ -14,6 +14,7 @@ mod doctor;
 mod enrol;
 mod file_kind;
 mod folder;
+mod pack;
 mod pidfile;
 mod policy;
 mod profile;

@@ -10,7 +10,7 @@ use serde_json::{Map, Value, json};
 use crate::{
     Error, Result,
     adapters::{Exec, Files, Host, Http, Launched, Names, Process, Runs, Service, Tcp},
-    bindings::wvm::junction::host,
+    host,
     route::Route,
     tuples::Tuples,
 };
@@ -32,6 +32,8 @@ struct About {
     dry_run: bool,
     resident: Option<String>,
     arrival: Option<Arrival>,
+    #[serde(default)]
+    undone_output: Value,
 }
 
 /// What has happened to a resident between two rounds.
@@ -77,6 +79,11 @@ impl Context {
     /// In a dry run, a call that would change the host does nothing and answers as if it had succeeded.
     pub fn is_dry_run(&self) -> bool {
         self.about.dry_run
+    }
+
+    /// If this is an undo in a program, the output of the visit that it undoes. A visit that failed may have had none.
+    pub fn undone_output<T: DeserializeOwned>(&self) -> Result<Option<T>> {
+        Option::deserialize(&self.about.undone_output).map_err(|why| Error::new(format!("the undone output: {why}")))
     }
 
     /// Its own id, if it is a resident.

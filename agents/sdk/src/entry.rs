@@ -1,26 +1,30 @@
 //! Where the host enters a module: finds the junction, and turns its types to and from JSON.
 
-use std::cell::RefCell;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use serde::{Serialize, de::DeserializeOwned};
 
 use crate::{
     Context, Error, Result,
-    bindings::{
-        exports::wvm::junction::guest::{Failure, Guest, Input, Success},
-        wvm::junction::host,
-    },
+    bindings::exports::wvm::junction::guest::{Failure, Guest, Input, Success},
+    host,
 };
 
 type Junction = fn(&mut Context, &str) -> Result<String>;
+/// It answers the host's calls that are for the program itself, and gives nothing for any other.
+pub(crate) type Program = Box<dyn Fn(&Input) -> Option<Result<String>> + Send>;
 
-thread_local! {
-    /// Filled by the constructors that `#[junction]` adds, which run before the host's call does.
-    static JUNCTIONS: RefCell<Vec<(&'static str, Junction)>> = const { RefCell::new(Vec::new()) };
+// The constructors that the attributes add fill these, before the host's call does anything.
+static JUNCTIONS: Mutex<Vec<(&str, Junction)>> = Mutex::new(Vec::new());
+pub(crate) static PROGRAMS: Mutex<Vec<Program>> = Mutex::new(Vec::new());
+
+/// A test that panics leaves these lists as they were.
+pub(crate) fn lock<T>(list: &Mutex<T>) -> MutexGuard<'_, T> {
+    list.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 pub fn register(name: &'static str, junction: Junction) {
-    JUNCTIONS.with_borrow_mut(|all| all.push((name, junction)));
+    lock(&JUNCTIONS).push((name, junction));
 }
 
 pub fn invoke<A: DeserializeOwned, T: Serialize>(
@@ -45,8 +49,11 @@ impl Guest for Module {
     }
 }
 
-fn run(input: &Input) -> Result<Success> {
-    let junction = JUNCTIONS.with_borrow(|all| all.iter().copied().find(|(name, _)| *name == input.junction));
+pub(crate) fn run(input: &Input) -> Result<Success> {
+    if let Some(output) = lock(&PROGRAMS).first().and_then(|program| program(input)) {
+        return Ok(Success { output: output?, state: None });
+    }
+    let junction = lock(&JUNCTIONS).iter().copied().find(|(name, _)| *name == input.junction);
     let (_, junction) =
         junction.ok_or_else(|| Error::new(format!("the module has no junction `{}`", input.junction)))?;
     let mut context = Context::new(&input.context, &input.state)?;

@@ -229,7 +229,7 @@ impl Graph {
     pub fn wake(&mut self, host: &mut dyn Host) {
         let now = host.now();
         for index in 0..self.nodes.len() {
-            if self.nodes[index].due().is_some_and(|due| due <= now) {
+            while self.nodes[index].is_due(now) {
                 let mut out = Vec::new();
                 self.nodes[index].wake(&self.me, &mut out, host);
                 self.pass_on(index, out, host);
@@ -265,8 +265,17 @@ impl Graph {
 
     /// The rows to write or to remove since the last call, in the commit of all that was asked of the host.
     pub fn changes(&mut self) -> Vec<Row> {
+        self.changes_of(|_| true)
+    }
+
+    /// The same without the rows of windows. If nothing else is to be committed, those may wait for a later commit.
+    pub fn pressing_changes(&mut self) -> Vec<Row> {
+        self.changes_of(|node| !node.may_lag())
+    }
+
+    fn changes_of(&mut self, is_wanted: impl Fn(&Node) -> bool) -> Vec<Row> {
         let (mut rows, mut changes) = (std::mem::take(&mut self.unwritten), Vec::new());
-        for node in &mut self.nodes {
+        for node in self.nodes.iter_mut().filter(|node| is_wanted(node)) {
             node.kind.each_store(&mut |store| store.changes(&mut changes));
             if let (Some(Owner::Gauge(gauge)), Some(part)) = (&node.owner, &node.part) {
                 rows.extend(changes.drain(..).map(|(row, json)| Row {
@@ -279,6 +288,15 @@ impl Graph {
             changes.clear();
         }
         rows
+    }
+
+    /// Whether [`Graph::changes`] may have anything to give.
+    pub fn has_changes(&mut self) -> bool {
+        let mut has_changes = !self.unwritten.is_empty();
+        for node in &mut self.nodes {
+            node.kind.each_store(&mut |store| has_changes |= store.has_changes());
+        }
+        has_changes
     }
 
     /// Forgets all that was not committed. The next [`Graph::rebuild`] recalls the rest.

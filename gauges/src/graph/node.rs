@@ -160,6 +160,15 @@ impl Node {
         }
     }
 
+    pub fn is_due(&self, now: Time) -> bool {
+        self.due().is_some_and(|due| due <= now)
+    }
+
+    /// Whether its changes need no commit of their own. Those of a hub are copied to other hosts from the journal.
+    pub fn may_lag(&self) -> bool {
+        !self.is_at_hub && matches!(&self.kind, Kind::Operator(operator, _) if operator.may_lag())
+    }
+
     pub fn wake(&mut self, me: &Name, out: &mut Vec<Signal>, host: &mut dyn Host) {
         if let Kind::Operator(operator, maker) = &mut self.kind {
             operator.wake(&mut Moment { now: host.now(), maker, out });
@@ -175,13 +184,13 @@ impl Node {
         host: &mut dyn Host,
     ) -> Result<(), String> {
         let now = host.now();
-        if self.due().is_some_and(|due| due <= now) {
+        while self.is_due(now) {
             self.wake(me, out, host);
         }
         match &mut self.kind {
             Kind::Pipe(_) | Kind::Outlet(Some(_), _) => out.push(signal),
             Kind::Outlet(None, _) => return Err("no host matches the gauge's `hub`".into()),
-            Kind::Stage(stage) => out.extend(stage.apply(&signal, now)?),
+            Kind::Stage(stage) => out.extend(stage.apply(signal, now)?),
             Kind::Operator(operator, maker) => operator.observe(port, &signal, &mut Moment { now, maker, out })?,
             Kind::Custom(custom, maker, _) => custom.observe(port, &signal, &mut Moment { now, maker, out })?,
             Kind::Binder(binder) if let Some(Owner::Gauge(gauge)) = &self.owner => {

@@ -123,7 +123,7 @@ impl Graph {
             (self.nodes[node].inputs.iter().filter(is_wired).flat_map(|input| self.state_of(*input, now)), Vec::new());
         match &self.nodes[node].kind {
             Kind::Pipe(latest) => out.extend(latest.iter().cloned().chain(upstream)),
-            Kind::Stage(stage) => out.extend(upstream.filter_map(|signal| stage.apply(&signal, now).ok()?)),
+            Kind::Stage(stage) => out.extend(upstream.filter_map(|signal| stage.apply(signal, now).ok()?)),
             Kind::Operator(operator, maker) => operator.current(&mut Moment { now, maker, out: &mut out }),
             Kind::Custom(custom, maker, _) => custom.current(&mut Moment { now, maker, out: &mut out }),
             Kind::Rule(..) | Kind::Binder(_) | Kind::Outlet(..) => {}

@@ -24,6 +24,12 @@ impl Reordered {
     }
 }
 
+fn wake_fully(operator: &mut dyn Operator, at: &mut Moment<'_>) {
+    while operator.due().is_some_and(|due| due <= at.now) {
+        operator.wake(at);
+    }
+}
+
 impl Operator for Reordered {
     fn observe(&mut self, port: usize, signal: &Signal, at: &mut Moment<'_>) -> Result<(), String> {
         let time: Time = signal.event["time"].as_str().unwrap_or_default().parse()?;
@@ -49,12 +55,12 @@ impl Operator for Reordered {
             self.held.first().filter(|time| *time <= until).and_then(|time| Some((time, self.held.pop()?)))
         {
             let at = &mut Moment { now, maker: at.maker, out: at.out };
-            self.inner.wake(at);
+            wake_fully(&mut *self.inner, at);
             let held = serde_json::from_slice(&json).map_err(|why| why.to_string());
             let observed = held.and_then(|(port, signal): (usize, Signal)| self.inner.observe(port, &signal, at));
             self.problem = observed.err().or(self.problem.take());
         }
-        self.inner.wake(&mut Moment { now: until, maker: at.maker, out: at.out });
+        wake_fully(&mut *self.inner, &mut Moment { now: until, maker: at.maker, out: at.out });
     }
 
     fn resume(&mut self, now: Time) {

@@ -25,6 +25,9 @@ pub(crate) use window::Windowing;
 /// After a restart, how long the probes have to catch up before anything counts as absent or late.
 const CATCH_UP: Span = Span::seconds(30);
 
+/// A window of many keys reports them in slices, so that the reports of all its keys are never in memory together.
+pub(crate) const REPORTS_AT_ONCE: usize = 1000;
+
 /// One moment of an operator's time, and what comes of it.
 pub(crate) struct Moment<'a> {
     pub now: Time,
@@ -42,7 +45,13 @@ pub(crate) trait Operator: Send {
         None
     }
 
+    /// It may stop once it has given [`REPORTS_AT_ONCE`] events, and is then still due.
     fn wake(&mut self, _: &mut Moment<'_>) {}
+
+    /// Whether a crash may take its latest changes back, so that they need no commit of their own.
+    fn may_lag(&self) -> bool {
+        false
+    }
 
     /// Its rows have been restored, and it has seen nothing for a while.
     fn resume(&mut self, _now: Time) {}

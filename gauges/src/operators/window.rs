@@ -11,7 +11,7 @@ use wvm_jacket::Expression;
 use wvm_types::{ClockStep, Problems, Span, Time, limits};
 
 use super::{
-    Moment, Operator,
+    Moment, Operator, REPORTS_AT_ONCE,
     aggregate::{Aggregate, Figures},
 };
 use crate::{
@@ -76,7 +76,7 @@ struct Pane {
     figures: Vec<Figures>,
 }
 
-/// What an event changes of its key, which is written at each commit.
+/// What an event changes of its key.
 #[derive(Default, Serialize, Deserialize)]
 struct Open {
     /// When it is next reported, and its pane ends. The last report is the first that finds it empty.
@@ -174,10 +174,13 @@ impl Operator for Window {
     fn wake(&mut self, at: &mut Moment<'_>) {
         let Windowing { length, every, .. } = *self.windowing;
         let latest = self.windowing.pane_start(at.now);
-        while let Some(key) = self.keys.first_due(at.now) {
+        for _ in 0..REPORTS_AT_ONCE {
+            let Some(key) = self.keys.first_due(at.now) else { return };
             self.keys.update(&key, |open| {
                 self.closed.update(&key, |Closed(panes)| {
                     let end = open.due.unwrap_or(at.now);
+                    // A queue's first growth is to four panes, which most of a hundred thousand keys may never have.
+                    panes.reserve_exact(usize::from(!open.figures.is_empty()));
                     panes.extend(open.pane());
                     panes.retain(|pane| pane.end > end - length);
                     self.windowing.report(&key, panes.iter(), end, at);
@@ -189,6 +192,10 @@ impl Operator for Window {
                 })
             });
         }
+    }
+
+    fn may_lag(&self) -> bool {
+        true
     }
 
     fn current(&self, at: &mut Moment<'_>) {

@@ -6,13 +6,16 @@ use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 use tracing::{error, warn};
 use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
-use wvm_types::{ClockStep, Event, Name, Time};
+use wvm_types::{ClockStep, Event, Name, Span, Time};
 
 use super::{EngineParts, Work, hub_copies::PartsToCopy, pending::Pending, probe::RunningProbe};
 use crate::{Bug, PAUSE_AFTER_FAULT, deployments::Deployed, incidents::Hubbed, sealed::Sealed};
 
 /// How many waiting pieces of work share one commit.
 const BATCHES: usize = 64;
+/// How long the samples in a window may wait for a commit, while nothing comes of them. Every commit has all that waits, so after
+/// a crash a gauge is as it would be had its daemon stopped that much sooner.
+const WINDOW_LAG: Span = Span::minutes(2);
 
 pub struct Engine {
     pub graph: Graph,
@@ -30,6 +33,8 @@ pub struct Engine {
     /// The sum of the clock's steps that the graph's times allow for, in memory and as they were last committed.
     clock_steps: ClockStep,
     committed_clock_steps: ClockStep,
+    /// When the changes of windows must be committed, if there are any. It is a time of `Env::steady`.
+    pub save_windows_at: Option<Time>,
 }
 
 impl Engine {
@@ -49,7 +54,9 @@ impl Engine {
         let (parts_to_copy, wanted) = watch::channel(PartsToCopy::new());
         parts.env.spawn_service("copying hubs", parts.clone().keep_copying_hubs(wanted));
         loop {
-            let due = engine.graph.due().into_iter().chain(engine.taps.values().map(|(_, lapses)| *lapses)).min();
+            let lapses = engine.taps.values().map(|(_, lapses)| *lapses);
+            let save_at = engine.save_windows_at.map(|steady| steady + engine.clock_steps);
+            let due = engine.graph.due().into_iter().chain(lapses).chain(save_at).min();
             tokio::select! {
                 biased;
                 _ = members.changed() => engine.follow_hubs(),
@@ -64,6 +71,7 @@ impl Engine {
             let mut replies = Vec::new();
             for work in works.drain(..) {
                 engine.read_clock();
+                engine.graph.wake(&mut engine.host);
                 replies.push(work(&mut engine));
                 tokio::task::consume_budget().await;
             }
@@ -106,6 +114,7 @@ impl Engine {
             stalls: BTreeMap::new(),
             committed_clock_steps: clock_steps,
             clock_steps,
+            save_windows_at: None,
         }
     }
 
@@ -145,7 +154,7 @@ impl Engine {
             outcome = outcome.and(self.take(event, &[]).map(drop));
             tokio::task::consume_budget().await;
         }
-        self.host.rows.extend(self.graph.changes());
+        self.collect_rows();
         let fresh = Pending::new(self.host.parts.clone());
         let mut pending = std::mem::replace(&mut self.host, fresh);
         outcome?;
@@ -154,6 +163,21 @@ impl Engine {
         self.host.recorded = recorded;
         self.committed_clock_steps = self.clock_steps;
         Ok(())
+    }
+
+    /// Takes the graph's changes for the next commit, unless only windows have any and those may wait.
+    fn collect_rows(&mut self) {
+        let now = self.host.parts.env.steady();
+        self.host.rows.extend(self.graph.pressing_changes());
+        let may_wait = !self.host.has_writes()
+            && self.clock_steps == self.committed_clock_steps
+            && self.save_windows_at.is_none_or(|due| now < due);
+        if may_wait {
+            self.save_windows_at = self.save_windows_at.or_else(|| self.graph.has_changes().then(|| now + WINDOW_LAG));
+        } else {
+            self.host.rows.extend(self.graph.changes());
+            self.save_windows_at = None;
+        }
     }
 
     pub fn rebuild(&mut self) {

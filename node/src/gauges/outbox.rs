@@ -118,6 +118,10 @@ impl Shipment {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows.is_empty() && self.withdrawn.is_empty()
+    }
+
     pub fn into_writes(self, outbox: &Outbox) -> Vec<Write> {
         let mut writes = Vec::new();
         for (_, position, rest) in self.withdrawn {

@@ -131,6 +131,23 @@ impl Pending {
         Ok(deployed.ok_or("the gauge's signature has run out: apply it again")?.signer.clone())
     }
 
+    /// Whether it has anything to commit.
+    pub fn has_writes(&self) -> bool {
+        let are_empty = [
+            self.events.is_empty(),
+            self.rows.is_empty(),
+            self.marks.is_empty(),
+            self.shipment.is_empty(),
+            self.dead.is_empty(),
+            self.revived.is_empty(),
+            self.dispatches.is_empty(),
+            self.aliases.is_empty(),
+            self.changed_keys.is_empty(),
+            self.notes.is_empty(),
+        ];
+        are_empty.contains(&false)
+    }
+
     pub async fn commit(self) -> Result<()> {
         let Self { parts, events, rows, marks, shipment, dead, revived, dispatches, announcements, aliases, .. } = self;
         if let Some(why) = self.read_error.get() {

@@ -3,7 +3,7 @@
 use anyhow::{Context as _, Result, ensure};
 use tokio::sync::{mpsc, oneshot};
 use wvm_gauges::{Audience, Signal};
-use wvm_types::{Event, Name};
+use wvm_types::{Event, Name, Time};
 
 use super::Engine;
 use crate::replication::HostRecord;
@@ -60,6 +60,11 @@ impl GraphQueue {
             engine.refresh_keys(&records);
             Box::new(drop)
         }));
+    }
+
+    /// Commits the samples that windows have taken, as before the daemon stops.
+    pub async fn save_windows(&self) -> Result<()> {
+        self.act(|engine| engine.save_windows_at = Some(Time::default())).await
     }
 
     /// Has gauges and subscribers read what their names now find.

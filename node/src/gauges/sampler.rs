@@ -59,6 +59,7 @@ struct Stored {
 
 /// What came of giving events to the graph.
 struct Given {
+    /// The last of them. The graph need not copy an event that nothing else has.
     signals: Vec<Signal>,
     /// Why some events were left out, with how many each reason stands for.
     left_out: Vec<(usize, String)>,
@@ -89,7 +90,8 @@ impl<'a> Sampler<'a> {
             if ask.is_none() && self.parts.env.now() >= until {
                 continue;
             }
-            let result = self.sample().await.map_err(|why| format!("{why:#}"));
+            let shown = if ask.is_some() { usize::MAX } else { limits::SAMPLES_KEPT };
+            let result = self.sample(shown).await.map_err(|why| format!("{why:#}"));
             if self.probe.follows_a_file() && result.is_ok() && self.readings.lock().status.lag_bytes > 0 {
                 ticks.reset_immediately();
             }
@@ -118,7 +120,7 @@ impl<'a> Sampler<'a> {
                     json!({"gauge": gauge, "probe": probe, "error": why}),
                 );
                 // A failed commit is logged where it fails, and the status above says that the probe is unknown.
-                drop(self.give((Vec::new(), Nature::Sample), Vec::new()).await);
+                drop(self.give((Vec::new(), Nature::Sample), Vec::new(), 0).await);
                 drop(self.parts.events.ingest(vec![event]).await);
             }
             None if was_unknown => info!(%gauge, %probe, "sampling again"),
@@ -181,7 +183,8 @@ impl<'a> Sampler<'a> {
         Ok(stored)
     }
 
-    async fn sample(&mut self) -> Result<Vec<Signal>> {
+    /// Gives the last `shown` of the sample's events.
+    async fn sample(&mut self, shown: usize) -> Result<Vec<Signal>> {
         let stored = match self.stored.take() {
             Some(stored) => stored,
             None => self.load().await?,
@@ -208,7 +211,7 @@ impl<'a> Sampler<'a> {
         let state = state.filter(|state| *state != job.state);
         let mut rows = Vec::from_iter(state.as_ref().map(|state| self.row(STATE_ROW, to_json(state))));
         rows.extend((lost != stored.lost).then(|| self.row(LOST_ROW, to_json(&lost))));
-        let Given { signals, left_out } = self.give(events, rows).await?;
+        let Given { signals, left_out } = self.give(events, rows, shown).await?;
         self.stored = Some(Stored { state: state.unwrap_or(job.state), lost: lost.clone() });
         for (count, reason) in left_out {
             lost.add(count as u64, 0, reason, self.parts.env.now());
@@ -249,18 +252,19 @@ impl<'a> Sampler<'a> {
     }
 
     /// Commits a sample with the probe's new state, unless the gauge has been replaced meanwhile.
-    async fn give(&self, (events, nature): (Vec<Event>, Nature), rows: Vec<Row>) -> Result<Given> {
+    async fn give(&self, (events, nature): (Vec<Event>, Nature), rows: Vec<Row>, shown: usize) -> Result<Given> {
         let (deployed, gauge, id) = (self.deployed.clone(), self.gauge.clone(), self.probe.id.clone());
         let give = move |engine: &mut Engine, events: Vec<Event>| {
             let mut probes = deployed.gauge.iter().flat_map(|it| &it.probes);
             let probe = probes.find(|it| it.id == id).context("the gauge lacks the probe")?;
             let mut keyless = Vec::new();
             let signals = probe.signals((events, nature), &mut keyless).map_err(anyhow::Error::msg)?;
+            let last = signals[signals.len().saturating_sub(shown)..].to_vec();
             if engine.running.get(&gauge).is_some_and(|(running, _)| running.version() == deployed.version()) {
                 engine.host.rows.extend(rows);
-                engine.graph.sample((&gauge, &id), signals.clone(), &mut engine.host);
+                engine.graph.sample((&gauge, &id), signals, &mut engine.host);
             }
-            Ok(Given { signals, left_out: keyless.into_iter().map(|reason| (1, reason)).collect() })
+            Ok(Given { signals: last, left_out: keyless.into_iter().map(|reason| (1, reason)).collect() })
         };
         let is_plain =
             self.probe.schema.is_none() && self.probe.packager.is_none() && !events.iter().any(names_a_schema);

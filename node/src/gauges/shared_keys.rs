@@ -64,6 +64,10 @@ impl ChangedKeys {
         self.0.insert(record_key(id), (shared, rest.max(LIFETIME)));
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
     pub fn sign(self, parts: &EngineParts) -> Result<Vec<Unpublished>> {
         self.0.into_iter().map(|(key, (shared, lifetime))| parts.host_records.sign(key, &shared, lifetime)).collect()
     }

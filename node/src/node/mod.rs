@@ -260,6 +260,11 @@ impl Node {
         self.basics.graph.reconcile().await
     }
 
+    /// Commits what is only in memory and may be kept, for a daemon that is about to stop.
+    pub async fn save_windows(&self) -> Result<()> {
+        self.basics.graph.save_windows().await
+    }
+
     /// While a host is drained, its residents leave if they can, and it is passed over wherever there is a choice.
     pub async fn drain(&self, is_on: bool) -> Result<()> {
         self.members.set_draining(is_on).await?;

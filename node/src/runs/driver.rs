@@ -51,69 +51,82 @@ impl HeldRun {
         self.start_with(Input::Wake);
     }
 
-    pub(super) fn start_with(mut self, input: Input) {
+    pub(super) fn start_with(self, input: Input) {
         let manager = self.manager.clone();
-        let is_whole = self.run().is_whole();
-        if is_whole {
-            self.show(self.update());
+        if self.run().is_whole() {
+            if !self.is_arriving() {
+                self.show(self.update());
+            }
             manager.modules.hint_prefetch(self.run(), self.run().hosts_ahead(&manager.world(), HOSTS_AHEAD));
         }
         manager
             .names
             .see_to_export(self.run(), self.custody.phase().placement().map_or(0, |placement| placement.moves));
-        self.manager.clone().env.spawn("a run", async move {
-            let id = self.run().id;
-            let origin = self.run().origin.clone();
-            let (subject, epoch) = self.custody.subject();
-            let is_witnessed = self.run().is_witnessed();
-            // A later epoch of the run goes back to a resident as the earlier one would have.
-            let has_rivals = self.run().resident().is_none() || is_witnessed;
-            let witnesses = if is_whole { self.witness_names() } else { Vec::new() };
-            let abandoned = self.abandoned.clone();
-            let handle = manager.active.handle(subject);
-            handle.reach(self.retry_forever(|| std::future::ready(manager.epoch(subject))).await);
-            let outgrown = async {
-                handle.outgrown(epoch).await;
-                // An attempt that is under way may end, so that this host can tell the later epoch how it did.
-                handle.changes_ended_before(epoch + 1).await;
-            };
-            // A copy whose visit was not new has no commit to be resumed from.
-            let unclaimed = matches!(input, Input::Claimed(false)).then(|| Box::new(self.run().clone()));
-            let mut resources = Resources::default();
-            let exit = tokio::select! {
+        let not_taken = self.not_taken();
+        manager.env.spawn("a run", async {
+            tokio::select! {
                 biased;
-                () = outgrown, if has_rivals => {
-                    let why = if is_witnessed { "it has been taken over" } else { "an operator has resolved it" };
-                    warn!(run = %id, "dropped this copy of the run, since {why}");
-                    abandoned.cancel();
-                    Exit::Release
-                }
-                () = abandoned.cancelled(), if is_witnessed => Exit::Release,
-                exit = self.drive(input, &mut resources) => exit,
-                never = manager.send_progress(&origin, id), if is_whole && origin != manager.name => match never {},
-                never = manager.inform_witnesses(id, &witnesses), if !witnesses.is_empty() => match never {},
-            };
-            resources.lock = None;
-            if is_witnessed && abandoned.is_cancelled() {
-                self.custody.abandon();
-                self.audit.lock().outcome.get_or_insert(Outcome::Interrupted);
-            }
-            join_all(resources.unstarted.drain(..).map(Self::release)).await;
-            match exit {
-                Exit::Release => self.release().await,
-                Exit::Park { wait, seen } => Box::pin(self.park(wait, seen)).await,
-                Exit::ReadFailed(why) if let Some(run) = unclaimed => {
-                    error!(run = %id, "its clone will start again: {why:#}");
-                    tokio::time::sleep(PAUSE_AFTER_FAULT).await;
-                    let take = || std::future::ready(Self::take_regardless(&manager, Run::clone(&run)));
-                    Box::pin(self.retry_forever(take)).await.start_with(Input::Claimed(false));
-                }
-                Exit::ReadFailed(why) => {
-                    error!(run = %id, "it will be resumed from its last commit: {why:#}");
-                    manager.resume_later(self.custody_key(), Some(handle));
-                }
+                () = not_taken => {}
+                () = self.run_task(input) => {}
             }
         });
+    }
+
+    async fn run_task(mut self, input: Input) {
+        let manager = self.manager.clone();
+        let is_whole = self.run().is_whole();
+        let id = self.run().id;
+        let origin = self.run().origin.clone();
+        let (subject, epoch) = self.custody.subject();
+        let is_witnessed = self.run().is_witnessed();
+        // A later epoch of the run goes back to a resident as the earlier one would have.
+        let has_rivals = self.run().resident().is_none() || is_witnessed;
+        let witnesses = if is_whole { self.witness_names() } else { Vec::new() };
+        let abandoned = self.abandoned.clone();
+        let handle = manager.active.handle(subject);
+        handle.reach(self.retry_forever(|| std::future::ready(manager.epoch(subject))).await);
+        let outgrown = async {
+            handle.outgrown(epoch).await;
+            // An attempt that is under way may end, so that this host can tell the later epoch how it did.
+            handle.changes_ended_before(epoch + 1).await;
+        };
+        // A copy whose visit was not new has no commit to be resumed from.
+        let unclaimed = matches!(input, Input::Claimed(false)).then(|| Box::new(self.run().clone()));
+        let mut resources = Resources::default();
+        let exit = tokio::select! {
+            biased;
+            () = outgrown, if has_rivals => {
+                let why = if is_witnessed { "it has been taken over" } else { "an operator has resolved it" };
+                warn!(run = %id, "dropped this copy of the run, since {why}");
+                abandoned.cancel();
+                Exit::Release
+            }
+            () = abandoned.cancelled(), if is_witnessed => Exit::Release,
+            exit = self.drive(input, &mut resources) => exit,
+            never = manager.send_progress(&origin, id), if is_whole && origin != manager.name => match never {},
+            never = manager.inform_witnesses(id, &witnesses), if !witnesses.is_empty() => match never {},
+        };
+        resources.lock = None;
+        self.await_arrival().await;
+        if is_witnessed && abandoned.is_cancelled() {
+            self.custody.abandon();
+            self.audit.lock().outcome.get_or_insert(Outcome::Interrupted);
+        }
+        join_all(resources.unstarted.drain(..).map(Self::release)).await;
+        match exit {
+            Exit::Release => self.release().await,
+            Exit::Park { wait, seen } => Box::pin(self.park(wait, seen)).await,
+            Exit::ReadFailed(why) if let Some(run) = unclaimed => {
+                error!(run = %id, "its clone will start again: {why:#}");
+                tokio::time::sleep(PAUSE_AFTER_FAULT).await;
+                let take = || std::future::ready(Self::take_regardless(&manager, Run::clone(&run)));
+                Box::pin(self.retry_forever(take)).await.start_with(Input::Claimed(false));
+            }
+            Exit::ReadFailed(why) => {
+                error!(run = %id, "it will be resumed from its last commit: {why:#}");
+                manager.resume_later(self.custody_key(), Some(handle));
+            }
+        }
     }
 
     async fn drive(&mut self, mut input: Input, resources: &mut Resources) -> Exit {
@@ -142,6 +155,7 @@ impl HeldRun {
                 return Exit::ReadFailed(why);
             }
             if let Next::Wait(wait) = &next {
+                self.await_arrival().await;
                 self.retry_forever(|| Box::pin(manager.await_endings(&wait.topics))).await;
             }
             if confirm == Some(Confirm::Resident) {
@@ -150,8 +164,14 @@ impl HeldRun {
             if commit {
                 self.commit(None).await;
             }
-            self.log_from(&mut logged, was_joining);
-            if !matches!(next, Next::Claim(_) | Next::Post(_) | Next::Release) {
+            // A junction awaits the arrival before any effect, a route function has none, and a claim is a commit.
+            if !matches!(next, Next::Run(_) | Next::AskProgram | Next::Claim(_)) {
+                self.await_arrival().await;
+            }
+            if !self.is_arriving() {
+                self.log_from(&mut logged, was_joining);
+            }
+            if !matches!(next, Next::Claim(_) | Next::Post(_) | Next::AskProgram | Next::Release) {
                 resources.changing = None;
             }
             if !self.custody.holds_lock() {
@@ -190,6 +210,7 @@ impl HeldRun {
                     Input::Wake
                 }
                 Next::Survey(hosts) => Input::Surveyed(Box::pin(manager.survey(hosts)).await),
+                Next::AskProgram => Box::pin(self.ask_program()).await,
                 Next::Post(record) => {
                     self.retry_forever(|| manager.journal.post(record.clone())).await;
                     Input::Wake

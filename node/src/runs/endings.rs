@@ -63,8 +63,8 @@ impl RunManager {
         if run.verdict().is_none() || run.is_dry() {
             return Ok(false);
         }
-        let asking =
-            self.journal.read(|journal| journal.records(&topics::awaited(&run.plan.name), self.name.as_str()))?;
+        let topic = topics::awaited(&run.plan.name);
+        let asking = self.journal.read_topic(&topic, |journal| journal.records(&topic, self.name.as_str()))?;
         if asking.iter().all(|(host, _)| host != self.name.as_str()) {
             return Ok(false);
         }

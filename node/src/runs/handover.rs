@@ -20,7 +20,7 @@ pub(super) const REMEMBER_REFUSAL: Span = Span::days(1);
 const HOPS_ASKED: usize = 16;
 /// How long a delivery waits for its modules before its sender is told to ask again. A sender that heard nothing for
 /// [`crate::TRANSFER`] would be in doubt.
-const AWAIT_MODULES: Duration = Duration::from_secs(30);
+pub(super) const AWAIT_MODULES: Duration = Duration::from_secs(30);
 
 #[derive(Debug, thiserror::Error)]
 pub enum NotTaken {
@@ -73,13 +73,11 @@ impl RunManager {
                     self.env.spawn("a late commit", async move { journal.commit(writes).await.map(|_| held.start()) });
                     return Ok(());
                 }
-                let refusal = match self.journal.try_commit(writes).await? {
-                    Ok(_) => {
-                        held.start();
-                        return Ok(());
-                    }
+                let is_resident = held.run().resident().is_some();
+                let refusal = match held.arrive(writes).await? {
+                    Ok(()) => return Ok(()),
                     Err(Conflict::Claimed { key: claimed, answer }) if claimed == key => return kept_answer(&answer),
-                    Err(Conflict::Claimed { .. }) if held.run().resident().is_some() => {
+                    Err(Conflict::Claimed { .. }) if is_resident => {
                         Reason::Replayed.because("this host has had that move of the resident before")
                     }
                     Err(Conflict::Claimed { .. }) => {

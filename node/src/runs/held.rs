@@ -18,6 +18,7 @@ use wvm_worklet::{
 use super::{
     RunManager, View,
     active::{Room, RunHandle},
+    arrival::Arrival,
     incident_notes::Milestone,
     lease_recovery::note_keepers,
 };
@@ -39,6 +40,8 @@ pub struct HeldRun {
     milestone: Mutex<Milestone>,
     /// The sum of the clock's steps that the times in `custody` allow for.
     pub(super) clock_steps: ClockStep,
+    /// There is one if its task was started before its first commit.
+    pub(super) arrival: Option<Arrival>,
     /// The length of its trail when it arrived, which tells this custody from an earlier one of the same run.
     leg: u32,
     _pins: Vec<Pin>,
@@ -98,6 +101,7 @@ impl HeldRun {
             leg,
             clock_steps,
             is_restored: false,
+            arrival: None,
             audit: Mutex::default(),
         }
     }
@@ -201,15 +205,19 @@ impl HeldRun {
     pub(super) async fn commit(&self, visit: Option<String>) -> bool {
         let row = self.row();
         let writes = || self.writes(row.clone(), visit.clone()).into_iter().chain(self.incident_write()).collect();
-        let committed = self.retry_forever(|| self.manager.journal.try_commit(writes())).await;
-        if committed.is_ok() {
+        if visit.is_some() {
+            self.await_arrival().await;
+        }
+        let is_committed = self.commit_with_arrival(writes).await
+            || self.retry_forever(|| self.manager.journal.try_commit(writes())).await.is_ok();
+        if is_committed {
             *self.milestone.lock() = self.manager.milestone(self.run(), self.custody.situation());
             std::mem::take(&mut *self.audit.lock());
             self.show(row.update.clone());
         } else if let Some(put_off) = self.custody.given_back() {
             self.retry_forever(|| self.manager.journal.commit(vec![Write::Unclaim(format!("visit/{put_off}"))])).await;
         }
-        committed.is_ok()
+        is_committed
     }
 
     pub(super) async fn release(self) {

@@ -34,15 +34,20 @@ impl RunManager {
         let mut writes =
             vec![Write::Claim { key: format!("launch/{id}"), answer: Vec::new(), keep_until: held.keep_until() }];
         writes.extend(held.first_writes());
-        if self.journal.try_commit(writes).await?.is_ok() {
-            // An operator who has the run's id can rely on its witnesses. If they are slow, the report says what it waits for.
-            if held.custody.has_unconfirmed_entry() {
+        let handle = self.active.handle(id);
+        let is_new = match held.custody.has_unconfirmed_entry() {
+            false => held.arrive(writes).await?.is_ok(),
+            true if self.journal.try_commit(writes).await?.is_err() => false,
+            true => {
+                // An operator who has the run's id can rely on its witnesses. If they are slow, the report says what it waits for.
                 let _ = tokio::time::timeout(QUESTION, Box::pin(held.confirm(None))).await;
+                held.start();
+                true
             }
-            held.start();
-        } else if self.known(id)?.is_none() {
+        };
+        if !is_new && self.known(id)?.is_none() {
             // Another copy of the request shared the commit, and has yet to start the run that the caller will ask for.
-            let _ = tokio::time::timeout(FIRST_UPDATE, held.handle.update.subscribe().wait_for(Option::is_some)).await;
+            let _ = tokio::time::timeout(FIRST_UPDATE, handle.update.subscribe().wait_for(Option::is_some)).await;
         }
         Ok(id)
     }
@@ -71,6 +76,7 @@ impl RunManager {
         let held = HeldRun::take(self, run).map_err(NotTaken::Busy)?;
         let arrival = held.handle.begin_arrival();
         self.fetch_modules(&held).await?;
+        self.check_programs(held.run()).await?;
         drop(arrival);
         let mut writes = Vec::from_iter(template_launch(held.run()).map(Write::CountLaunch));
         writes.extend(held.first_writes());

@@ -2,6 +2,7 @@
 
 mod active;
 mod amendments;
+mod arrival;
 mod broadcasts;
 mod calls;
 mod clones;
@@ -21,6 +22,7 @@ mod messages;
 mod moves;
 mod orders;
 mod parked;
+mod programs;
 mod residents;
 mod restored;
 mod search;
@@ -47,8 +49,8 @@ use wvm_types::{Name, RunId, Time, Trust};
 use wvm_worklet::Verifier;
 
 use self::{
-    active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter, lease_recovery::Heard, stranded::StrandedRuns,
-    witness::Witnessed,
+    active::ActiveRuns, endings::Asked, full_disk::FullDiskLimiter, lease_recovery::Heard, programs::Programs,
+    stranded::StrandedRuns, witness::Witnessed,
 };
 use crate::{
     Basics, CurrentSettings, Deployments, Env, Events, Journal, Locks, Members, Modules, Names, Peers,
@@ -100,6 +102,7 @@ pub struct RunManager {
     active: Arc<ActiveRuns>,
     parked: Arc<ParkedRuns>,
     locks: Arc<Locks>,
+    programs: Programs,
     junction_slots: PrioritySemaphore,
     full_disk: FullDiskLimiter,
     asked: Asked,
@@ -137,6 +140,7 @@ impl RunManager {
             inbox: basics.inbox.clone(),
             active: Arc::default(),
             locks: Locks::open(basics.env.clone(), basics.journal.clone())?,
+            programs: Programs::new(basics.env.clone(), modules.clone()),
             junction_slots: PrioritySemaphore::new(basics.env.clone()),
             full_disk: FullDiskLimiter::default(),
             asked: Asked::default(),

@@ -124,7 +124,8 @@ impl RunManager {
 
     /// The latest epoch of a run that this host knows of.
     pub(super) fn epoch(&self, run: RunId) -> Result<i64> {
-        let known = self.journal.read(|journal| journal.records(&topics::run(run), topics::EPOCHS))?;
+        let topic = topics::run(run);
+        let known = self.journal.read_topic(&topic, |journal| journal.records(&topic, topics::EPOCHS))?;
         known.iter().try_fold(0, |latest: i64, (_, json)| Ok(latest.max(serde_json::from_slice(json)?)))
     }
 

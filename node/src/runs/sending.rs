@@ -177,6 +177,9 @@ impl RunManager {
     /// Keeps an update of a run that began here, has a lock from here or is awaited here, and gives its cancellation if it has one.
     pub async fn receive_update(&self, run: &Run, situation: &Situation) -> Result<Option<Signed>, NotTaken> {
         self.check_epoch(run).await?;
+        if run.origin == self.name && run.verdict().is_some() && run.ender_of_program().is_some() {
+            self.check_programs(run).await?;
+        }
         let is_awaited = self.announce_ending(run, situation).await?;
         let lock = run.lock_kept_by(&self.name).filter(|_| run.verdict().is_some());
         if lock.is_none() && run.origin != self.name && !is_awaited {

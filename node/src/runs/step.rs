@@ -31,6 +31,10 @@ impl HeldRun {
         changing: &mut Changing,
     ) -> Attempt {
         let manager = self.manager.clone();
+        // A delivery has been checked already. A run may also come by a takeover, a resolution or a resident's move.
+        if let Err(why) = Box::pin(manager.programs.check(self.run())).await {
+            return Attempt::refused(Failure::new(Outcome::Denied, why));
+        }
         let hops: Vec<Name> = self.run().hops().take(8).chain([&self.run().origin]).cloned().collect();
         let rank = watchdog.rank;
         let mut clock_steps = self.clock_steps;
@@ -118,6 +122,10 @@ impl Surroundings for Step<'_> {
         self.held.manager.env.now()
     }
 
+    async fn await_custody(&self) {
+        self.held.await_arrival().await;
+    }
+
     async fn mark(&mut self, change: &Capability) -> Result<(), Fault> {
         let manager = self.held.manager.clone();
         // A junction that was running when the freeze came waits here, for as long as its timeout lets it.
@@ -150,13 +158,15 @@ impl Surroundings for Step<'_> {
             rule: run.bounds().map(|bounds| format!("{}/{}", bounds.gauge, bounds.rule)),
             outcome: None,
         };
-        info!(run = %run.id, worklet = %run.plan.name, step = entry.step, by = %entry.signer, "changing {}", printable(&change.to_string()));
-        manager.telemetry.note_change(change);
         self.held.audit.lock().begun.push(entry);
         if self.held.custody.mark(change) && !manager.env.has(Bug::UnsavedMark) {
             self.held.commit(None).await;
             self.held.check_fence().await;
         }
+        let run = self.held.run();
+        let step = run.due_step().unwrap_or_default();
+        info!(run = %run.id, worklet = %run.plan.name, step, by = %run.signer.name, "changing {}", printable(&change.to_string()));
+        manager.telemetry.note_change(change);
         Ok(())
     }
 
@@ -179,6 +189,7 @@ impl Surroundings for Step<'_> {
     }
 
     async fn emit(&mut self, kind: &str, data: Value) -> Result<(), Fault> {
+        self.held.await_arrival().await;
         self.call_source().emit(kind, data).await
     }
 }

@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 use tracing::error;
 use wvm_jacket::TUPLE;
 use wvm_store::{Reader, TupleChange};
-use wvm_types::{Capability, ClockStep, Event, Identity, Kind, Name, Query, RunId, Selector, Signer, Time};
-use wvm_worklet::{Candidate, Run, Site, Verifier, Which, World};
+use wvm_types::{Capability, ClockStep, Event, Identity, Kind, Name, Query, RunId, Selector, Signed, Signer, Time};
+use wvm_worklet::{Candidate, Entry, Run, Site, Verifier, Which, World};
 
 use super::RunManager;
 use crate::{Reading, Settings};
@@ -43,7 +43,15 @@ impl<'a> View<'a> {
     }
 
     fn read<T: Default>(&self, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
-        self.manager.journal.read(read).unwrap_or_else(|why| {
+        self.noting_failure(self.manager.journal.read(read))
+    }
+
+    fn read_topic<T: Default>(&self, topic: &str, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
+        self.noting_failure(self.manager.journal.read_topic(topic, read))
+    }
+
+    fn noting_failure<T: Default>(&self, read: Result<T>) -> T {
+        read.unwrap_or_else(|why| {
             self.read_error.get_or_init(|| format!("{why:#}"));
             T::default()
         })
@@ -57,6 +65,10 @@ impl World for View<'_> {
 
     fn signer(&self) -> &Signer {
         &self.settings.signer
+    }
+
+    fn sign_entry(&self, entry: &Entry) -> Signed {
+        self.manager.trust.sign_and_remember(self.signer(), entry)
     }
 
     fn facts(&self) -> Value {
@@ -96,11 +108,15 @@ impl Site for View<'_> {
     }
 
     fn topic_records(&self, topic: &str, prefix: &str) -> Vec<(String, Vec<u8>)> {
-        self.read(|journal| journal.records(topic, prefix))
+        self.read_topic(topic, |journal| journal.records(topic, prefix))
+    }
+
+    fn topic_records_after(&self, topic: &str, prefix: &str, position: i64) -> Vec<(i64, String, Vec<u8>)> {
+        self.read_topic(topic, |journal| journal.records_after(topic, prefix, position))
     }
 
     fn first_topic_record(&self, topic: &str, prefix: &str) -> Option<(String, Vec<u8>)> {
-        self.read(|journal| journal.first_record(topic, prefix))
+        self.read_topic(topic, |journal| journal.first_record(topic, prefix))
     }
 
     fn has_resident(&self, id: RunId) -> bool {

@@ -1,46 +1,19 @@
-//! Stores a long trail in pages, each written once, so that a commit does not grow with the route behind it.
-
-use std::sync::Arc;
+//! Writes each signed document of a run once. A page has the entries that were new at one commit, under the head of the trail
+//! after them, and names the head that it follows. The first page has the charter. The row of a custody or of an update has
+//! only the state and the head, so no commit grows with the route behind it, and the clones of a run share its pages.
 
 use anyhow::{Context as _, Result};
 use rusqlite::{OptionalExtension as _, params};
-use wvm_types::{Blob, Digest, RunId};
+use wvm_types::{Blob, RunId};
 use wvm_worklet::{
-    Run,
-    wire::{Envelope, PAGE, Parcel, TrailDelta},
+    ChainedEnvelope,
+    wire::{Envelope, Parcel, TrailDelta},
 };
 
 use crate::{Reader, batch::Transaction};
 
-/// An envelope, and the head of its trail at the end of each full page.
-pub struct PagedEnvelope {
-    envelope: Envelope,
-    heads: Vec<Digest>,
-}
-
-impl PagedEnvelope {
-    pub(crate) fn of(run: &Run) -> Arc<Self> {
-        let heads = (1..=run.envelope().trail.len() / PAGE).map(|page| run.head_after(page * PAGE));
-        Arc::new(Self { envelope: run.envelope().clone(), heads: heads.collect() })
-    }
-
-    pub fn whole(&self) -> &Envelope {
-        &self.envelope
-    }
-
-    /// The first page has the charter. Each later one follows the head of the page before it.
-    fn page(&self, index: usize, state: Blob) -> Vec<u8> {
-        let Envelope { charter, launch, trail, .. } = &self.envelope;
-        let trail = trail.iter().skip(index * PAGE).take(PAGE).cloned().collect();
-        match index.checked_sub(1) {
-            Some(before) => TrailDelta { after: self.heads[before], trail, state }.encode(),
-            None => Envelope { charter: charter.clone(), launch: launch.clone(), trail, state }.encode(),
-        }
-    }
-}
-
 impl Reader<'_> {
-    /// Puts an envelope together from its last page and the full pages before that.
+    /// Puts an envelope together from what its row has and the pages that this follows. A row of release 0.1 may have it all.
     pub(super) fn envelope(self, run: &str, last_page: &[u8]) -> Result<Envelope> {
         let mut parcel = Parcel::decode(last_page)?;
         let mut deltas = Vec::new();
@@ -65,17 +38,39 @@ impl Reader<'_> {
 }
 
 impl Transaction<'_> {
-    /// Writes the full pages that are not there yet, and gives the last page, for the caller's own row.
-    pub(super) fn save_pages(&self, run: RunId, paged: &PagedEnvelope) -> Result<Vec<u8>> {
-        let run = run.to_string();
-        for (index, head) in paged.heads.iter().enumerate().rev() {
-            let head = head.to_string();
-            if self.db.prepare_cached("SELECT 1 FROM pages WHERE run = ? AND head = ?")?.exists([&run, &head])? {
-                break;
-            }
-            let sql = "INSERT OR IGNORE INTO pages VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))";
-            self.execute(sql, params![run, head, paged.page(index, Blob::default())])?;
+    /// How many entries the pages that are here have of this trail. Nothing if they lack even its launch.
+    fn paged_entries(&self, run: &str, chained: &ChainedEnvelope) -> Result<Option<usize>> {
+        if !self.db.prepare_cached("SELECT 1 FROM pages WHERE run = ?")?.exists([run])? {
+            return Ok(None);
         }
-        Ok(paged.page(paged.heads.len(), paged.envelope.state.clone()))
+        let mut select = self.db.prepare_cached("SELECT 1 FROM pages WHERE run = ? AND head = ?")?;
+        for count in (0..=chained.whole().trail.len()).rev() {
+            if select.exists([run, &chained.head_after(count).to_string()])? {
+                return Ok(Some(count));
+            }
+        }
+        Ok(None)
+    }
+
+    /// Writes a page with what is new of the envelope, and gives the rest, for the caller's own row.
+    pub(super) fn save_pages(&self, run: RunId, chained: &ChainedEnvelope) -> Result<Vec<u8>> {
+        let (run, Envelope { charter, launch, trail, state }) = (run.to_string(), chained.whole());
+        let head = chained.head_after(trail.len());
+        let page = match self.paged_entries(&run, chained)? {
+            Some(count) if count == trail.len() => None,
+            Some(count) => {
+                let (after, trail) = (chained.head_after(count), trail[count..].to_vec());
+                Some(TrailDelta { after, trail, state: Blob::default() }.encode())
+            }
+            None => {
+                let (charter, launch, trail) = (charter.clone(), launch.clone(), trail.clone());
+                Some(Envelope { charter, launch, trail, state: Blob::default() }.encode())
+            }
+        };
+        if let Some(page) = page {
+            let sql = "INSERT INTO pages VALUES (?1, ?2, ?3, checksum(?1, ?2, ?3))";
+            self.execute(sql, params![run, head.to_string(), page])?;
+        }
+        Ok(TrailDelta { after: head, trail: Vec::new(), state: state.clone() }.encode())
     }
 }

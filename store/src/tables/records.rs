@@ -24,6 +24,21 @@ impl Reader<'_> {
         select.query_and_then([topic, prefix], |row| Ok((row.get(0)?, row.get(1)?)))?.collect()
     }
 
+    /// The same for the records that were put after `position`, each with its own position and in that order.
+    pub fn records_after(self, topic: &str, prefix: &str, position: i64) -> Result<Vec<(i64, String, Vec<u8>)>> {
+        let mut select = self.db.prepare_cached(with_prefix!(
+            "SELECT position, key, body FROM intact_mail WHERE position IN (SELECT position FROM mail",
+            "AND +position > ?3) ORDER BY position"
+        ))?;
+        select
+            .query_and_then(params![topic, prefix, position], |row| Ok((row.get(0)?, row.get(1)?, row.get(2)?)))?
+            .collect()
+    }
+
+    pub fn has_records(self, topic: &str) -> Result<bool> {
+        Ok(self.db.prepare_cached("SELECT 1 FROM mail WHERE topic = ?")?.exists([topic])?)
+    }
+
     pub fn first_record(self, topic: &str, prefix: &str) -> Result<Option<(String, Vec<u8>)>> {
         let sql = with_prefix!("SELECT key, body FROM intact_mail", "ORDER BY key LIMIT 1");
         let mut select = self.db.prepare_cached(sql)?;

@@ -1,13 +1,13 @@
 //! The latest that this host knows of each run that it has seen.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::BTreeSet;
 
 use anyhow::Result;
 use rusqlite::{Row, ToSql, params, types::Value as SqlValue};
 use wvm_types::{Name, RunId, Time};
-use wvm_worklet::{Rank, Run, Situation, Status, wire::Envelope};
+use wvm_worklet::{ChainedEnvelope, Rank, Run, Situation, Status, wire::Envelope};
 
-use super::{between_commas, from_json, pages::PagedEnvelope, parse};
+use super::{between_commas, from_json, parse};
 use crate::{Reader, batch::Transaction};
 
 /// Which runs a list is to have. With `unfinished` or `ended` it has only those, and with neither it has all.
@@ -39,7 +39,7 @@ pub struct RunUpdate {
     pub summary: RunSummary,
     pub origin: Name,
     pub situation: Situation,
-    pub envelope: Arc<PagedEnvelope>,
+    pub envelope: ChainedEnvelope,
     ending: Option<Ending>,
 }
 
@@ -78,7 +78,7 @@ impl RunUpdate {
         };
         let hosts = || BTreeSet::from_iter(run.visits().filter_map(|record| record.host.as_ref()));
         let ending = run.verdict().map(|status| Ending { status, hosts: between_commas(hosts()) });
-        let envelope = PagedEnvelope::of(run);
+        let envelope = run.chained_envelope();
         Self { summary, origin: run.origin.clone(), situation: situation.clone(), envelope, ending }
     }
 }

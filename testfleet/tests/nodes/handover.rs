@@ -1,19 +1,24 @@
 //! A run goes from `a` to `b` through the real tasks and the real journals (promises 1 and 3).
 
-use serde_json::json;
+use serde_json::{Value, json};
 use wvm_node::builtin::STD_DIGEST;
 use wvm_protocol::{RunQuery, routes};
 use wvm_types::{Digest, RunId};
 use wvm_worklet::{Charter, Mandate, Plan, Status};
 
-use crate::rig::{Rig, START, name, until, with_fleet};
+use crate::rig::{GUESTS, Rig, START, name, until, with_fleet};
 
 /// Launches on `a` a run that waits on `b` for an hour before its junction.
 pub async fn launch(rig: &Rig) -> RunId {
     let step = json!({"id": "s", "on": "b", "run": "std#echo", "reach": "1m", "jacket": {"delay": "1h"}});
-    let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": [step]})).unwrap();
+    launch_steps(rig, "run", vec![step]).await
+}
+
+/// Launches these steps on `a`. The run's id follows from `seed`.
+pub async fn launch_steps(rig: &Rig, seed: &str, steps: Vec<Value>) -> RunId {
+    let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": steps})).unwrap();
     let plan = Plan::new(manifest).unwrap();
-    let id = Digest::of(b"run").into();
+    let id = Digest::of(seed.as_bytes()).into();
     let charter = Charter {
         modules: plan.modules().into_iter().map(|key| (key, *STD_DIGEST)).collect(),
         manifest: plan.manifest,
@@ -60,4 +65,26 @@ fn a_run_that_was_never_sent_fails_at_its_sender_and_is_nowhere_else() {
         until(|| status(rig, "a", id) == Status::Failed).await;
         assert_eq!((custodies(rig, "a"), custodies(rig, "b")), (0, 0));
     });
+}
+
+#[test]
+fn a_guest_may_start_before_its_arrival_is_committed_and_has_no_effect_if_that_fails() {
+    let read = json!({"call": "store.read:own", "args": {"key": "k"}});
+    let change = json!({"call": "store.put:own", "args": {"key": "k", "value": 1}});
+    for with in [json!({}), read, change, json!({"emit": "done"})] {
+        with_fleet(&["a", "b", "c"], async |rig| {
+            rig.sick.lock().insert(name("b"));
+            GUESTS.take();
+            let needs = ["store.read:own", "store.write:own"];
+            let first = json!({"id": "first", "on": "b", "run": "std#echo", "needs": needs, "with": with});
+            let id = launch_steps(rig, "run", vec![first, json!({"id": "next", "on": "c", "run": "std#echo"})]).await;
+            until(|| GUESTS.get()[0] >= 3).await;
+            assert_eq!((status(rig, "a", id), GUESTS.get()[1]), (Status::InDoubt, 0), "{with}");
+            assert!(["b", "c"].iter().all(|host| rig.node(host).runs().known(id).unwrap().is_none()), "{with}");
+
+            rig.sick.lock().clear();
+            until(|| status(rig, "a", id) == Status::Succeeded).await;
+            assert_eq!(GUESTS.get()[1], usize::from(with != json!({})), "{with}");
+        });
+    }
 }

@@ -2,6 +2,7 @@
 
 #![expect(clippy::unwrap_used)]
 
+mod costs;
 mod handover;
 mod replication;
 mod resolving;

@@ -1,20 +1,23 @@
 //! A fleet whose faults the test switches on and off by hand.
 
 use std::{
+    cell::Cell,
     collections::{BTreeMap, BTreeSet},
     sync::{Arc, Weak},
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use serde_json::json;
+use tempfile::TempDir;
 use wvm_adapters::{AdaptersSpec, HostState};
 use wvm_fleet::Enrolment;
 use wvm_node::{Guest, Guests, Node, Telemetry};
 use wvm_protocol::{Answer, Request};
-use wvm_testfleet::{Discovery, Equipment, Identities, Scenario, Scheduler, TestFleet};
+use wvm_sandbox::{Ending, Host, Input, Logs};
+use wvm_store::MemoryDisk;
+use wvm_testfleet::{Commit, Discovery, Equipment, Fate, Identities, Scenario, Scheduler, TestFleet};
 use wvm_types::{Digest, Name, Signer, Span, Time};
 
 pub const START: Time = Time::from_millis(1_900_000_000_000);
@@ -31,6 +34,10 @@ pub struct Rig {
     cuts: Mutex<BTreeSet<(Name, Name)>>,
     /// The hosts that answer as those of release 0.1 do.
     pub released: Mutex<BTreeSet<Name>>,
+    /// The hosts whose commits fail.
+    pub sick: Mutex<BTreeSet<Name>>,
+    /// Each host has its journal in here.
+    pub dir: TempDir,
 }
 
 /// Runs a test on a fleet of these hosts, once they have found each other. The hosts `owner` and `mirror` share a store.
@@ -39,15 +46,27 @@ pub fn with_fleet(hosts: &[&str], test: impl AsyncFnOnce(&Rig)) {
     let story = async |scheduler| {
         let rig = Arc::new_cyclic(|rig: &Weak<Rig>| {
             let mut fleet =
-                TestFleet::new(scheduler, rig.clone(), identities.trust().clone(), START, Discovery::Gossip);
+                TestFleet::new(scheduler, rig.clone(), identities.trust().clone(), START, Discovery::Gossip)
+                    .verifying_apart();
             for host in hosts {
                 let signer = identities.enrol(&Enrolment::host(name(host), BTreeMap::new())).unwrap();
                 fleet.add_host(signer, Default::default(), true);
             }
             let operator = identities.enrol(&Enrolment::operator(name("operator"), [])).unwrap();
-            Rig { fleet: Arc::new(fleet), operator, identities, cuts: Mutex::default(), released: Mutex::default() }
+            let (cuts, released, sick) = Default::default();
+            Rig {
+                fleet: Arc::new(fleet),
+                operator,
+                identities,
+                cuts,
+                released,
+                sick,
+                dir: tempfile::tempdir().unwrap(),
+            }
         });
         for host in hosts {
+            let disk = MemoryDisk::with_log(&rig.dir.path().join(host)).unwrap();
+            rig.fleet.reuse_disk(&name(host), disk).unwrap();
             rig.start(host).await;
         }
         until(|| hosts.iter().all(|host| rig.node(host).peers().live_others().len() == hosts.len() - 1)).await;
@@ -97,21 +116,43 @@ impl Rig {
     }
 }
 
+/// No telemetry, and guests that only make the call or raise the event that their arguments name.
 struct Nothing;
 
 impl Telemetry for Nothing {}
 
 impl Guests for Nothing {
     fn is_compiled(&self, _: &Digest) -> bool {
-        false
+        true
     }
 
     fn load<'a>(
         self: Arc<Self>,
         _: Digest,
-        _: BoxFuture<'a, Result<Bytes, String>>,
+        _: &'a dyn wvm_node::ModuleSource,
     ) -> BoxFuture<'a, Result<Box<dyn Guest>, String>> {
-        Box::pin(async { Err("these tests run no junction".into()) })
+        Box::pin(async { Ok(Box::new(Self) as Box<dyn Guest>) })
+    }
+}
+
+thread_local! {
+    /// How many guests have started, and how many of them have had an answer to a call or an event.
+    pub static GUESTS: Cell<[usize; 2]> = Cell::default();
+}
+
+impl Guest for Nothing {
+    fn run<'a>(&'a self, input: Input<'a>, host: &'a mut dyn Host, _: &'a Logs) -> BoxFuture<'a, Ending> {
+        Box::pin(async move {
+            host.begin();
+            GUESTS.with(|it| it.update(|[started, answered]| [started + 1, answered]));
+            match (input.args["call"].as_str(), input.args["emit"].as_str()) {
+                (Some(call), _) => drop(host.call(call, input.args["args"].clone()).await.unwrap()),
+                (_, Some(kind)) => host.emit(kind, json!({})).await.unwrap(),
+                _ => return Ending::Succeeded { output: json!({}), state: None },
+            }
+            GUESTS.with(|it| it.update(|[started, answered]| [started, answered + 1]));
+            Ending::Succeeded { output: json!({}), state: None }
+        })
     }
 }
 
@@ -120,7 +161,7 @@ impl Scenario for Rig {
         let adapters = match host.as_str() {
             "owner" => json!({"store": {"s": {"mirrors": "mirror"}}}),
             "mirror" => json!({"store": {"s": {"owner": "owner"}}}),
-            _ => json!({}),
+            _ => json!({"store": {"own": {}}}),
         };
         let state = HostState {
             identity: self.identities.enrol(&Enrolment::host(host.clone(), BTreeMap::new())).unwrap().identity,
@@ -129,14 +170,20 @@ impl Scenario for Rig {
             cursor_key: Digest::of(b""),
             open_logs: Default::default(),
         };
-        let grants =
-            serde_json::from_value(json!([{"to": "operator:operator", "allow": ["names.bind:services/*"]}])).unwrap();
+        let grants = serde_json::from_value(
+            json!([{"to": "operator:operator", "allow": ["names.bind:services/*", "store.*:own"]}]),
+        )
+        .unwrap();
         let machine = serde_json::from_value::<AdaptersSpec>(adapters).unwrap().build(grants, state);
         Equipment { machine: Arc::new(machine), guests: Arc::new(Nothing), telemetry: Arc::new(Nothing) }
     }
 
     fn transit(&self, from: &Name, to: &Name) -> Option<Duration> {
         (!self.cuts.lock().contains(&(from.clone(), to.clone()))).then_some(Duration::from_millis(1))
+    }
+
+    fn commit(&self, host: &Name) -> Commit {
+        Commit { fate: if self.sick.lock().contains(host) { Fate::Fails } else { Fate::Succeeds }, ..Commit::default() }
     }
 
     fn lacks_route(&self, host: &Name, path: &str) -> bool {

@@ -226,3 +226,20 @@ fn a_failed_run_is_found_among_many_by_its_status_its_host_its_time_or_part_of_i
         assert_eq!(browser.each("tbody tr", "tagName").len(), count, "{filter}");
     }
 }
+
+#[test]
+fn a_programs_page_shows_the_steps_so_far_and_takes_the_answer_that_it_waits_for() {
+    let Some(program) = crate::programs::routes() else { return };
+    let fleet = TestFleet::of(&["a", "b"], "");
+    let Some((console, browser)) = sign_in(&fleet) else { return };
+    let launched = fleet.wvm(&["run", &program, "-ptake=ask", "--detach", "--json"]).code(0).json();
+    open_run(&browser, &console, launched["id"].as_str().unwrap());
+    browser.await_text("Yet to be chosen");
+    browser.await_text("Step how_many waits for");
+    assert!(!browser.text().contains("It will run on"));
+    browser.fill("number", "7");
+    browser.click("Answer");
+    browser.await_text("ok on b");
+    browser.await_text("It returned");
+    assert!(!browser.text().contains("Yet to be chosen"));
+}

@@ -23,7 +23,7 @@ fn what_it_is_launched_with() {
         (0..n).for_each(|it| drop(trial.write(&format!("c{it}.toml"), &child(it))));
         trial.try_run(&each(n, "\n", |it| format!("[[step]]\nid = 's{it}'\nif = 'false'\nworklet = 'c{it}.toml'")))
     });
-    trial.both("16 MiB", (limits::MODULE_BYTES, 200 * MIB), |n| {
+    trial.both("MiB", (32 * MIB, 200 * MIB), |n| {
         let mut module = [&wvm_node::builtin::STD[..], &[0]].concat();
         CustomSection { name: "x".into(), data: vec![0; n - module.len() - 6].into() }.encode(&mut module);
         fs::write(trial.path("junctions.wasm"), module).unwrap();

@@ -110,6 +110,6 @@ fn an_artifact() {
         trial.order(&["pull", &reference, &format!("{files}-{bytes}")])
     };
     trial.both("1024", (limits::ARTIFACT_FILES, 2000), |n| pull(n, 1));
-    trial.both("16 MiB", (limits::MODULE_BYTES, 200 * MIB), |n| pull(1, n));
-    trial.both("128 MiB", (8, 40), |n| pull(n, limits::MODULE_BYTES));
+    trial.both("64 MiB", (limits::MODULE_BYTES, 200 * MIB), |n| pull(1, n));
+    trial.both("128 MiB", (8, 40), |n| pull(n, 16 * MIB));
 }

@@ -42,6 +42,7 @@ impl Sim {
         self.ask_people(&run);
         if matches!(phase, Phase::Sending(_)) && run.resident().is_none() {
             self.lie(host, &run);
+            self.forge_step(host, &run);
         }
         Ok(())
     }

@@ -7,13 +7,12 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 use wvm_adapters::{Answer, Caller, Interruption, Prepared, Store};
-use wvm_node::{Guest, Guests, Machine, Telemetry};
-use wvm_sandbox::{Ending, Host, Input, Logs};
+use wvm_node::{Guest, Guests, Machine, Telemetry, program::ROUTE};
+use wvm_sandbox::{Ending, Host, Input, Logs, ModuleSource};
 use wvm_testfleet::current_task;
 use wvm_types::{Capability, Digest, Effect, Fault, Identity, Name};
 use wvm_worklet::{
@@ -23,7 +22,7 @@ use wvm_worklet::{
 
 use crate::{
     cast::START,
-    ledger::{Change, End},
+    ledger::{Change, Check, End},
     sim::Sim,
 };
 
@@ -83,7 +82,12 @@ impl Sim {
         sleep(Duration::from_millis(self.roll(0..if attempt.is_undo { 300 } else { 3 }))).await;
         let change = Change::of(host, &attempt, self.now());
         tracing::info!("changes: {change:?}");
-        let place = self.ledger.lock().begin_change(change);
+        let place = {
+            let mut ledger = self.ledger.lock();
+            ledger.check_breaker(host, &attempt);
+            ledger.note_work_under_lock(&attempt.run, self.now());
+            ledger.begin_change(change)
+        };
         let _unless_ended = OnDrop(|| self.ledger.lock().end_change(place, End::Unknown, self.now()));
         self.may_crash(host).await;
         let most = if self.chance(0.2) { 4000 } else { 100 };
@@ -102,11 +106,15 @@ impl Sim {
         {
             let mut ledger = self.ledger.lock();
             ledger.check_authority(&self.cast.hosts[host].identity, &attempt, calls.now());
-            ledger.check_breaker(host, &attempt);
-            ledger.start_junction(host, task, &attempt.run, self.now());
+            if input.args["forged"] == true {
+                ledger.breach(Check::WithinCharter, format!("h{host} ran a step that the program did not ask for"));
+            }
+            ledger.start_junction(host, task, &attempt.run);
         }
         let _until_it_stops = OnDrop(|| self.ledger.lock().stop_junction(host, task));
-        sleep(Duration::from_millis(self.roll(1..30))).await;
+        // A quick junction shares the commit of its arrival, and a slow one does not.
+        let most = if self.chance(0.5) { 5 } else { 30 };
+        sleep(Duration::from_millis(self.roll(0..most))).await;
         let args = input.args;
         let mut answer = Value::Null;
         if args["reads"] != true {
@@ -135,16 +143,19 @@ impl Guests for SimulatedMachine {
 
     fn load<'a>(
         self: Arc<Self>,
-        _: Digest,
-        source: BoxFuture<'a, Result<Bytes, String>>,
+        digest: Digest,
+        source: &'a dyn ModuleSource,
     ) -> BoxFuture<'a, Result<Box<dyn Guest>, String>> {
-        Box::pin(async move { source.await.map(|_| Box::new(Self::clone(&self)) as Box<dyn Guest>) })
+        Box::pin(async move { source.read(digest).await.map(|_| Box::new(Self::clone(&self)) as Box<dyn Guest>) })
     }
 }
 
 impl Guest for SimulatedMachine {
     fn run<'a>(&'a self, input: Input<'a>, host: &'a mut dyn Host, _: &'a Logs) -> BoxFuture<'a, Ending> {
         Box::pin(async move {
+            if input.junction == ROUTE {
+                return self.sim().route(input.args, host).await;
+            }
             let state = json!({"count": input.state["count"].as_u64().unwrap_or(0) + 1});
             match self.sim().junction(self.host, input, host).await {
                 Ok(output) => Ending::Succeeded { output, state: Some(state) },

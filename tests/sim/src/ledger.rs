@@ -288,15 +288,18 @@ impl Ledger {
         }
     }
 
-    /// No lock over its slots.
-    pub fn start_junction(&mut self, host: usize, task: u64, run: &Run, now: Time) {
-        // An epoch that has been fenced off may still start a junction, and that can mark nothing.
+    /// No fleet-wide lock over its slots. Only changes count, since a junction may start on a host that then refuses the run.
+    pub fn note_work_under_lock(&mut self, run: &Run, now: Time) {
         let is_fenced = run.epoch() < self.takeovers.latest_epoch(run.id);
         if run.is_whole() && !run.is_dry() && run.parent().is_none() && !is_fenced {
             // A takeover may lack the entry of a lock under which nothing was marked, and the run then takes the lock anew.
             let taken_at = run.trail.iter().position(|record| record.control == Some(wvm_worklet::ControlStep::Lock));
             self.spans.entry((run.id, taken_at)).or_insert((now, now)).1 = now;
         }
+    }
+
+    /// No host's lock over its slots.
+    pub fn start_junction(&mut self, host: usize, task: u64, run: &Run) {
         let lock = &self.step(run.due_step().unwrap_or_default())["jacket"]["lock"];
         if lock.is_null() || run.is_dry() {
             return;

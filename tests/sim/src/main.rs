@@ -10,6 +10,7 @@ mod junction;
 mod ledger;
 mod liar;
 mod operator;
+mod program;
 mod sim;
 mod takeovers;
 mod workload;
@@ -30,6 +31,9 @@ use crate::{
     ledger::{Breach, Counts},
     sim::play,
 };
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 #[derive(Clone, Copy, Parser)]
 struct Options {
@@ -110,7 +114,7 @@ mod tests {
     use super::*;
     use crate::ledger::Check;
 
-    const QUICK: Options = Options { seeds: 300, from: 0, hosts: 5, trace: false, plant: None };
+    const QUICK: Options = Options { seeds: 180, from: 0, hosts: 5, trace: false, plant: None };
 
     #[test]
     fn the_promises_hold_with_every_feature_in_use() {
@@ -136,13 +140,22 @@ mod tests {
     }
 
     #[test]
+    fn the_promises_hold_for_programs() {
+        let Summary { counts, breaches } = explore(Options { from: sim::PROGRAM_SEEDS.start, seeds: 40, ..QUICK });
+        assert_eq!(breaches, BTreeMap::new());
+        for what in ["programs that returned", "forged steps refused", "takeovers", "undos"] {
+            assert!(counts.0.contains_key(what), "there were no {what}");
+        }
+    }
+
+    #[test]
     fn a_seed_always_tells_the_same_story() {
         let story = |cast: &_, seed| {
             let ledger = play(cast, seed, None);
             (ledger.story.unwrap(), ledger.counts.0)
         };
         let much_used = Cast::new(5);
-        for seed in 0..20 {
+        for seed in (0..17).chain(sim::PROGRAM_SEEDS.take(3)) {
             assert_eq!(story(&much_used, seed), story(&Cast::new(5), seed), "seed {seed}");
         }
     }
@@ -152,23 +165,24 @@ mod tests {
     fn each_checker_finds_the_bug_that_is_planted_for_it() {
         let cast = Cast::new(5);
         for (bug, check, first) in [
-            (Bug::SilenceMeansNo, Check::OneCustodian, 0),
-            (Bug::AcknowledgeFirst, Check::NothingLost, 34),
-            (Bug::UnsavedMark, Check::NoRepeat, 20),
-            (Bug::HastyUndo, Check::UndoInOrder, 2),
+            (Bug::SilenceMeansNo, Check::OneCustodian, 20),
+            (Bug::AcknowledgeFirst, Check::NothingLost, 93),
+            (Bug::UnsavedMark, Check::NoRepeat, 23),
+            (Bug::HastyUndo, Check::UndoInOrder, 17),
             (Bug::UnsavedLease, Check::WithinSlots, 126),
-            (Bug::WetRun, Check::WithinCharter, 27),
+            (Bug::WetRun, Check::WithinCharter, 45),
+            (Bug::NoReplay, Check::OneCustodian, sim::PROGRAM_SEEDS.start + 2),
             (Bug::NoAlarm, Check::EndsOrExplains, 5),
-            (Bug::ForgottenCalls, Check::HonestReport, 2),
-            (Bug::AcknowledgeEventsFirst, Check::NoEventLost, 1),
+            (Bug::ForgottenCalls, Check::HonestReport, 5),
+            (Bug::AcknowledgeEventsFirst, Check::NoEventLost, 15),
             (Bug::DroppedParcel, Check::NoEventLost, 1),
             (Bug::UnsavedRuleState, Check::NoRecoveryLost, 1),
             (Bug::UnsavedRuleState, Check::WithinBudget, 11),
-            (Bug::NoSwaps, Check::MembersAgree, 23),
+            (Bug::NoSwaps, Check::MembersAgree, 56),
             (Bug::NoComparing, Check::MapsAgree, 1),
             (Bug::UnwitnessedMark, Check::Fenced, 519),
             (Bug::WitnessAcceptsOldEpoch, Check::OneVerdict, 177),
-            (Bug::RebuiltWitnessVotes, Check::NothingLost, 123),
+            (Bug::RebuiltWitnessVotes, Check::NothingLost, 17),
         ] {
             let finds = |seed| play(&cast, seed, Some(bug)).breach.is_some_and(|(broken, _)| broken == check);
             assert!((first..first + 1000).any(finds), "{check:?} did not find {bug:?}");

@@ -27,7 +27,7 @@ const MODULE: &[u8] = b"a module";
 impl Sim {
     /// What is done before the storm: choosing the worklet, binding its name, and for some seeds applying the gauge.
     pub async fn prepare(&self) -> Result<()> {
-        let (manifest, features) = workload::compose(&mut *self.dice.lock(), self.cast.hosts.len());
+        let (manifest, features) = workload::compose(&mut *self.dice.lock(), self.cast.hosts.len(), self.is_program);
         for feature in features {
             self.count(feature);
         }

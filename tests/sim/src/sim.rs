@@ -28,6 +28,8 @@ const END: Span = Span::minutes(30);
 const AUDIT_EVERY: Duration = Duration::from_secs(4);
 /// For each host.
 const MOST_TURNS: u64 = 1_000_000;
+/// Of each thousand seeds, those whose worklet is a program.
+pub const PROGRAM_SEEDS: std::ops::Range<u64> = 850..1000;
 
 pub struct Sim {
     pub cast: Arc<Cast>,
@@ -36,6 +38,8 @@ pub struct Sim {
     pub dice: Mutex<Xoshiro256PlusPlus>,
     /// How long faults and operators are at work.
     pub storm: Span,
+    /// Whether the worklet is a program, and no manifest.
+    pub is_program: bool,
     pub weather: Mutex<Weather>,
     /// The links that are cut, each from its first host to its second.
     pub cuts: Mutex<BTreeSet<(usize, usize)>>,
@@ -91,6 +95,7 @@ impl Sim {
                 attempts: Mutex::default(),
                 replacements: Mutex::default(),
                 actors: Arc::default(),
+                is_program: PROGRAM_SEEDS.contains(&(seed % 1000)),
                 me: me.clone(),
                 cast,
                 bug,

@@ -116,6 +116,7 @@ impl Custody {
             }
             work.remains.extend(child.standing_changes().map(|left| left.within(&report.name)));
             let last = report.trail.iter().rfind(|it| it.control.is_none() && !it.undo).map(|it| &it.output);
+            let last = if child.plan.is_program() { child.output() } else { last };
             let mut summary = json!({"id": report.id, "status": report.status, "state": report.state, "output": last});
             if step.permit.is_some() {
                 let calls =

@@ -107,6 +107,14 @@ pub struct Attempt {
     pub unsettled: bool,
 }
 
+impl Attempt {
+    /// One whose junction was never started.
+    pub fn refused(failure: Failure) -> Self {
+        let (calls, logs, edits, tuples) = Default::default();
+        Self { result: Err(failure), calls, logs, edits, tuples, move_to: None, unsettled: false }
+    }
+}
+
 #[derive(Debug)]
 pub struct Success {
     pub output: Value,
@@ -191,6 +199,9 @@ impl Custody {
         let needs = action.needs(&run.params)?;
         let mut context = Job::context(&run.id, &step.id, work.attempts + 1, me, run.is_dry());
         (context["resident"], context["arrival"]) = (json!(run.resident()), json!(work.placement.untold));
+        if stop.undoes.is_some() && run.plan.is_program() {
+            context["undone_output"] = output.clone();
+        }
         let call =
             || json!({"worklet": run.plan.name, "step": step.id, "host": me.name, "undo": stop.undoes.is_some()});
         let permit = |parent: &crate::Ancestor| {

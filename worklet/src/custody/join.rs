@@ -74,7 +74,8 @@ impl Custody {
     /// Takes the entries that clones have brought back. They were verified when they came.
     fn adopt(&mut self, site: &dyn Site) {
         let prefix = topics::joins(self.run.fork_point());
-        for (key, entry) in site.topic_records(&topics::run(self.run.id), &prefix) {
+        for (position, key, entry) in site.topic_records_after(&topics::run(self.run.id), &prefix, self.joined_until) {
+            self.joined_until = position;
             if self.run.clones_out().iter().any(|host| host.as_str() == &key[prefix.len()..])
                 && let Ok(entry) = serde_json::from_slice(&entry)
             {

@@ -14,6 +14,7 @@ mod join;
 mod lock;
 mod mailbox;
 mod placement;
+mod program;
 mod reboot;
 mod resident;
 pub(crate) mod rounds;
@@ -26,7 +27,7 @@ use wvm_types::{Name, Outcome, Signed, Span, Time};
 
 use self::{ending::Ending, lock::Holding};
 use crate::{
-    ControlStep, Halt, Refusal, Run, Site, Situation, Stage, Watch,
+    ControlStep, Halt, Refusal, Replayed, Run, Site, Situation, Stage, Unproven, Watch,
     route::Stop,
     topics::{self, RecordChange, TopicRecord},
     verifier::check_host,
@@ -54,7 +55,8 @@ pub enum Phase {
     Working(Box<Work>),
     /// It is on another, which has not acknowledged the run.
     Sending(Travel),
-    /// It waits here for people to decide, for hosts to say their load, or for a majority of its keepers or witnesses.
+    /// It waits here for people to decide, for hosts to say their load, for its route function, or for a majority of its
+    /// keepers or witnesses.
     Asking {
         since: Time,
     },
@@ -87,6 +89,8 @@ pub enum Input {
     Ended(Attempt),
     /// The answer to [`Next::Survey`], from the hosts that gave one.
     Surveyed(Vec<(Name, f64)>),
+    /// The answer to [`Next::AskProgram`].
+    Replayed(Result<Replayed, Unproven>),
     Connected,
     /// The envelope certainly was not taken: there was no connection, or the receiver said "not now".
     NotSent(String),
@@ -114,6 +118,10 @@ pub enum Next {
     Fork(Vec<Run>),
     /// Ask these hosts for their load. One may be this host.
     Survey(Vec<Name>),
+    /// Run the route function to the end of the trail, to learn what comes next.
+    /// What has changed is committed with its answer, which spares a hop one
+    /// commit, so commit meanwhile if the function is slow.
+    AskProgram,
     /// Commit this topic record.
     Post(TopicRecord),
     /// Post the [recall](topics::recall) of the present wave here, and if they answer on these hosts.
@@ -166,6 +174,10 @@ pub struct Custody {
     set_back: Span,
     /// How much of it a majority of its witnesses is known to have accepted.
     confirmed: Option<Position>,
+    /// Whether a replay here has borne out how another host says that the program ended.
+    is_end_replayed: bool,
+    /// The position of the last topic record with a clone's entry that it has read.
+    joined_until: i64,
     dirty: bool,
 }
 
@@ -211,6 +223,8 @@ impl Custody {
             record_changes: Vec::new(),
             set_back: Span::ZERO,
             confirmed: None,
+            is_end_replayed: false,
+            joined_until: 0,
             dirty: false,
         }
     }
@@ -260,8 +274,10 @@ impl Custody {
             || self.revoked
             || self.is_disowned(site)
             || self.run.cancellations().any(|(topic, key)| !site.topic_records(&topic, &key).is_empty());
-        self.given_back = None;
-        self.record_changes.clear();
+        if !matches!(input, Input::Replayed(_)) {
+            self.given_back = None;
+            self.record_changes.clear();
+        }
         let length = self.run.trail.len();
         let is_diverted = self.amend_on(&mut input, site);
         let next = match (self.run.route.stop(), self.phase.clone()) {
@@ -276,7 +292,8 @@ impl Custody {
             (Some(stop), Phase::Asking { since }) => match stop.control {
                 Some(ControlStep::Survey) => self.survey(&stop, since, input, site),
                 Some(ControlStep::Lock) => self.gather_grants(&stop, since, input, site),
-                Some(ControlStep::Verdict) => self.pronounce(&stop, site),
+                Some(ControlStep::Verdict) => self.check_end(&stop, since, input, site),
+                Some(ControlStep::Program) => self.follow_program(&stop, since, input, site),
                 _ => self.ask(&stop, since, site),
             },
             (Some(stop), Phase::Joining { since, forked, held_back }) => {
@@ -286,7 +303,7 @@ impl Custody {
             _ => Next::Release,
         };
         let changed = std::mem::take(&mut self.dirty) || self.situation != before || !self.record_changes.is_empty();
-        let commit = changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::Release);
+        let commit = changed && !matches!(next, Next::Claim(_) | Next::Fork(_) | Next::AskProgram | Next::Release);
         Turn { commit, confirm: self.needs_confirming(&next), next }
     }
 
@@ -322,6 +339,11 @@ impl Custody {
                 Some(Stop { host: None, control: Some(Approval | Survey | Lock | Verdict), .. }) => {
                     (self.phase, self.situation.stage) = (Phase::Asking { since: now }, Stage::Arrived);
                     return Next::Sleep(now);
+                }
+                Some(Stop { control: Some(ControlStep::Program), .. }) => {
+                    self.phase = Phase::Asking { since: now };
+                    self.situation.stage = Stage::Arrived;
+                    return Next::AskProgram;
                 }
                 Some(stop @ Stop { control: Some(ControlStep::Guard | ControlStep::Branch), .. }) => {
                     let mut work = Work::since(now);

@@ -83,8 +83,8 @@ impl Custody {
         let stop = self.run.route.stop()?;
         match next {
             Next::Fork(_) if stop.is_action() => Some(Confirm::Offspring),
-            // The trail is committed with the claim, and is confirmed in the next turn.
-            Next::Claim(_) | Next::Release => None,
+            // The trail is committed with the claim or with the program's answer, and is confirmed after that.
+            Next::Claim(_) | Next::AskProgram | Next::Release => None,
             // These send children back to undo, or wake or dismiss a resident.
             Next::Fork(_) | Next::Post(_) => (stop.control.is_none() && is_unconfirmed).then_some(Confirm::Trail),
             _ if stop.control == Some(ControlStep::Verdict) => is_unconfirmed.then_some(Confirm::Trail),

@@ -72,18 +72,20 @@ impl Route {
         self.withheld |= record.calls.withheld();
         self.cursor = match std::mem::replace(&mut self.cursor, Cursor::Finished) {
             Cursor::Finished => Cursor::Finished,
-            Cursor::Locking { .. } if record.outcome == Outcome::Ok => self.enter(plan, self.start),
+            Cursor::Locking { .. } if record.outcome == Outcome::Ok => self.begin(plan),
             Cursor::Locking { .. } => {
                 (self.ending, self.abandoned) = (Some((place, record.halt)), Some((self.start, Vec::new())));
                 Cursor::Finished
             }
             Cursor::Undoing { change } => {
                 self.changes[change].undo = Some(record.outcome);
+                self.changes[change].undone_at = Some(place);
                 if !record.children.is_empty() {
                     self.changes[change].account = place;
                 }
                 self.undo_before(plan, change)
             }
+            Cursor::ControlStep { control: ControlStep::Program, .. } => self.pass_program(plan, place, record),
             Cursor::ControlStep { step, control } => self.pass_control_step(plan, (step, control), place, record),
             Cursor::Calling { resident, then, .. } => self.pass_resident(plan, (resident, then), place, record),
             Cursor::Visiting(visiting) => self.visit(plan, visiting, place, record),
@@ -95,6 +97,9 @@ impl Route {
 
     /// Comes to a step, or to the end of the route.
     pub(super) fn enter(&mut self, plan: &Plan, index: usize) -> Cursor {
+        if index == flow::PROGRAM {
+            return Cursor::ControlStep { step: plan.steps.len() - 1, control: ControlStep::Program };
+        }
         let index = if index == flow::RESUME { self.edits.resume } else { index };
         let index = match (self.edits.take_detour(index), plan.steps.get(index)) {
             (Some(spare), _) => spare,
@@ -161,7 +166,7 @@ impl Route {
                 // A dry run has asked nobody, so what depends on the answers cannot be evaluated.
                 self.withheld |=
                     record.output.is_null() && step.approval.as_ref().is_some_and(|it| it.input.names().count() > 0);
-                Self::past_approval(plan, index)
+                if step.is_only_an_approval() { self.leave(plan, index) } else { Self::past_approval(plan, index) }
             }
             (ControlStep::Survey, Outcome::Ok | Outcome::Skipped) => {
                 self.loads = record.output.clone();
@@ -229,6 +234,10 @@ impl Route {
         ending: (usize, Option<Halt>),
         rule: Rule,
     ) -> Cursor {
+        if rule == Rule::Goto(flow::PROGRAM) {
+            self.note_failure_for_program(step, ending.0, hosts);
+            return self.enter(plan, flow::PROGRAM);
+        }
         if let Rule::Goto(handler) = rule {
             return self.enter(plan, handler);
         }
@@ -287,6 +296,7 @@ impl Route {
                 is_unaccounted,
                 marks: self.marks.get(host).filter(|_| is_fenced).cloned().unwrap_or_default(),
                 undo: None,
+                undone_at: None,
                 account: place,
             });
         }
@@ -319,6 +329,7 @@ impl Route {
                     is_unaccounted: true,
                     marks: Vec::new(),
                     undo: None,
+                    undone_at: None,
                     account: place,
                 });
             }

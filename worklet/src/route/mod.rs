@@ -2,6 +2,7 @@
 
 mod advance;
 mod edits;
+mod program;
 mod residents;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap, VecDeque};
@@ -10,9 +11,10 @@ use serde_json::{Value, json};
 use wvm_types::{Capability, Name, Outcome};
 
 use self::{edits::Edits, residents::Then};
-use crate::{ControlStep, Halt, Plan, Rerun, Rule, Status};
+use crate::{ControlStep, Halt, Plan, Rerun, Rule, Status, flow};
 
 pub use edits::{Insertion, Itinerary};
+pub(crate) use program::Request;
 pub(crate) use residents::{Resident, ResidentCall};
 
 /// The next thing to do.
@@ -50,6 +52,8 @@ pub(crate) struct Change {
     pub marks: Vec<Capability>,
     /// The outcome of its undo, once that has ended.
     pub undo: Option<Outcome>,
+    /// The place of that undo in the trail.
+    pub undone_at: Option<usize>,
     /// The place of the latest entry that says what its children have left changed.
     pub account: usize,
 }
@@ -138,10 +142,12 @@ pub(crate) struct Route {
     pub ending: Option<(usize, Option<Halt>)>,
     /// How many steps had been begun then, and the hosts which the last of them had yet to visit.
     pub abandoned: Option<(usize, Vec<Name>)>,
-    /// The hosts that steps left out, since their `join` had enough.
+    /// The hosts that steps left out: their `join` had enough, or they failed and their program went on.
     pub unneeded: Vec<(usize, Vec<Name>)>,
     /// Whether a dry run has left a change unmade.
     pub withheld: bool,
+    /// Each time that its route function has been asked, if it is a program.
+    pub requests: Vec<Request>,
 }
 
 impl Route {
@@ -168,6 +174,7 @@ impl Route {
             abandoned: None,
             unneeded: Vec::new(),
             withheld: false,
+            requests: Vec::new(),
         };
         for (place, step) in plan.steps[..route.start].iter().enumerate() {
             if let Some(earlier) = rerun.and_then(|rerun| rerun.earlier.get(&step.id)) {
@@ -177,9 +184,13 @@ impl Route {
         }
         route.cursor = match &plan.lock {
             Some(lock) => Cursor::Locking { keeper: lock.sole_keeper().cloned() },
-            None => route.enter(plan, route.start),
+            None => route.begin(plan),
         };
         Ok(route)
+    }
+
+    fn begin(&mut self, plan: &Plan) -> Cursor {
+        self.enter(plan, if plan.is_program() { flow::PROGRAM } else { self.start })
     }
 
     pub fn stop(&self) -> Option<Stop> {

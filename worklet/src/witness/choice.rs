@@ -27,7 +27,7 @@ pub fn majority(count: usize) -> usize {
     count / 2 + 1
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Witnessing {
     Named(Vec<Name>),
     Chosen { count: usize, among: Selector },

@@ -84,6 +84,12 @@ impl Site for Hosts {
         found.map(|it| (it.key.clone(), it.body.clone())).collect()
     }
 
+    fn topic_records_after(&self, topic: &str, prefix: &str, position: i64) -> Vec<(i64, String, Vec<u8>)> {
+        let later = (1..).zip(&self.records).skip(position as usize);
+        let found = later.filter(|(_, it)| it.topic == topic && it.key.starts_with(prefix));
+        found.map(|(position, it)| (position, it.key.clone(), it.body.clone())).collect()
+    }
+
     fn event(&self, _: &str, since: Time, _: Which) -> Option<(i64, Value)> {
         self.event.filter(|arrived| *arrived >= since).map(|_| (1, json!({})))
     }

@@ -24,6 +24,7 @@ use crate::{
     file_kind::FileKind,
     folder::{Action, Change, Comparison, FOLDER_FILE, Folder, Kind, Options},
     operator::{AppliedDocument, Denials, Operator, Trouble},
+    pack::PACK_FILE,
     policy::POLICY_FILE,
 };
 
@@ -55,7 +56,7 @@ impl Apply {
     pub(super) async fn main(self) -> Result<Exit> {
         let has = |file: &str| self.path.join(file).exists();
         let is_one_gauge = match self.path.is_dir() {
-            true => has(GAUGE_FILE) && !has(FOLDER_FILE) && !has(POLICY_FILE),
+            true => has(GAUGE_FILE) && !has(FOLDER_FILE) && !has(POLICY_FILE) && !has(PACK_FILE),
             false => match FileKind::of(&self.path)? {
                 Some(FileKind::Worklet) => {
                     bail!("{} is a worklet: `wvm run` it, or apply a gauge that dispatches it", self.path.display())
@@ -63,7 +64,7 @@ impl Apply {
                 Some(FileKind::Host) => {
                     bail!("{} is a host's file: put it on that host, and reload", self.path.display())
                 }
-                kind => !matches!(kind, Some(FileKind::Policy | FileKind::Schema)),
+                kind => !matches!(kind, Some(FileKind::Policy | FileKind::Schema | FileKind::Pack)),
             },
         };
         ensure!(!self.prune || self.path.is_dir(), "--prune is for a folder, and {} is a file", self.path.display());

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anstream::println;
 use anyhow::{Context as _, Result, ensure};
-use clap::Args;
+use clap::{Args, ValueEnum};
 use serde_json::json;
 use wvm_types::{
     Digest,
@@ -17,23 +17,44 @@ use crate::{
     daemon,
     file_kind::FileKind,
     folder,
+    pack::{self, PACK_FILE},
     policy::PolicyFile,
 };
-use wvm_author::{BUILT_FILE, BundleFiles, GaugeFiles, MANIFEST_FILE, Own, Worklet, build, files, run_tests, scaffold};
+use wvm_author::{
+    BUILT_FILE, BundleFiles, MANIFEST_FILE, Own, SCRIPT_FILE, Template, Worklet, build, check_script, files,
+    find_program, run_tests, scaffold,
+};
 
 #[derive(Args)]
 pub struct New {
     /// The folder to make, which also names the worklet
     name: PathBuf,
+    /// Write the whole worklet as one program, with no manifest; a Python worklet always starts so
+    #[arg(long)]
+    program: bool,
+    #[arg(long, value_enum, default_value = "rust")]
+    lang: Language,
     #[command(flatten)]
     output: Output,
 }
 
+#[derive(Clone, Copy, ValueEnum)]
+enum Language {
+    Rust,
+    Python,
+}
+
 impl New {
     pub(super) fn main(self) -> Result<Exit> {
-        let (name, dir) = (scaffold(&self.name)?, self.name.display());
+        let dir = self.name.display();
+        let (template, edit) = match self.lang {
+            Language::Python => (Template::Python, format!("{dir}/{SCRIPT_FILE}")),
+            Language::Rust if self.program => (Template::Program, format!("{dir}/src/lib.rs")),
+            Language::Rust => (Template::Manifest, format!("{dir}/{MANIFEST_FILE} and {dir}/src/lib.rs")),
+        };
+        let name = scaffold(&self.name, template)?;
         self.output.show(&json!({"name": name, "path": self.name}), |_| {
-            println!("Made the worklet {name}. Edit {dir}/{MANIFEST_FILE} and {dir}/src/lib.rs, then:\n\n  wvm test {dir}\n  wvm run {dir}");
+            println!("Made the worklet {name}. Edit {edit}, then:\n\n  wvm test {dir}\n  wvm run {dir}");
         })
     }
 }
@@ -49,7 +70,7 @@ pub struct Build {
 impl Build {
     pub(super) fn main(self) -> Result<Exit> {
         let has_manifest = self.dir.join(MANIFEST_FILE).exists();
-        if has_manifest && !self.dir.join("Cargo.toml").exists() {
+        if has_manifest && !self.dir.join("Cargo.toml").exists() && !self.dir.join(SCRIPT_FILE).exists() {
             Worklet::load(&self.dir, Own::Skip)?;
             return self.output.show(&json!({"path": null, "junctions": []}), |_| {
                 println!("The worklet has no crate, so there is nothing to build.")
@@ -57,7 +78,7 @@ impl Build {
         }
         let (module, path) = (build(&self.dir)?, self.dir.join(BUILT_FILE));
         let (digest, junctions) = (Digest::of(&module), wvm_sandbox::junctions(&module).map_err(anyhow::Error::msg)?);
-        if has_manifest {
+        if has_manifest || find_program(&self.dir).is_some() {
             Worklet::load(&self.dir, Own::Skip)?;
         }
         self.output.show(
@@ -66,7 +87,7 @@ impl Build {
                 println!(
                     "Built {} ({} KiB, {}): {}",
                     path.display(),
-                    module.len() / 1024,
+                    module.len().div_ceil(1024),
                     digest.short(),
                     join(&junctions, ", ")
                 );
@@ -77,7 +98,7 @@ impl Build {
 
 #[derive(Args)]
 pub struct Check {
-    /// A file; a folder with worklet.toml, gauge.toml, schema.toml, policy.toml or wvm.toml; or a folder of such folders
+    /// A file; a folder with a program, worklet.py, worklet.toml, gauge.toml, schema.toml, policy.toml or wvm.toml; or a folder of such folders
     #[arg(default_value = ".")]
     path: PathBuf,
     #[command(flatten)]
@@ -88,7 +109,7 @@ pub struct Check {
 struct Checked {
     path: PathBuf,
     kind: &'static str,
-    /// Nothing for a host's file that leaves it to `wvm join`.
+    /// Nothing for a script that has no program, or for a host's file that leaves it to `wvm join`.
     name: Option<wvm_types::Name>,
     warnings: Vec<String>,
 }
@@ -98,10 +119,14 @@ impl Check {
         if self.path.ends_with(folder::FOLDER_FILE) {
             self.path = files::folder_of(&self.path).to_owned();
         }
+        if self.path.join(PACK_FILE).exists() {
+            self.path.push(PACK_FILE);
+        }
         let mut paths = vec![self.path.clone()];
         if self.path.is_dir() {
             paths =
                 FileKind::USUAL_NAMES.iter().map(|(name, _)| self.path.join(name)).filter(|it| it.exists()).collect();
+            paths.extend(folder::code_to_check(&self.path));
             if paths.is_empty() || self.path.join(folder::FOLDER_FILE).exists() {
                 folder::Folder::load(&self.path, Own::Skip)?;
                 let found = folder::find_files(&self.path)?.into_iter();
@@ -117,8 +142,9 @@ impl Check {
         self.output.show(&json!({"files": files}), |_| {
             for Checked { path, kind, name, warnings } in &files {
                 warnings.iter().for_each(paint::warn);
-                let name = name.as_ref().map_or("with no name", |name| name.as_str());
-                println!("{} {}: {kind} {name}", paint::verdict(true, "ok"), path.display());
+                let unnamed = if *kind == "host" { " with no name" } else { "" };
+                let name = name.as_ref().map_or(unnamed.into(), |name| format!(" {name}"));
+                println!("{} {}: {kind}{name}", paint::verdict(true, "ok"), path.display());
             }
         })
     }
@@ -132,6 +158,7 @@ fn check(path: &Path) -> Result<Checked> {
     let unknown =
         || format!("{} has no `[[step]]` of a worklet, `on` of a gauge or `listen` of a host", path.display());
     let (kind, name, warnings) = match FileKind::of(path)?.with_context(unknown)? {
+        FileKind::Script => ("script", check_script(dir).map(|()| None)?, Vec::new()),
         FileKind::Worklet => {
             let worklet = Worklet::load(path, Own::Skip)?;
             let unbuilt = "the names of its own junctions are checked once `wvm build` has built them, and those in a registry at launch";
@@ -139,8 +166,8 @@ fn check(path: &Path) -> Result<Checked> {
             let warnings = unbuilt.into_iter().chain(worklet.warnings()).chain(worklet.advice()).collect();
             ("worklet", Some(worklet.plan.name), warnings)
         }
-        FileKind::Gauge => {
-            let files = GaugeFiles::load(path, Own::Skip)?;
+        FileKind::Gauge | FileKind::Pack => {
+            let files = folder::load_gauge(path, Own::Skip)?;
             ("gauge", Some(files.gauge.name.clone()), [files.warnings(), files.advice()].concat())
         }
         FileKind::Schema => {
@@ -166,7 +193,10 @@ pub struct Test {
 
 impl Test {
     pub(super) async fn main(self) -> Result<Exit> {
-        let tests = run_tests(&self.dir).await?;
+        let tests = match self.dir.join(PACK_FILE).exists() {
+            true => Box::pin(pack::test(&self.dir)).await?,
+            false => run_tests(&self.dir).await?,
+        };
         let failed = tests.iter().filter(|test| !test.failures.is_empty()).count();
         self.output.show(&json!({"passed": tests.len() - failed, "failed": failed, "tests": tests}), |_| {
             for test in &tests {

@@ -35,7 +35,12 @@ revoke sam --operator
 audit --host web-1
 audit --export --since 30d
 backup create /srv/backups/wvm-monday --config /etc/wvm/wvm.toml
+pack suggest
+pack allow nginx -s address=127.0.0.1:8080
+pack add nginx disk --on role=web --shadow
 new heal-api
+new heal-api --program
+new heal-api --lang python
 build heal-api
 check /etc/wvm/wvm.toml
 test heal-api
@@ -64,6 +69,7 @@ ls /services
 bind /services/db/primary /hosts/db-2
 unbind /services/db/primary
 verify report.json
+verify report.json --module heal-api
 apply fleet --dry-run
 apply fleet --prune
 apply heal-web/gauge.toml

@@ -9,7 +9,7 @@ const GROUPS: [(&str, &str); 8] = [
     ("Step in", "approve deny cancel rerun resolve reroute silence freeze"),
     ("Watch", "gauges probes events emit graph audit verify"),
     ("Write", "new check test plan build schema generate"),
-    ("Set up a fleet", "demo dev init invite join serve"),
+    ("Set up a fleet", "demo dev init invite join pack serve"),
     ("Look after a fleet", "grants label tokens revoke drain backup"),
     ("Residents and names", "residents send messages move copy checkpoint restore ls bind unbind"),
     ("Modules", "push pull modules"),

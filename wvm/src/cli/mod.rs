@@ -24,6 +24,7 @@ mod moves;
 mod names;
 mod operation;
 mod outputs;
+mod packs;
 mod plan;
 mod registry;
 mod render;
@@ -174,6 +175,9 @@ enum Command {
     Verify(verify::Verify),
     /// Sign a folder's gauges, schemas and policies, or one of them, and spread what differs
     Apply(apply::Apply),
+    /// List, suggest, allow and add repairs that are ready to use
+    #[command(subcommand)]
+    Pack(packs::Packs),
     /// Show the gauges, their probes and their rules; or remove one
     Gauges(gauges::List),
     /// List the probes and the events that they send; or turn one on or off, or take a sample
@@ -188,7 +192,7 @@ enum Command {
     Events(events::Events),
     /// Publish, list, remove and try the schemas of events
     Schema(schemas::Schema),
-    /// Publish a worklet or a schema bundle to an OCI registry
+    /// Publish a worklet, a pack or a schema bundle to an OCI registry
     Push(registry::Push),
     /// Get the files of one from there
     Pull(registry::Pull),
@@ -326,8 +330,9 @@ impl Command {
             Self::Ls(it) => it.main().await,
             Self::Bind(it) => it.main().await,
             Self::Unbind(it) => it.main().await,
-            Self::Verify(it) => it.main(),
+            Self::Verify(it) => it.main().await,
             Self::Apply(it) => it.main().await,
+            Self::Pack(it) => it.main(),
             Self::Gauges(it) => it.main().await,
             Self::Probes(it) => it.main().await,
             Self::Silence(it) => it.main().await,

@@ -52,7 +52,7 @@ impl Plan {
         let (worklet, params) = self.launch.load(Own::Skip, &self.remote)?;
         let (steps, params) = (&worklet.plan.steps, Value::from(params));
         if self.mermaid {
-            println!("{}", mermaid(&chart(&worklet.plan, &params)));
+            println!("{}", mermaid(&chart(&worklet.plan, &params), worklet.plan.is_program()));
             return Ok(Exit::Succeeded);
         }
         let operator = self.remote.operator().await?;
@@ -82,6 +82,7 @@ impl Plan {
         let found = operator.denials_of_route(&route, &members).await?;
         let whole = json!({
             "name": worklet.plan.name, "params": params, "lock": worklet.plan.lock, "steps": planned,
+            "program": worklet.plan.is_program(),
             "denials": found.denials, "unchecked": found.unchecked,
         });
         self.remote.output.show(&whole, |_| {
@@ -93,7 +94,12 @@ impl Plan {
             if worklet.plan.has_witnesses() {
                 println!("  its witnesses take it over if no host has it for {}", worklet.plan.takeover_after);
             }
-            planned.iter().for_each(|step| print(step, &members));
+            if worklet.plan.is_program() {
+                println!(
+                    "  its route function chooses among these, in any order: `--dry-run` shows what it would ask for"
+                );
+            }
+            planned.iter().for_each(|step| print(step, &members, worklet.plan.is_program()));
             paint::warn_denials(&found);
         })?;
         Ok(Exit::failed_if(!found.denials.is_empty()))
@@ -130,8 +136,9 @@ fn plan<'a>(
     })
 }
 
-fn print(step: &Planned<'_>, members: &[Host]) {
-    println!("\n{}{}  on {}", paint::bold(step.id), if step.spare { " (spare)" } else { "" }, step.on);
+fn print(step: &Planned<'_>, members: &[Host], is_program: bool) {
+    let on = if is_program { "within" } else { "on" };
+    println!("\n{}{}  {on} {}", paint::bold(step.id), if step.spare { " (spare)" } else { "" }, step.on);
     let line =
         |label: &str, text: String| println!("  {}{}", paint::dim(format_args!("{label:<12}")), printable(&text));
     let host = |name: &Name| match members.iter().find(|it| it.name == *name) {
@@ -142,7 +149,7 @@ fn print(step: &Planned<'_>, members: &[Host]) {
     match (step.hosts.as_deref(), step.visit) {
         (None, _) => {}
         (Some([]), _) => line("hosts", "none match".into()),
-        (Some(hosts @ [_, _, ..]), Visit::One) => line("one of", join(hosts.iter().map(host), ", ")),
+        (Some(hosts @ [_, _, ..]), Visit::One) if !is_program => line("one of", join(hosts.iter().map(host), ", ")),
         (Some(hosts @ [_, _, ..]), Visit::Each) => line("in turn", join(hosts.iter().map(host), ", ")),
         (Some(hosts @ [_, _, ..]), Visit::All) => line("at once", join(hosts.iter().map(host), ", ")),
         (Some(hosts), _) => line("hosts", join(hosts.iter().map(host), ", ")),
@@ -164,8 +171,12 @@ fn label(text: &str) -> String {
     text.chars().map(|c| if is_plain(c) { c.to_string() } else { format!("#{};", u32::from(c)) }).collect()
 }
 
-fn mermaid(stops: &[Stop]) -> String {
+fn mermaid(stops: &[Stop], is_program: bool) -> String {
     let mut lines = vec!["flowchart TD".to_owned(), format!("s{}([\"end\"])", stops.len())];
+    if is_program {
+        lines.push(format!("route{{\"route function\"}} --> s{}", stops.len()));
+        lines.extend((0..stops.len()).map(|index| format!("route <--> s{index}")));
+    }
     for (index, stop) in stops.iter().enumerate() {
         let approval = stop.approval.as_ref().map(|role| format!("<br>approved by {role}")).unwrap_or_default();
         let children: String = stop.children.iter().map(|name| format!("<br>child {name}")).collect();

@@ -10,11 +10,12 @@ use wvm_registry::oci::{self, Address, Layer};
 use wvm_types::text::{join, printable};
 
 use super::{Exit, Output};
+use crate::pack::{PACK_FILE, Pack};
 use wvm_author::{BundleFiles, MANIFEST_FILE, Own, SCHEMA_FILE, Worklet, artifact};
 
 #[derive(Args)]
 pub struct Push {
-    /// The folder or the file of a worklet or a schema bundle
+    /// The folder or the file of a worklet or a schema bundle, or the folder of a pack
     path: PathBuf,
     /// oci://REGISTRY/NAME:TAG
     reference: Address,
@@ -29,7 +30,9 @@ impl Push {
             !has(SCHEMA_FILE) || !has(MANIFEST_FILE),
             "that folder has {MANIFEST_FILE} and {SCHEMA_FILE}: name the one to push"
         );
-        let packed = if has(SCHEMA_FILE) || self.path.ends_with(SCHEMA_FILE) {
+        let packed = if has(PACK_FILE) {
+            artifact::pack(&Pack::paths(&self.path)?)?
+        } else if has(SCHEMA_FILE) || self.path.ends_with(SCHEMA_FILE) {
             let files = BundleFiles::load(&self.path, Own::Build)?;
             let (mut packed, bytes) =
                 (artifact::pack(&files.files)?, files.uploads[&files.bundle.listing.digest].clone());

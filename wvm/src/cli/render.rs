@@ -120,7 +120,9 @@ pub fn record(record: &Record) {
     };
     let output = match &record.output {
         Value::Null => String::new(),
-        _ if matches!(record.control, Some(ControlStep::Takeover | ControlStep::Restart)) => String::new(),
+        _ if matches!(record.control, Some(ControlStep::Takeover | ControlStep::Restart | ControlStep::Program)) => {
+            String::new()
+        }
         _ if editor.is_some() || !record.children.is_empty() => String::new(),
         Value::Object(fields) => {
             let is_answer = record.calls.iter().count() == 1;
@@ -147,9 +149,15 @@ pub fn waiting(run: &Report) {
     }
 }
 
-/// Says so if a run succeeded although some visits failed.
+/// Says so if a run succeeded although some visits failed, or although its dry run did not get to the program's end.
 pub fn passed_over(run: &Report) -> Option<String> {
-    let visits = || run.trail.iter().filter(|record| record.control != Some(ControlStep::Reroute));
+    let is_cut_short = |last: &Record| last.control == Some(ControlStep::Program) && last.outcome == Outcome::Skipped;
+    if run.status == Status::Succeeded && run.trail.last().is_some_and(is_cut_short) {
+        return Some("the program stopped early, so the rest of its route was not tried: see the note above".into());
+    }
+    let visits = || {
+        run.trail.iter().filter(|record| !matches!(record.control, Some(ControlStep::Reroute | ControlStep::Program)))
+    };
     let failed = visits().filter(|record| record.outcome.is_failure()).count();
     (run.status == Status::Succeeded && failed > 0)
         .then(|| format!("{failed} of its {} visits failed", visits().count()))
@@ -178,6 +186,9 @@ pub fn ending(run: &Report) {
             if it.hosts.is_empty() { it.step.clone() } else { format!("{} on {}", it.step, join(&it.hosts, ", ")) }
         });
         println!("  not run: {}", join(steps, "; "));
+    }
+    if !run.output.is_null() {
+        println!("  output: {}", printable(&clip(&run.output.to_string(), 400)));
     }
     if run.state.as_object().is_some_and(|state| !state.is_empty()) {
         println!("  state: {}", printable(&clip(&run.state.to_string(), 400)));

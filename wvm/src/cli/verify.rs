@@ -14,7 +14,7 @@ use wvm_types::{
 use wvm_worklet::{Report, Run, Situation, Stage, Status, Verifier};
 
 use super::{Exit, Home, Output, paint};
-use wvm_author::files;
+use wvm_author::{files, replay_programs};
 
 #[derive(Args)]
 pub struct Verify {
@@ -23,6 +23,9 @@ pub struct Verify {
     /// The fleet's CA certificate [default: the operator's]
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
+    /// For a program: its folder as it was at the launch, or its built module. A child's report takes its parents' too
+    #[arg(long, value_name = "PATH")]
+    module: Vec<PathBuf>,
     #[command(flatten)]
     output: Output,
     #[command(flatten)]
@@ -30,14 +33,18 @@ pub struct Verify {
 }
 
 impl Verify {
-    pub(super) fn main(self) -> Result<Exit> {
+    pub(super) async fn main(self) -> Result<Exit> {
         let trust = Credentials::load_trust(&self.ca.clone().map_or_else(|| self.home.path(), Ok)?)?;
         let what = || format!("{} is not a report: save one with `wvm status ID --json`", self.file.display());
         let given: Value =
             serde_json::from_str(&files::text(&self.file, 8 * limits::ENVELOPE_BYTES)?).with_context(what)?;
         given.get("receipt").with_context(what)?;
-        match check(&given, trust) {
-            Ok(run) => {
+        let checked = match check(&given, trust) {
+            Ok(run) => Box::pin(replay_programs(&run, &self.module)).await?.map(|replayed| (run, replayed)),
+            Err(why) => Err(why),
+        };
+        match checked {
+            Ok((run, replayed)) => {
                 let mut hosts: Vec<_> = run.hops().collect();
                 hosts.sort();
                 hosts.dedup();
@@ -51,6 +58,9 @@ impl Verify {
                         run.visits().count(),
                         join(&hosts, ", ")
                     );
+                    if replayed > 0 {
+                        println!("  a replay of the program asks for the same steps");
+                    }
                 })
             }
             Err(why) => {

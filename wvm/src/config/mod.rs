@@ -211,6 +211,12 @@ impl HostFile {
         if !(ByteSize::mib(2)..=ByteSize::gib(4)).contains(&self.limits.junction_memory) {
             problems.add("limits/junction_memory", "`junction_memory` is from \"2 MiB\" to \"4 GiB\"");
         }
+        if !(limits::MIB..=limits::MODULE_BYTES).contains(&self.limits.module_bytes()) {
+            problems.add(
+                "limits/module_size",
+                format!("`module_size` is from 1 MiB to {}", limits::size(limits::MODULE_BYTES)),
+            );
+        }
         if !(10..=limits::RUNS_HELD).contains(&self.limits.runs) {
             problems.add("limits/runs", format!("`runs` is from 10 to {}", limits::RUNS_HELD));
         }

@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use wvm_author::chart::{Edge, Stop, chart, describe_target};
 use wvm_types::{Name, Outcome, text::join};
-use wvm_worklet::{Insertion, Itinerary, Record, Report, Run};
+use wvm_worklet::{Insertion, Itinerary, ProgramStep, Record, Report, Run};
 
 use super::{Badge, Tone, runs::status_badge};
 
 const HOSTS_NAMED: usize = 3;
+const PROGRAM_STEPS_SHOWN: usize = 50;
 
 #[derive(Serialize)]
 pub struct RouteBox {
@@ -40,7 +41,7 @@ fn target(run: &Run, itinerary: &Itinerary, place: usize) -> String {
 
 /// Where the step that is due will run.
 pub fn due_target(run: &Run) -> String {
-    let place = run.plan.steps.iter().position(|step| Some(step.id.as_str()) == run.due_step());
+    let place = run.due_place().filter(|place| !run.plan.steps[*place].is_only_an_approval());
     place.map(|place| target(run, &run.itinerary(), place)).unwrap_or_default()
 }
 
@@ -98,11 +99,12 @@ fn lines(run: &Run, report: &Report, itinerary: &Itinerary, place: usize, record
     let step = &run.plan.steps[place];
     let on = target(run, itinerary, place);
     let mut lines = results(records);
-    if run.due_step() == Some(&step.id) && run.verdict().is_none() {
+    if run.due_place() == Some(place) {
         let Badge { text, tone } = status_badge(report.status);
         let text = match run.due_host() {
             _ if run.is_undoing() => format!("undoing, {text}"),
             Some(host) => format!("{text} on {host}"),
+            None if step.is_only_an_approval() => text,
             None => format!("{text} · on {on}"),
         };
         lines.insert(0, Badge { text, tone });
@@ -119,7 +121,44 @@ fn lines(run: &Run, report: &Report, itinerary: &Itinerary, place: usize, record
     lines
 }
 
+fn end_box(run: &Run) -> RouteBox {
+    let Badge { text, tone } = run.verdict().map_or(Badge::new("", Tone::Plain), status_badge);
+    let title = if text.is_empty() { "End".into() } else { format!("Ended: {text}") };
+    RouteBox { title, lines: Vec::new(), tone, edges: Vec::new() }
+}
+
+/// The steps that a route function has asked for so far, in a row. What it will ask for next is not known.
+fn program_boxes(run: &Run, report: &Report) -> Vec<RouteBox> {
+    let itinerary = run.itinerary();
+    let plain = |title: String| RouteBox { title, lines: Vec::new(), tone: Tone::Plain, edges: Vec::new() };
+    let steps = Vec::from_iter(run.program_steps());
+    let earlier = steps.len().saturating_sub(PROGRAM_STEPS_SHOWN);
+    let mut boxes = Vec::from_iter((earlier > 0).then(|| plain(format!("{earlier} earlier steps"))));
+    for ProgramStep { place, records } in &steps[earlier..] {
+        let step = &run.plan.steps[*place];
+        let lines = match records.last() {
+            Some(last) if step.is_only_an_approval() && last.outcome == Outcome::Ok => {
+                vec![Badge::new("approved", Tone::Good)]
+            }
+            _ => lines(run, report, &itinerary, *place, records),
+        };
+        let tone = lines.iter().map(|line| line.tone).max().unwrap_or(Tone::Plain);
+        boxes.push(RouteBox { title: step.id.clone(), lines, tone, edges: Vec::new() });
+    }
+    if run.verdict().is_none() && !run.is_undoing() {
+        boxes.push(plain("Yet to be chosen".into()));
+    }
+    for (index, route_box) in boxes.iter_mut().enumerate() {
+        route_box.edges.push(Edge { to: index + 1, label: String::new(), is_detour: false });
+    }
+    boxes.push(end_box(run));
+    boxes
+}
+
 pub fn boxes(run: &Run, report: &Report) -> Vec<RouteBox> {
+    if run.plan.is_program() {
+        return program_boxes(run, report);
+    }
     let itinerary = run.itinerary();
     let slots = slots(run, &itinerary);
     let stops = chart(&run.plan, &run.params);
@@ -130,11 +169,7 @@ pub fn boxes(run: &Run, report: &Report) -> Vec<RouteBox> {
 
     let describe = |(index, slot): (usize, &Slot)| {
         let (Slot::Planned(place) | Slot::Inserted(Insertion { spare: place, .. })) = *slot;
-        let Some(Stop { id, spare, edges, .. }) = stops.get(place) else {
-            let Badge { text, tone } = run.verdict().map_or(Badge::new("", Tone::Plain), status_badge);
-            let title = if text.is_empty() { "End".into() } else { format!("Ended: {text}") };
-            return RouteBox { title, lines: Vec::new(), tone, edges: Vec::new() };
-        };
+        let Some(Stop { id, spare, edges, .. }) = stops.get(place) else { return end_box(run) };
         let mut lines = lines(run, report, &itinerary, place, records.get(id.as_str()).map_or(&[], Vec::as_slice));
         let tone = lines.iter().map(|line| line.tone).max().unwrap_or(Tone::Plain);
         let edges = match slot {

@@ -179,7 +179,7 @@ pub async fn show(console: Shared, Path(id): Path<String>) -> Reply<RunPage> {
         badge: status_badge(report.status),
         entries: entries(&console, &run),
         route: route::boxes(&run, &report),
-        steps: run.plan.steps[..run.plan.main].iter().map(|step| step.id.clone()).collect(),
+        steps: run.plan.beginnings().into_iter().map(str::to_owned).collect(),
         report: Report { trail: run.visits().cloned().collect(), receipt: None, ..report },
         question,
         reroute,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context as _, Result};
 use axum::{Json, extract::State};
 use serde_json::{Value, json};
-use wvm_author::{MANIFEST_FILE, Own, Worklet};
+use wvm_author::{MANIFEST_FILE, Own, Worklet, find_program};
 use wvm_protocol::Host;
 use wvm_types::limits;
 
@@ -13,7 +13,7 @@ use super::{Reply, Shared, forms};
 use crate::profile;
 
 fn paths(places: &[PathBuf]) -> Vec<PathBuf> {
-    let has_one = |dir: &Path| dir.join(MANIFEST_FILE).is_file();
+    let has_one = |dir: &Path| dir.join(MANIFEST_FILE).is_file() || find_program(dir).is_some();
     let of_place = |place: &PathBuf| {
         let inside = std::fs::read_dir(place).into_iter().flatten().flatten().map(|entry| entry.path());
         let mut found: Vec<PathBuf> = inside.filter(|dir| has_one(dir)).collect();
@@ -29,7 +29,8 @@ fn describe(path: &Path, home: &Path, hosts: &[Host]) -> Result<Value> {
     let manifest: Value = serde_json::from_str(plan.manifest.get())?;
     let fields = forms::fields(&plan.params, &profile::params(home, &plan)?, hosts);
     let description = &manifest["description"];
-    Ok(json!({"path": path, "name": plan.name, "description": description, "fields": fields, "steps": plan.main}))
+    let steps = (!plan.is_program()).then_some(plan.main);
+    Ok(json!({"path": path, "name": plan.name, "description": description, "fields": fields, "steps": steps}))
 }
 
 /// Each is read afresh, so an edit shows without a restart.

@@ -10,11 +10,11 @@ use tracing::info;
 use wvm_fleet::{Links, Membership};
 use wvm_node::{Env, Node, Platform, Tasks};
 use wvm_registry::{Medium, Registry};
-use wvm_sandbox::Sandbox;
+use wvm_sandbox::{DiskCache, Sandbox};
 use wvm_store::Store;
 
 use super::{
-    JOURNAL_FILE, MODULES_DIR, broker, dialler, lines, listener, serve_plain,
+    COMPILED_DIR, JOURNAL_FILE, MODULES_DIR, broker, dialler, lines, listener, serve_plain,
     settings::{Current, Fixed, Settings},
     system_clock::SystemClock,
     telemetry::{self, Monitoring},
@@ -121,7 +121,11 @@ impl Daemon {
     }
 
     fn configure_sandbox(&self) {
-        let limits = self.settings().node.limits;
+        let settings = self.settings();
+        let limits = settings.node.limits;
+        let dir = settings.fixed.state_dir.join(COMPILED_DIR);
+        let secret = settings.credentials.signer.key.as_bytes();
+        self.sandbox.keep_on_disk(DiskCache::new(dir, secret, limits.compiled_disk.as_u64()));
         self.sandbox.compile_apart(limits.compile_time);
         self.sandbox.set_budget(limits.compiled_cache.as_u64().try_into().unwrap_or(usize::MAX));
     }

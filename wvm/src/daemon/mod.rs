@@ -34,9 +34,12 @@ pub use listener::serve_plain;
 /// Holds the daemon's process id, and is locked for as long as that runs.
 pub const LOCK_FILE: &str = "daemon.pid";
 pub const JOURNAL_FILE: &str = "journal.db";
+pub const COMPILED_DIR: &str = "compiled";
 pub const MODULES_DIR: &str = "modules";
 /// How long changes that are under way may take to end, once the daemon is told to stop.
 pub const STOP_GRACE: Duration = Duration::from_secs(30);
+/// The graph takes no work while it waits for the fleet at the start, or for a disk that fails.
+const SAVE_WINDOWS_WITHIN: Duration = Duration::from_secs(2);
 
 /// Runs a host until SIGTERM, SIGINT or `orphaned`.
 pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()> {
@@ -94,6 +97,9 @@ pub async fn serve(path: &Path, orphaned: impl Future<Output = ()>) -> Result<()
     }
     if let count @ 1.. = node.runs().changes_under_way() {
         warn!("{count} changes are cut short, and will show as interrupted");
+    }
+    if !matches!(tokio::time::timeout(SAVE_WINDOWS_WITHIN, node.save_windows()).await, Ok(Ok(()))) {
+        warn!("the latest samples of windows could not be saved");
     }
     if let Err(why) = node.journal().close().await {
         warn!("keep {JOURNAL_FILE}-wal together with {JOURNAL_FILE}, since it could not be folded in: {why:#}");

@@ -13,7 +13,7 @@ use std::{
 
 use anyhow::{Context as _, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
-use wvm_author::{BundleFiles, GaugeFiles, Own, Worklet, files};
+use wvm_author::{BundleFiles, GaugeFiles, Own, SCRIPT_FILE, Worklet, check_script, files, find_program};
 use wvm_gauges::Inventory;
 use wvm_types::{Digest, Name, Problems, Selector, limits};
 
@@ -21,13 +21,14 @@ pub use self::changes::{Action, Change, Comparison, Options, check_claims};
 use crate::{
     config::{FRAGMENTS_DIR, machine_name},
     file_kind::FileKind,
+    pack::{self, PACK_FILE},
     policy::PolicyFile,
 };
 
 /// It gives the folder a name, which stays the same in every checkout.
 pub const FOLDER_FILE: &str = "fleet.toml";
 /// These hold other programs' files, or the scripts of `wvm test`.
-const SKIPPED: [&str; 5] = ["target", "node_modules", "tests", FRAGMENTS_DIR, "Cargo.toml"];
+const SKIPPED: [&str; 6] = ["target", "node_modules", "tests", FRAGMENTS_DIR, "Cargo.toml", "pyproject.toml"];
 
 #[derive(Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -79,11 +80,22 @@ pub struct Folder {
     pub warnings: Vec<String>,
 }
 
+/// The program in a folder, or else its script.
+pub fn code_to_check(dir: &Path) -> Option<PathBuf> {
+    find_program(dir).or_else(|| Some(dir.join(SCRIPT_FILE)).filter(|script| script.exists()))
+}
+
 fn walk(dir: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
     ensure!(depth <= limits::FOLDER_DEPTH, "{} is over {} folders deep", dir.display(), limits::FOLDER_DEPTH);
+    // A pack's other files mean nothing until its settings are filled in.
+    if dir.join(PACK_FILE).exists() {
+        found.push(dir.join(PACK_FILE));
+        return Ok(());
+    }
     let entries = std::fs::read_dir(dir).and_then(|entries| entries.map(|it| Ok(it?.path())).collect());
     let mut paths: Vec<PathBuf> = entries.with_context(|| format!("cannot read {}", dir.display()))?;
     paths.sort();
+    found.extend(code_to_check(dir));
     for path in paths {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         if name.starts_with('.') || SKIPPED.contains(&&*name) || depth == 0 && name == FOLDER_FILE {
@@ -99,7 +111,7 @@ fn walk(dir: &Path, depth: usize, found: &mut Vec<PathBuf>) -> Result<()> {
     Ok(())
 }
 
-/// The TOML files in a folder and below it, or else that one file, each with what it is.
+/// The TOML files, programs and scripts in a folder and below it, or else that one file, each with what it is.
 pub fn find_files(path: &Path) -> Result<Vec<(PathBuf, Option<FileKind>)>> {
     let mut paths = Vec::new();
     if path.is_dir() {
@@ -108,6 +120,11 @@ pub fn find_files(path: &Path) -> Result<Vec<(PathBuf, Option<FileKind>)>> {
         paths.push(path.to_owned())
     }
     paths.into_iter().map(|path| FileKind::of(&path).map(|kind| (path, kind))).collect()
+}
+
+/// The gauge of a gauge's file, or of a pack's.
+pub fn load_gauge(path: &Path, own: Own) -> Result<GaugeFiles> {
+    if path.ends_with(PACK_FILE) { pack::load_gauge(files::folder_of(path), own) } else { GaugeFiles::load(path, own) }
 }
 
 fn read_name(dir: &Path) -> Result<Name> {
@@ -161,13 +178,14 @@ impl Folder {
                 let file = PolicyFile::load(&path)?;
                 (Kind::Policy, file.name.to_string(), Content::Policy(file))
             }
-            Some(FileKind::Gauge) => {
-                let files = GaugeFiles::load(&path, own)?;
+            Some(FileKind::Gauge | FileKind::Pack) => {
+                let files = load_gauge(&path, own)?;
                 self.warnings.extend(files.warnings());
                 (Kind::Gauge, files.gauge.name.to_string(), Content::Gauge(Box::new(files)))
             }
             // A worklet goes to the fleet with the gauges that dispatch it.
             Some(FileKind::Worklet) => return Worklet::load(&path, Own::Skip).map(drop),
+            Some(FileKind::Script) => return check_script(files::folder_of(&path)),
             Some(FileKind::Host) | None => {
                 self.warnings
                     .push(format!("{} is left out: it is no gauge, schema, policy or worklet", path.display()));

@@ -100,7 +100,7 @@ impl Route<'_> {
             }
             _ => among(&[], step.within.is_some()),
         };
-        reach.may_visit_each &= !is_conditional(step) && earlier.len() < self.plan.main;
+        reach.may_visit_each &= !is_conditional(step) && earlier.len() < self.plan.main && !self.plan.is_program();
         reach
     }
 

@@ -1,9 +1,9 @@
 #!/bin/sh
 # Boots throwaway copies of this machine under systemd, each in a network namespace, on a bridge that leads nowhere else.
-# Usage, as process 1 of new mount, network and process namespaces: machines.sh FOLDER PACKAGE NAME...
-# Each has nginx running, and a user `sam` with sudo and PACKAGE. They end when standard input does.
+# Usage, as process 1 of new mount, network and process namespaces: boot.sh FOLDER PACKAGES NAME...
+# Each has nginx running, and a user `sam` with sudo and the files of the folder PACKAGES. They end when standard input does.
 set -eu
-dir=$1 package=$2
+dir=$1 packages=$2
 shift 2
 
 # systemd takes the control groups that it is started in for its own.
@@ -20,6 +20,22 @@ finish() {
     done
 }
 trap finish EXIT
+
+# Boots a machine, and again each time that it reboots, which systemd-nspawn tells by the status 133.
+boot() {
+    status=133 boots=0
+    while [ "$status" = 133 ]; do
+        status=0 boots=$((boots + 1))
+        (
+            for group in $groups; do
+                mkdir -p "$group/$ours/$1-$boots"
+                echo 0 >"$group/$ours/$1-$boots/cgroup.procs"
+            done
+            exec systemd-nspawn --quiet --register=no --keep-unit --console=passive --link-journal=no --resolv-conf=off \
+                --network-namespace-path "/run/netns/$1" --directory "$dir/$1/root" --machine "$1" --boot
+        ) || status=$?
+    done
+}
 
 mount -t tmpfs tmpfs "$dir"
 mount -t tmpfs tmpfs /run
@@ -42,20 +58,13 @@ for name in "$@"; do
     systemctl --root "$root" enable nginx
     chroot "$root" useradd --create-home --shell /bin/bash sam
     echo 'sam ALL=(ALL) NOPASSWD: ALL' >"$root/etc/sudoers.d/sam"
-    cp "$package" "$root/home/sam"
+    cp "$packages"/*.deb "$root/home/sam"
 
     ip netns add "$name"
     ip link add "$name" up master fleet type veth peer eth0 netns "$name"
     ip -n "$name" address add "192.0.2.$number/24" dev eth0
     ip -n "$name" link set eth0 up
     ip -n "$name" link set lo up
-    (
-        for group in $groups; do
-            mkdir -p "$group/$ours/$name"
-            echo 0 >"$group/$ours/$name/cgroup.procs"
-        done
-        exec systemd-nspawn --quiet --register=no --keep-unit --console=passive --link-journal=no --resolv-conf=off \
-            --network-namespace-path "/run/netns/$name" --directory "$root" --machine "$name" --boot
-    ) &
+    boot "$name" &
 done
 cat >/dev/null
