@@ -35,7 +35,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const HEAD_START: Duration = Duration::from_millis(250);
 /// While a request is open, a quiet link is pinged this often, and one from which nothing comes for twice as long is dead.
 const KEEP_ALIVE: Duration = Duration::from_secs(5);
-/// A ping may wait behind much else on a slow link. This only closes the socket of a dead one in the end.
+/// A ping may wait behind much else on a slow link. This limit only closes the socket of a dead link in the end.
 const PING_TIMEOUT: Duration = Duration::from_secs(300);
 /// How much of one body may be on its way. Its receiver asks for more after half of that, which shows the sender that it moves.
 pub const STREAM_WINDOW: u32 = 128 * 1024;
@@ -79,7 +79,7 @@ impl Link {
         self.request(Method::GET, "/v1/ping", Bytes::new(), CONNECT_TIMEOUT).await
     }
 
-    /// It fails once nothing of the request or of its answer has moved for as long as `limit`.
+    /// A request fails once no byte of it or of its answer has moved for as long as `limit`.
     pub async fn request(&self, method: Method, path: &str, body: Bytes, limit: Duration) -> Result<Reply, LinkError> {
         let request = Request::builder().method(method).uri(format!("https://{}{path}", tls::SERVER_NAME));
         let progress = Activity::new();

@@ -70,7 +70,7 @@ impl fmt::Display for RelayedAddress<'_> {
     }
 }
 
-/// Leaves out the hosts that dial out, unless there are no others. Others' work is kept off their links.
+/// Leaves out the hosts that dial out, unless there are no others. That keeps work for the fleet off the slow links of edge hosts.
 pub fn prefer_listening(mut members: Vec<&Member>) -> Vec<&Member> {
     if !members.iter().all(|member| member.dials_out()) {
         members.retain(|member| !member.dials_out());

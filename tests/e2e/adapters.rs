@@ -130,16 +130,24 @@ fn files_are_read_and_written_only_inside_their_root() {
 }
 
 #[test]
-fn the_example_frees_a_disk_of_old_logs_only() {
+fn prune_removes_old_logs_only_and_a_jacket_sees_how_full_their_disk_is() {
     let fleet = TestFleet::of(&["a"], "logs = \"data\"");
     for (name, days) in [("old.gz", 30), ("new.gz", 2), ("old.log", 30)] {
         let file = fs::File::create(fleet.path(&format!("a/data/{name}"))).unwrap();
         file.set_modified(file.metadata().unwrap().modified().unwrap() - std::time::Duration::from_secs(days * 86_400))
             .unwrap();
     }
-    let example = in_repository("agents/examples/free-disk");
-    let run = |below: &str| fleet.wvm(&["run", example.to_str().unwrap(), "-p", "host=a", "-p", below]);
-    run("below_percent=0").code(1).says("used_percent < params.below_percent` is false");
+    let worklet = r#"
+        name = "prune"
+        [[step]]
+        id = "prune"
+        run = "std#prune"
+        needs = ["files.list:logs", "files.remove:logs"]
+        with = { path = "logs", suffix = ".gz", older_than_days = 7 }
+        jacket.ensure = "host.roots.logs.used_percent < 0.0"
+    "#;
+    fleet.write("worklet.toml", worklet);
+    fleet.wvm(&["run", "."]).code(1).says("used_percent < 0.0` is false");
     assert_eq!(
         ["old.gz", "new.gz", "old.log"].map(|name| fleet.path(&format!("a/data/{name}")).exists()),
         [false, true, true]

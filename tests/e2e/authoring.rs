@@ -44,7 +44,6 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
     for path in [
         "../demo",
         "tour",
-        "free-disk",
         "heal-web",
         "heal-web/alerts.toml",
         "heal-web/hosts/lb.toml",
@@ -59,9 +58,9 @@ fn the_examples_are_sound_and_pass_their_own_tests() {
         in_agents(&["check", example]).code(0);
         in_agents(&["check", &format!("{example}/host.toml")]).code(0);
     }
-    ["free-disk", "stuck-job", "error-rate", "follow-primary"]
-        .into_iter()
-        .for_each(|example| _ = in_agents(&["test", example]).code(0));
+    for example in ["stuck-job", "error-rate", "follow-primary"] {
+        in_agents(&["test", example]).code(0);
+    }
     for example in ["heal-web", "redis-failover", "rolling-restart", "trace-fault"] {
         if build(&in_repository("agents/examples").join(example)).is_some() {
             in_agents(&["test", example]).code(0).says("0 failed");

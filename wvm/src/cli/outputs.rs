@@ -8,7 +8,7 @@ use wvm_worklet::{CallResult, Record};
 use super::paint;
 
 /// Whether a field of an adapter's answer tells a person nothing, or would make equal answers differ.
-fn is_noise(key: &str, value: &Value) -> bool {
+pub fn is_noise(key: &str, value: &Value) -> bool {
     let usual =
         matches!((key, value), ("ok", Value::Bool(true)) | ("truncated", Value::Bool(false)) | ("elapsed_ms", _));
     usual || value.is_null() || value == "" || key == "code" && value == 0

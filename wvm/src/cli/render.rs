@@ -8,7 +8,10 @@ use wvm_types::{
 };
 use wvm_worklet::{CallResult, Citation, ControlStep, Record, Report, Residence, Status};
 
-use super::paint::{self, bold, caution, dim, verdict};
+use super::{
+    outputs::is_noise,
+    paint::{self, bold, caution, dim, verdict},
+};
 
 const LINES_SHOWN: usize = 20;
 
@@ -112,11 +115,7 @@ pub fn record(record: &Record) {
     let was_withheld = record.calls.withheld();
     // The answer of a lone adapter call has fields that say nothing here.
     let is_telling = |(key, value): &(&String, &Value)| {
-        !matches!(
-            (key.as_str(), value),
-            (_, Value::Null) | ("ok", Value::Bool(true)) | ("truncated", Value::Bool(false))
-        ) && !matches!(key.as_str(), "elapsed_ms" | "error" | "bytes" | "removed")
-            && *value != ""
+        !is_noise(key, value) && !matches!(key.as_str(), "error" | "bytes" | "removed")
     };
     let output = match &record.output {
         Value::Null => String::new(),

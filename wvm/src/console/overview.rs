@@ -8,7 +8,7 @@ use http::StatusCode;
 use serde::Serialize;
 use wvm_gauges::Directive;
 use wvm_protocol::{Directives, Host, IncidentQuery, IncidentSummary, Incidents, routes};
-use wvm_types::{Labels, Name, Time, text::join};
+use wvm_types::{Labels, Name, Time, text::some_of};
 use wvm_worklet::Status;
 
 use super::{
@@ -26,7 +26,6 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(2);
 const WAIT_FOR_ROLL_CALL: Duration = Duration::from_millis(300);
 const LISTED: usize = 8;
-const HOSTS_NAMED: usize = 4;
 
 #[derive(Serialize)]
 pub struct Overview {
@@ -107,16 +106,6 @@ impl Known {
     }
 }
 
-fn some_of<'a>(hosts: impl IntoIterator<Item = &'a Name>) -> Option<String> {
-    let hosts = Vec::from_iter(hosts);
-    let named = join(hosts.iter().take(HOSTS_NAMED), ", ");
-    match hosts.len() {
-        0 => None,
-        1..=HOSTS_NAMED => Some(named),
-        count => Some(format!("{named} and {} more", count - HOSTS_NAMED)),
-    }
-}
-
 fn host_lines(known: &Known, roll_call: Option<&RollCall>) -> Vec<HostLine> {
     let silent = roll_call.map(RollCall::unreachable).unwrap_or_default();
     let line = |host: &Host| {
@@ -136,13 +125,14 @@ fn host_lines(known: &Known, roll_call: Option<&RollCall>) -> Vec<HostLine> {
 }
 
 fn doubts(known: &Known, hosts: &[HostLine], roll_call: Option<&RollCall>) -> Vec<String> {
-    let silent = some_of(hosts.iter().filter(|host| !host.answers).map(|host| &host.name));
+    let silent = Vec::from_iter(hosts.iter().filter(|host| !host.answers).map(|host| &host.name));
     let unrecorded = match &known.incidents {
-        Some(open) => some_of(&open.all.unrecorded).map(|hosts| format!("Incidents are missing from {hosts}")),
+        Some(open) if open.all.unrecorded.is_empty() => None,
+        Some(open) => Some(format!("Incidents are missing from {}", some_of(&open.all.unrecorded))),
         None => Some("The host that the console talks to knows no incidents".into()),
     };
     let doubts = [
-        silent.map(|hosts| format!("No answer from {hosts}, so there may be more to know.")),
+        (!silent.is_empty()).then(|| format!("No answer from {}, so there may be more to know.", some_of(&silent))),
         unrecorded.map(|what| format!("{what}, since wvm 0.1 records none. Finish the upgrade.")),
         roll_call.is_none().then(|| "The hosts are being asked for their gauges and runs.".into()),
     ];
