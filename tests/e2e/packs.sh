@@ -192,12 +192,11 @@ renew) [ -e /srv/renewal-broken ] || certify 90 ;;
 'break disk/full')
     echo new | tee /srv/logs/app.log /srv/logs/app.log.1 /srv/logs/old.db >/dev/null
     touch -d '30 days ago' /srv/logs/old.db
-    systemd-run --quiet --unit holder sh -c 'exec 3>/srv/logs/held.log 4>/srv/logs/held.db && rm /srv/logs/held.* && echo rows >&4 &&
-        head -c 500K /dev/zero >&3 && touch /srv/held && exec sleep 999'
-    until [ -e /srv/held ]; do sleep 0.1; done
-    head -c 9000K /dev/zero >/srv/logs/draft
-    touch -d '30 days ago' /srv/logs/draft
-    mv /srv/logs/draft /srv/logs/app.log.9.gz
+    echo old >/srv/logs/app.log.9.gz
+    touch -d '30 days ago' /srv/logs/app.log.9.gz
+    mkdir /srv/logs/held.logs
+    systemd-run --quiet --unit holder sh -c 'exec 3>/srv/logs/held.log 4>/srv/logs/held.logs/queue.db && rm -r /srv/logs/held.* &&
+        echo rows >&4 && head -c 9500K /dev/zero >&3 && exec sleep 999'
     ;;
 'well disk/full')
     [ "$(echo /srv/logs/*)" = '/srv/logs/app.log /srv/logs/app.log.1 /srv/logs/old.db' ]
