@@ -47,6 +47,7 @@ impl Journal {
 
     /// A lookup among the records of one topic, which gives the default if the topic has none. A run asks at each turn
     /// whether it has been cancelled, edited or resolved, and nearly always has no record at all, so that is remembered.
+    /// The answer allows for every commit up to the present generation, and may lack one that has yet to be announced.
     pub fn read_topic<T: Default>(&self, topic: &str, read: impl FnOnce(Reader<'_>) -> Result<T>) -> Result<T> {
         let known = self.has_records.lock().get(topic).copied();
         let has_records = match known {

@@ -41,15 +41,17 @@ impl Notifier {
         &self.stripes[BuildHasherDefault::<DefaultHasher>::new().hash_one(topic) as usize % STRIPES]
     }
 
+    /// Only the journal's one writer calls this. The generation grows last, so whoever reads it also sees its stripes.
     pub fn on_commit(&self, changes: &Changes) {
         if changes.topics.is_empty() && !changes.wakes_all {
             return;
         }
-        let generation = self.generation.fetch_add(1, Ordering::SeqCst) + 1;
+        let generation = self.generation() + 1;
         let all = self.stripes.iter().filter(|_| changes.wakes_all);
         for stripe in changes.topics.iter().map(|topic| self.stripe(topic)).chain(all) {
             stripe.send_replace(generation);
         }
+        self.generation.store(generation, Ordering::SeqCst);
     }
 
     pub fn may_have_changed(&self, topic: &str, generation: u64) -> bool {

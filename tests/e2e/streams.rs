@@ -113,13 +113,12 @@ rule = [{ id = "r", from = "total", when = "event.data >= 10", dispatch = "note"
 #[test]
 fn a_healthy_window_is_saved_only_with_another_commit_or_at_a_stop() {
     let fleet = TestFleet::of(&["a"], "");
-    fleet.apply(
-        r#"name = "g"
+    let gauge = r#"name = "g"
 on = "*"
 probe = [{ id = "p", call = "host.facts", every = "100ms" }]
 stream = [{ id = "w", from = "p", window = "1d", aggregate = { n = "count()" } }]
-rule = [{ id = "r", from = "w", when = "event.data.n < 1.0", emit = "quiet" }]"#,
-    );
+rule = [{ id = "r", from = "w", when = "event.data.n < 1.0", emit = "quiet" }]"#;
+    fleet.apply(gauge);
     let taken = || fleet.node("a", "window").unwrap()["taken"].as_u64().unwrap();
     let await_more = || {
         let before = taken();
@@ -135,6 +134,13 @@ rule = [{ id = "r", from = "w", when = "event.data.n < 1.0", emit = "quiet" }]"#
     fleet.emit("a", "anything", &json!({}));
     assert!(saved() >= seen);
 
+    // The samples that wait go with their gauge.
+    await_more();
+    fleet.wvm(&["gauges", "remove", "g"]).code(0);
+    fleet.emit("a", "anything", &json!({}));
+    assert_eq!(saved(), 0);
+
+    fleet.apply(gauge);
     let seen = await_more();
     assert!(saved() < seen);
     signal(fleet.host("a").pid, Signal::TERM);

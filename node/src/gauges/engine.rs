@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc};
 use anyhow::Result;
 use tokio::sync::{mpsc, watch};
 use tracing::{error, warn};
-use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Signal, Source, Tap, Task};
+use wvm_gauges::{Audience, Graph, Host as _, Nature, Placed, Row, Signal, Source, Tap, Task};
 use wvm_types::{ClockStep, Event, Name, Span, Time};
 
 use super::{EngineParts, Work, hub_copies::PartsToCopy, pending::Pending, probe::RunningProbe};
@@ -187,8 +187,10 @@ impl Engine {
 
     /// Rebuilds the graph without following the clock first, so that the next reading also moves the rows read back here.
     fn rebuild_as_stored(&mut self) {
-        // A node that goes may have changes that were promised a commit.
-        self.host.rows.extend(self.graph.changes());
+        // A node that goes may have changes that were promised a commit. A part that its gauge has dropped must stay deleted.
+        let parts = BTreeMap::from_iter(self.placed.iter().map(|it| (&it.gauge.name, it.gauge.parts())));
+        let is_deployed = |row: &Row| parts.get(&row.gauge).is_some_and(|parts| parts.contains(&row.part));
+        self.host.rows.extend(self.graph.changes().into_iter().filter(is_deployed));
         let (known, taps): (_, Vec<Tap>) =
             (self.graph.problems.clone(), self.taps.values().map(|(tap, _)| tap.clone()).collect());
         self.host.clock = self.host.parts.env.clock().read();

@@ -147,7 +147,11 @@ impl HeldRun {
                 Err(why) => return Exit::ReadFailed(why),
             };
             let generation = manager.journal.generation();
-            let world = manager.certified_world().await;
+            let mut world = manager.certified_world().await;
+            // No record up to `seen` will wake the run once it is parked, so this turn must miss none of them.
+            if seen.is_some() {
+                world.read_afresh();
+            }
             let was_joining = matches!(self.custody.phase(), Phase::Joining { .. });
             self.follow_clock(&world);
             let Turn { commit, confirm, next } = self.custody.handle(input, &world);

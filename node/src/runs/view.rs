@@ -24,12 +24,20 @@ pub struct View<'a> {
     facts: OnceLock<Value>,
     /// Why the first read of the journal that failed did so.
     read_error: OnceLock<String>,
+    /// Whether a topic that is remembered to be empty is read all the same.
+    reads_afresh: bool,
 }
 
 impl<'a> View<'a> {
     fn new(manager: &'a RunManager, Reading { now, steps }: Reading) -> Self {
         let settings = manager.settings.get();
-        Self { manager, settings, now, clock_steps: steps, facts: OnceLock::new(), read_error: OnceLock::new() }
+        let (facts, read_error) = (OnceLock::new(), OnceLock::new());
+        Self { manager, settings, now, clock_steps: steps, facts, read_error, reads_afresh: false }
+    }
+
+    /// Makes this view see a record that is committed and has yet to be announced.
+    pub(super) fn read_afresh(&mut self) {
+        self.reads_afresh = true;
     }
 
     pub fn clock_steps(&self) -> ClockStep {
@@ -47,7 +55,10 @@ impl<'a> View<'a> {
     }
 
     fn read_topic<T: Default>(&self, topic: &str, read: impl FnOnce(Reader<'_>) -> Result<T>) -> T {
-        self.noting_failure(self.manager.journal.read_topic(topic, read))
+        match self.reads_afresh {
+            true => self.read(read),
+            false => self.noting_failure(self.manager.journal.read_topic(topic, read)),
+        }
     }
 
     fn noting_failure<T: Default>(&self, read: Result<T>) -> T {
