@@ -5,7 +5,7 @@ mod dial_out;
 
 use std::{
     cmp::Reverse,
-    collections::BinaryHeap,
+    collections::{BTreeMap, BinaryHeap},
     num::{NonZeroU32, NonZeroUsize},
     sync::Arc,
     time::Duration,
@@ -16,7 +16,7 @@ use bytes::Bytes;
 use foca::{AccumulatingRuntime, Config, Foca, NoCustomBroadcast, OwnedNotification as Notice, State, Timer};
 use rand::{SeedableRng as _, rngs::StdRng, seq::IndexedRandom as _};
 use tracing::{debug, info};
-use wvm_types::{Signed, Signer, Span, Time, Trust, TrustError, limits};
+use wvm_types::{Name, Signed, Signer, Span, Time, Trust, TrustError, limits};
 
 use crate::{
     Member, Membership,
@@ -73,6 +73,7 @@ pub struct Swim {
     rng: StdRng,
     now: Moment,
     timers: BinaryHeap<Reverse<(Time, Timer<Id>)>>,
+    suspected_since: BTreeMap<Name, Time>,
     /// When tables are next swapped, and how long the pause after that is.
     seek_at: Time,
     seek_pause: Duration,
@@ -106,6 +107,7 @@ impl Swim {
             foca: Foca::new(me.id(), config(1), StdRng::from_rng(&mut rng), CheckedCodec(trust.clone())),
             runtime: AccumulatingRuntime::new(),
             timers: BinaryHeap::new(),
+            suspected_since: BTreeMap::new(),
             seek_at: now.steady,
             seek_pause: SEEK_ALONE,
             last_contact: now.steady,
@@ -153,10 +155,21 @@ impl Swim {
             self.seek_pause = self.seek_pause.mul_f32(1.3).min(SEEK_JOINED);
         } else if let Some(Reverse((_, timer))) = self.timers.pop() {
             report(self.foca.handle_timer(timer, &mut self.runtime));
-            let suspects = self.foca.iter_members().filter(|member| member.state() == State::Suspect);
-            self.table.set_suspects(suspects.map(|member| member.id().name.clone()).collect());
+            self.show_suspects();
         }
         self.flush();
+    }
+
+    /// SWIM suspects a live member for ever if that member never heard of the suspicion, and the timer that was to declare it
+    /// down is another host's or was cancelled. So a suspicion that has long outlasted such a timer is not shown.
+    fn show_suspects(&mut self) {
+        let now = self.now.steady;
+        let suspects = self.foca.iter_members().filter(|member| member.state() == State::Suspect);
+        let since = |name: &Name| (name.clone(), self.suspected_since.get(name).copied().unwrap_or(now));
+        self.suspected_since = suspects.map(|member| since(&member.id().name)).collect();
+        let longest = Span::of(2 * config(self.foca.num_members() + 1).suspect_to_down_after);
+        let recent = self.suspected_since.iter().filter(|(_, since)| now < **since + longest);
+        self.table.set_suspects(recent.map(|(name, _)| name.clone()).collect());
     }
 
     pub fn handle(&mut self, input: SwimInput, now: Moment) {

@@ -156,7 +156,7 @@ impl Sim {
         Ok(None)
     }
 
-    /// Every host has each other's latest record, and believes it to be up if and only if it is.
+    /// Every host has each other's latest record, and believes it to be up if and only if it is, and has no doubt of that.
     pub fn find_disagreement(&self) -> Option<Breach> {
         let lost = self.ledger.lock().lost.clone();
         let nodes = Vec::from_iter((0..self.cast.hosts.len()).map(|host| self.fleet.node(self.name(host))));
@@ -166,6 +166,9 @@ impl Sim {
             let Some(node) = node else { return Some((Check::MembersAgree, format!("h{host} has not come back"))) };
             for (other, record) in records.iter().enumerate() {
                 let believed = node.members().table().get(self.name(other));
+                if node.members().table().is_suspect(self.name(other)) {
+                    return Some((Check::MembersAgree, format!("h{host} still suspects h{other}")));
+                }
                 let (is_right, truth) = match record {
                     Some(record) => {
                         (believed.is_some_and(|it| it.alive && it.record == *record), "up, by its latest record")
