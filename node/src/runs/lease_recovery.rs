@@ -1,7 +1,8 @@
 //! A keeper that has been rebuilt or restored has forgotten whom it gave its locks to. A host cannot always tell that from
 //! being new, so each incarnation asks every member once, before its first grant, which runs have a lock that it keeps.
 //!
-//! It does not wait for a member that is down, and asks that one when it is back.
+//! It does not wait for a member that is down, and asks that one when it is back. Nor does it wait for one that cannot be reached,
+//! unless that is another keeper of the lock, which may be the only other host that knows of a grant.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -75,17 +76,20 @@ impl RunManager {
         }
     }
 
-    /// Ends once every member that is up has been heard from, or says why no lock can be granted yet.
-    pub(super) async fn recover_leases(self: &Arc<Self>, lock: &Name) -> Result<(), String> {
+    /// Ends once every member that is up has been heard from, or says why no lock can be granted yet. `keepers` are those
+    /// of a lock that has several.
+    pub(super) async fn recover_leases(self: &Arc<Self>, lock: &Name, keepers: &[Name]) -> Result<(), String> {
         if self.is_in_fixed_fleet() {
             return Ok(());
         }
         // A caller may give up, and what has been found must still be committed.
-        let recovery = self.env.run_apart("recovering leases", self.clone().hear_members(lock.clone()));
+        let recovery =
+            self.env.run_apart("recovering leases", self.clone().hear_members(lock.clone(), keepers.to_vec()));
         recovery.await.and_then(|heard| heard).map_err(|why| format!("{why:#}"))
     }
 
-    async fn hear_members(self: Arc<Self>, lock: Name) -> Result<()> {
+    async fn hear_members(self: Arc<Self>, lock: Name, keepers: Vec<Name>) -> Result<()> {
+        self.members.await_the_fleet().await;
         let topic = format!("heard-by-keeper/{}", self.members.incarnation());
         let mut heard = self.heard.lock().await;
         let heard = match &mut *heard {
@@ -118,6 +122,10 @@ impl RunManager {
                 Ok(Some(theirs)) => {
                     runs.extend(theirs);
                     answered.push(host);
+                }
+                Ok(None) if keepers.contains(&host) => {
+                    problem =
+                        Some(format!("{host} also keeps the lock, and can neither be reached nor is known to be down"));
                 }
                 Ok(None) => {}
                 Err(why) => problem = Some(format!("{host} has yet to say which runs have the lock: {why}")),
