@@ -18,7 +18,7 @@ use wvm_protocol::{ByHost, Gauges, HostGraph, routes};
 use wvm_types::{Digest, Event, Identity, Name, Problems, RunId, Span, Time};
 use wvm_worklet::Cause;
 
-use crate::rig::{WVM, bytes_written, cpu_time, memory};
+use crate::rig::{QUIET, WVM, bytes_written, cpu_time, memory};
 
 const EVENTS: usize = 2_000_000;
 const LINES: u64 = 1_000_000;
@@ -220,6 +220,8 @@ pub async fn bytes_per_sample(fleet: &Fleet, operator: &Operator) -> Result<u64>
     let file = fleet.dir.join("windows.toml");
     fs::write(&file, format!("name = 'windows'\non = '*'\n{}", String::from_iter((0..PROBES).map(part))))?;
     apply_and_await_a_sample(&file, operator).await?;
+    // The host writes the code that it has compiled for the gauge once, which is no cost of a sample.
+    tokio::time::sleep(QUIET).await;
     let before = bytes_written(&fleet.hosts)?;
     tokio::time::sleep(Duration::from_secs(WATCHED_SECONDS)).await;
     Ok((bytes_written(&fleet.hosts)? - before) / (PROBES * WATCHED_SECONDS / 10))
