@@ -24,14 +24,14 @@ const SUDOERS_DIR: &str = "/etc/sudoers.d";
 pub struct Daemon<'a> {
     pub config: &'a Path,
     pub user: &'a str,
-    /// What it is to the packs, unless it is a host that their gauges watch.
+    /// The part that this host plays in a repair, such as `balancer`. A host that the pack's gauge watches has none.
     pub part: Option<&'a str>,
 }
 
 /// A file as it is to be.
 pub struct Change {
     pub path: PathBuf,
-    /// Nothing if it is to be removed.
+    /// The file's content, or `None` if the file is to be removed.
     pub text: Option<String>,
     pub is_secret: bool,
 }

@@ -55,11 +55,11 @@ struct PackFile {
 pub struct Pack {
     pub name: String,
     pub description: String,
-    /// Those of a fleet's folder, and those that each host gives for itself.
+    /// The settings that are kept in a fleet's folder. Each host gives `host_settings` for itself.
     pub settings: Settings,
     pub host_settings: Settings,
     signs: Signs,
-    /// By their paths in its folder. Its [`SETTINGS_FILE`] is not among them.
+    /// The pack's files, by their paths in its folder. The [`SETTINGS_FILE`] is not among them.
     files: BTreeMap<PathBuf, Vec<u8>>,
 }
 
@@ -183,7 +183,7 @@ impl Pack {
         String::from_utf8_lossy(&self.files[Path::new(PAGE_FILE)]).into_owned()
     }
 
-    /// The parts that other hosts than the gauge's play in it.
+    /// The parts, such as `balancer`, that hosts which the gauge does not watch play in the repair.
     pub fn parts(&self) -> impl Iterator<Item = &str> {
         self.files.keys().filter_map(|path| part_of(path))
     }
