@@ -37,6 +37,8 @@ const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 /// For how long after its start a host that knows no other member puts launches off.
 const FINDING_THE_FLEET: Duration = Duration::from_secs(2);
+/// After this long, a host that this one has no record of is taken not to be a member.
+const MEETING_THE_FLEET: Duration = Duration::from_secs(30);
 
 /// Gossip has something to do every second or so. A silence of this length means that the whole daemon was not running.
 const STALL: Duration = Duration::from_secs(4);
@@ -130,6 +132,11 @@ impl Members {
         let mut changes = self.table.changes();
         let finding = async { while self.is_seeking_the_fleet() && changes.changed().await.is_ok() {} };
         let _ = tokio::time::timeout_at(self.opened + FINDING_THE_FLEET, finding).await;
+    }
+
+    /// Whether `host` may be a member that this host, which has just started, has yet to hear of.
+    pub(crate) fn is_yet_to_meet(&self, host: &Name) -> bool {
+        self.table.get(host).is_none() && self.opened.elapsed() < MEETING_THE_FLEET
     }
 
     /// The first `count` of the hosts that are up, in an order that follows from `seed`. Hosts that agree on who is up agree

@@ -273,7 +273,7 @@ impl HeldRun {
         let locks = &self.manager.locks;
         let mut give_up = pin!(self.manager.journal.wait(&wait, generation));
         if let Some(lapses) = lease {
-            while let Err(why) = Box::pin(self.manager.recover_leases(&lock.name, &[])).await {
+            while let Err(why) = Box::pin(self.manager.recover_leases(self.run())).await {
                 warn!(run = %self.run().id, "it cannot be given the lock `{}` yet: {why}", lock.name);
                 if timeout(PAUSE_AFTER_FAULT, &mut give_up).await.is_ok() {
                     return false;

@@ -75,7 +75,7 @@ impl RunManager {
         let lock = lock
             .ok_or_else(|| Reason::Unauthorized.because(format!("{caller} has no run that may ask for that slot")))?;
         self.check_epoch(&run).await?;
-        self.recover_leases(&lock.name, &lock.keepers).await.map_err(NotTaken::Busy)?;
+        self.recover_leases(&run).await.map_err(NotTaken::Busy)?;
 
         let _one_at_a_time = self.granting.lock().await;
         let granted = self.granted(&lock.name)?;

@@ -1,12 +1,13 @@
 //! A keeper that has been rebuilt or restored has forgotten whom it gave its locks to. A host cannot always tell that from
 //! being new, so each incarnation asks every member once, before its first grant, which runs have a lock that it keeps.
 //!
+//! It starts by meeting the lock's other keepers, since a host with no seeds cannot otherwise tell that it has a fleet.
 //! It does not wait for a member that is down, and asks that one when it is back. Nor does it wait for one that cannot be reached,
 //! unless that is another keeper of the lock, which may be the only other host that knows of a grant.
 
 use std::{collections::BTreeSet, sync::Arc};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow, bail};
 use futures_util::{StreamExt as _, stream};
 use http::StatusCode;
 use tracing::warn;
@@ -76,15 +77,12 @@ impl RunManager {
         }
     }
 
-    /// Ends once every member that is up has been heard from, or says why no lock can be granted yet. `keepers` are those
-    /// of a lock that has several.
-    pub(super) async fn recover_leases(self: &Arc<Self>, lock: &Name, keepers: &[Name]) -> Result<(), String> {
-        if self.is_in_fixed_fleet() {
-            return Ok(());
-        }
+    /// Ends once every member that is up has been heard from, or says why the run's lock cannot be granted yet.
+    pub(super) async fn recover_leases(self: &Arc<Self>, run: &Run) -> Result<(), String> {
+        let Some(lock) = run.plan.lock.as_ref().filter(|_| !self.is_in_fixed_fleet()) else { return Ok(()) };
+        let hearing = self.clone().hear_members(lock.name.clone(), lock.keepers.to_vec());
         // A caller may give up, and what has been found must still be committed.
-        let recovery =
-            self.env.run_apart("recovering leases", self.clone().hear_members(lock.clone(), keepers.to_vec()));
+        let recovery = self.env.run_apart("recovering leases", hearing);
         recovery.await.and_then(|heard| heard).map_err(|why| format!("{why:#}"))
     }
 
@@ -99,6 +97,11 @@ impl RunManager {
                 unread.insert(records.iter().filter_map(|(host, _)| host.parse().ok()).collect())
             }
         };
+        if heard.is_empty()
+            && let Some(host) = keepers.iter().find(|host| self.members.is_yet_to_meet(host))
+        {
+            bail!("{host} also keeps the lock, and this keeper has just started and has yet to meet it");
+        }
         let members = self.members.table().all().into_iter().filter(|member| member.alive);
         let unheard: Vec<Name> =
             members.map(|it| it.identity.name.clone()).filter(|host| !heard.contains(host)).collect();
@@ -143,7 +146,7 @@ impl RunManager {
                 .await?;
         }
         heard.extend(answered);
-        problem.map_or(Ok(()), |why| Err(anyhow::anyhow!(why)))
+        problem.map_or(Ok(()), |why| Err(anyhow!(why)))
     }
 
     /// Makes this keeper's leases agree with the latest that the fleet knows of a run.

@@ -6,7 +6,7 @@ use wvm_protocol::{RunQuery, routes};
 use wvm_types::{Digest, RunId};
 use wvm_worklet::{Charter, Mandate, Plan, Status};
 
-use crate::rig::{GUESTS, Rig, START, name, until, with_fleet};
+use crate::rig::{GUESTS, Rig, name, until, with_fleet};
 
 /// Launches on `a` a run that waits on `b` for an hour before its junction.
 pub async fn launch(rig: &Rig) -> RunId {
@@ -16,18 +16,21 @@ pub async fn launch(rig: &Rig) -> RunId {
 
 /// Launches these steps on `a`. The run's id follows from `seed`.
 pub async fn launch_steps(rig: &Rig, seed: &str, steps: Vec<Value>) -> RunId {
-    let manifest = serde_json::from_value(json!({"name": "w", "expires": "1d", "step": steps})).unwrap();
-    let plan = Plan::new(manifest).unwrap();
+    launch_manifest(rig, seed, "a", json!({"name": "w", "expires": "1d", "step": steps})).await
+}
+
+pub async fn launch_manifest(rig: &Rig, seed: &str, origin: &str, manifest: Value) -> RunId {
+    let plan = Plan::new(serde_json::from_value(manifest).unwrap()).unwrap();
     let id = Digest::of(seed.as_bytes()).into();
     let charter = Charter {
         modules: plan.modules().into_iter().map(|key| (key, *STD_DIGEST)).collect(),
         manifest: plan.manifest,
         params: Default::default(),
-        issued: START,
-        mandate: Mandate::Once { id, origin: name("a"), dry_run: false },
+        issued: rig.fleet.now(),
+        mandate: Mandate::Once { id, origin: name(origin), dry_run: false },
         rerun: None,
     };
-    rig.call("a", routes::LAUNCH.query(&RunQuery::default()).json(&rig.operator.sign(&charter))).await;
+    rig.call(origin, routes::LAUNCH.query(&RunQuery::default()).json(&rig.operator.sign(&charter))).await;
     id
 }
 

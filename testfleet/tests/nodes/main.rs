@@ -4,6 +4,7 @@
 
 mod costs;
 mod handover;
+mod keepers;
 mod replication;
 mod resolving;
 mod rig;

@@ -3,7 +3,10 @@
 use std::{
     cell::Cell,
     collections::{BTreeMap, BTreeSet},
-    sync::{Arc, Weak},
+    sync::{
+        Arc, Weak,
+        atomic::{AtomicBool, Ordering},
+    },
     time::Duration,
 };
 
@@ -12,7 +15,7 @@ use parking_lot::Mutex;
 use serde_json::json;
 use tempfile::TempDir;
 use wvm_adapters::{AdaptersSpec, HostState};
-use wvm_fleet::Enrolment;
+use wvm_fleet::{Enrolment, GOSSIP_PATH, MEMBER_RECORDS_PATH};
 use wvm_node::{Guest, Guests, Node, Telemetry};
 use wvm_protocol::{Answer, Request};
 use wvm_sandbox::{Ending, Host, Input, Logs};
@@ -36,6 +39,8 @@ pub struct Rig {
     pub released: Mutex<BTreeSet<Name>>,
     /// The hosts whose commits fail.
     pub sick: Mutex<BTreeSet<Name>>,
+    /// Whether all gossip is refused, while other requests get through.
+    pub refuses_gossip: AtomicBool,
     /// Each host has its journal in here.
     pub dir: TempDir,
 }
@@ -53,7 +58,7 @@ pub fn with_fleet(hosts: &[&str], test: impl AsyncFnOnce(&Rig)) {
                 fleet.add_host(signer, Default::default(), true);
             }
             let operator = identities.enrol(&Enrolment::operator(name("operator"), [])).unwrap();
-            let (cuts, released, sick) = Default::default();
+            let (cuts, released, sick, refuses_gossip) = Default::default();
             Rig {
                 fleet: Arc::new(fleet),
                 operator,
@@ -61,6 +66,7 @@ pub fn with_fleet(hosts: &[&str], test: impl AsyncFnOnce(&Rig)) {
                 cuts,
                 released,
                 sick,
+                refuses_gossip,
                 dir: tempfile::tempdir().unwrap(),
             }
         });
@@ -187,6 +193,8 @@ impl Scenario for Rig {
     }
 
     fn lacks_route(&self, host: &Name, path: &str) -> bool {
-        self.released.lock().contains(host) && path.starts_with("/peer/v1/map")
+        let is_gossip = path.starts_with(GOSSIP_PATH) || path.starts_with(MEMBER_RECORDS_PATH);
+        is_gossip && self.refuses_gossip.load(Ordering::Relaxed)
+            || self.released.lock().contains(host) && path.starts_with("/peer/v1/map")
     }
 }
