@@ -73,3 +73,25 @@ impl Notifier {
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// A reader that has seen a generation relies on `may_have_changed` for every commit up to it.
+    #[test]
+    fn a_generation_is_never_seen_before_its_topics() {
+        const COMMITS: u64 = 20_000;
+        let notifier = Notifier::default();
+        let changes = Changes { topics: vec!["topic".into()], ..Changes::default() };
+        let first = notifier.generation();
+        std::thread::scope(|scope| {
+            let writer = scope.spawn(|| (0..COMMITS).for_each(|_| notifier.on_commit(&changes)));
+            while !writer.is_finished() {
+                let generation = notifier.generation();
+                assert!(generation == first || notifier.may_have_changed("topic", generation - 1));
+            }
+        });
+        assert_eq!(notifier.generation(), first + COMMITS);
+    }
+}
