@@ -99,6 +99,13 @@ pub struct Caller<'a> {
     pub patience: Option<Duration>,
 }
 
+impl Caller<'_> {
+    /// Whether this is the `call` of a probe, whose answer goes through no junction. Only such a call has a patience.
+    fn is_a_probe(&self) -> bool {
+        self.patience.is_some()
+    }
+}
+
 impl AdaptersSpec {
     /// Notes each mistake, and makes paths relative to `base`, the folder of the host's file.
     pub fn check(&mut self, base: &Path, secrets: Secrets, problems: &mut Problems) {

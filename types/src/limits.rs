@@ -100,6 +100,8 @@ pub const EVENTS_EMITTED: usize = 100;
 pub const FILE_READ_BYTES: usize = 512 * KIB;
 pub const DIRECTORY_ENTRIES: usize = 5000;
 pub const LINES: usize = 1000;
+/// The lines that a probe's own call takes at once. They share one commit, which writes each window that they have changed.
+pub const PROBE_LINES: usize = 5000;
 /// A line or a record of a log. The rest of an event is room for its attributes.
 pub const LINE_BYTES: usize = EVENT_BYTES - KIB;
 pub const SECRET_BYTES: usize = 8 * KIB;

@@ -6,6 +6,7 @@ use std::{collections::BTreeSet, fs, os::unix::fs::symlink};
 use rustix::process::Signal;
 use serde_json::{Value, json};
 use wvm::local::free_port;
+use wvm_types::limits;
 
 use crate::{harness::*, servers::Nginx};
 
@@ -167,6 +168,17 @@ fn a_log_that_grows_faster_than_it_is_read_shows_its_lag() {
     watched.fleet.wvm(&["gauges"]).says("behind its logs");
     watched.fleet.wvm(&["doctor"]).code(1).says("probe p on a lags");
     watched.has_metric("wvm_probe_lag_bytes{gauge=\"g\",probe=\"p\"} 6");
+}
+
+#[test]
+fn a_probe_takes_a_backlog_in_larger_samples_than_a_junction_can() {
+    let fleet = TestFleet::of(&["a"], "");
+    fleet.write("a/data/app.log", "");
+    fleet.apply(&format!("name = 'g'\non = 'a'\n[[probe]]\nid = 'p'\nactive = false\n{APP_LOG}"));
+    let sample = || fleet.sample("g/p")["events"].as_array().unwrap().len();
+    assert_eq!(sample(), 0);
+    fleet.append("a/data/app.log", &"line\n".repeat(limits::PROBE_LINES + 7));
+    assert_eq!([sample(), sample()], [limits::PROBE_LINES, 7]);
 }
 
 #[test]

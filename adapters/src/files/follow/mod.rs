@@ -70,6 +70,7 @@ struct Request<'a> {
     path: &'a Path,
     pattern: Option<&'a FilePattern>,
     record_start: Option<&'a Regex>,
+    most_lines: usize,
     now: Time,
     cursor_key: Digest,
     open_logs: &'a OpenLogs,
@@ -80,6 +81,7 @@ pub fn follow(call: &Call<'_>, follow: Follow) -> Result<Work<Lines>, Fault> {
     let pattern = follow.pattern.as_deref().map(FilePattern::parse).transpose().map_err(|why| wrong("pattern", why))?;
     let record_start = follow.record_start.map(|source| RegexBuilder::new(&source).size_limit(limits::MIB).build());
     let record_start = record_start.transpose().map_err(|why| wrong("record_start", why.to_string()))?;
+    let most_lines = if call.caller.is_a_probe() { limits::PROBE_LINES } else { limits::LINES };
     let now = call.caller.daemon.now();
     let cursor_key = call.adapters.state.cursor_key;
     let open_logs = call.adapters.state.open_logs.clone();
@@ -89,6 +91,7 @@ pub fn follow(call: &Call<'_>, follow: Follow) -> Result<Work<Lines>, Fault> {
             path,
             pattern: pattern.as_ref(),
             record_start: record_start.as_ref(),
+            most_lines,
             now,
             cursor_key,
             open_logs: &open_logs,

@@ -81,7 +81,7 @@ impl<'a, 'r> Reader<'a, 'r> {
     }
 
     fn is_full(&self) -> bool {
-        self.answer.lines.len() >= limits::LINES
+        self.answer.lines.len() >= self.request.most_lines
             || self.answer_bytes + limits::LINE_BYTES > limits::FILE_READ_BYTES
             || self.scanned_bytes >= SCANNED_BYTES
     }

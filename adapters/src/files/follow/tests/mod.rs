@@ -93,6 +93,7 @@ impl Logs {
             path: &self.path,
             pattern: self.pattern.as_ref(),
             record_start: self.record_start.as_ref(),
+            most_lines: limits::LINES,
             now: Time::from_millis(UNIX_EPOCH.elapsed().unwrap().as_millis() as i64) + self.later,
             cursor_key: Digest::of(b"key"),
             open_logs: &self.open_logs,
