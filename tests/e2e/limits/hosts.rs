@@ -3,6 +3,7 @@
 use std::{io::Write as _, net::TcpStream};
 
 use futures_util::stream::FuturesUnordered;
+use wvm::operator::Trouble;
 use wvm_author::{Own, Worklet};
 use wvm_gauges::Directive;
 use wvm_types::{Object, to_json};
@@ -18,13 +19,18 @@ fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<(
     let mut body = to_json(&clients[0].0.signer().sign(&charter));
     body.resize(bytes.max(body.len()), b' ');
     let (body, path) = (bytes::Bytes::from(body), if count > limit { "/v1/runs?wait=2m" } else { "/v1/runs?wait=2s" });
-    // On a busy machine an unoptimised daemon may fall silent for so long that its link is given up. That is no refusal.
+    // On a busy machine an unoptimised daemon may fall silent for so long that its link is given up, before or after
+    // a request has been sent on it. That is no refusal.
     let request = async |it: usize| {
         let ask = || clients[it % clients.len()].0.exchange(http::Method::POST, path, body.clone());
-        match ask().await {
-            Err(wvm::operator::Trouble::Unknown(_)) => ask().await,
-            answer => answer,
+        for _ in 0..2 {
+            match ask().await {
+                Err(Trouble::Unknown(_)) => {}
+                Err(Trouble::Unreachable(why)) if !why.contains("limit of") => {}
+                answer => return answer,
+            }
         }
+        ask().await
     };
     let mut answers = FuturesUnordered::from_iter((0..count).map(request));
     let refused: Vec<_> = trial.runtime.block_on((&mut answers).take(count.saturating_sub(limit)).collect());
