@@ -100,7 +100,7 @@ pub struct Caller<'a> {
 }
 
 impl Caller<'_> {
-    /// Whether this is the `call` of a probe, whose answer goes through no junction. Only such a call has a patience.
+    /// Whether this is the `call` of a probe, whose answer goes through no junction. Only such a call sets `patience`.
     fn is_a_probe(&self) -> bool {
         self.patience.is_some()
     }

@@ -37,7 +37,7 @@ const SWAP_TIMEOUT: Duration = Duration::from_secs(20);
 const SAVE_PAUSE: Duration = Duration::from_millis(250);
 /// For how long after its start a host that knows no other member puts launches off.
 const FINDING_THE_FLEET: Duration = Duration::from_secs(2);
-/// After this long, a host that this one has no record of is taken not to be a member.
+/// For how long after its start a host allows that a name which it has no record of may be a member's.
 const MEETING_THE_FLEET: Duration = Duration::from_secs(30);
 
 /// Gossip has something to do every second or so. A silence of this length means that the whole daemon was not running.

@@ -1,9 +1,9 @@
 //! A keeper that has been rebuilt or restored has forgotten whom it gave its locks to. A host cannot always tell that from
 //! being new, so each incarnation asks every member once, before its first grant, which runs have a lock that it keeps.
 //!
-//! It starts by meeting the lock's other keepers, since a host with no seeds cannot otherwise tell that it has a fleet.
-//! It does not wait for a member that is down, and asks that one when it is back. Nor does it wait for one that cannot be reached,
-//! unless that is another keeper of the lock, which may be the only other host that knows of a grant.
+//! The keeper first waits to meet the lock's other keepers, since a host with no seeds cannot otherwise tell that it has a fleet.
+//! It skips a member that is down or cannot be reached, and asks that member later. But it waits for another keeper that
+//! cannot be reached and is not known to be down, since no other host may know of that keeper's grants.
 
 use std::{collections::BTreeSet, sync::Arc};
 

@@ -1,4 +1,4 @@
-//! A keeper of a lock that has been rebuilt must learn who has the lock before it grants it again.
+//! A rebuilt keeper must learn which run holds its lock before it grants the lock again.
 
 use std::{sync::atomic::Ordering, time::Duration};
 
@@ -11,7 +11,7 @@ use crate::{
     rig::{Rig, name, until, with_fleet},
 };
 
-/// The first is the seed of the others, and has none itself.
+/// The other hosts join through the first host, which has no seeds of its own.
 const HOSTS: [&str; 4] = ["seed", "b", "c", "d"];
 
 /// Launches a run that takes the lock and then waits on its origin for `delay`.
@@ -25,17 +25,17 @@ fn has_lock(rig: &Rig, host: &str, id: RunId) -> bool {
     rig.node(host).runs().known(id).unwrap().unwrap().report(false).step.as_deref() == Some("s")
 }
 
-/// Leaves the lock with a run on `holder` for five minutes. The keeper `absent` knows nothing of that run.
-async fn hold_the_lock(rig: &Rig, holder: &str, keepers: &Value, absent: &str) -> RunId {
-    // A keeper asks the fleet for the holders only before its first grant, which this is.
-    let first = launch(rig, "first", holder, keepers, "1s").await;
-    until(|| status(rig, holder, first) == Status::Succeeded).await;
+/// Leaves the lock with a run on `c` for five minutes. The host `d` is down during the grant, and so knows nothing of that run.
+async fn hold_the_lock(rig: &Rig, keepers: &Value) -> RunId {
+    // A keeper asks the fleet for the holders only before its first grant, so this run uses that question up.
+    let first = launch(rig, "first", "c", keepers, "1s").await;
+    until(|| status(rig, "c", first) == Status::Succeeded).await;
     tokio::time::sleep(Duration::from_secs(5)).await;
 
-    rig.crash(absent);
-    let holding = launch(rig, "holding", holder, keepers, "5m").await;
-    until(|| has_lock(rig, holder, holding)).await;
-    rig.start(absent).await;
+    rig.crash("d");
+    let holding = launch(rig, "holding", "c", keepers, "5m").await;
+    until(|| has_lock(rig, "c", holding)).await;
+    rig.start("d").await;
     tokio::time::sleep(Duration::from_secs(10)).await;
     holding
 }
@@ -56,7 +56,7 @@ async fn assert_waits_its_turn(rig: &Rig, holding: RunId, waiting: RunId) {
 
 fn ask_before_it_has_met_the_fleet(rebuilt: &str, keepers: &Value) {
     with_fleet(&HOSTS, async |rig| {
-        let holding = hold_the_lock(rig, "c", keepers, "d").await;
+        let holding = hold_the_lock(rig, keepers).await;
         rig.refuses_gossip.store(true, Ordering::Relaxed);
         rebuild(rig, rebuilt).await;
         let waiting = launch(rig, "waiting", "d", keepers, "1s").await;
@@ -86,7 +86,7 @@ fn a_rebuilt_sole_keeper_without_seeds_waits_to_be_found() {
 fn a_rebuilt_keeper_waits_for_another_keeper_that_is_restarting() {
     with_fleet(&HOSTS, async |rig| {
         let keepers = json!(["b", "c", "d"]);
-        let holding = hold_the_lock(rig, "c", &keepers, "d").await;
+        let holding = hold_the_lock(rig, &keepers).await;
         rebuild(rig, "b").await;
         until(|| rig.node("b").peers().live_others().len() == 3).await;
         rig.crash("c");

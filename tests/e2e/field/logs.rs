@@ -171,7 +171,7 @@ fn a_log_that_grows_faster_than_it_is_read_shows_its_lag() {
 }
 
 #[test]
-fn a_probe_takes_a_backlog_in_larger_samples_than_a_junction_can() {
+fn a_probe_takes_a_backlog_in_samples_of_its_own_limit() {
     let fleet = TestFleet::of(&["a"], "");
     fleet.write("a/data/app.log", "");
     fleet.apply(&format!("name = 'g'\non = 'a'\n[[probe]]\nid = 'p'\nactive = false\n{APP_LOG}"));
