@@ -13,6 +13,7 @@ use http_body_util::Empty;
 use hyper::{
     body::Incoming,
     client::conn::http2::{self, SendRequest},
+    rt::Executor,
     service::service_fn,
     upgrade::Upgraded,
 };
@@ -23,6 +24,7 @@ use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore, watch},
     time::{sleep, timeout},
 };
+use tokio_util::sync::CancellationToken;
 use wvm_types::{Name, limits, text::clip};
 
 use crate::{Wire, activity::Activity, tls};
@@ -57,6 +59,17 @@ impl RelayLink {
     async fn open_tunnel(&self) -> Result<TokioIo<Upgraded>> {
         let response = self.send(Method::CONNECT, format!("{}:443", tls::SERVER_NAME), HANDSHAKE).await?;
         Ok(TokioIo::new(hyper::upgrade::on(response).await?))
+    }
+}
+
+/// Runs hyper's tasks for one link until the token is cancelled. One of them owns the socket, and would otherwise keep it
+/// for as long as any tunnel is open.
+#[derive(Clone)]
+struct LinkTasks(CancellationToken);
+
+impl<F: Future<Output = ()> + Send + 'static> Executor<F> for LinkTasks {
+    fn execute(&self, task: F) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
     }
 }
 
@@ -113,17 +126,20 @@ impl Relay {
         Ok(Registration { relay: self, host, link })
     }
 
-    /// Keeps a host's link until that ends. `members` is told of each change of the members.
+    /// Keeps a host's link until that ends. `members` is told of each change of the members. When this future ends or is
+    /// dropped, the link and its tunnels are closed.
     pub async fn serve_link(&self, host: &Name, wire: impl Wire, mut members: watch::Receiver<()>) -> Result<()> {
         if let Some(earlier) = self.link(host.as_str()) {
             ensure!(earlier.announce_members(EARLIER_LINK).await.is_err(), "it has a link that works already");
         }
         let reads = Activity::new();
-        let (sender, connection) = http2::Builder::new(TokioExecutor::new())
+        let closed = CancellationToken::new();
+        let _close_on_drop = closed.clone().drop_guard();
+        let (sender, connection) = http2::Builder::new(LinkTasks(closed))
             .timer(TokioTimer::new())
             .keep_alive_interval(KEEP_ALIVE)
             .keep_alive_while_idle(true)
-            // A ping may wait behind much else on a slow link, so `reads` decides. This only closes the socket in the end.
+            // A ping may wait behind much else on a slow link, so `reads` decides when the link is dead.
             .keep_alive_timeout(4 * SILENCE)
             .handshake(TokioIo::new(reads.watch(wire)))
             .await?;
@@ -210,5 +226,41 @@ pub async fn answer_relay<F: Future<Output = ()> + Send>(
     tokio::select! {
         ended = builder.serve_connection(TokioIo::new(reads.watch(wire)), service) => Ok(ended?),
         () = reads.silence(SILENCE) => bail!("nothing has come for {SILENCE:?}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::duplex;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_link_that_its_relay_gives_up_is_closed_even_while_a_tunnel_is_open() {
+        let (relay, host) = (Relay::new(), "edge".parse().unwrap());
+        let (near, far) = duplex(limits::KIB);
+        let echo = |tunnel| async move {
+            let (mut from, mut to) = tokio::io::split(tunnel);
+            let _ = tokio::io::copy(&mut from, &mut to).await;
+        };
+        let linked = watch::Sender::new(false);
+        let mut is_linked = linked.subscribe();
+        let answering = tokio::spawn(answer_relay(far, move || _ = linked.send_replace(true), echo));
+        let members = watch::Sender::new(());
+        let opening = async {
+            is_linked.wait_for(|it| *it).await.unwrap();
+            let mut tunnel = relay.open_tunnel("edge").await.unwrap();
+            write_text(&mut tunnel, "hello").await.unwrap();
+            assert_eq!(read_text(&mut tunnel).await.unwrap(), "hello");
+            tunnel
+        };
+        // The listener drops `serve_link` in the same way when the host is revoked.
+        let mut tunnel = tokio::select! {
+            ended = relay.serve_link(&host, near, members.subscribe()) => panic!("the link has ended: {ended:?}"),
+            tunnel = opening => tunnel,
+        };
+
+        assert!(timeout(KEEP_ALIVE, answering).await.is_ok(), "the host still has its link");
+        assert!(read_text(&mut tunnel).await.is_err());
     }
 }
