@@ -45,6 +45,12 @@ impl Site {
     }
 }
 
+/// How many relay links the edge has, by its own log.
+fn count_links(fleet: &TestFleet) -> usize {
+    let log = fleet.log("edge");
+    log.matches("linked to a relay").count() - log.matches("lost a relay").count()
+}
+
 #[test]
 fn a_host_that_is_cut_off_repairs_itself_and_catches_up_later() {
     let Some(Site { fleet, edge, hub: _hub }) = Site::start() else { return };
@@ -77,13 +83,15 @@ fn a_host_that_is_cut_off_repairs_itself_and_catches_up_later() {
     assert!(!incidents.contains("Host a is down"), "the edge has spread its own view:\n{incidents}");
     assert_eq!(["a", "b"].map(|host| fleet.log(host).matches("member is down").count()), [1, 1]);
 
+    // The second link may come back some seconds after the first.
+    wait_for("both of its links", || count_links(&fleet) == 2);
     let copied = wvm(Command::new("cp").arg("-r").arg(fleet.path("edge")).arg(fleet.path("copy")));
     copied.code(0);
     let mut copy = serve(&fleet.fleet.dir, "copy/wvm.toml");
     wait_for("a copy of it to stop", || copy.0.try_wait().unwrap().is_some());
     fleet.wvm(&["doctor"]).code(1).says("a copy of it");
     fleet.wvm(&["revoke", "edge"]);
-    wait_for("its links to be closed", || fleet.log("edge").matches("lost a relay").count() >= 4);
+    wait_for("its links to be closed", || count_links(&fleet) == 0);
 }
 
 #[test]
