@@ -1,7 +1,12 @@
 //! The packs that come with wvm, on a machine with a real systemd, polkit and sudo and a daemon that is not root.
 //! `packs.sh` has the programs that they look after.
 
-use std::{collections::BTreeSet, fs, path::PathBuf, process::Command};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs,
+    path::PathBuf,
+    process::Command,
+};
 
 use serde_json::Value;
 
@@ -201,17 +206,30 @@ fn each_pack_leaves_what_is_healthy_alone_repairs_what_is_broken_and_tells_a_per
     let hopeless = [&ROUNDS[1][1..], ROUNDS[0], ROUNDS[2]].concat();
     let hopeless = Vec::from_iter(hopeless.into_iter().filter(|trouble| *trouble != "postgresql/down"));
     host.each("spoil", &hopeless).code(0);
-    let mut needy = Vec::new();
-    host.wait_until("a person to be needed", || {
-        needy = host.list("incidents").into_iter().filter(|it| it["needs_person"] == true).collect();
-        needy.len() >= hopeless.len() && ["/chat", "/pager"].iter().all(|path| host.notices(path).len() >= needy.len())
-    });
-    let rule = |it: &Value| format!("{}/{}", it["gauge"].as_str().unwrap(), it["rule"].as_str().unwrap());
-    assert_eq!(BTreeSet::from_iter(needy.iter().map(rule)), hopeless.iter().map(|it| it.to_string()).collect());
-    for notices in ["/chat", "/pager"].map(|path| host.notices(path)) {
-        for summary in needy.iter().map(|it| it["summary"].as_str().unwrap()) {
-            assert_eq!(notices.iter().filter(|it| it.contains(summary)).count(), 1, "{summary}: {notices:#?}");
+    // A restart can end a trouble for a moment. If a sample sees that, the incident is over and the next one is told anew.
+    let mut needy = BTreeMap::new();
+    let text = |incident: &Value, key: &str| incident[key].as_str().unwrap().to_owned();
+    let count = |notices: &[String], words: [&str; 2]| {
+        notices.iter().filter(|notice| words.iter().all(|word| notice.contains(word))).count()
+    };
+    let (mut chat, mut pager) = (Vec::new(), Vec::new());
+    host.wait_until("a person to be told of each trouble", || {
+        for incident in host.list("incidents").into_iter().filter(|it| it["needs_person"] == true) {
+            needy.insert(format!("{}/{}", text(&incident, "gauge"), text(&incident, "rule")), incident);
         }
+        (chat, pager) = (host.notices("/chat"), host.notices("/pager"));
+        let is_told = |incident: &Value| {
+            count(&chat, ["Needs a person", &text(incident, "summary")]) > 0
+                && count(&pager, ["trigger", &text(incident, "id")]) > 0
+        };
+        needy.len() >= hopeless.len() && needy.values().all(is_told)
+    });
+    assert_eq!(BTreeSet::from_iter(needy.keys().map(String::as_str)), BTreeSet::from_iter(hopeless));
+    for incident in needy.values() {
+        let summary = text(incident, "summary");
+        assert_eq!(count(&pager, ["trigger", &text(incident, "id")]), 1, "{summary}: {pager:#?}");
+        let withdrawn = count(&chat, ["Needs nobody now", &summary]);
+        assert!(count(&chat, ["Needs a person", &summary]) <= 1 + withdrawn, "{summary}: {chat:#?}");
     }
 
     host.run("mv fleet all && mkdir fleet && mv all/reboot all/notices fleet && wvm apply fleet --prune").code(0);
