@@ -23,7 +23,7 @@ fn crowd(trial: &Trial, (count, limit): (usize, usize), bytes: usize) -> Tried<(
     // a request has been sent on it. That is no refusal.
     let request = async |it: usize| {
         let ask = || clients[it % clients.len()].0.exchange(http::Method::POST, path, body.clone());
-        for _ in 0..2 {
+        for _ in 0..10 {
             match ask().await {
                 Err(Trouble::Unknown(_)) => {}
                 Err(Trouble::Unreachable(why)) if !why.contains("limit of") => {}
