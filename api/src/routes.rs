@@ -100,6 +100,7 @@ fn add_for_hosts(all: &mut Mounts) {
     all.add(witnessing::ACCEPT, witness::accept);
     all.add(witnessing::PROMISE, witness::promise);
     all.add(witnessing::CUSTODY, witness::custody);
+    all.add(witnessing::COPY, runs::witnessed);
     all.add(witnessing::RESTART, witness::restart);
     all.add(witnessing::RESTARTED, witness::restarted);
     all.add(witnessing::ASK_FOR_SLOT, witness::grant_slot);

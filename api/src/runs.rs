@@ -116,6 +116,11 @@ pub async fn known(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
     Ok(frame(&node.runs().known(id)?.ok_or_else(|| unknown(id))?.update()))
 }
 
+pub async fn witnessed(node: Shared, Path(id): Path<String>) -> Result<Bytes> {
+    let id = id.parse().map_err(Error::bad)?;
+    Ok(frame(&node.runs().known_as_witness(id)?.ok_or_else(|| unknown(id))?.update()))
+}
+
 pub async fn is_resolving(node: Shared, Path(id): Path<String>) -> Result<Json<bool>> {
     Ok(Json(node.runs().is_resolving(id.parse().map_err(Error::bad)?)))
 }

@@ -20,6 +20,8 @@ pub const ACCEPT: Route<(), Binary, Empty> = post("/peer/v1/witness/acceptances"
 /// follows it if that has come further.
 pub const PROMISE: Route<(), Binary, Binary> = post("/peer/v1/witness/promises");
 pub const CUSTODY: Route<(), CustodyQuestion, CustodyAnswer> = post("/peer/v1/witness/custody");
+/// The answer is the witness's copy of a run, as an update. Its custodian may have gone further.
+pub const COPY: Route<(), (), Binary> = get("/peer/v1/witness/runs/{id}");
 /// Has a host start a resident again. The header is the witnesses' promises.
 pub const RESTART: Route<(), Binary, Empty> = post("/peer/v1/witness/restarts");
 /// Tells of a resident that has been started again. The header is the promises, and its run's envelope follows.

@@ -159,6 +159,20 @@ fn the_report_of_a_run_outlives_the_only_host_that_it_visited() {
 }
 
 #[test]
+fn a_run_that_only_its_witnesses_have_is_found_before_they_notice_the_loss() {
+    let fleet = fleet();
+    // The witnesses first ask for the run 10s after its launch.
+    let manifest = [&WITNESSED.replace("2s", "10m"), &note("one", "x"), "jacket.wake = 'never'\n"].concat();
+    let id = fleet.run(&manifest, &["--via", "x", "--detach"])["id"].take();
+    fleet.kill("x");
+    for host in ["y", "a"] {
+        let run = fleet.wvm(&["status", id.as_str().unwrap(), "--via", host, "--json"]).json();
+        assert_eq!(run["status"], "in-doubt", "{run}");
+        assert!(run["waiting_for"].as_str().unwrap().contains("its witnesses to take it over"), "{run}");
+    }
+}
+
+#[test]
 fn too_few_witnesses_are_counted_and_check_advises_them() {
     let fleet = TestFleet::of(&["a", "b"], "");
     fleet.write("w.toml", &format!("name = 'w'\nwitnesses = 3\n{}", note("one", "b")));

@@ -15,10 +15,11 @@ use wvm_fleet::Member;
 use wvm_protocol::{
     Binary, Cursor, PageQuery, Runs, Statuses,
     peer::{self, ListedRun},
+    witness,
 };
 use wvm_store::{Ended, RunFilter, RunSummary, RunUpdate, Unfinished};
 use wvm_types::{Name, RunId, limits, text::join};
-use wvm_worklet::{Rank, Report, Run, Situation, Status, wire::Envelope};
+use wvm_worklet::{Rank, Report, Run, Situation, Stage, Status, wire::Envelope};
 
 use super::RunManager;
 use crate::{Gathered, QUESTION};
@@ -217,6 +218,26 @@ impl RunManager {
         Ok(best)
     }
 
+    /// Answers [`witness::COPY`].
+    pub fn known_as_witness(&self, id: RunId) -> Result<Option<Found>> {
+        let Some(run) = self.witnessed_run(id)? else { return Ok(None) };
+        // With the earliest stage, the word of any host that has held the same trail outranks this one.
+        let custodian = run.last_hop().clone();
+        let situation = Situation { stage: Stage::Leaving, custodian, in_doubt: false, waiting_for: None };
+        Ok(Some(Found::new(run, situation)))
+    }
+
+    /// Looks for a run that [`RunManager::find`] has missed. Its witnesses list it only once they have noticed its loss.
+    async fn find_at_witnesses(&self, id: RunId) -> Result<Option<Found>> {
+        let gathered = self.peers.gather_from(|member| member.alive, witness::COPY.at(id), QUESTION).await;
+        let copies = gathered.answers.into_values().map(|framed| self.read_found(id, Ok(framed)));
+        let mut best = copies.fold(self.known_as_witness(id)?, later);
+        if let Some(found) = &mut best {
+            found.strand("its witnesses to take it over, since no other host that answers has it".into());
+        }
+        Ok(best)
+    }
+
     /// A run once it has ended or its trail is longer than `after`, or else as it stands at `until`.
     pub async fn watch(&self, id: RunId, after: Option<usize>, until: Instant) -> Result<Option<Found>> {
         let handle = self.active.handle(id);
@@ -236,6 +257,9 @@ impl RunManager {
             }
             if !found.as_ref().is_some_and(|it| is_awaited(it) && !it.is_revocable()) {
                 found = later(found, self.find(id).await?);
+            }
+            if found.is_none() {
+                found = self.find_at_witnesses(id).await?;
             }
             match &found {
                 Some(it) if is_awaited(it) || Instant::now() >= until => return Ok(found),

@@ -14,7 +14,7 @@ use wvm_protocol::witness::{Ballot, Proposal, Vote, split_header, with_header};
 use wvm_store::Write;
 use wvm_types::{Digest, Identity, Name, RunId, Span, Time, limits, text::printable, to_json};
 use wvm_worklet::{
-    Reason, Refusal,
+    Reason, Refusal, Run,
     topics::{REMEMBER, RecordChange, TopicRecord},
     witness::{Subject, Witness, WitnessRecord},
 };
@@ -108,6 +108,15 @@ impl RunManager {
 
     pub(super) fn witnessed_bytes(&self, id: RunId) -> Result<Option<Vec<u8>>> {
         Ok(self.journal.read(|journal| journal.first_record(BYTES, &id.to_string()))?.map(|(_, bytes)| bytes))
+    }
+
+    /// The copy of a run that this host keeps as its witness.
+    pub(in crate::runs) fn witnessed_run(&self, id: RunId) -> Result<Option<Run>> {
+        let Some(bytes) = self.witnessed_bytes(id)? else { return Ok(None) };
+        match self.verifier.open_subject(&bytes)? {
+            Subject::Run(run) => Ok(Some(*run)),
+            Subject::Resident(_) => Ok(None),
+        }
     }
 
     pub(super) fn as_witness(&self) -> Witness {

@@ -207,8 +207,7 @@ impl RunManager {
 
     /// The write that keeps the report of a run that has ended, so that the report outlives the run's origin.
     fn keep_report(&self, id: RunId) -> Result<Vec<Write>, NotTaken> {
-        let Some(bytes) = self.witnessed_bytes(id)? else { return Ok(Vec::new()) };
-        let Subject::Run(run) = self.verifier.open_subject(&bytes)? else { return Ok(Vec::new()) };
+        let Some(run) = self.witnessed_run(id)? else { return Ok(Vec::new()) };
         let situation =
             Situation { stage: Stage::Arrived, custodian: run.origin.clone(), in_doubt: false, waiting_for: None };
         Ok(vec![Write::SaveUpdate(RunUpdate::of(&run, &situation))])
@@ -303,8 +302,7 @@ impl RunManager {
     /// Lists a run here whose custodian is silent, since no other host that is up may know of it.
     async fn list_unheld(&self, id: RunId, silent: &[Name]) -> Result<(), NotTaken> {
         if let Some(custodian) = silent.first().cloned()
-            && let Some(bytes) = self.witnessed_bytes(id)?
-            && let Subject::Run(run) = self.verifier.open_subject(&bytes)?
+            && let Some(run) = self.witnessed_run(id)?
             && run.verdict().is_none()
         {
             let situation = Situation { stage: Stage::Leaving, custodian, in_doubt: false, waiting_for: None };
